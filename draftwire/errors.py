@@ -1,0 +1,62 @@
+"""Failures that are reported by their message alone, with no traceback."""
+
+
+class DraftwireError(Exception):
+    """`status` names the gRPC status that carries the error, and `http_status` is its HTTP counterpart."""
+
+    status = "INTERNAL"
+    http_status = 500
+
+
+class ConfigError(DraftwireError):
+    """A model, a flag or a pair of services that cannot work."""
+
+    status = "UNIMPLEMENTED"
+
+
+class InvalidRequestError(DraftwireError):
+    status = "INVALID_ARGUMENT"
+    http_status = 400
+
+
+class UnauthenticatedError(DraftwireError):
+    status = "UNAUTHENTICATED"
+    http_status = 401
+
+
+class OutOfStepError(DraftwireError):
+    """A message that does not fit the state of its stream, or a stream opened on the wrong replica."""
+
+    status = "FAILED_PRECONDITION"
+
+
+class OverloadedError(DraftwireError):
+    status = "RESOURCE_EXHAUSTED"
+    http_status = 429
+
+
+class UnavailableError(DraftwireError):
+    status = "UNAVAILABLE"
+    http_status = 503
+
+
+class DeadlineError(DraftwireError):
+    status = "DEADLINE_EXCEEDED"
+    http_status = 504
+
+
+def error_for_status(status: str, message: str) -> DraftwireError:
+    """The exception that a gRPC status name stands for."""
+    kinds = {kind.status: kind for kind in DraftwireError.__subclasses__()}
+    return kinds.get(status, DraftwireError)(message)
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse a request unless `condition` holds."""
+    if not condition:
+        raise InvalidRequestError(message)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough for one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,59 @@
+"""What the services say about themselves. The protos describe each field."""
+
+from dataclasses import dataclass, field
+
+from draftwire.hidden_states import HiddenStateIndices
+from draftwire.sampling import SamplingOptions
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str = ""
+    weights_fingerprint: str = ""
+    tokenizer_fingerprint: str = ""
+    quantization: str = ""
+    runner: str = ""
+    dtype: str = ""
+    vocab_size: int = 0
+    max_model_len: int = 0
+    hidden_size: int = 0
+    layers: int = 0
+
+
+@dataclass(frozen=True)
+class Load:
+    open_sequences: int = 0
+    cache_tokens: int = 0
+    free_cache_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    model: ModelInfo
+    output_fingerprint: str
+    max_tree_nodes: int
+    trees: bool
+    pass_costs: tuple[tuple[int, float], ...]  # rows, milliseconds
+    load: Load = field(default_factory=Load)
+
+
+@dataclass(frozen=True)
+class DraftInfo:
+    method: str
+    model: ModelInfo
+    hidden_state_indices: HiddenStateIndices = field(default_factory=HiddenStateIndices)
+    trained_for: str = ""
+    suggested_depth: int = 0
+    load: Load = field(default_factory=Load)
+
+
+@dataclass(frozen=True)
+class TokenizerBundle:
+    """The reply to `GetTokenizer`, joined."""
+
+    tokenizer_json: str
+    chat_templates: dict[str, str]
+    special_tokens: dict[str, str]
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: SamplingOptions
+    max_tokens: int | None

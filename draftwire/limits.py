@@ -1,0 +1,16 @@
+"""Bounds on what one request or message may ask for. docs/api.md lists them for users."""
+
+MAX_REQUEST_BYTES = 4 << 20  # a client's gRPC message or HTTP body
+MAX_MESSAGE_BYTES = 64 << 20  # between the services, where a deep path's hidden states are the largest message
+CHUNK_BYTES = 1 << 20  # one piece of a tokenizer, or of a prompt's hidden states
+MAX_BACKLOG_BYTES = 64 << 20  # hidden states that one stream holds for a slow reader
+
+MAX_TREE_NODES = 256
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 4096
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_SCHEMA_DEPTH = 64

@@ -1,0 +1,117 @@
+"""The parameters that decide a sequence's tokens."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from draftwire import limits
+from draftwire.errors import InvalidRequestError, require
+from draftwire.tree import validate_tokens
+
+SEEDS = 1 << 64
+_INT32_MAX = (1 << 31) - 1
+
+_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, _INT32_MAX),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "seed": (0, SEEDS - 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "min_tokens": (0, _INT32_MAX),
+    "logprobs": (0, limits.MAX_LOGPROBS),
+}
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The fields of `SamplingParams` that somebody has set. common.proto describes each."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    min_tokens: int
+    logprobs: int
+    json_schema: str
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    logprobs: int | None = None
+    json_schema: str | None = None
+
+    def validate(self, vocab_size: int) -> None:
+        validate_ranges(vars(self))
+        require(
+            len(self.logit_bias) <= limits.MAX_LOGIT_BIASES,
+            f"logit_bias has {len(self.logit_bias)} entries; the limit is {limits.MAX_LOGIT_BIASES}",
+        )
+        validate_tokens(self.logit_bias, vocab_size, "logit_bias")
+        require(all(-100 <= bias <= 100 for bias in self.logit_bias.values()), "logit_bias must be from -100 to 100")
+        if self.json_schema is not None:
+            _validate_schema(self.json_schema)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """All that a service needs to start a sequence or resume it: no sampler state exists that this cannot rebuild."""
+
+    tokens: tuple[int, ...]
+    prompt_length: int
+    sampling: SamplingParams
+    stop_token_ids: frozenset[int]
+    max_length: int
+
+    def validate(self, vocab_size: int) -> None:
+        length = len(self.tokens)
+        require(length, "the prompt is empty")
+        require(1 <= self.prompt_length <= length, f"prompt_length must be from 1 to the {length} tokens given")
+        require(length < self.max_length, f"max_length {self.max_length} leaves no room after {length} tokens")
+        validate_tokens(self.tokens, vocab_size, "the prompt")
+        require(
+            len(self.stop_token_ids) <= limits.MAX_STOP_TOKENS,
+            f"stop_token_ids has {len(self.stop_token_ids)} entries; the limit is {limits.MAX_STOP_TOKENS}",
+        )
+        validate_tokens(self.stop_token_ids, vocab_size, "stop_token_ids")
+        self.sampling.validate(vocab_size)
+
+
+def validate_ranges(options: Mapping[str, Any]) -> None:
+    for name, (low, high) in _RANGES.items():
+        value = options.get(name)
+        # Written so that NaN fails.
+        require(value is None or low <= value <= high, f"{name} must be from {low} to {high}, not {value}")
+
+
+def _validate_schema(text: str) -> None:
+    require(len(text.encode()) <= limits.MAX_SCHEMA_BYTES, f"the JSON schema is over {limits.MAX_SCHEMA_BYTES} bytes")
+    too_deep = f"the JSON schema is nested more than {limits.MAX_SCHEMA_DEPTH} levels deep"
+    try:
+        level = [json.loads(text)]
+    except RecursionError:
+        raise InvalidRequestError(too_deep) from None
+    except ValueError as error:
+        raise InvalidRequestError(f"the JSON schema is not JSON: {error}") from None
+    require(isinstance(level[0], dict), "the JSON schema must be an object")
+    for _ in range(limits.MAX_SCHEMA_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    require(not level, too_deep)

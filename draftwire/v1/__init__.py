@@ -1,0 +1,1 @@
+"""Stubs generated from protos/draftwire/v1 by `make stubs`."""

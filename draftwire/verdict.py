@@ -1,0 +1,31 @@
+"""What the target says about one proposal."""
+
+from dataclasses import dataclass
+
+from draftwire.hidden_states import HiddenStates
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token_id: int
+    logprob: float
+    text: bytes = b""
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    chosen: Logprob
+    top: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`VerifyResult` in target.proto."""
+
+    accepted: tuple[int, ...]
+    tokens: tuple[int, ...]
+    logprobs: tuple[TokenLogprobs, ...] = ()
+    hidden_states: HiddenStates | None = None
+    cached_tokens: int = 0
+    queue_ms: float = 0.0
+    compute_ms: float = 0.0

@@ -1,0 +1,97 @@
+"""The messages of common.proto."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from google.protobuf.message import Message
+
+from draftwire.errors import require
+from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, HiddenStates, Rows
+from draftwire.sampling import Opening, SamplingOptions, SamplingParams
+from draftwire.tree import TokenTree
+from draftwire.v1 import common_pb2 as pb
+from draftwire.verdict import Logprob, TokenLogprobs
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Flat = TypeVar("Flat", bound="DataclassInstance")
+
+_DTYPES = {"float32": pb.D_TYPE_FLOAT32, "float16": pb.D_TYPE_FLOAT16, "bfloat16": pb.D_TYPE_BFLOAT16}
+_DTYPE_NAMES = {number: name for name, number in _DTYPES.items()}
+
+
+def decode_flat(kind: type[Flat], message: Message) -> Flat:
+    """A dataclass whose fields are scalars with the same names as the message's."""
+    return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})
+
+
+def encode_sampling(options: Mapping[str, Any]) -> pb.SamplingParams:
+    return pb.SamplingParams(**options)
+
+
+def decode_sampling(message: pb.SamplingParams) -> SamplingOptions:
+    options = {field.name: value for field, value in message.ListFields()}
+    if message.logit_bias:
+        options["logit_bias"] = dict(message.logit_bias)
+    return cast(SamplingOptions, options)
+
+
+def encode_opening(opening: Opening) -> pb.Opening:
+    return pb.Opening(
+        tokens=opening.tokens,
+        prompt_length=opening.prompt_length,
+        sampling=encode_sampling(vars(opening.sampling)),
+        stop_token_ids=sorted(opening.stop_token_ids),
+        max_length=opening.max_length,
+    )
+
+
+def decode_opening(message: pb.Opening) -> Opening:
+    return Opening(
+        tuple(message.tokens),
+        message.prompt_length,
+        SamplingParams(**decode_sampling(message.sampling)),
+        frozenset(message.stop_token_ids),
+        message.max_length,
+    )
+
+
+def encode_tree(tree: TokenTree) -> pb.TokenTree:
+    return pb.TokenTree(tokens=tree.tokens, parents=tree.parents)
+
+
+def decode_tree(message: pb.TokenTree) -> TokenTree:
+    return TokenTree(tuple(message.tokens), tuple(message.parents))
+
+
+def encode_indices(indices: HiddenStateIndices) -> pb.HiddenStateIndices:
+    return pb.HiddenStateIndices(
+        layers=[tap for tap in indices.taps if tap != FINAL_NORM],
+        final_norm=FINAL_NORM in indices.taps,
+        rows=pb.HiddenStateRows.ValueType(indices.rows.value),
+    )
+
+
+def decode_indices(message: pb.HiddenStateIndices) -> HiddenStateIndices:
+    require(message.rows in list(Rows), f"hidden-state rows {message.rows} is not a known value")
+    return HiddenStateIndices((*message.layers, *[FINAL_NORM] * message.final_norm), Rows(message.rows))
+
+
+def encode_states(states: HiddenStates) -> pb.HiddenStates:
+    return pb.HiddenStates(start=states.start, shape=states.shape, dtype=_DTYPES[states.dtype], data=states.data)
+
+
+def decode_states(message: pb.HiddenStates) -> HiddenStates:
+    return HiddenStates(message.start, tuple(message.shape), _DTYPE_NAMES.get(message.dtype, ""), message.data)
+
+
+def encode_logprobs(logprobs: TokenLogprobs) -> pb.TokenLogprobs:
+    return pb.TokenLogprobs(
+        chosen=pb.Logprob(**vars(logprobs.chosen)), top=[pb.Logprob(**vars(entry)) for entry in logprobs.top]
+    )
+
+
+def decode_logprobs(message: pb.TokenLogprobs) -> TokenLogprobs:
+    return TokenLogprobs(decode_flat(Logprob, message.chosen), tuple(decode_flat(Logprob, top) for top in message.top))

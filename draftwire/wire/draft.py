@@ -1,0 +1,64 @@
+"""The messages of draft.proto."""
+
+from draftwire.info import DraftInfo, Load, ModelInfo
+from draftwire.proposal import Budget, Proposal
+from draftwire.v1 import common_pb2
+from draftwire.v1 import draft_pb2 as pb
+from draftwire.wire import common
+
+
+def encode_budget(budget: Budget) -> pb.Budget:
+    return pb.Budget(
+        max_nodes=budget.max_nodes,
+        max_depth=budget.max_depth,
+        max_children=budget.max_children,
+        min_confidences=budget.min_confidences,
+        shape=[pb.RankPath(ranks=path) for path in budget.shape],
+        min_step_gain=budget.min_step_gain,
+    )
+
+
+def decode_budget(message: pb.Budget) -> Budget:
+    return Budget(
+        message.max_nodes,
+        message.max_depth,
+        message.max_children,
+        tuple(message.min_confidences),
+        tuple(tuple(path.ranks) for path in message.shape),
+        message.min_step_gain,
+    )
+
+
+def encode_proposal(proposal: Proposal, committed: int, compute_ms: float) -> pb.ProposeResponse:
+    return pb.ProposeResponse(
+        committed=committed,
+        tree=common.encode_tree(proposal.tree),
+        confidences=proposal.confidences,
+        compute_ms=compute_ms,
+    )
+
+
+def decode_proposal(message: pb.ProposeResponse) -> Proposal:
+    return Proposal(common.decode_tree(message.tree), tuple(message.confidences))
+
+
+def encode_info(info: DraftInfo) -> pb.DraftInfoResponse:
+    return pb.DraftInfoResponse(
+        method=info.method,
+        model=common_pb2.ModelInfo(**vars(info.model)),
+        hidden_state_indices=common.encode_indices(info.hidden_state_indices),
+        trained_for=info.trained_for,
+        suggested_depth=info.suggested_depth,
+        load=common_pb2.Load(**vars(info.load)),
+    )
+
+
+def decode_info(message: pb.DraftInfoResponse) -> DraftInfo:
+    return DraftInfo(
+        message.method,
+        common.decode_flat(ModelInfo, message.model),
+        common.decode_indices(message.hidden_state_indices),
+        message.trained_for,
+        message.suggested_depth,
+        common.decode_flat(Load, message.load),
+    )

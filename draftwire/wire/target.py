@@ -1,0 +1,83 @@
+"""The messages of target.proto."""
+
+from collections.abc import Iterator, Sequence
+
+from draftwire.info import Load, ModelInfo, TargetInfo, TokenizerBundle
+from draftwire.limits import CHUNK_BYTES
+from draftwire.v1 import common_pb2
+from draftwire.v1 import target_pb2 as pb
+from draftwire.verdict import Verdict
+from draftwire.wire import common
+
+
+def encode_verdict(verdict: Verdict) -> pb.VerifyResult:
+    return pb.VerifyResult(
+        accepted=verdict.accepted,
+        tokens=verdict.tokens,
+        logprobs=map(common.encode_logprobs, verdict.logprobs),
+        hidden_states=common.encode_states(verdict.hidden_states) if verdict.hidden_states else None,
+        cached_tokens=verdict.cached_tokens,
+        queue_ms=verdict.queue_ms,
+        compute_ms=verdict.compute_ms,
+    )
+
+
+def decode_verdict(message: pb.VerifyResult) -> Verdict:
+    return Verdict(
+        tuple(message.accepted),
+        tuple(message.tokens),
+        tuple(map(common.decode_logprobs, message.logprobs)),
+        common.decode_states(message.hidden_states) if message.HasField("hidden_states") else None,
+        message.cached_tokens,
+        message.queue_ms,
+        message.compute_ms,
+    )
+
+
+def encode_info(info: TargetInfo) -> pb.TargetInfoResponse:
+    return pb.TargetInfoResponse(
+        model=common_pb2.ModelInfo(**vars(info.model)),
+        output_fingerprint=info.output_fingerprint,
+        max_tree_nodes=info.max_tree_nodes,
+        trees=info.trees,
+        pass_costs=[pb.PassCost(rows=rows, ms=ms) for rows, ms in info.pass_costs],
+        load=common_pb2.Load(**vars(info.load)),
+    )
+
+
+def decode_info(message: pb.TargetInfoResponse) -> TargetInfo:
+    return TargetInfo(
+        common.decode_flat(ModelInfo, message.model),
+        message.output_fingerprint,
+        message.max_tree_nodes,
+        message.trees,
+        tuple((cost.rows, cost.ms) for cost in message.pass_costs),
+        common.decode_flat(Load, message.load),
+    )
+
+
+def encode_tokenizer(bundle: TokenizerBundle) -> Iterator[pb.GetTokenizerResponse]:
+    settings = pb.TokenizerSettings(
+        chat_templates=bundle.chat_templates,
+        special_tokens=bundle.special_tokens,
+        eos_token_ids=bundle.eos_token_ids,
+        sampling_defaults=common.encode_sampling(bundle.sampling_defaults),
+        max_tokens=bundle.max_tokens,
+    )
+    data = bundle.tokenizer_json.encode()
+    for start in range(0, len(data), CHUNK_BYTES):
+        yield pb.GetTokenizerResponse(
+            tokenizer_json=data[start : start + CHUNK_BYTES], settings=None if start else settings
+        )
+
+
+def decode_tokenizer(parts: Sequence[pb.GetTokenizerResponse]) -> TokenizerBundle:
+    settings = parts[0].settings
+    return TokenizerBundle(
+        b"".join(part.tokenizer_json for part in parts).decode(),
+        dict(settings.chat_templates),
+        dict(settings.special_tokens),
+        tuple(settings.eos_token_ids),
+        common.decode_sampling(settings.sampling_defaults),
+        settings.max_tokens if settings.HasField("max_tokens") else None,
+    )

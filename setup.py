@@ -1,0 +1,21 @@
+"""Builds the native kernels. Everything else about the package is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+kernels = Extension(
+    "draftwire.engine.kernels._native",
+    sources=sorted(glob("draftwire/engine/kernels/*.c")),
+    depends=sorted(glob("draftwire/engine/kernels/*.h")),
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    # A multiply and an add are fused only where the source says so, or results would depend on the compiler.
+    extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-pthread"],
+    extra_link_args=["-pthread"],
+    libraries=["m"],
+    # Without a compiler the install still succeeds, and the services run on torch.
+    optional=True,
+)
+
+setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
