@@ -1,13 +1,15 @@
 """Builds the native kernels. Everything else about the package is in pyproject.toml."""
 
-from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 
+SOURCES = Path("draftwire/engine/kernels")
+
 kernels = Extension(
     "draftwire.engine.kernels._native",
-    sources=sorted(glob("draftwire/engine/kernels/*.c")),
-    depends=sorted(glob("draftwire/engine/kernels/*.h")),
+    sources=sorted(map(str, SOURCES.glob("*.c"))),
+    depends=sorted(map(str, SOURCES.glob("*.h"))),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
     # A multiply and an add are fused only where the source says so, or results would depend on the compiler.

@@ -46,6 +46,15 @@ class HiddenStates:
     def end(self) -> int:
         return self.start + self.shape[0]
 
+    def after(self, position: int) -> "HiddenStates | None":
+        """The rows from `position` on, if there are any."""
+        if position <= self.start:
+            return self
+        if position >= self.end:
+            return None
+        skipped = (position - self.start) * (len(self.data) // self.shape[0])
+        return HiddenStates(position, (self.end - position, *self.shape[1:]), self.dtype, self.data[skipped:])
+
     def validate(self, taps: int, width: int) -> None:
         require(
             self.shape[1:] == (taps, width) and self.shape[0] > 0,

@@ -25,6 +25,8 @@ class Load:
     open_sequences: int = 0
     cache_tokens: int = 0
     free_cache_tokens: int = 0
+    waiting_sequences: int = 0
+    preemptions: int = 0
 
 
 @dataclass(frozen=True)

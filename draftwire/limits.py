@@ -5,7 +5,9 @@ MAX_MESSAGE_BYTES = 64 << 20  # between the services, where a deep path's hidden
 CHUNK_BYTES = 1 << 20  # one piece of a tokenizer, or of a prompt's hidden states
 MAX_BACKLOG_BYTES = 64 << 20  # hidden states that one stream holds for a slow reader
 
+MAX_VOCABULARY = 1 << 22
 MAX_TREE_NODES = 256
+MAX_CHARACTERS_PER_TOKEN = 32  # of a prompt, for each token of the context; real text has about 4
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 4096

@@ -71,6 +71,13 @@ class Proposal:
         """The nodes by falling path confidence, so that each beginning of the list is a tree."""
         return sorted(range(len(self.tree)), key=lambda node: -self.path_confidences[node])
 
+    def depth_first(self, nodes: Sequence[int]) -> list[int]:
+        """The nodes of a tree, each followed by its descendants. Siblings keep the order given."""
+        places: dict[int, tuple[int, ...]] = {ROOT: ()}
+        for index, node in enumerate(nodes):
+            places[node] = (*places[self.tree.parents[node]], index)
+        return sorted(nodes, key=places.__getitem__)
+
     def subtree(self, nodes: Sequence[int]) -> "Proposal":
         return Proposal(self.tree.subtree(nodes), tuple(self.confidences[node] for node in nodes))
 

@@ -473,22 +473,30 @@ class Load(_message.Message):
     OPEN_SEQUENCES_FIELD_NUMBER: _builtins.int
     CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     FREE_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    WAITING_SEQUENCES_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     open_sequences: _builtins.int
     """Open streams."""
     cache_tokens: _builtins.int
     """The size of the KV cache, in tokens."""
     free_cache_tokens: _builtins.int
     """How many of those no open sequence holds. Cached prefixes count as free."""
+    waiting_sequences: _builtins.int
+    """Open streams that are waiting for cache memory."""
+    preemptions: _builtins.int
+    """Times, since start-up, that a sequence lost its cache to another."""
     def __init__(
         self,
         *,
         open_sequences: _builtins.int = ...,
         cache_tokens: _builtins.int = ...,
         free_cache_tokens: _builtins.int = ...,
+        waiting_sequences: _builtins.int = ...,
+        preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "free_cache_tokens", b"free_cache_tokens", "open_sequences", b"open_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "free_cache_tokens", b"free_cache_tokens", "open_sequences", b"open_sequences", "preemptions", b"preemptions", "waiting_sequences", b"waiting_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -75,7 +75,7 @@ def encode_indices(indices: HiddenStateIndices) -> pb.HiddenStateIndices:
 
 
 def decode_indices(message: pb.HiddenStateIndices) -> HiddenStateIndices:
-    require(message.rows in list(Rows), f"hidden-state rows {message.rows} is not a known value")
+    require(0 <= message.rows <= max(Rows), f"hidden-state rows {message.rows} is not a known value")
     return HiddenStateIndices((*message.layers, *[FINAL_NORM] * message.final_norm), Rows(message.rows))
 
 

@@ -1,0 +1,151 @@
+"""Typed clients for the orchestrator's gRPC service. They import no torch."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self, Unpack, cast
+
+import grpc
+
+from draftwire.address import Address
+from draftwire.channels import error_from_rpc, open_channel
+from draftwire.errors import require
+from draftwire.generation import Chat, Chunk, Finish, Prompt, Request, ServerInfo
+from draftwire.options import ORCHESTRATOR_ADDRESS
+from draftwire.sampling import SamplingOptions
+from draftwire.security import ClientTls
+from draftwire.v1.generation_pb2 import GenerationInfoRequest
+from draftwire.v1.generation_pb2_grpc import GenerationStub
+from draftwire.verdict import TokenLogprobs
+from draftwire.wire import generation as wire
+
+__all__ = ["AsyncClient", "Chat", "Chunk", "Client", "ClientTls", "Completion", "Options"]
+
+
+class Options(SamplingOptions, total=False):
+    """The keyword arguments of `generate` and `complete`: the fields of `GenerateRequest` and its sampling."""
+
+    max_tokens: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    n: int
+    timeout: float  # seconds for the whole request
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The chunks of one choice, joined."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs]
+    finish: Finish
+
+    @classmethod
+    def join(cls, chunks: Iterable[Chunk], index: int = 0) -> "Completion":
+        own = [chunk for chunk in chunks if chunk.index == index]
+        finish = own[-1].finish if own else None
+        if finish is None:
+            raise ValueError(f"these chunks do not hold the end of choice {index}")
+        ids = [token for chunk in own for token in chunk.token_ids]
+        logprobs = [entry for chunk in own for entry in chunk.logprobs]
+        return cls("".join(chunk.text for chunk in own), ids, logprobs, finish)
+
+
+class _Connection:
+    _api: Any
+
+    def __init__(
+        self, address: str = ORCHESTRATOR_ADDRESS, *, api_key: str | None = None, tls: ClientTls | None = None
+    ) -> None:
+        self.address = str(Address.parse(address))
+        # Rare enough for any proxy in between to allow.
+        self._channel = open_channel(self._api, self.address, tls, ("grpc.keepalive_time_ms", 300_000))
+        self._stub: Any = GenerationStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise error_from_rpc(error, self.address) from None
+
+    @contextmanager
+    def _generation(self, prompt: Prompt, options: Options) -> Iterator[Any]:
+        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        timeout = given.pop("timeout", None)
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        sampling = {name: given.pop(name) for name in SamplingOptions.__annotations__ if name in given}
+        message = wire.encode_request(Request(prompt, cast(SamplingOptions, sampling), **given))
+        call = self._stub.Generate(message, timeout=timeout, metadata=self._metadata)
+        try:
+            with self._errors():
+                yield call
+        finally:
+            call.cancel()
+
+    def _info(self, timeout: float) -> Any:
+        return self._stub.Info(GenerationInfoRequest(), timeout=timeout, metadata=self._metadata)
+
+
+def _require_one_choice(options: Options) -> None:
+    require(options.get("n", 1) == 1, "complete() returns one choice; for more, use generate() and Completion.join()")
+
+
+class Client(_Connection):
+    """Every failure is a `draftwire.errors.DraftwireError`."""
+
+    _api = grpc
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Chunk]:
+        """Stream the continuation of text or token ids, or the answer to a `Chat`. Leaving early cancels it."""
+        with self._generation(prompt, options) as call:
+            yield from map(wire.decode_chunk, call)
+
+    def complete(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        _require_one_choice(options)
+        return Completion.join(self.generate(prompt, **options))
+
+    def info(self, timeout: float = 10) -> ServerInfo:
+        with self._errors():
+            return wire.decode_info(self._info(timeout))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Connection):
+    """`Client` for asyncio. Create it inside the loop that uses it."""
+
+    _api = grpc.aio
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncIterator[Chunk]:
+        with self._generation(prompt, options) as call:
+            async for message in call:
+                yield wire.decode_chunk(message)
+
+    async def complete(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        _require_one_choice(options)
+        return Completion.join([chunk async for chunk in self.generate(prompt, **options)])
+
+    async def info(self, timeout: float = 10) -> ServerInfo:  # noqa: ASYNC109
+        with self._errors():
+            return wire.decode_info(await self._info(timeout))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,57 @@
+"""Holding output to a JSON schema, with llguidance."""
+
+import json
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from draftwire.errors import InvalidRequestError, first_line
+from draftwire.info import TokenizerBundle
+
+# Free whitespace would let a model pad for ever instead of finishing the object.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+        self._matcher = matcher
+        self._vocab_size = vocab_size
+        self._check()
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def commit(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequestError(
+                f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]}"
+            )
+
+
+class Grammars:
+    def __init__(self, tokenizer: TokenizerBundle, vocab_size: int) -> None:
+        self._bundle = tokenizer
+        self._vocab_size = vocab_size
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        # Built at first use, since it takes a second and tens of MB.
+        try:
+            return LLTokenizer(self._bundle.tokenizer_json, self._vocab_size, list(self._bundle.eos_token_ids))
+        except ValueError as error:
+            raise InvalidRequestError(f"this model's tokenizer cannot follow a schema: {first_line(error)}") from None
+
+    def for_schema(self, schema: str) -> Grammar:
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(json.loads(schema), defaults=_STYLE)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise InvalidRequestError(f"the JSON schema cannot be followed: {first_line(error)}") from None
+        return Grammar(LLMatcher(self._tokenizer, grammar, log_level=0), self._vocab_size)

@@ -1,0 +1,38 @@
+STRIP: int
+GROUP: int
+PAGE: int
+
+FLOAT32: int
+FLOAT16: int
+BFLOAT16: int
+INT8: int
+INT4: int
+
+CAUSAL: int
+BLOCK_CAUSAL: int
+BLOCK_FULL: int
+
+LINEAR: int
+NORM: int
+CONCAT: int
+STORE: int
+ATTEND: int
+
+def instruction_sets() -> list[str]:
+    """The instruction sets that this processor can run, the fastest first."""
+
+def create_pool(threads: int, /) -> object: ...
+def encode(kind: int, source: int, result: int, other: int, inputs: int, outputs: int, /, **fields: float) -> bytes:
+    """One `struct op`. A program is several, joined."""
+
+def run(
+    pool: object,
+    instruction_set: int,
+    program: bytes,
+    rows: int,
+    buffers: int,
+    cache: tuple[int, ...] = ...,
+    segments: tuple[int, ...] = ...,
+    /,
+) -> None:
+    """Run a program with the GIL released. The arguments are those of `struct pass`, with pointers as integers."""

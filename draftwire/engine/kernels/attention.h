@@ -1,0 +1,174 @@
+/* Attention over the paged cache, for chains and trees alike.
+ *
+ * Sums run in slot order, and a slot that a row cannot see has weight exactly 0. Parents come before their children,
+ * so the terms that remain are in order of position: a row gets the same bits wherever its ancestors are stored. */
+#pragma once
+
+#include "cache.h"
+
+enum { SCORE_PADDING = 4 * PAGE }; /* a tile may write this far past the last slot */
+
+struct attention {
+    const struct op *op;
+    const struct pass *pass;
+    float *scores; /* [workers, TILE, stride] */
+    int stride, tiles;
+};
+
+/* Up to TILE queries of one sequence that share a KV head. */
+struct queries {
+    const struct attention *attention;
+    const int32_t *pages;
+    int head;
+    int begin, end; /* the slots that any of them sees; `begin` starts a page */
+    const float *sources[TILE];
+    float *results[TILE];
+    float *scores; /* [TILE, stride], by slot */
+};
+
+INLINE floats load_items(int format, const char *items, int index) {
+    return format == FLOAT32 ? load(items + 4 * index) : load_halves(items + 2 * index);
+}
+
+INLINE void score(int count, int format, const struct queries *queries) {
+    const struct attention *attention = queries->attention;
+    const struct cache *cache = &attention->pass->cache;
+    const int vectors = tile_vectors(count), layer = attention->op->layer, last = (queries->end - 1) / PAGE;
+    const floats scale = splat(1 / sqrtf(cache->head_size));
+    for (int slot = queries->begin; slot < queries->end; slot += vectors * LANES) {
+        const char *keys[4], *values[4];
+        floats sums[TILE][4];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            int first = slot + v * LANES, page = queries->pages[min(first / PAGE, last)];
+            keys[v] = key_page(cache, layer, queries->head, page) + first % PAGE * item_bytes(format);
+            values[v] = value_page(cache, layer, queries->head, page);
+            UNROLL for (int q = 0; q < count; q++) sums[q][v] = splat(0);
+        }
+        for (int i = 0; i < cache->head_size; i++) {
+            floats items[4];
+            UNROLL for (int v = 0; v < vectors; v++) {
+                items[v] = load_items(format, keys[v], i * PAGE);
+                if (v * LANES % PAGE == 0) __builtin_prefetch(values[v] + i * PAGE * item_bytes(format), 0, 2);
+            }
+            UNROLL for (int q = 0; q < count; q++) {
+                floats query = splat(queries->sources[q][i]);
+                UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = fused(query, items[v], sums[q][v]);
+            }
+        }
+        UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < vectors; v++)
+            store(queries->scores + q * attention->stride + slot + v * LANES, sums[q][v] * scale);
+    }
+}
+
+INLINE void mix(int count, int format, const struct queries *queries) {
+    const struct attention *attention = queries->attention;
+    const struct cache *cache = &attention->pass->cache;
+    const int vectors = tile_vectors(count), size = value_size(cache);
+    const size_t stride = attention->stride;
+    float totals[TILE] = {0};
+    for (int slot = queries->begin; slot < queries->end; slot++)
+        UNROLL for (int q = 0; q < count; q++) totals[q] += queries->scores[q * stride + slot];
+    for (int first = 0; first < cache->head_size; first += vectors * LANES) {
+        floats sums[TILE][4];
+        int columns[4];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            columns[v] = min(first + v * LANES, size - LANES);
+            UNROLL for (int q = 0; q < count; q++) sums[q][v] = splat(0);
+        }
+        for (int slot = queries->begin; slot < queries->end;) {
+            const char *values = value_page(cache, attention->op->layer, queries->head, queries->pages[slot / PAGE]);
+            for (int end = min(slot + PAGE, queries->end); slot < end; slot++, values += size * item_bytes(format)) {
+                floats items[4];
+                UNROLL for (int v = 0; v < vectors; v++) items[v] = load_items(format, values, columns[v]);
+                UNROLL for (int q = 0; q < count; q++) {
+                    floats weight = splat(queries->scores[q * stride + slot]);
+                    UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = fused(weight, items[v], sums[q][v]);
+                }
+            }
+        }
+        UNROLL for (int q = 0; q < count; q++) {
+            float mixed[4 * LANES];
+            UNROLL for (int v = 0; v < vectors; v++) store(mixed + v * LANES, sums[q][v] / totals[q]);
+            memcpy(queries->results[q] + first, mixed, min(vectors * LANES, cache->head_size - first) * sizeof(float));
+        }
+    }
+}
+
+static int earliest_position(const struct op *op, const struct pass *pass, const struct segment *segment, int row) {
+    if (!op->window) return 0;
+    return max(0, (op->mask == CAUSAL ? pass->positions[segment->first_row + row] + 1 : segment->trunk) - op->window);
+}
+
+static int last_slot(const struct op *op, const struct segment *segment, int row) {
+    return segment->first_slot + (op->mask == BLOCK_FULL ? segment->rows - 1 : row);
+}
+
+/* Turns one query's scores into weights that are not yet normalized. */
+static void weigh(const struct queries *queries, const struct segment *segment, int row, float *scores) {
+    const struct op *op = queries->attention->op;
+    const struct pass *pass = queries->attention->pass;
+    const int earliest = earliest_position(op, pass, segment, row), last = last_slot(op, segment, row);
+    const int end = round_up(queries->end, LANES), trunk = segment->trunk;
+    for (int slot = queries->begin; slot < min(earliest, trunk); slot++) scores[slot] = -INFINITY;
+    for (int slot = last + 1; slot < end; slot++) scores[slot] = -INFINITY;
+    if (op->mask != BLOCK_FULL) {
+        int ancestor = last - trunk, position = pass->positions[segment->first_row + row];
+        for (int node = ancestor; node >= 0; node--)
+            if (node == ancestor && position-- >= earliest) ancestor = pass->tables[segment->parents + node];
+            else scores[trunk + node] = -INFINITY;
+    }
+    floats lanes = splat(-INFINITY);
+    for (int slot = queries->begin; slot < end; slot += LANES) lanes = larger(load(scores + slot), lanes);
+    float largest = largest_lane(lanes);
+    for (int slot = queries->begin; slot < end; slot += LANES)
+        store(scores + slot, exponential(load(scores + slot) - largest));
+}
+
+INLINE int segment_tiles(const struct op *op, const struct pass *pass, const struct segment *segment) {
+    return divide_up(segment->rows * (op->heads / pass->cache.heads), TILE);
+}
+
+static void attention_task(const void *context, int task, int worker) {
+    const struct attention *attention = context;
+    const struct op *op = attention->op;
+    const struct pass *pass = attention->pass;
+    const struct segment *segment = pass->segments;
+    int tile = task % attention->tiles, tiles;
+    while (tile >= (tiles = segment_tiles(op, pass, segment))) tile -= tiles, segment++;
+
+    const int group = op->heads / pass->cache.heads;
+    const int first = (int64_t)segment->rows * group * tile / tiles;
+    const int count = (int64_t)segment->rows * group * (tile + 1) / tiles - first;
+    struct queries queries = {
+        .attention = attention,
+        .pages = pass->tables + segment->pages,
+        .head = task / attention->tiles,
+        .begin = segment->trunk,
+        .end = last_slot(op, segment, (first + count - 1) / group) + 1,
+        .scores = attention->scores + (size_t)worker * TILE * attention->stride,
+    };
+    for (int q = 0; q < count; q++) {
+        int row = (first + q) / group, head = queries.head * group + (first + q) % group;
+        size_t offset = (size_t)(segment->first_row + row) * op->outputs + head * pass->cache.head_size;
+        queries.sources[q] = pass->buffers[op->source] + offset;
+        queries.results[q] = pass->buffers[op->result] + offset;
+        queries.begin = min(queries.begin, earliest_position(op, pass, segment, row)) / PAGE * PAGE;
+    }
+    if (pass->cache.format == FLOAT32) WITH_CONSTANT_ROWS(count, score, FLOAT32, &queries)
+    else WITH_CONSTANT_ROWS(count, score, FLOAT16, &queries)
+    for (int q = 0; q < count; q++) weigh(&queries, segment, (first + q) / group, queries.scores + q * attention->stride);
+    if (pass->cache.format == FLOAT32) WITH_CONSTANT_ROWS(count, mix, FLOAT32, &queries)
+    else WITH_CONSTANT_ROWS(count, mix, FLOAT16, &queries)
+}
+
+static int run_attend(const struct op *op, const struct pass *pass) {
+    struct attention attention = {.op = op, .pass = pass};
+    for (const struct segment *segment = pass->segments; segment < pass->segments + pass->segment_count; segment++) {
+        attention.tiles += segment_tiles(op, pass, segment);
+        attention.stride = max(attention.stride, round_up(segment->first_slot + segment->rows, PAGE) + SCORE_PADDING);
+    }
+    attention.scores = pool_scratch(pass->pool, (size_t)pool_size(pass->pool) * TILE * attention.stride * sizeof(float));
+    if (!attention.scores) return -1;
+    pool_run(pass->pool, pass->cache.heads * attention.tiles, attention_task, &attention);
+    return 0;
+}

@@ -1,0 +1,38 @@
+/* The kernels for AVX-512 with VNNI. */
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#endif
+
+#define RUN run_avx512
+#define LANES 16
+#define TILE_VECTORS 4
+#include "vector.h"
+
+INLINE floats splat(float value) { return _mm512_set1_ps(value); }
+INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats load_halves(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
+INLINE pairs load_byte_pairs(const void *source) { return (pairs)_mm512_cvtepi8_epi16(_mm256_loadu_si256(source)); }
+
+INLINE void store_halves(void *destination, floats values) {
+    _mm256_storeu_si256(destination, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
+    /* With the intrinsic, GCC 12 copies every sum to another register and back on each step. */
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(_mm512_set1_epi32(inputs)));
+    return sums;
+}
+
+#include "interpreter.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

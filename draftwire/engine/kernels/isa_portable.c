@@ -1,0 +1,46 @@
+/* The kernels for any processor, in 128-bit vectors that the compiler maps to its instructions, such as NEON. */
+#define RUN run_portable
+#define LANES 4
+#define TILE_VECTORS 4
+#include "vector.h"
+
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef int8_t byte_pairs __attribute__((vector_size(2 * LANES)));
+
+INLINE floats splat(float value) { return (floats){value, value, value, value}; }
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return (floats){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]), fmaf(a[3], b[3], c[3])};
+}
+
+INLINE floats load_halves(const void *source) {
+    halves stored;
+    memcpy(&stored, source, sizeof stored);
+    words bits = __builtin_convertvector(stored, words), magnitude = bits & 0x7fff;
+    floats normal = (floats)((magnitude << 13) + (112u << 23));
+    floats subnormal = __builtin_convertvector((ints)magnitude, floats) * 0x1p-24f;
+    words not_finite = (words)(magnitude >= 0x7c00) & 0x7f800000u;
+    return (floats)((words)choose(magnitude < 0x400, subnormal, normal) | not_finite | (bits & 0x8000) << 16);
+}
+
+INLINE void store_halves(void *destination, floats values) {
+    words magnitude = (words)values & 0x7fffffffu;
+    words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    /* Floats next to 0.5 are 2^-24 apart, as subnormal halves are, so this addition does the rounding. */
+    words subnormal = (words)((floats)magnitude + 0.5f) - (126u << 23);
+    words bits = (words)choose(magnitude < 113u << 23, (floats)subnormal, (floats)normal);
+    halves stored = __builtin_convertvector(bits | ((words)values >> 16 & 0x8000), halves);
+    memcpy(destination, &stored, sizeof stored);
+}
+
+INLINE pairs load_byte_pairs(const void *source) {
+    byte_pairs stored;
+    memcpy(&stored, source, sizeof stored);
+    return __builtin_convertvector(stored, pairs);
+}
+
+INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
+    return sums + ((ints)((words)weights << 16) >> 16) * (int16_t)inputs + ((ints)weights >> 16) * (inputs >> 16);
+}
+
+#include "interpreter.h"

@@ -1,0 +1,79 @@
+/* Vectors of LANES floats, and the arithmetic that every instruction set shares.
+ *
+ * Lanes hold different outputs, never parts of one sum, so the width of a vector cannot change a result.
+ * Before including this, an isa_*.c file defines LANES and TILE_VECTORS; after it, the functions declared here. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "program.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* Calls `call` with a constant row count first, so that each count gets its own register allocation. */
+#define WITH_CONSTANT_ROWS(rows, call, ...)    \
+    switch (rows) {                            \
+    case 1: call(1, __VA_ARGS__); break;       \
+    case 2: call(2, __VA_ARGS__); break;       \
+    case 3: call(3, __VA_ARGS__); break;       \
+    case 4: call(4, __VA_ARGS__); break;       \
+    case 5: call(5, __VA_ARGS__); break;       \
+    default: call(TILE, __VA_ARGS__); break;   \
+    }
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int16_t pairs __attribute__((vector_size(4 * LANES))); /* two to a lane */
+
+INLINE floats splat(float value);
+INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once */
+INLINE floats load_halves(const void *source);
+INLINE void store_halves(void *destination, floats values); /* to nearest even; values are in range */
+INLINE pairs load_byte_pairs(const void *source);
+INLINE ints add_products(ints sums, pairs weights, int32_t inputs); /* each lane's pair with the pair in `inputs` */
+
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
+INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }
+
+/* Few rows leave registers for more vectors, which hides the latency of each sum. */
+INLINE int tile_vectors(int rows) { return rows <= 2 ? 4 : TILE_VECTORS; }
+
+INLINE floats load(const void *source) {
+    floats values;
+    memcpy(&values, source, sizeof values);
+    return values;
+}
+
+INLINE void store(void *destination, floats values) { memcpy(destination, &values, sizeof values); }
+INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+
+INLINE floats clamp(floats values, float limit) {
+    return choose(values > limit, splat(limit), choose(values < -limit, splat(-limit), values));
+}
+
+INLINE float largest_lane(floats values) {
+    float largest = values[0];
+    for (int i = 1; i < LANES; i++) largest = values[i] > largest ? values[i] : largest;
+    return largest;
+}
+
+/* Adding this leaves the nearest integer in a float's low bits. */
+#define ROUNDER 0x1.8p23f
+
+/* Our own, because every library's differs in the last bit. Exactly 0 below -87, so masked scores add nothing. */
+INLINE floats exponential(floats x) {
+    floats bounded = clamp(x, 87.0f);
+    floats rounded = fused(bounded, splat(1.44269504f), splat(ROUNDER));
+    floats whole = rounded - ROUNDER;
+    floats rest = fused(whole, splat(-0x1.7f7d1cp-20f), fused(whole, splat(-0x1.62e4p-1f), bounded));
+    static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    floats series = splat(1.0f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) series = fused(series, rest, splat(taylor[i]));
+    return choose(x < -87.0f, splat(0), series * (floats)(((words)rounded + 127) << 23));
+}

@@ -1,0 +1,33 @@
+"""Gumbel noise as a function of seed, position and token id, so that target and drafter draw the same."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK = (1 << 64) - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+_BITS = 23  # with the added half, a uniform is exact in float32 and strictly inside (0, 1)
+
+# The noise lies between -2.82 and 16.64, so a token that trails another by more than this can never be chosen.
+NOISE_RANGE = 19.5
+
+
+def _mix64(value: int) -> int:
+    """SplitMix64's output function."""
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31
+
+
+def _mix32(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """MurmurHash3's finalizer."""
+    values = (values ^ values >> 16) * np.uint32(0x85EBCA6B)
+    values = (values ^ values >> 13) * np.uint32(0xC2B2AE35)
+    return values ^ values >> np.uint32(16)
+
+
+def gumbel(seed: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.float64]:
+    """Changing this function changes every seeded output."""
+    key = _mix64(_mix64(seed + _GOLDEN & _MASK) + position * _GOLDEN & _MASK)
+    bits = _mix32(_mix32(ids.astype(np.uint32) ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
+    uniforms = ((bits >> 32 - _BITS).astype(np.float64) + 0.5) / (1 << _BITS)
+    return -np.log(-np.log(uniforms))

@@ -1,0 +1,1 @@
+"""The runners, and the parts that they share."""

@@ -1,0 +1,138 @@
+"""The runner for any backend with a paged KV cache: it keeps the books, and the backend does the arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from draftwire.engine.network import Network
+from draftwire.engine.ops import Backend, Layout, Span
+from draftwire.engine.pages import PAGE, PagePool, page_key, pages_for
+from draftwire.engine.runner import Capabilities, Output, Segment
+from draftwire.tree import TokenTree
+
+_NO_LOGITS = np.empty((0, 0), np.float32)
+
+
+@dataclass
+class _Cached:
+    """What one sequence has in the cache. Its slots are the trunk's, then the branch's."""
+
+    key: bytes | None  # of the last full page; None once its pages are not to be shared
+    pages: list[int] = field(default_factory=list)
+    trunk: list[int] = field(default_factory=list)
+    branch: TokenTree = field(default_factory=TokenTree)
+    published: int = 0  # pages
+
+    def slot(self, index: int) -> int:
+        return self.pages[index // PAGE] * PAGE + index % PAGE
+
+
+class PagedRunner:
+    def __init__(self, network: Network, backend: Backend, slots: int, *, prefix_reuse: bool = True) -> None:
+        self.capabilities = Capabilities(prefix_reuse=prefix_reuse)
+        self._network = network
+        self._pool = PagePool(pages_for(slots))
+        self._storage = backend.cache(network.cache_shape, self._pool.total)
+        self._sequences: dict[int, _Cached] = {}
+
+    @property
+    def total_slots(self) -> int:
+        return self._pool.total * PAGE
+
+    @property
+    def free_slots(self) -> int:
+        return self._pool.available * PAGE
+
+    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
+        cached = self._sequences[sequence] = _Cached(page_key(b"", [salt]) if self.capabilities.prefix_reuse else None)
+        while cached.key and len(tokens := prefix[len(cached.trunk) : len(cached.trunk) + PAGE]) == PAGE:
+            key = page_key(cached.key, tokens)
+            if (page := self._pool.share(key)) is None:
+                break
+            cached.key = key
+            cached.pages.append(page)
+            cached.trunk.extend(tokens)
+            cached.published += 1
+
+    def length(self, sequence: int) -> int:
+        return len(self._sequences[sequence].trunk)
+
+    def can_reserve(self, sequence: int, slots: int) -> bool:
+        return pages_for(slots) - len(self._sequences[sequence].pages) <= self._pool.available
+
+    def reserve(self, sequence: int, slots: int) -> None:
+        pages = self._sequences[sequence].pages
+        pages.extend(self._pool.take() for _ in range(pages_for(slots) - len(pages)))
+
+    def branch(self, sequence: int) -> TokenTree:
+        return self._sequences[sequence].branch
+
+    def commit(self, sequence: int, path: Sequence[int] = ()) -> None:
+        cached = self._sequences[sequence]
+        base = len(cached.trunk)
+        if moves := [(cached.slot(base + node), cached.slot(base + i)) for i, node in enumerate(path) if node != i]:
+            self._storage.copy(*zip(*moves, strict=True))
+        cached.trunk.extend(cached.branch.tokens[node] for node in path)
+        cached.branch = TokenTree()
+        self._publish(cached)
+
+    def stop_sharing(self, sequence: int) -> None:
+        self._sequences[sequence].key = None
+
+    def release(self, sequence: int) -> None:
+        self._pool.give_back(self._sequences.pop(sequence).pages)
+
+    @torch.no_grad()
+    def run(self, segments: Sequence[Segment]) -> list[Output]:
+        outputs: dict[int, Output] = {}
+        # Rows with features and rows without take different ways through a draft head.
+        for bare in (False, True):
+            if group := [segment for segment in segments if (segment.features is None) == bare]:
+                outputs.update(zip((segment.sequence for segment in group), self._pass(group), strict=True))
+        return [outputs[segment.sequence] for segment in segments]
+
+    def _pass(self, segments: Sequence[Segment]) -> list[Output]:
+        positions: list[int] = []
+        layout = Layout(self._storage, [self._place(segment, positions) for segment in segments], positions)
+        tokens = [token for segment in segments for token in (*segment.trunk, *segment.branch.tokens)]
+        features = [segment.features for segment in segments if segment.features is not None]
+        taps = tuple(sorted({tap for segment in segments for tap in segment.taps}))
+        states, tapped = self._network.forward(tokens, torch.cat(features) if features else None, layout, taps)
+
+        ends = list(accumulate(segment.rows for segment in segments))
+        wanted = [row for segment, end in zip(segments, ends, strict=True) for row in range(end - segment.outputs, end)]
+        if len(wanted) < len(tokens):
+            states = states[wanted]
+        logits = self._network.logits(states).float().cpu().numpy() if wanted else _NO_LOGITS
+        outputs, first = [], 0
+        for segment, end in zip(segments, ends, strict=True):
+            self._publish(self._sequences[segment.sequence])
+            own = [tapped[tap][end - segment.rows : end] for tap in segment.taps]
+            rows = slice(first, first := first + segment.outputs)
+            outputs.append(Output(segment.rows, logits[rows], states[rows], torch.stack(own, 1) if own else None))
+        return outputs
+
+    def _place(self, segment: Segment, positions: list[int]) -> Span:
+        """Add a segment to its sequence, and its rows' positions to `positions`."""
+        cached = self._sequences[segment.sequence]
+        old = cached.branch
+        first_slot = len(cached.trunk) + len(old)
+        # The kernels trust these, so they are checked here.
+        if (segment.trunk and old) or not segment.rows or first_slot + segment.rows > len(cached.pages) * PAGE:
+            raise ValueError("a segment must have rows, fit its reservation, and not extend a trunk that has a branch")
+        if not all(-1 <= parent < node for node, parent in enumerate(segment.branch.parents, len(old))):
+            raise ValueError("a branch node must come after its parent")
+        positions.extend(range(first_slot, first_slot + len(segment.trunk)))
+        cached.trunk.extend(segment.trunk)
+        cached.branch = TokenTree(old.tokens + segment.branch.tokens, old.parents + segment.branch.parents)
+        positions.extend(len(cached.trunk) - 1 + depth for depth in cached.branch.depths[len(old) :])
+        return Span(segment.rows, first_slot, len(cached.trunk), cached.branch.parents, cached.pages)
+
+    def _publish(self, cached: _Cached) -> None:
+        while cached.key and (start := cached.published * PAGE) + PAGE <= len(cached.trunk):
+            cached.key = page_key(cached.key, cached.trunk[start : start + PAGE])
+            self._pool.publish(cached.pages[cached.published], cached.key)
+            cached.published += 1

@@ -1,0 +1,188 @@
+"""Decides which sequences hold cache memory and which rows share each pass. It touches no tensor.
+
+The work of one round is a *job*: a generator that yields a segment whenever it needs the model, and is sent the
+output. Jobs are written for one sequence, and batched here.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from draftwire.engine.runner import Output, Runner, Segment
+from draftwire.errors import DraftwireError
+from draftwire.info import Load
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Job = Generator[Segment, Output, T]
+
+_IDLE_SECONDS = 2.0  # a sequence that has asked for nothing in this long loses its seniority
+_DECODE_ROWS = 16  # a trunk longer than this is a prefill
+_PREFILL_SHARE = 8  # beside running streams, a prefill gets this fraction of a pass's rows
+
+
+def run_whole(segment: Segment, on_output: Callable[[Output], None] = lambda output: None) -> Job[Output]:
+    """Yield a segment until all of it has run, since the scheduler may run only the start of a long trunk."""
+    while True:
+        output = yield segment
+        on_output(output)
+        if output.rows == segment.rows:
+            return output
+        _, segment = segment.split(output.rows)
+
+
+@dataclass(eq=False)
+class Work:
+    """A job, and the cache that it needs. Lower sequence numbers are older, and go first."""
+
+    sequence: int
+    job: Job[Any]
+    slots: int
+    prefix: Callable[[], Sequence[int]]  # the tokens that may come from the prefix cache, if the sequence has no cache
+    salt: int = 0
+    result: Future[Any] = field(default_factory=Future)
+    segment: Segment | None = None
+
+
+@dataclass
+class _Resident:
+    """A sequence that holds cache memory."""
+
+    answered_at: float | None = None  # None while it has work
+    turnaround: float = 0.0  # how long it last took to come back
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, max_sequences: int, max_rows: int) -> None:
+        self._runner = runner
+        self._max_sequences = max_sequences
+        self._max_rows = max_rows
+        self._waiting: dict[int, Work] = {}
+        self._running: dict[int, Work] = {}
+        self._residents: dict[int, _Resident] = {}
+        self._pass_seconds = 0.0
+        self._preemptions = 0
+
+    @property
+    def has_running(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def load(self, open_sequences: int) -> Load:
+        runner = self._runner
+        return Load(open_sequences, runner.total_slots, runner.free_slots, len(self._waiting), self._preemptions)
+
+    def add(self, work: Work) -> None:
+        self._waiting[work.sequence] = work
+        if (resident := self._residents.get(work.sequence)) and resident.answered_at:
+            resident.turnaround, resident.answered_at = time.monotonic() - resident.answered_at, None
+
+    def remove(self, sequence: int) -> None:
+        self._waiting.pop(sequence, None)
+        self._running.pop(sequence, None)
+        self._evict(sequence)
+        if not self._residents and self._runner.free_slots != self._runner.total_slots:
+            log.error("the KV cache leaked: %d of %d slots are free", self._runner.free_slots, self._runner.total_slots)
+
+    def admit(self) -> None:
+        """Start the waiting jobs that memory allows. A job that has started always has the memory to finish."""
+        blocked = False
+        for sequence in sorted(self._waiting):
+            work = self._waiting[sequence]
+            # Nothing new overtakes a sequence that is waiting for memory.
+            if (blocked and sequence not in self._residents) or not self._reserve(work):
+                blocked = True
+                continue
+            self._running[sequence] = self._waiting.pop(sequence)
+            self._resume(work, None)
+
+    def patience(self) -> float:
+        """Seconds that the next pass may wait for streams that are about to return.
+
+        Without this, two groups of streams would take turns for ever, each paying for a whole pass over the weights.
+        """
+        now, window = time.monotonic(), self._pass_seconds / 2
+        for resident in self._residents.values():
+            if resident.answered_at and resident.turnaround <= window and now < resident.answered_at + window:
+                return resident.answered_at + window - now
+        return 0.0
+
+    def step(self) -> None:
+        """Run one pass."""
+        batch = self._next_batch()
+        started = time.monotonic()
+        try:
+            outputs = self._runner.run([segment for _, segment in batch])
+        except Exception as error:
+            log.exception("a pass failed")
+            for work, _ in batch:
+                self._fail(work, DraftwireError(f"the model's pass failed: {error!r}"))
+            return
+        self._pass_seconds = time.monotonic() - started
+        for (work, _), output in zip(batch, outputs, strict=True):
+            self._resume(work, output)
+
+    def _next_batch(self) -> list[tuple[Work, Segment]]:
+        pending = [(work, work.segment) for _, work in sorted(self._running.items()) if work.segment]
+        if not self._runner.capabilities.chunked_prefill:
+            return pending
+        batch = [(work, segment) for work, segment in pending if len(segment.trunk) <= _DECODE_ROWS]
+        streaming = batch or any(not self._is_idle(each) for each in self._residents.values() if each.answered_at)
+        rows = max(self._max_rows // _PREFILL_SHARE, 1) if streaming else self._max_rows
+        for work, segment in pending:
+            if len(segment.trunk) > _DECODE_ROWS and rows > 0:
+                divisible = min(len(segment.trunk), segment.rows - max(segment.outputs, 1))
+                batch.append((work, segment.split(rows)[0] if rows < divisible else segment))
+                rows -= batch[-1][1].rows
+        return batch
+
+    def _reserve(self, work: Work) -> bool:
+        sequence, runner = work.sequence, self._runner
+        new = sequence not in self._residents
+        if new:
+            runner.open(sequence, work.prefix(), work.salt)
+            self._residents[sequence] = _Resident()
+        while len(self._residents) > self._max_sequences or not runner.can_reserve(sequence, work.slots):
+            victims = [
+                other
+                for other, resident in self._residents.items()
+                if other not in self._running and (other > sequence or self._is_idle(resident))
+            ]
+            if not victims:
+                if new:
+                    self._evict(sequence)
+                return False
+            # The sequence keeps its tokens, so its next job computes the cache again and gets the same bits.
+            self._evict(max(victims, key=lambda other: (self._is_idle(self._residents[other]), other)))
+            self._preemptions += 1
+        runner.reserve(sequence, work.slots)
+        return True
+
+    def _resume(self, work: Work, output: Output | None) -> None:
+        try:
+            work.segment = next(work.job) if output is None else work.job.send(output)
+        except StopIteration as finished:
+            del self._running[work.sequence]
+            self._residents[work.sequence].answered_at = time.monotonic()
+            work.result.set_result(finished.value)
+        except Exception as error:
+            self._fail(work, error)
+
+    def _fail(self, work: Work, error: Exception) -> None:
+        self.remove(work.sequence)
+        work.result.set_exception(error)
+
+    def _evict(self, sequence: int) -> None:
+        if self._residents.pop(sequence, None):
+            self._runner.release(sequence)
+
+    @staticmethod
+    def _is_idle(resident: _Resident) -> bool:
+        return resident.answered_at is not None and time.monotonic() - resident.answered_at > _IDLE_SECONDS

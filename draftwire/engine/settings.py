@@ -1,0 +1,92 @@
+"""Typed access to a model's JSON files, with errors that name the file and the field."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from draftwire.errors import ConfigError
+
+T = TypeVar("T")
+
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+
+
+class Settings:
+    """A JSON object in which null means absent."""
+
+    def __init__(self, values: Mapping[str, Any], source: str, prefix: str = "") -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.source = source
+        self._prefix = prefix
+
+    @classmethod
+    def read(cls, path: Path) -> "Settings":
+        try:
+            values = json.loads(path.read_bytes())  # from bytes, json sees a BOM and UTF-16 for itself
+        except OSError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        except ValueError as error:
+            raise ConfigError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise ConfigError(f"{path} must hold a JSON object")
+        return cls(values, str(path))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def error(self, key: str, problem: str) -> ConfigError:
+        return ConfigError(f"{self.source}: {self._prefix}{key} {problem}")
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        value: Any = self.values.get(key)
+        if kind is float and type(value) is int:
+            value = float(value)
+        elif kind is int and type(value) is float and value.is_integer():
+            value = int(value)
+        if value is not None and (type(value) is not kind or (isinstance(value, float) and not math.isfinite(value))):
+            raise self.error(key, f"must be {_KINDS[kind]}, not {json.dumps(value)}")
+        result: T | None = value
+        return result
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """A field that must be present unless it has a default."""
+        value = self.optional(key, kind)
+        if value is not None:
+            return value
+        if default is None:
+            raise self.error(key, "is missing")
+        return default
+
+    def size(self, key: str, default: int | None = None) -> int:
+        if (value := self.get(key, int, default)) < 1:
+            raise self.error(key, f"must be at least 1, not {value}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        if (value := self.get(key, float, default)) <= 0:
+            raise self.error(key, f"must be above 0, not {value}")
+        return value
+
+    def ids(self, key: str) -> list[int]:
+        """A field that holds one id, a list of them, or none."""
+        value = self.values.get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if not all(type(item) is int and item >= 0 for item in ids):
+            raise self.error(key, f"must hold whole numbers from 0 up, not {json.dumps(value)}")
+        return ids
+
+    def section(self, key: str) -> "Settings":
+        """A nested object, which is empty if absent."""
+        return Settings(self.get(key, dict, {}), self.source, f"{self._prefix}{key}.")
+
+    def updated(self, values: Mapping[str, Any]) -> "Settings":
+        return Settings({**self.values, **values}, self.source, self._prefix)

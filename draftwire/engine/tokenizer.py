@@ -1,0 +1,65 @@
+"""A model's tokenizer, chat templates and generation defaults, in the form that the orchestrator receives."""
+
+import hashlib
+import json
+from typing import Any, cast
+
+from draftwire.engine.hub import ModelFiles
+from draftwire.errors import ConfigError, InvalidRequestError, first_line
+from draftwire.info import TokenizerBundle
+from draftwire.sampling import SamplingOptions, validate_ranges
+
+_DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
+
+
+def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
+    # transformers adjusts tokenizer.json by model class and tokenizer_config.json, and its ids are the reference.
+    from transformers import AutoTokenizer
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    if not any((files.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise ConfigError(f"{files.name} has no tokenizer.json")
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise ConfigError(f"cannot load the tokenizer of {files.name}: {first_line(error)}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    templates = tokenizer.chat_template or {}
+    generation = files.settings("generation_config.json")
+    eos = generation.ids("eos_token_id") or files.config.ids("eos_token_id")
+    return TokenizerBundle(
+        tokenizer_json=backend.to_str(),
+        chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        # A chat model's turn ends with the tokenizer's EOS, which its generation_config.json sometimes leaves out.
+        eos_token_ids=tuple(sorted({*eos, tokenizer.eos_token_id} - {None})),
+        sampling_defaults=_sampling_defaults(files),
+        max_tokens=generation.size("max_new_tokens") if "max_new_tokens" in generation else None,
+    )
+
+
+def vocabulary_fingerprint(bundle: TokenizerBundle) -> str:
+    """Equal for two tokenizers in which each id means the same text."""
+    from tokenizers import Tokenizer
+
+    vocabulary = Tokenizer.from_str(bundle.tokenizer_json).get_vocab(with_added_tokens=True)
+    return hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _sampling_defaults(files: ModelFiles) -> SamplingOptions:
+    generation = files.settings("generation_config.json")
+    defaults: dict[str, Any] = {
+        name: generation.get(name, kind) for name, kind in _DEFAULTS.items() if name in generation
+    }
+    if defaults.get("top_k") == -1:
+        del defaults["top_k"]
+    if generation.optional("do_sample", bool) is False:
+        defaults["temperature"] = 0.0
+    try:
+        validate_ranges(defaults)
+    except InvalidRequestError as error:
+        raise ConfigError(f"{generation.source}: {error}") from None
+    return cast(SamplingOptions, defaults)

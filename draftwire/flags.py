@@ -1,0 +1,102 @@
+"""Groups of command-line flags, declared once as dataclasses and shared between commands.
+
+Each flag can also be set as DRAFTWIRE_<FLAG>. This module and the groups import nothing slow, so --help is instant.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+import typer
+
+T = TypeVar("T")
+
+ENVIRONMENT_PREFIX = "DRAFTWIRE_"
+
+
+def flag(default: T, help: str, **options: Any) -> T:
+    """A dataclass field that is also a flag. `options` are those of `typer.Option`."""
+    return dataclasses.field(default=default, metadata={"help": help, **options})
+
+
+def new_app(description: str) -> typer.Typer:
+    app = typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    app.callback()(lambda: None)  # keeps a lone command a subcommand
+    return app
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn each dataclass parameter into its flags. `Annotated[Group, "draft"]` prefixes them with --draft-."""
+    own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        command(**{parameter.name: _collect(parameter.name, parameter.annotation, "", values) for parameter in own})
+
+    parameters: list[inspect.Parameter] = []
+    for parameter in own:
+        if group := _group(parameter.annotation):
+            parameters += _parameters(*group)
+        else:
+            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def to_arguments(*groups: Any) -> list[str]:
+    """The command-line arguments that give these groups, leaving out defaults."""
+    arguments: list[str] = []
+    for group in groups:
+        for field in dataclasses.fields(group):
+            value, name = getattr(group, field.name), field.name.replace("_", "-")
+            if dataclasses.is_dataclass(value):
+                arguments += to_arguments(value)
+            elif value == field.default:
+                continue
+            elif isinstance(value, bool):
+                arguments.append(f"--{name}" if value else f"--no-{name}")
+            else:
+                arguments += [f"--{name}={item}" for item in (value if isinstance(value, list) else [value])]
+    return arguments
+
+
+def typed_flags(group: Any, arguments: Sequence[str]) -> list[str]:
+    """Those of the group's flags that are on the command line, as opposed to in the environment."""
+    names = {parameter.name.replace("_", "-") for parameter in _parameters(group, "")}
+    typed = (argument.partition("=")[0] for argument in arguments if argument.startswith("--"))
+    return [flag for flag in typed if flag[2:].removeprefix("no-") in names]
+
+
+def _group(annotation: Any) -> tuple[Any, str] | None:
+    kind, prefix = get_args(annotation)[:2] if get_origin(annotation) is Annotated else (annotation, "")
+    return (kind, f"{prefix}_" if prefix else "") if dataclasses.is_dataclass(kind) else None
+
+
+def _parameters(group: Any, prefix: str) -> Iterator[inspect.Parameter]:
+    for field in dataclasses.fields(group):
+        if inner := _group(field.type):
+            yield from _parameters(inner[0], prefix + inner[1])
+            continue
+        name = prefix + field.name
+        dashed = name.replace("_", "-")
+        spelling = f"--{dashed}/--no-{dashed}" if field.default is True or field.type == bool | None else f"--{dashed}"
+        option = typer.Option(spelling, envvar=ENVIRONMENT_PREFIX + name.upper(), show_envvar=False, **field.metadata)
+        annotation = Annotated[field.type, option]  # type: ignore[name-defined]
+        yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def _collect(name: str, annotation: Any, prefix: str, values: dict[str, Any]) -> Any:
+    if not (group := _group(annotation)):
+        return values[prefix + name]
+    kind, prefix = group[0], prefix + group[1]
+    return kind(**{field.name: _collect(field.name, field.type, prefix, values) for field in dataclasses.fields(kind)})
