@@ -1,0 +1,1 @@
+"""The draft service: it guesses the target's next tokens."""

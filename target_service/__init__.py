@@ -1,0 +1,1 @@
+"""The target service: it runs the large model and verifies proposals."""

@@ -1,0 +1,3 @@
+from draft_service.cli import main
+
+main()

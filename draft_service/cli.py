@@ -1,0 +1,47 @@
+"""The draftwire-draft command."""
+
+from dataclasses import dataclass, field
+
+from draftwire.flags import flag, new_app, with_groups
+from draftwire.options import (
+    DEFAULT_DRAFT,
+    DRAFT_ADDRESS,
+    CapacityOptions,
+    DeviceOptions,
+    DrafterOptions,
+    ServerOptions,
+)
+
+app = new_app("Draftwire's draft service, which guesses the target's next tokens.")
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    target_model: str | None = flag(None, "The target that a draft head is for. Default: the one that it names.")
+    target_revision: str | None = flag(None, "That target's revision.")
+
+
+@dataclass(frozen=True)
+class DraftOptions:
+    model: str = flag(DEFAULT_DRAFT, "A draft model or head, as a hub name or a folder; or suffix.")
+    listen: str = flag(DRAFT_ADDRESS, "The gRPC address.")
+    metrics_listen: str | None = flag(None, "An HTTP address for Prometheus metrics.")
+    target: TargetChoice = field(default_factory=TargetChoice)
+    device: DeviceOptions = field(default_factory=DeviceOptions)
+    capacity: CapacityOptions = field(default_factory=CapacityOptions)
+    drafter: DrafterOptions = field(default_factory=DrafterOptions)
+    server: ServerOptions = field(default_factory=ServerOptions)
+
+
+@app.command()
+@with_groups
+def serve(options: DraftOptions) -> None:
+    """Serve a drafter over gRPC."""
+    from draft_service.server import serve_drafter
+    from draftwire.program import run_server
+
+    run_server("draft", options.server, lambda reporter: serve_drafter(options, reporter))
+
+
+def main() -> None:
+    app(prog_name="draftwire-draft")

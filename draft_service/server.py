@@ -1,0 +1,127 @@
+"""The Draft gRPC service."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from draft_service.cli import DraftOptions
+from draft_service.drafter import Drafter
+from draft_service.loading import load_drafter
+from draftwire.errors import OutOfStepError, require
+from draftwire.hidden_states import HiddenStates
+from draftwire.limits import MAX_VOCABULARY
+from draftwire.model_service import ModelServicer, read_open, serve_model
+from draftwire.outbox import Outbox
+from draftwire.proposal import Budget, Proposal
+from draftwire.reporting import Reporter
+from draftwire.sampling import Opening
+from draftwire.serving import Context, GrpcServer, errors_as_status
+from draftwire.tree import validate_tokens
+from draftwire.v1 import draft_pb2 as pb
+from draftwire.v1 import draft_pb2_grpc
+from draftwire.wire import common
+from draftwire.wire import draft as wire
+
+
+@dataclass(frozen=True)
+class _Round:
+    tokens: tuple[int, ...]
+    budget: Budget
+    arrived: float
+
+
+class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
+    service = "draftwire.v1.Draft"
+
+    def add_to(self, server: GrpcServer) -> None:
+        draft_pb2_grpc.add_DraftServicer_to_server(self, server.grpc)
+
+    async def Info(self, request: pb.DraftInfoRequest, context: Context) -> pb.DraftInfoResponse:
+        async with errors_as_status(context):
+            return wire.encode_info(replace(self.model.info, load=self.model.load()))
+
+    async def Propose(self, requests: AsyncIterator[pb.ProposeRequest], context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context):
+            first: pb.ProposeOpen = await read_open(requests := aiter(requests))
+            opening, vocab_size = (
+                common.decode_opening(first.opening),
+                first.vocab_size or self.model.info.model.vocab_size,
+            )
+            require(0 < vocab_size <= MAX_VOCABULARY, f"vocab_size must be from 1 to {MAX_VOCABULARY}")
+            opening.validate(vocab_size)
+            # Reading goes on while the drafter works, so that one that lags skips to the latest round.
+            inbox = Outbox[_Round | HiddenStates]()
+            tasks = [
+                asyncio.create_task(self._read(requests, inbox, opening, vocab_size)),
+                asyncio.create_task(self._answer(inbox, context, opening, vocab_size)),
+            ]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def _read(
+        self,
+        requests: AsyncIterator[pb.ProposeRequest],
+        inbox: Outbox[_Round | HiddenStates],
+        opening: Opening,
+        vocab_size: int,
+    ) -> None:
+        info = self.model.info
+        committed, states_end = len(opening.tokens), 0
+        async for request in requests:
+            if request.HasField("hidden_states"):
+                states = common.decode_states(request.hidden_states)
+                require(info.hidden_state_indices.taps, "this drafter reads no hidden states")
+                states.validate(len(info.hidden_state_indices.taps), info.model.hidden_size)
+                require(states_end <= states.start, "hidden states must come by ascending position")
+                require((states_end := states.end) <= opening.max_length, "the hidden states go past max_length")
+                inbox.put(states, len(states.data))
+                continue
+            require(request.HasField("round"), "only the first message may be an `open`, and none may be empty")
+            tokens, budget = tuple(request.round.tokens), wire.decode_budget(request.round.budget)
+            if (committed := committed + len(tokens)) != request.round.committed:
+                raise OutOfStepError(
+                    f"the round says that {request.round.committed} tokens are committed, not {committed}"
+                )
+            require(committed <= opening.max_length, "the committed tokens go past max_length")
+            validate_tokens(tokens, vocab_size, "the round")
+            budget.validate()
+            inbox.put(_Round(tokens, budget, time.perf_counter()))
+        inbox.close()
+
+    async def _answer(
+        self, inbox: Outbox[_Round | HiddenStates], context: Context, opening: Opening, vocab_size: int
+    ) -> None:
+        committed = len(opening.tokens)
+        with closing(self.model.open(opening, vocab_size)) as drafting:
+            await drafting.advance((), (), Budget())
+            async for first in inbox:
+                news = [first, *[await anext(inbox) for _ in range(len(inbox))]]
+                rounds = [item for item in news if isinstance(item, _Round)]
+                tokens = [token for item in rounds for token in item.tokens]
+                committed += len(tokens)
+                asked = rounds[-1].budget if rounds else Budget()
+                budget = replace(asked, max_depth=min(asked.max_depth, opening.max_length - committed))
+                proposal = await drafting.advance(
+                    tokens, [item for item in news if isinstance(item, HiddenStates)], budget
+                )
+                if asked:
+                    await self._reply(context, proposal, committed, rounds[-1].arrived)
+
+    async def _reply(self, context: Context, proposal: Proposal, committed: int, arrived: float) -> None:
+        elapsed_ms = 1e3 * (time.perf_counter() - arrived)
+        self.metrics.record_round(elapsed_ms, len(proposal.tree))
+        await context.write(wire.encode_proposal(proposal, committed, elapsed_ms))
+
+
+async def serve_drafter(options: DraftOptions, reporter: Reporter) -> None:
+    def load() -> Drafter:
+        return load_drafter(options, reporter)
+
+    await serve_model(
+        DraftServicer(), load, options.model, options.listen, options.metrics_listen, options.server, reporter
+    )

@@ -1,0 +1,81 @@
+"""Chat templates, rendered as transformers renders them but without importing it."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes, parser, sandbox
+
+from draftwire.errors import ConfigError, InvalidRequestError, first_line, require
+from draftwire.generation import Chat
+
+
+class _GenerationTag(ext.Extension):
+    """{% generation %} marks the assistant's text for training, and means nothing here."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _compile(source: str) -> jinja2.Template:
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
+
+
+def read_template(option: str) -> str:
+    """The text that --chat-template stands for."""
+    if "{{" not in option and "{%" not in option:
+        try:
+            data = Path(option).expanduser().read_bytes()
+            option = data.decode(json.detect_encoding(data))
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"cannot read --chat-template {option}: {getattr(error, 'strerror', error)}") from None
+    _compile(option)
+    return option
+
+
+class ChatTemplates:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self._sources = sources
+        self._templates = {name: _compile(source) for name, source in sources.items()}
+        self._special_tokens = special_tokens
+
+    def __bool__(self) -> bool:
+        return "default" in self._templates
+
+    def render(self, chat: Chat) -> str:
+        require(self, "the model has no chat template: send text, or start the server with --chat-template")
+        require(chat.messages, "the prompt is empty: the chat has no messages")
+        require(all(message.get("role") for message in chat.messages), "every message needs a role")
+        tools = chat.template_kwargs.get("tools")
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        require(
+            not tools or "tools" in self._sources[name],
+            "tools are given, but the model's chat template does not show them to it; see --chat-template",
+        )
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
+        try:
+            return self._templates[name].render({**defaults, **chat.template_kwargs, "messages": chat.messages})
+        except Exception as error:  # a template is a program, and its input is the client's
+            raise InvalidRequestError(f"the chat template refused the messages: {first_line(error)}") from None

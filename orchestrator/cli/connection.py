@@ -1,0 +1,44 @@
+"""A client for a command: of the server that it names, or of three programs started for it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from draftwire.client import Client, ClientTls
+from draftwire.errors import ConfigError
+from draftwire.flags import typed_flags
+from draftwire.options import ORCHESTRATOR_ADDRESS, ServerOptions
+from draftwire.reporting import Reporter
+from orchestrator.cli.options import ServerChoice, StackOptions
+from orchestrator.cli.stack import Stack
+from orchestrator.options import FrontOptions
+
+
+def client_for(choice: ServerChoice) -> Client:
+    files = choice.tls_ca_certs, choice.tls_certfile, choice.tls_keyfile
+    tls = ClientTls(*files) if choice.tls or any(files) else None
+    return Client(choice.server or ORCHESTRATOR_ADDRESS, api_key=choice.api_key, tls=tls)
+
+
+def private_stack(options: StackOptions, reporter: Reporter) -> Stack:
+    """On a port of its own, quiet, and quick to stop."""
+    return Stack(
+        options, FrontOptions(listen="127.0.0.1:0"), ServerOptions(drain_seconds=0, log_level="warning"), reporter
+    )
+
+
+def refuse_stack_flags() -> None:
+    """A running server is not set up by its clients, and a flag is never ignored in silence."""
+    if typed := typed_flags(StackOptions, sys.argv):
+        raise ConfigError(f"{typed[0]} sets up a server, so it cannot be used with one that is running")
+
+
+@contextmanager
+def connect(choice: ServerChoice, options: StackOptions, reporter: Reporter) -> Iterator[Client]:
+    if choice.server:
+        refuse_stack_flags()
+        with client_for(choice) as client:
+            yield client
+    else:
+        with private_stack(options, reporter) as stack, Client(stack.address) as client:
+            yield client

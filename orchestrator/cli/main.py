@@ -1,0 +1,125 @@
+"""The commands. Each imports what it needs only when it runs, so that --help is instant."""
+
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated
+
+import typer
+
+from draftwire.errors import require
+from draftwire.flags import new_app, with_groups
+from draftwire.options import ServerOptions
+from draftwire.reporting import Reporter, configure_logging
+from orchestrator.cli.options import BenchOptions, OutputFlags, ServerChoice, StackOptions
+from orchestrator.options import FrontOptions, OrchestratorOptions
+
+app = new_app("Speculative decoding as gRPC services. Any flag can also be set as DRAFTWIRE_<FLAG>.")
+
+
+@contextmanager
+def _command(log_level: str = "info") -> Iterator[Reporter]:
+    from draftwire.program import errors_as_exit
+
+    configure_logging("draftwire", log_level)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are stopped in order
+    with errors_as_exit(reporter := Reporter()):
+        yield reporter
+
+
+@app.command()
+@with_groups
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    output: OutputFlags,
+    server: ServerChoice,
+    stack: StackOptions,
+    raw: Annotated[
+        bool, typer.Option("--raw", envvar="DRAFTWIRE_RAW", help="Continue the text, with no chat template.")
+    ] = False,
+) -> None:
+    """Answer one prompt. Without --server, start the three programs for it."""
+    from orchestrator.cli import connection, conversation
+
+    with _command() as reporter:
+        text = sys.stdin.read() if prompt == "-" else prompt
+        require(text, "the prompt is empty")
+        output.sampling.validate()
+        with connection.connect(server, stack, reporter) as client:
+            conversation.generate(client, text, raw, output)
+
+
+@app.command()
+@with_groups
+def chat(output: OutputFlags, server: ServerChoice, stack: StackOptions) -> None:
+    """Hold a conversation. Without --server, start the three programs for it."""
+    from orchestrator.cli import connection, conversation
+
+    with _command() as reporter:
+        output.sampling.validate()
+        with connection.connect(server, stack, reporter) as client:
+            conversation.chat(client, output)
+
+
+@app.command()
+@with_groups
+def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
+    """Run the draft service, the target service and the orchestrator on this host."""
+    from orchestrator.cli.stack import Stack
+
+    with (
+        _command(server.log_level) as reporter,
+        suppress(KeyboardInterrupt),
+        Stack(stack, front, server, reporter) as running,
+    ):
+        logging.getLogger("draftwire").info("%s", running.announcement)
+        running.wait()
+
+
+@app.command()
+@with_groups
+def serve(options: OrchestratorOptions) -> None:
+    """Run the orchestrator alone, in front of services that run elsewhere."""
+    from draftwire.program import run_server
+    from orchestrator.server import serve_orchestrator
+
+    run_server("orchestrator", options.server, lambda reporter: serve_orchestrator(options, reporter))
+
+
+@app.command()
+@with_groups
+def status(server: ServerChoice) -> None:
+    """Show a running orchestrator's model, load and services. Exits with 1 if it has no target."""
+    from orchestrator.cli.connection import client_for
+    from orchestrator.cli.status import show_status
+
+    with _command(), client_for(server) as client:
+        show_status(info := client.info())
+        if all(target.problem for target in info.targets):
+            raise SystemExit(1)
+
+
+@app.command()
+@with_groups
+def bench(options: BenchOptions, server: ServerChoice, stack: StackOptions) -> None:
+    """Measure speed at the client: of --server, of any OpenAI-compatible --url, or of the three programs."""
+    from orchestrator.bench.command import run_bench
+
+    with _command() as reporter:
+        run_bench(options, server, stack, reporter)
+
+
+def _spread_addresses(arguments: list[str]) -> list[str]:
+    """`--target A B` as `--target A --target B`, which is the only form that typer reads."""
+    spread: list[str] = []
+    for argument in arguments:
+        if not argument.startswith("-") and len(spread) > 1 and spread[-2] in ("--target", "--draft"):
+            spread.append(spread[-2])
+        spread.append(argument)
+    return spread
+
+
+def main() -> None:
+    app(_spread_addresses(sys.argv[1:]), prog_name="draftwire")

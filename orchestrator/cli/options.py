@@ -1,0 +1,91 @@
+"""The flags of the commands that start the three programs, or talk to them."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, cast
+
+from draftwire.flags import flag
+from draftwire.options import (
+    DEFAULT_TARGET,
+    CapacityOptions,
+    DeviceOptions,
+    DrafterOptions,
+    VerifyOptions,
+)
+from draftwire.sampling import SamplingOptions, validate_ranges
+from orchestrator.options import RoundOptions
+
+
+@dataclass(frozen=True)
+class StackOptions:
+    """The three programs on this host."""
+
+    target_model: str | None = flag(
+        None, f"A hub name or a folder. Default: the one that a draft head names, or {DEFAULT_TARGET}."
+    )
+    draft_model: str | None = flag(
+        None,
+        "A draft model or head; suffix; or none. Default: SmolLM2-135M-Instruct for the default target, or suffix.",
+    )
+    revision: str | None = flag(None, "The same as --target-revision.")
+    capacity: CapacityOptions = field(default_factory=CapacityOptions)
+    rounds: RoundOptions = field(default_factory=RoundOptions)
+    verify: VerifyOptions = field(default_factory=VerifyOptions)
+    target: Annotated[DeviceOptions, "target"] = field(default_factory=DeviceOptions)
+    draft: Annotated[DeviceOptions, "draft"] = field(default_factory=DeviceOptions)
+    drafter: Annotated[DrafterOptions, "draft"] = field(default_factory=DrafterOptions)
+
+
+@dataclass(frozen=True)
+class ServerChoice:
+    """A server that is already running."""
+
+    server: str | None = flag(None, "The gRPC address of a running orchestrator.")
+    api_key: str | None = flag(None, "Its API key.")
+    tls: bool = flag(False, "Reach it over TLS.")
+    tls_ca_certs: str | None = flag(None, "Reach it over TLS, trusting these authorities.")
+    tls_certfile: str | None = flag(None, "The certificate to present to it.")
+    tls_keyfile: str | None = flag(None, "That certificate's private key.")
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """Unset ones take the model's defaults."""
+
+    temperature: float | None = flag(None, "0 is greedy. Default: the model's, or 1.")
+    top_k: int | None = flag(None, "Keep this many of the likeliest tokens.")
+    top_p: float | None = flag(None, "Keep the likeliest tokens, up to this probability.")
+    min_p: float | None = flag(None, "Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: float | None = flag(None, "Above 1, discourage tokens that have occurred.")
+    seed: int | None = flag(None, "The same seed gives the same text. Default: a fresh one.")
+
+    def validate(self) -> None:
+        """Before a model is loaded for nothing."""
+        validate_ranges(vars(self))
+
+    def options(self) -> SamplingOptions:
+        return cast(SamplingOptions, {name: value for name, value in vars(self).items() if value is not None})
+
+
+@dataclass(frozen=True)
+class OutputFlags:
+    max_tokens: int | None = flag(None, "The most tokens to generate. Default: the model's, or the whole context.")
+    stop: list[str] | None = flag(None, "Text that ends the output. May be repeated.")
+    ignore_eos: bool = flag(False, "Go on past the end-of-sequence token.")
+    system: str | None = flag(None, "A system message.")
+    sampling: SamplingFlags = field(default_factory=SamplingFlags)
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    prompts: str | None = flag(None, "Spec-Bench style JSONL, or a prompt on each line. Default: six of our own.")
+    num_prompts: int | None = flag(None, "Use this many, spread evenly over the file.", min=1)
+    concurrency: str = flag("1", "Streams at once. A list such as 1,4,8 runs each.")
+    max_tokens: int = flag(64, "The most tokens in each answer.", min=1)
+    ignore_eos: bool = flag(False, "Make every answer that long.")
+    temperature: float = flag(0.0, "0 is greedy.")
+    seed: int = flag(0, "The seed of every request.")
+    raw: bool = flag(False, "Send the prompts as text to continue, not as chats.")
+    url: str | None = flag(None, "The base URL of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1.")
+    model: str | None = flag(None, "The model to ask that server for. Default: the first that it lists.")
+    json: str | None = flag(None, "Write every figure to this file, or - for stdout.")
+    chart: str | None = flag(None, "Draw a chart in this .png or .svg file.")

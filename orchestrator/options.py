@@ -1,0 +1,76 @@
+"""The orchestrator's flags."""
+
+import ast
+from dataclasses import dataclass, field
+
+from draftwire.errors import ConfigError, InvalidRequestError
+from draftwire.flags import flag
+from draftwire.limits import MAX_TREE_NODES
+from draftwire.options import ORCHESTRATOR_ADDRESS, ServerOptions
+from draftwire.proposal import Budget
+
+
+@dataclass(frozen=True)
+class RoundOptions:
+    """How prompts are made and rounds are run."""
+
+    num_speculative_tokens: int | None = flag(
+        None, "Wait for a chain of this many in every round. Default: the planner decides.", min=0, max=MAX_TREE_NODES
+    )
+    speculative_token_tree: str | None = flag(None, "Wait for this tree of rank paths, such as [[0],[1],[0,0]].")
+    draft_timeout: float | None = flag(None, "Seconds that a round waits for its proposal before going plain.", min=0)
+    trace: str | None = flag(None, "Write a JSON line for each verified round to this file.")
+    chat_template: str | None = flag(None, "A Jinja chat template, or its file, in place of the model's.")
+
+    def fixed_budget(self) -> Budget | None:
+        """The budget of every round, unless the planner is to decide."""
+        if self.speculative_token_tree is None:
+            return None if self.num_speculative_tokens is None else Budget.chain(self.num_speculative_tokens)
+        if self.num_speculative_tokens is not None:
+            raise ConfigError("give --num-speculative-tokens or --speculative-token-tree, not both")
+        try:
+            paths = ast.literal_eval(self.speculative_token_tree.strip())
+            if not paths or not all(type(rank) is int for path in paths for rank in path):
+                raise ValueError
+            budget = Budget.fixed(paths)
+            budget.validate()
+        except (ValueError, SyntaxError, TypeError):
+            raise ConfigError(
+                "--speculative-token-tree must be a list of rank paths, such as [[0],[1],[0,0]]"
+            ) from None
+        except InvalidRequestError as error:
+            raise ConfigError(f"--speculative-token-tree: {error}") from None
+        return budget
+
+
+@dataclass(frozen=True)
+class FrontOptions:
+    """What clients see."""
+
+    listen: str = flag(ORCHESTRATOR_ADDRESS, "The gRPC address.")
+    http: str | None = flag(None, "An address for the OpenAI-compatible API, /health and /metrics.")
+    served_model_name: str | None = flag(None, "The model's name for clients. Default: the target's.")
+    api_key: str | None = flag(None, "Refuse clients that do not present this key.")
+    max_num_queued: int = flag(1024, "The most choices that wait for their turn; more are refused.", min=0)
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    """How the two services are reached."""
+
+    target: list[str] | None = flag(None, "Target addresses. A DNS name stands for all its records.", metavar="ADDR...")
+    draft: list[str] | None = flag(None, "Draft addresses, likewise. Default: none.", metavar="ADDR...")
+    max_num_seqs: int = flag(64, "The most choices that run at once, over all targets.", min=1)
+    target_grace: float = flag(30.0, "Seconds that a stream waits for a target after losing one.", min=0)
+    startup_timeout: float = flag(30.0, "Seconds after which it is ready with only some services.", min=0)
+    service_ca_certs: str | None = flag(None, "Reach the services over TLS, trusting these authorities.")
+    service_certfile: str | None = flag(None, "The certificate to present to the services.")
+    service_keyfile: str | None = flag(None, "Its private key.")
+
+
+@dataclass(frozen=True)
+class OrchestratorOptions:
+    services: ServiceOptions = field(default_factory=ServiceOptions)
+    front: FrontOptions = field(default_factory=FrontOptions)
+    rounds: RoundOptions = field(default_factory=RoundOptions)
+    server: ServerOptions = field(default_factory=ServerOptions)

@@ -1,0 +1,161 @@
+"""Takes requests from either API, queues their choices, and runs each one's rounds."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from draftwire.errors import DeadlineError, OverloadedError
+from draftwire.generation import Chunk, Request, ServerInfo
+from draftwire.info import Load, ModelInfo
+from orchestrator.chat_template import read_template
+from orchestrator.choice import Choice
+from orchestrator.draft_stream import DraftStream
+from orchestrator.loop import run_rounds
+from orchestrator.metrics import OrchestratorMetrics
+from orchestrator.openings import open_choices
+from orchestrator.options import OrchestratorOptions
+from orchestrator.planner import Planner
+from orchestrator.services import ServedModel, Services
+from orchestrator.target_stream import TargetStream
+from orchestrator.trace import Trace
+
+log = logging.getLogger(__name__)
+
+_ADMISSION_SECONDS = 2.0  # a new request waits this long for a target, which covers a replica that is being rechecked
+_BUFFERED_CHUNKS = 256
+_STALL_SECONDS = 60.0
+
+
+class Orchestrator:
+    def __init__(self, options: OrchestratorOptions) -> None:
+        rounds = options.rounds
+        self.options = options
+        self.ready = False
+        self.services = Services(options.services, rounds.chat_template and read_template(rounds.chat_template))
+        self.metrics = OrchestratorMetrics()
+        self._planner = Planner(rounds.fixed_budget(), rounds.draft_timeout)
+        self._trace = Trace(rounds.trace) if rounds.trace else None
+        self._turns = asyncio.Semaphore(options.services.max_num_seqs)
+        self._admitted = self._running = 0
+        self.metrics.gauge("num_requests_running", "Choices being generated.", lambda: self._running)
+        self.metrics.gauge("num_requests_waiting", "Choices in the queue.", lambda: self._admitted - self._running)
+        self.metrics.cache_gauge(self._target_load)
+
+    @property
+    def healthy(self) -> bool:
+        return self.ready and bool(self.services.targets.usable())
+
+    @property
+    def model_name(self) -> str:
+        model = self.services.model
+        return self.options.front.served_model_name or (model.target.model.name if model else "")
+
+    async def start(self) -> None:
+        await self.services.started()
+        assert self.services.model
+        self._planner.check(self.services.model.target)
+        self.ready = True
+
+    def info(self) -> ServerInfo:
+        services, model = self.services, self.services.model
+        return ServerInfo(
+            replace(model.target.model, name=self.model_name) if model else ModelInfo(),
+            bool(model and model.vocabulary.templates),
+            tuple(replica.describe() for replica in services.targets.replicas.values()),
+            tuple(replica.describe() for replica in services.drafters.replicas.values()),
+            self._running,
+            self._admitted - self._running,
+            self.metrics.acceptance,
+        )
+
+    async def generate(self, request: Request, name: str = "") -> AsyncGenerator[Chunk]:
+        """The chunks of all the request's choices, as they come. Closing the generator cancels them."""
+        name, arrived = name or secrets.token_hex(8), time.monotonic()
+        self._require_room(1)
+        model = await self.services.require_target(_ADMISSION_SECONDS if self.services.model else 0)
+        openings = await asyncio.to_thread(open_choices, request, model.vocabulary, model.target.model)
+        self._require_room(len(openings))
+        prompt_cached = asyncio.Event()
+        events: asyncio.Queue[Chunk | BaseException] = asyncio.Queue()
+        space = asyncio.Semaphore(_BUFFERED_CHUNKS)
+
+        async def produce(index: int) -> None:
+            if index:
+                await prompt_cached.wait()  # the other choices find the prompt in the first one's cache
+            label = f"{name}-{index}" if len(openings) > 1 else name
+            choice = Choice(label, index, openings[index], request.stop, model.vocabulary)
+            async with aclosing(self._run(choice, model, arrived)) as own:
+                async for chunk in own:
+                    prompt_cached.set()
+                    events.put_nowait(chunk)
+                    await _take(space)
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._admitted -= 1
+            if not task.cancelled() and (error := task.exception()):
+                events.put_nowait(error)
+
+        self._admitted += len(openings)
+        tasks = [asyncio.create_task(produce(index)) for index in range(len(openings))]
+        for task in tasks:
+            task.add_done_callback(ended)
+        unfinished = len(tasks)
+        try:
+            while unfinished:
+                if isinstance(event := await events.get(), BaseException):
+                    raise event
+                space.release()
+                unfinished -= event.finish is not None
+                yield event
+        finally:
+            if unfinished:
+                log.info("request %s ended early", name)
+                for task in tasks:
+                    task.cancel()
+
+    def close(self) -> None:
+        if self._trace:
+            self._trace.close()
+
+    async def _run(self, choice: Choice, model: ServedModel, arrived: float) -> AsyncGenerator[Chunk]:
+        async with self._turns:
+            self.metrics.queue_time.observe(time.monotonic() - arrived)
+            self._running += 1
+            drafter = DraftStream(self.services, choice, model.target, self._planner.drafts)
+            rounds = run_rounds(choice, self._planner.plan(model.target), drafter, TargetStream(self.services, choice))
+            prompt_length = len(choice.tokens)
+            try:
+                async for round in rounds:
+                    age = time.monotonic() - arrived
+                    self.metrics.record(round, round.committed == prompt_length, age)
+                    if self._trace:
+                        self._trace.record(round)
+                    if finish := round.chunk.finish:
+                        counts = prompt_length, choice.generated, finish.acceptance.rounds, age, finish.reason
+                        log.info("request %s: %d prompt tokens, %d new in %d rounds, %.2f s, %s", choice.name, *counts)
+                    yield round.chunk
+            finally:
+                self._running -= 1
+                await rounds.aclose()
+
+    def _require_room(self, choices: int) -> None:
+        queued = self.options.front.max_num_queued
+        if self._admitted + choices > self.options.services.max_num_seqs + queued:
+            raise OverloadedError(f"the queue is full: it holds {queued} choices; try again later")
+
+    def _target_load(self) -> Load:
+        loads = [replica.info.load for replica in self.services.targets.usable() if replica.info]
+        return Load(0, sum(load.cache_tokens for load in loads), sum(load.free_cache_tokens for load in loads))
+
+
+async def _take(space: asyncio.Semaphore) -> None:
+    """Wait while the client is behind, but do not let one that has stopped reading keep its turn for ever."""
+    try:
+        async with asyncio.timeout(_STALL_SECONDS if space.locked() else None):
+            await space.acquire()
+    except TimeoutError:
+        raise DeadlineError(f"the client read nothing for {_STALL_SECONDS:.0f} seconds") from None

@@ -1,0 +1,47 @@
+"""Whether a replica may be used beside the target that the orchestrator first met."""
+
+from draftwire.errors import ConfigError
+from draftwire.info import DraftInfo, TargetInfo
+
+_OUTPUT_FIELDS = {
+    "weights_fingerprint": "weights",
+    "tokenizer_fingerprint": "tokenizer",
+    "dtype": "dtype",
+    "quantization": "quantization",
+    "runner": "runner",
+}
+
+
+def check_target(candidate: TargetInfo, first: TargetInfo) -> None:
+    if candidate.output_fingerprint != first.output_fingerprint:
+        ours, theirs = vars(first.model), vars(candidate.model)
+        differences = [
+            f"{word} ({theirs[field][:12]}, not {ours[field][:12]})"
+            for field, word in _OUTPUT_FIELDS.items()
+            if ours[field] != theirs[field]
+        ]
+        raise ConfigError(f"it would change the text, since it differs from the first in {' and '.join(differences)}")
+    if candidate.model.max_model_len < first.model.max_model_len:
+        raise ConfigError(
+            f"its context of {candidate.model.max_model_len} is shorter than the first's {first.model.max_model_len}"
+        )
+    if candidate.max_tree_nodes < first.max_tree_nodes:
+        raise ConfigError(f"it verifies {candidate.max_tree_nodes} nodes at most, and the first {first.max_tree_nodes}")
+
+
+def check_drafter(drafter: DraftInfo, target: TargetInfo) -> None:
+    draft, model = drafter.model, target.model
+    if draft.tokenizer_fingerprint not in ("", model.tokenizer_fingerprint):
+        raise ConfigError(f"{draft.name} and the target {model.name} have different tokenizers")
+    if not (taps := drafter.hidden_state_indices.taps):
+        return
+    if draft.hidden_size != model.hidden_size:
+        raise ConfigError(
+            f"{draft.name} reads hidden states of width {draft.hidden_size}, but {model.name} has {model.hidden_size}"
+        )
+    if draft.vocab_size != model.vocab_size:
+        raise ConfigError(
+            f"{draft.name} is for a vocabulary of {draft.vocab_size}, but {model.name} has {model.vocab_size}"
+        )
+    if max(taps) > model.layers:
+        raise ConfigError(f"{draft.name} reads layer {max(taps)}, but {model.name} has {model.layers} layers")

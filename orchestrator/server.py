@@ -1,0 +1,60 @@
+"""The orchestrator as a program: its listeners, its start-up and its draining."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+
+from draftwire.limits import MAX_REQUEST_BYTES
+from draftwire.reporting import Reporter
+from draftwire.serving import GrpcServer
+from draftwire.v1.generation_pb2_grpc import add_GenerationServicer_to_server
+from orchestrator.api.grpc_service import GenerationServicer
+from orchestrator.options import OrchestratorOptions
+from orchestrator.orchestrator import Orchestrator
+
+_GRPC_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Patient, because a client that is busy elsewhere may be slow to answer a ping.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+)
+
+
+async def serve_orchestrator(options: OrchestratorOptions, reporter: Reporter) -> None:
+    """Serve until cancelled."""
+    front = options.front
+    async with AsyncExitStack() as cleanup:
+        server = GrpcServer("draftwire.v1.Generation", front.listen, options.server, _GRPC_OPTIONS, front.api_key)
+        orchestrator = Orchestrator(options)
+        cleanup.callback(orchestrator.close)
+        # Watching goes on through the drain, since an open stream may still need another target.
+        watching = asyncio.create_task(orchestrator.services.watch())
+        cleanup.push_async_callback(_stop, watching)
+        add_GenerationServicer_to_server(GenerationServicer(orchestrator), server.grpc)
+        where, drains = f"{server.address} (gRPC)", [server.drain]
+
+        async def drain() -> None:
+            orchestrator.ready = False
+            await asyncio.gather(*(each() for each in drains))
+
+        await server.start()
+        cleanup.push_async_callback(drain)
+        reporter.listening(str(server.address))
+        running = asyncio.create_task(_run(orchestrator, server, reporter, where))
+        cleanup.push_async_callback(_stop, running)
+        for task in (await asyncio.wait([watching, running], return_when=asyncio.FIRST_COMPLETED))[0]:
+            task.result()
+
+
+async def _run(orchestrator: Orchestrator, server: GrpcServer, reporter: Reporter, where: str) -> None:
+    await orchestrator.start()
+    await server.set_serving(serving := True)
+    reporter.ready(f"serving {orchestrator.model_name} on {where}")
+    while True:
+        await orchestrator.services.wait_for(lambda was=serving: orchestrator.healthy != was, None)  # type: ignore[misc]
+        await server.set_serving(serving := orchestrator.healthy)
+
+
+async def _stop(task: asyncio.Task[None]) -> None:
+    if task.cancel():
+        with suppress(asyncio.CancelledError):
+            await task

@@ -1,0 +1,77 @@
+"""From a stream of tokens to a stream of text: whole characters, and nothing of a stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_BROKEN = "\ufffd"
+_CONTEXT_TOKENS = 6
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._pending: list[int] = []  # tokens that have given no text yet
+        # Some tokenizers drop the space in front of the first word, so decoding starts inside the prompt.
+        context = list(prompt[-_CONTEXT_TOKENS:])
+        while context and _BROKEN in self._decode(context):
+            del context[0]
+        self._restart(context)
+
+    def push(self, token: int) -> str:
+        self._pending.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer, token)
+        except Exception:  # tokenizers raises a bare one when a stray byte changes text that it has already given
+            text = self._decode(self._pending)
+            self._restart([])
+            return text
+        if text:
+            self._context, self._pending = self._pending, []
+        return text or ""
+
+    def flush(self) -> str:
+        """The text of the last tokens, if they end inside a character."""
+        before, whole = self._decode(self._context), self._decode(self._context + self._pending)
+        return whole[len(before) :] if whole.startswith(before) else self._decode(self._pending)
+
+    def _restart(self, context: list[int]) -> None:
+        self._stream = DecodeStream(skip_special_tokens=True)
+        for token in context:
+            self._stream.step(self._tokenizer, token)
+        self._context = context
+        self._pending = []
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+class StopStrings:
+    """Passes text on up to the first stop string, and holds back what may turn out to begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        text = self._held + text
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.found, self._held = True, ""
+            return text[: min(starts)]
+        safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_start(text: str, stop: str) -> int:
+    """Where the longest beginning of `stop` that ends `text` starts."""
+    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,3 @@
+from target_service.cli import main
+
+main()

@@ -1,0 +1,92 @@
+"""The Target gRPC service."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING
+
+from draftwire.errors import OutOfStepError, require
+from draftwire.hidden_states import HiddenStates, Rows
+from draftwire.model_service import ModelServicer, read_open, serve_model
+from draftwire.outbox import Outbox
+from draftwire.reporting import Reporter
+from draftwire.serving import Context, GrpcServer, errors_as_status
+from draftwire.v1 import target_pb2 as pb
+from draftwire.v1 import target_pb2_grpc
+from draftwire.verdict import Verdict
+from draftwire.wire import common
+from draftwire.wire import target as wire
+from target_service.cli import TargetOptions
+
+if TYPE_CHECKING:
+    from target_service.target import Target
+    from target_service.verification import Verification
+
+_STATES_GRACE_SECONDS = 0.5  # how long a finished round's tokens wait behind the prompt's hidden states
+
+
+class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
+    service = "draftwire.v1.Target"
+
+    def add_to(self, server: GrpcServer) -> None:
+        target_pb2_grpc.add_TargetServicer_to_server(self, server.grpc)
+
+    async def Info(self, request: pb.TargetInfoRequest, context: Context) -> pb.TargetInfoResponse:
+        async with errors_as_status(context):
+            return wire.encode_info(self.model.info())
+
+    async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context):
+            for part in wire.encode_tokenizer(self.model.tokenizer):
+                await context.write(part)
+
+    async def Verify(self, requests: AsyncIterator[pb.VerifyRequest], context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context):
+            first: pb.VerifyOpen = await read_open(requests := aiter(requests))
+            if first.output_fingerprint not in ("", self.model.info().output_fingerprint):
+                raise OutOfStepError("this target is not the one that the sequence began on, and would change its text")
+            with closing(await self.model.open(common.decode_opening(first.opening))) as verification:
+                async for request in requests:
+                    require(request.HasField("round"), "every message after the first must be a `round`")
+                    verdict = await _verify(verification, request.round, context)
+                    self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(request.round.tree.tokens))
+                    await context.write(pb.VerifyResponse(result=wire.encode_verdict(verdict)))
+
+
+async def _verify(verification: "Verification", request: pb.VerifyRound, context: Context) -> Verdict:
+    """Run one round, and meanwhile send whatever hidden states its prefill yields."""
+    indices = common.decode_indices(request.hidden_state_indices)
+    run = partial(verification.round, request.committed, common.decode_tree(request.tree), indices)
+    if indices.rows != Rows.ALL:
+        return await run(lambda states: None)
+
+    loop, outbox = asyncio.get_running_loop(), Outbox[HiddenStates]()
+    give_up_at = float("inf")
+
+    async def send() -> None:
+        async for states in outbox:
+            if time.monotonic() < give_up_at:
+                await context.write(pb.VerifyResponse(hidden_states=common.encode_states(states)))
+
+    sender = asyncio.create_task(send())
+    try:
+        verdict = await run(lambda states: loop.call_soon_threadsafe(outbox.put, states, len(states.data)))
+        give_up_at = time.monotonic() + _STATES_GRACE_SECONDS
+        outbox.close()
+        await sender
+        return verdict
+    finally:
+        sender.cancel()
+
+
+async def serve_target(options: TargetOptions, reporter: Reporter) -> None:
+    def load() -> "Target":
+        from target_service.target import Target  # imports torch, which takes seconds: the port is bound first
+
+        return Target(options, reporter.progress)
+
+    await serve_model(
+        TargetServicer(), load, options.model, options.listen, options.metrics_listen, options.server, reporter
+    )

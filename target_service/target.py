@@ -1,0 +1,80 @@
+"""A loaded target model, and the sequences open on it."""
+
+import asyncio
+import hashlib
+import time
+from dataclasses import replace
+from itertools import accumulate
+
+from draftwire.engine.engine import Engine
+from draftwire.engine.grammar import Grammars
+from draftwire.engine.hub import ModelFiles
+from draftwire.engine.loading import load_decoder
+from draftwire.engine.runner import Runner, Segment
+from draftwire.engine.sampler import Sampler
+from draftwire.errors import require
+from draftwire.info import Load, TargetInfo
+from draftwire.progress import Progress
+from draftwire.sampling import Opening
+from draftwire.tree import TokenTree
+from target_service.cli import TargetOptions
+from target_service.verification import Verification
+
+
+class Target:
+    def __init__(self, options: TargetOptions, progress: Progress) -> None:
+        files = ModelFiles(options.model, options.device.revision, progress)
+        loaded = load_decoder(files, options.device, options.capacity, drafter=False)
+        model, runner = loaded.info, loaded.runner
+        self.tokenizer = loaded.tokenizer
+        identity = model.weights_fingerprint, model.tokenizer_fingerprint, model.dtype, model.quantization, model.runner
+        self._info = TargetInfo(
+            model,
+            hashlib.sha256(repr(identity).encode()).hexdigest()[:32],
+            options.verify.max_speculative_tokens,
+            runner.capabilities.trees,
+            _measure_passes(runner),
+        )
+        self._grammars = Grammars(self.tokenizer, model.vocab_size)
+        self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
+
+    def info(self) -> TargetInfo:
+        return replace(self._info, load=self.load())
+
+    def load(self) -> Load:
+        return self._engine.load()
+
+    async def open(self, opening: Opening) -> Verification:
+        model = self._info.model
+        require(
+            max(opening.max_length, len(opening.tokens) + 1) <= model.max_model_len,
+            f"a sequence of {len(opening.tokens)} tokens growing to {opening.max_length} does not fit "
+            f"the context of {model.max_model_len}",
+        )
+        opening.validate(model.vocab_size)
+        if schema := opening.sampling.json_schema:
+            sampler = await asyncio.to_thread(lambda: Sampler(opening, self._grammars.for_schema(schema)))
+        else:
+            sampler = Sampler(opening)
+        return Verification(self._engine, self._info, sampler)
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+def _measure_passes(runner: Runner) -> tuple[tuple[int, float], ...]:
+    """Time passes of several sizes, for the orchestrator's planner. This also warms the runner up."""
+    best: dict[int, float] = {}
+    runner.open(sequence := -1)
+    runner.reserve(sequence, most := min(256, runner.total_slots))
+    for _ in range(3):
+        for rows in (1, 4, 6, 8, 16, 64, 256):
+            if rows > most or (rows > 16 and max(best.values()) > 25):
+                break
+            started = time.perf_counter()
+            runner.run([Segment(sequence, branch=TokenTree.chain([0] * rows), outputs=rows)])
+            best[rows] = min(1e3 * (time.perf_counter() - started), best.get(rows, float("inf")))
+            runner.commit(sequence)
+    runner.release(sequence)
+    # Noise only ever adds time, so a larger pass that was faster corrects a smaller one.
+    return tuple(zip(best, reversed(list(accumulate(reversed(best.values()), min))), strict=True))

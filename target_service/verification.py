@@ -1,0 +1,120 @@
+"""One sequence on the target: running its proposals, and walking them with the sampler."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from draftwire.engine.engine import Engine
+from draftwire.engine.runner import Output, Segment
+from draftwire.engine.sampler import Logits, Sampler, token_logprobs
+from draftwire.engine.scheduler import Job, run_whole
+from draftwire.engine.tensors import pack_states
+from draftwire.errors import OutOfStepError, require
+from draftwire.hidden_states import ITEM_BYTES, HiddenStateIndices, HiddenStates, Rows
+from draftwire.info import TargetInfo
+from draftwire.limits import CHUNK_BYTES
+from draftwire.sampling import Opening
+from draftwire.tree import ROOT, TokenTree
+from draftwire.verdict import Verdict
+
+
+def walk(tree: TokenTree, logits: Logits, sampler: Sampler) -> Verdict:
+    """Sample at each node, and go on while a child holds the sampled token.
+
+    `logits` are [1 + nodes, vocabulary], the root's first. The proposal decides how far the walk goes, and has no
+    say in any token.
+    """
+    accepted, tokens, logprobs = [], [], []
+    node: int | None = ROOT
+    while node is not None and not sampler.finished:
+        tokens.append(token := sampler.sample(logits[node + 1]))
+        if (alternatives := sampler.opening.sampling.logprobs) is not None:
+            logprobs.append(token_logprobs(logits[node + 1], token, alternatives))
+        sampler.commit(token)
+        if (node := tree.child(node, token)) is not None:
+            accepted.append(node)
+    return Verdict(tuple(accepted), tuple(tokens), tuple(logprobs))
+
+
+class Verification:
+    """Between rounds, the cache holds every committed token but the last, or else nothing."""
+
+    def __init__(self, engine: Engine, info: TargetInfo, sampler: Sampler) -> None:
+        self._engine = engine
+        self._info = info
+        self._sampler = sampler
+        self._sequence = engine.open()
+        self._cached_tokens: int | None = None
+
+    async def round(
+        self, committed: int, tree: TokenTree, indices: HiddenStateIndices, on_states: Callable[[HiddenStates], object]
+    ) -> Verdict:
+        """`on_states` is called on the engine's thread."""
+        tokens = self._sampler.tokens
+        if self._sampler.finished:
+            raise OutOfStepError("the sequence has ended")
+        if committed != len(tokens):
+            raise OutOfStepError(f"the round says that {committed} tokens are committed, but {len(tokens)} are")
+        tree.validate(self._info.model.vocab_size, self._info.max_tree_nodes)
+        require(self._info.trees or tree.is_chain, "this target verifies only chains")
+        indices.validate(self._info.model.layers)
+        nodes = _usable_nodes(tree, self._sampler.opening, committed, self._engine.runner.total_slots)
+        job = self._verify(tree.subtree(nodes), indices, on_states, time.perf_counter())
+        verdict = await self._engine.run(self._sequence, job, committed + len(nodes), lambda: tokens[:-1])
+        return replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted))
+
+    def close(self) -> None:
+        self._engine.release(self._sequence)
+
+    def _verify(
+        self, tree: TokenTree, indices: HiddenStateIndices, on_states: Callable[[HiddenStates], object], arrived: float
+    ) -> Job[Verdict]:
+        started = time.perf_counter()
+        runner, tokens = self._engine.runner, self._sampler.tokens
+        root = len(tokens) - 1
+        position = runner.length(self._sequence)
+        # After a pre-emption the prefill runs again, but its hidden states have been sent.
+        send_prefill = indices.rows == Rows.ALL and self._cached_tokens is None
+        if self._cached_tokens is None:
+            self._cached_tokens = position
+
+        def on_output(output: Output) -> None:
+            nonlocal position
+            if send_prefill and output.taps is not None:
+                self._send_in_chunks(position, output.taps[: root - position], on_states)
+            position += output.rows
+
+        taps = indices.taps if indices.rows else ()
+        output = yield from run_whole(
+            Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps), on_output
+        )
+        verdict = walk(tree, output.logits, self._sampler)
+        path = verdict.accepted[: len(verdict.tokens) - 1]
+        runner.commit(self._sequence, path)
+
+        states = None
+        if output.taps is not None:
+            rows = [node - len(tree) for node in (ROOT, *path)]
+            rows = rows[-1:] if indices.rows == Rows.LAST else rows
+            states = pack_states(len(tokens) - 1 - len(rows), output.taps[rows], self._info.model.dtype)
+        return replace(
+            verdict,
+            hidden_states=states,
+            cached_tokens=self._cached_tokens,
+            queue_ms=1e3 * (started - arrived),
+            compute_ms=1e3 * (time.perf_counter() - started),
+        )
+
+    def _send_in_chunks(self, start: int, states: torch.Tensor, send: Callable[[HiddenStates], object]) -> None:
+        dtype = self._info.model.dtype
+        rows = max(1, CHUNK_BYTES // (states.shape[1] * states.shape[2] * ITEM_BYTES[dtype]))
+        for first in range(0, len(states), rows):
+            send(pack_states(start + first, states[first : first + rows], dtype))
+
+
+def _usable_nodes(tree: TokenTree, opening: Opening, committed: int, total_slots: int) -> list[int]:
+    """The nodes that lie within the length limit and fit in the cache."""
+    within = [node for node, depth in enumerate(tree.depths) if committed + depth <= opening.max_length]
+    return within[: total_slots - committed]
