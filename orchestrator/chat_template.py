@@ -57,7 +57,7 @@ def read_template(option: str) -> str:
 
 class ChatTemplates:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        self._sources = sources
+        self.show_tools = any("tools" in source for source in sources.values())
         self._templates = {name: _compile(source) for name, source in sources.items()}
         self._special_tokens = special_tokens
 
@@ -70,10 +70,6 @@ class ChatTemplates:
         require(all(message.get("role") for message in chat.messages), "every message needs a role")
         tools = chat.template_kwargs.get("tools")
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
-        require(
-            not tools or "tools" in self._sources[name],
-            "tools are given, but the model's chat template does not show them to it; see --chat-template",
-        )
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
         try:
             return self._templates[name].render({**defaults, **chat.template_kwargs, "messages": chat.messages})

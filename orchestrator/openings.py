@@ -1,6 +1,7 @@
 """Checks a request, and applies the model's defaults to it."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 
 from draftwire import limits
@@ -8,10 +9,19 @@ from draftwire.errors import require
 from draftwire.generation import Request
 from draftwire.info import ModelInfo
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
+from orchestrator.choice import Choice
 from orchestrator.vocabulary import Vocabulary
 
 
-def open_choices(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[Opening]:
+def open_choices(requests: Sequence[Request], name: str, vocabulary: Vocabulary, model: ModelInfo) -> list[Choice]:
+    pairs = [(opening, request.stop) for request in requests for opening in _openings(request, vocabulary, model)]
+    return [
+        Choice(f"{name}-{index}" if len(pairs) > 1 else name, index, opening, stops, vocabulary)
+        for index, (opening, stops) in enumerate(pairs)
+    ]
+
+
+def _openings(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[Opening]:
     _validate(request)
     defaults = vocabulary.bundle
     tokens = vocabulary.encode(request.prompt, model.max_model_len)

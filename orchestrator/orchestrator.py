@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -72,22 +72,20 @@ class Orchestrator:
             self.metrics.acceptance,
         )
 
-    async def generate(self, request: Request, name: str = "") -> AsyncGenerator[Chunk]:
-        """The chunks of all the request's choices, as they come. Closing the generator cancels them."""
+    async def generate(self, requests: Sequence[Request], name: str = "") -> AsyncGenerator[Chunk]:
+        """The chunks of all the choices, numbered across the requests, as they come. Closing this cancels them."""
         name, arrived = name or secrets.token_hex(8), time.monotonic()
         self._require_room(1)
         model = await self.services.require_target(_ADMISSION_SECONDS if self.services.model else 0)
-        openings = await asyncio.to_thread(open_choices, request, model.vocabulary, model.target.model)
-        self._require_room(len(openings))
+        choices = await asyncio.to_thread(open_choices, requests, name, model.vocabulary, model.target.model)
+        self._require_room(len(choices))
         prompt_cached = asyncio.Event()
         events: asyncio.Queue[Chunk | BaseException] = asyncio.Queue()
         space = asyncio.Semaphore(_BUFFERED_CHUNKS)
 
-        async def produce(index: int) -> None:
-            if index:
+        async def produce(choice: Choice) -> None:
+            if choice is not choices[0]:
                 await prompt_cached.wait()  # the other choices find the prompt in the first one's cache
-            label = f"{name}-{index}" if len(openings) > 1 else name
-            choice = Choice(label, index, openings[index], request.stop, model.vocabulary)
             async with aclosing(self._run(choice, model, arrived)) as own:
                 async for chunk in own:
                     prompt_cached.set()
@@ -99,8 +97,8 @@ class Orchestrator:
             if not task.cancelled() and (error := task.exception()):
                 events.put_nowait(error)
 
-        self._admitted += len(openings)
-        tasks = [asyncio.create_task(produce(index)) for index in range(len(openings))]
+        self._admitted += len(choices)
+        tasks = [asyncio.create_task(produce(choice)) for choice in choices]
         for task in tasks:
             task.add_done_callback(ended)
         unfinished = len(tasks)

@@ -36,6 +36,12 @@ async def serve_orchestrator(options: OrchestratorOptions, reporter: Reporter) -
             orchestrator.ready = False
             await asyncio.gather(*(each() for each in drains))
 
+        if front.http:
+            from orchestrator.api.http_server import HttpServer  # FastAPI is slow to import
+
+            http = HttpServer(orchestrator, front.http)
+            where += f" and {http.url}"
+            drains.append(http.drain)
         await server.start()
         cleanup.push_async_callback(drain)
         reporter.listening(str(server.address))

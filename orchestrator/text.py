@@ -14,10 +14,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._pending: list[int] = []  # tokens that have given no text yet
         # Some tokenizers drop the space in front of the first word, so decoding starts inside the prompt.
-        context = list(prompt[-_CONTEXT_TOKENS:])
-        while context and _BROKEN in self._decode(context):
-            del context[0]
-        self._restart(context)
+        self._restart(list(prompt[-_CONTEXT_TOKENS:]))
 
     def push(self, token: int) -> str:
         self._pending.append(token)
@@ -25,7 +22,7 @@ class Detokenizer:
             text: str | None = self._stream.step(self._tokenizer, token)
         except Exception:  # tokenizers raises a bare one when a stray byte changes text that it has already given
             text = self._decode(self._pending)
-            self._restart([])
+            self._restart(self._pending)
             return text
         if text:
             self._context, self._pending = self._pending, []
@@ -37,6 +34,8 @@ class Detokenizer:
         return whole[len(before) :] if whole.startswith(before) else self._decode(self._pending)
 
     def _restart(self, context: list[int]) -> None:
+        while context and _BROKEN in self._decode(context):
+            del context[0]
         self._stream = DecodeStream(skip_special_tokens=True)
         for token in context:
             self._stream.step(self._tokenizer, token)
@@ -60,7 +59,7 @@ class StopStrings:
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.found, self._held = True, ""
             return text[: min(starts)]
-        safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((partial_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -69,7 +68,7 @@ class StopStrings:
         return held
 
 
-def _partial_start(text: str, stop: str) -> int:
+def partial_start(text: str, stop: str) -> int:
     """Where the longest beginning of `stop` that ends `text` starts."""
     start = text.find(stop[0], max(len(text) - len(stop), 0))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -53,8 +53,8 @@ def decode_request(message: pb.GenerateRequest) -> Request:
         _decode_prompt(message),
         common.decode_sampling(message.sampling),
         message.max_tokens if message.HasField("max_tokens") else None,
-        message.stop,
-        message.stop_token_ids,
+        tuple(message.stop),
+        tuple(message.stop_token_ids),
         message.ignore_eos,
         message.n if message.HasField("n") else 1,
     )

@@ -16,7 +16,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with (
             errors_as_status(context),
-            aclosing(self._orchestrator.generate(wire.decode_request(request))) as chunks,
+            aclosing(self._orchestrator.generate([wire.decode_request(request)])) as chunks,
         ):
             async for chunk in chunks:
                 await context.write(wire.encode_chunk(chunk))
