@@ -60,7 +60,7 @@ def load_decoder(files: ModelFiles, device: DeviceOptions, capacity: CapacityOpt
     info = ModelInfo(
         name=files.name,
         weights_fingerprint=fingerprint,
-        tokenizer_fingerprint=vocabulary_fingerprint(tokenizer),
+        tokenizer_fingerprint=vocabulary_fingerprint(tokenizer, config.vocab_size),
         quantization=backend.quantization,
         runner=backend.name,
         dtype=dtype_name(backend.dtype),

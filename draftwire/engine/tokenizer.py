@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, cast
 
 from draftwire.engine.hub import ModelFiles
@@ -21,7 +25,8 @@ def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
     if not any((files.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise ConfigError(f"{files.name} has no tokenizer.json")
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+        with _as_plain_utf8(files.folder) as folder:
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # tokenizers raises a bare Exception
         raise ConfigError(f"cannot load the tokenizer of {files.name}: {first_line(error)}") from None
@@ -41,12 +46,33 @@ def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
     )
 
 
-def vocabulary_fingerprint(bundle: TokenizerBundle) -> str:
-    """Equal for two tokenizers in which each id means the same text."""
+def vocabulary_fingerprint(bundle: TokenizerBundle, vocab_size: int) -> str:
+    """Equal for two tokenizers in which each of the models' ids means the same text."""
     from tokenizers import Tokenizer
 
     vocabulary = Tokenizer.from_str(bundle.tokenizer_json).get_vocab(with_added_tokens=True)
-    return hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()[:32]
+    pairs = sorted((token, text) for text, token in vocabulary.items() if token < vocab_size)
+    return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _as_plain_utf8(folder: Path) -> Iterator[Path]:
+    """transformers rejects a file that an editor saved with a BOM, so it is shown a copy without one."""
+    encodings = {}
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        with path.open("rb") as file:
+            if (encoding := json.detect_encoding(file.read(4))) != "utf-8":
+                encodings[path] = encoding
+    if not encodings:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path in folder.iterdir():
+            if path in encodings:
+                Path(copy, path.name).write_text(path.read_text(encodings[path]), "utf-8")
+            else:
+                Path(copy, path.name).symlink_to(path.resolve())
+        yield Path(copy)
 
 
 def _sampling_defaults(files: ModelFiles) -> SamplingOptions:

@@ -1,0 +1,130 @@
+"""The draft-model drafter and the Draft service, through its generated stubs."""
+
+import math
+from pathlib import Path
+from queue import Queue
+
+import grpc
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from draftwire.v1 import common_pb2 as common
+from draftwire.v1 import draft_pb2 as pb
+from draftwire.v1.draft_pb2_grpc import DraftStub
+from tests.support.models import TARGET, VOCAB, copy_model, reference_model
+
+PROMPT = list(b"Hello there")
+
+
+def opening(**changes):
+    fields = {
+        "tokens": PROMPT,
+        "prompt_length": len(PROMPT),
+        "max_length": 99,
+        "sampling": {"temperature": 0},
+        **changes,
+    }
+    return pb.ProposeRequest(open=pb.ProposeOpen(opening=common.Opening(**fields), vocab_size=VOCAB))
+
+
+def round(tokens=(), committed=0, **budget):
+    budget = {"max_nodes": 4, "max_depth": 4, "max_children": 1, **budget}
+    return pb.ProposeRequest(
+        round=pb.ProposeRound(committed=committed or len(PROMPT) + len(tokens), tokens=tokens, budget=budget)
+    )
+
+
+@pytest.fixture
+def stub(cluster):
+    with grpc.insecure_channel(cluster.drafter(private=True).address) as channel:
+        yield DraftStub(channel)
+
+
+def test_a_fixed_tree_holds_the_models_ranked_tokens_round_after_round(stub):
+    model, shape = reference_model(TARGET), [[0], [1], [0, 0], [1, 2], [1, 2, 0]]
+    budget = {"max_nodes": 5, "max_children": 3, "shape": [{"ranks": path} for path in shape]}
+    requests, tokens, new = Queue(), list(PROMPT), []
+    replies = stub.Propose(iter(requests.get, None), timeout=30)
+    requests.put(opening())
+    for accepted in ([1, 2, 0], [0], [], [1, 2], [0, 0]):
+        tokens += new
+        requests.put(round(new, len(tokens), **budget))
+        paths = {(): []}
+        for ranks in map(tuple, shape):
+            logits = model(torch.tensor([tokens + paths[ranks[:-1]]])).logits[0, -1]
+            paths[ranks] = [*paths[ranks[:-1]], int(logits.topk(3).indices[ranks[-1]])]
+        reply = next(replies)
+        assert reply.committed == len(tokens)
+        assert reply.tree.tokens == [paths[tuple(ranks)][-1] for ranks in shape]
+        assert reply.tree.parents == [-1, -1, 0, 1, 3]
+        new = [*paths[tuple(accepted)], 65]
+    requests.put(None)
+
+
+def test_the_confidence_cut_off_ends_a_chain(stub):
+    (whole,) = stub.Propose(iter([opening(), round()]))
+    reach = [math.prod(whole.confidences[: depth + 1]) for depth in range(4)]
+    (cut,) = stub.Propose(iter([opening(), round(min_confidences=[reach[2] * 1.01])]))
+    assert len(whole.tree.tokens) == 4
+    assert cut.tree.tokens == whole.tree.tokens[:2]
+
+
+def test_a_budget_of_nothing_gets_no_reply_and_a_later_round_catches_up(stub):
+    replies = list(stub.Propose(iter([opening(), round([1, 2], max_nodes=0), round([3], len(PROMPT) + 3)])))
+    (direct,) = stub.Propose(iter([opening(), round([1, 2, 3])]))
+    assert [(reply.committed, reply.tree) for reply in replies] == [(direct.committed, direct.tree)]
+
+
+@pytest.mark.parametrize(
+    ("requests", "status", "cause"),
+    [
+        ([round()], "INVALID_ARGUMENT", "must begin with an `open`"),
+        ([opening(sampling={"top_p": math.nan})], "INVALID_ARGUMENT", "top_p"),
+        ([opening(), round([VOCAB])], "INVALID_ARGUMENT", "outside the vocabulary"),
+        ([opening(), round(max_nodes=9999)], "INVALID_ARGUMENT", "limited to 256"),
+        ([opening(), round(min_confidences=[math.nan])], "INVALID_ARGUMENT", "from 0 to 1"),
+        ([opening(), round(shape=[{"ranks": [0, 1]}])], "INVALID_ARGUMENT", "without [0]"),
+        ([opening(), pb.ProposeRequest(hidden_states={"shape": [1, 1, 32]})], "INVALID_ARGUMENT", "no hidden states"),
+        ([opening(), round([1]), round([1])], "FAILED_PRECONDITION", "committed"),
+    ],
+)
+def test_a_bad_message_is_refused(stub, requests, status, cause):
+    with pytest.raises(grpc.RpcError) as caught:
+        list(stub.Propose(iter(requests), timeout=30))
+    assert caught.value.code().name == status
+    assert cause in caught.value.details()
+
+
+def padded(folder):
+    copy_model(TARGET, folder, config={"vocab_size": VOCAB + 128})
+    tensors = load_file(Path(TARGET, "model.safetensors"))
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[name] = torch.cat([tensors[name], torch.zeros(128, 32)])
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
+
+
+@pytest.mark.parametrize("side", ["target", "drafter"])
+def test_either_vocabulary_may_be_padded(cluster, tmp_path, side):
+    models = {"target": TARGET, "drafter": TARGET, side: padded(tmp_path)}
+    target, drafter = cluster.target(models["target"], private=True), cluster.drafter(models["drafter"], private=True)
+    options = {
+        "seed": 3,
+        "max_tokens": 60,
+        "ignore_eos": True,
+        "logit_bias": {VOCAB + 5: 3} if side == "target" else {},
+    }
+    drafted = cluster.client(target, drafter, num_speculative_tokens=4).complete(PROMPT, **options)
+    assert drafted.token_ids == cluster.client(target).complete(PROMPT, **options).token_ids
+    assert (max(drafted.token_ids) >= VOCAB) == (side == "target")
+    assert drafted.finish.acceptance.drafts >= drafted.finish.acceptance.rounds - 2
+    assert drafted.finish.acceptance.accepted_tokens > 5
+
+
+def test_a_drafter_with_a_shorter_context_stops_drafting_and_nothing_else(cluster, tmp_path):
+    short = cluster.drafter(copy_model(TARGET, tmp_path, config={"max_position_embeddings": 64}), private=True)
+    options = {"seed": 1, "max_tokens": 150, "ignore_eos": True}
+    drafted = cluster.client(drafter=short, num_speculative_tokens=4).complete(PROMPT, **options)
+    assert drafted.token_ids == cluster.client().complete(PROMPT, **options).token_ids
+    assert 35 < drafted.finish.acceptance.accepted_tokens < 64

@@ -1,0 +1,154 @@
+"""The commands, as a user runs them."""
+
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from draftwire.client import Chat, Client
+from tests.support.cluster import eventually, read_trace
+from tests.support.models import TARGET, copy_model
+from tests.support.processes import command, error_line, is_gone, run, serving
+
+SHORT = ("--seed", "3", "--max-tokens", "12", "--top-k", "9")
+SAME = {"seed": 3, "max_tokens": 12, "top_k": 9}
+
+
+def answer(cluster, *turns):
+    messages = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
+    return cluster.client().complete(Chat(messages), **SAME).text
+
+
+def as_read(text):
+    return re.sub("\r\n?", "\n", text)
+
+
+def test_generate_starts_the_programs_and_prints_the_text_alone(cluster, tmp_path):
+    stack = "--target-model", TARGET, "--draft-model", TARGET, "--trace", tmp_path / "trace"
+    result = run(
+        "draftwire", "generate", "Hi", *SHORT, *stack, DRAFTWIRE_NUM_SPECULATIVE_TOKENS="2", DRAFTWIRE_LISTEN="x"
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, as_read(answer(cluster, "Hi")) + "\n", "")
+    assert read_trace(tmp_path / "trace")[1]["accepted"] == [0, 1]
+
+
+def test_on_a_terminal_drafted_text_is_coloured_and_figures_follow(cluster):
+    server = cluster.orchestrator(drafter=cluster.drafter(), num_speculative_tokens=3)
+    ours, theirs = pty.openpty()
+    arguments = command("draftwire", "generate", "Hi", *SHORT, "--server", server.address)
+    subprocess.run(arguments, stdout=theirs, check=True, env={**os.environ, "NO_COLOR": "", "COLUMNS": "200"})
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):
+        while data := os.read(ours, 4096):
+            shown += data
+    os.close(ours)
+    assert b"\x1b[36m" in shown.split(b"12 tokens")[0]
+    assert re.search(rb"12 tokens, [\d.]+ tokens a second, 3\.67 tokens a round", shown)
+
+
+def test_chat_remembers_and_clears(cluster):
+    result = run(
+        "draftwire", "chat", *SHORT, "--server", cluster.orchestrator().address, input="One\nTwo\n/clear\nOne\n"
+    )
+    first = answer(cluster, "One")
+    assert result.stdout == as_read(f"{first}\n{answer(cluster, 'One', first, 'Two')}\n{first}\n")
+
+
+def test_with_no_template_generate_completes_raw_text(cluster, tmp_path):
+    copy_model(TARGET, tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    server = cluster.orchestrator(cluster.target(str(tmp_path), private=True))
+    result = run("draftwire", "generate", "-", *SHORT, "--server", server.address, input="Hi")
+    assert result.stdout == as_read(cluster.client().complete("Hi", **SAME).text) + "\n"
+
+
+def test_status_lists_the_services(cluster):
+    server = cluster.orchestrator(drafter=cluster.drafter())
+    lines = run("draftwire", "status", "--server", server.address).stdout.splitlines()
+    assert re.match(f"target +{cluster.target().address} .* serving", lines[-2])
+    assert re.match(f"draft +{cluster.drafter().address} .* serving", lines[-1])
+
+
+def test_up_serves_until_ctrl_c_and_leaves_no_child(tmp_path):
+    flags = "--target-model", TARGET, "--draft-model", TARGET, "--listen", "127.0.0.1:0"
+    with serving(tmp_path / "log", "draftwire", "up", *flags) as (up, address):
+        children = up.children()
+        assert len(children) == 3
+        assert Client(address).complete("Hi", **SAME).finish.usage.completion_tokens == 12
+        up.send_signal(signal.SIGINT)
+        assert up.wait(30) == 0
+        assert all(map(is_gone, children))
+    assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_parent_that_ends_during_start_up_leaves_no_child(number):
+    arguments = command("draftwire", "generate", "Hi", "--target-model", TARGET, "--draft-model", TARGET)
+    with psutil.Popen(arguments, stderr=subprocess.PIPE) as parent:
+        eventually(lambda: len(parent.children()) == 3, 60)
+        children = parent.children()
+        parent.send_signal(number)
+        eventually(lambda: all(map(is_gone, children)))
+        assert parent.stderr.read() == b""
+
+
+def test_serve_waits_for_its_target_says_so_and_exits_cleanly(cluster, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+    arguments = command("draftwire", "serve", "--listen", "127.0.0.1:0", "--target", address)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as serve:
+        try:
+            assert f"target {address} is not available, retrying" in serve.stderr.readline()
+            cluster.target(private=True, listen=address)
+            assert any("serving" in line for line in serve.stderr)
+        finally:
+            serve.terminate()
+    assert serve.returncode == 0
+
+
+def test_each_mistake_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        busy, dead = (f"127.0.0.1:{each.getsockname()[1]}" for each in (taken, closed))
+        for arguments, cause in [
+            (("draftwire", "generate", ""), "the prompt is empty"),
+            (("draftwire", "generate", "Hi", "--top-p", "2"), "top_p must be from 0 to 1"),
+            (("draftwire", "generate", "Hi", "--server", dead), f"cannot reach {dead}"),
+            (("draftwire", "generate", "Hi", "--server", "nonsense"), "HOST:PORT"),
+            (
+                ("draftwire", "generate", "Hi", "--server", dead, "--draft-model", "none"),
+                "--draft-model sets up a server",
+            ),
+            (("draftwire", "generate", "Hi", "--target-model", "./absent"), "./absent does not exist"),
+            (("draftwire", "serve", "--target", dead, dead, "--listen", busy), "Address already in use"),
+            (("draftwire", "up", "--target-model", TARGET, "--listen", busy), "Address already in use"),
+            (("draftwire-target", "serve", "--model", TARGET, "--listen", busy), "Address already in use"),
+            (("draftwire-draft", "serve", "--model", TARGET, "--listen", busy), "Address already in use"),
+        ]:
+            assert cause in error_line(run(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("orchestrator.cli.main, target_service.cli, draft_service.cli", {"grpc", "numpy", "torch", "fastapi"}),
+        (
+            "orchestrator.server, orchestrator.bench.command",
+            {"torch", "numpy", "draftwire.engine", "target_service", "draft_service"},
+        ),
+        ("draftwire.client", {"torch", "numpy", "orchestrator"}),
+        ("target_service.target, target_service.server", {"orchestrator", "draft_service"}),
+    ],
+)
+def test_what_each_part_imports(modules, unwanted):
+    script = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not unwanted & set(loaded)

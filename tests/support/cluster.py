@@ -1,0 +1,197 @@
+"""The real services on loopback, all in this process, which makes them quick to start."""
+
+import asyncio
+import dataclasses
+import json
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+
+import grpc
+
+from draft_service.cli import DraftOptions
+from draft_service.server import DraftServicer, serve_drafter
+from draftwire.client import Client
+from draftwire.info import DraftInfo, Load, ModelInfo
+from draftwire.model_service import serve_model
+from draftwire.options import ServerOptions
+from draftwire.proposal import Proposal
+from draftwire.reporting import Reporter
+from draftwire.tree import TokenTree
+from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
+from orchestrator.options import OrchestratorOptions
+from orchestrator.server import serve_orchestrator
+from target_service.cli import TargetOptions
+from target_service.server import serve_target
+from tests.support.models import TARGET, VOCAB
+
+ANY_PORT = "127.0.0.1:0"
+
+
+def with_flags(group, **flags):
+    """A nested group of options, from flags named as on the command line."""
+
+    def fill(group):
+        changes = {}
+        for field in dataclasses.fields(group):
+            if dataclasses.is_dataclass(value := getattr(group, field.name)):
+                changes[field.name] = fill(value)
+            elif field.name in flags:
+                changes[field.name] = flags.pop(field.name)
+        return dataclasses.replace(group, **changes)
+
+    filled = fill(group)
+    assert not flags, f"unknown flags {flags}"
+    return filled
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+class Server(Reporter):
+    """One program, running as a task."""
+
+    def __init__(self, loop, serve):
+        super().__init__()
+        self._loop = loop
+        self._ready = Future()
+        self._task = self._call(self._start(serve))
+        self.announcement = self._ready.result(timeout=300)
+
+    def listening(self, address):
+        self.address = address
+
+    def ready(self, message):
+        self._ready.set_result(message)
+
+    @property
+    def url(self):
+        return self.announcement.rpartition(" ")[2]
+
+    def stop(self):
+        async def cancel():
+            if self._task.cancel():
+                with suppress(asyncio.CancelledError):
+                    await self._task
+
+        self._call(cancel())
+
+    def _call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(timeout=60)
+
+    async def _start(self, serve):
+        task = asyncio.create_task(serve(self))
+        task.add_done_callback(lambda _: self._ready.done() or self._ready.set_exception(task.exception()))
+        return task
+
+
+class ScriptedDrafter:
+    """Proposes whatever `script(tokens, budget)` returns: a list of tokens as a chain, or a `Proposal`."""
+
+    info = DraftInfo("scripted", ModelInfo("scripted", vocab_size=VOCAB))
+
+    def __init__(self, script):
+        self.script = script
+
+    def open(self, opening, vocab_size):
+        script, tokens = self.script, list(opening.tokens)
+
+        class Drafting:
+            async def advance(self, new, states, budget):
+                tokens.extend(new)
+                result = await asyncio.to_thread(script, list(tokens), budget) if budget else []
+                if isinstance(result, Proposal):
+                    return result
+                return Proposal(TokenTree.chain(result), (1.0,) * len(result))
+
+            def close(self):
+                pass
+
+        return Drafting()
+
+    def load(self):
+        return Load()
+
+    def close(self):
+        pass
+
+
+class Cluster:
+    """Targets and drafters are shared between tests that ask for the same flags, unless they are `private`."""
+
+    def __init__(self):
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._shared = {}
+        self._private = []
+
+    def target(self, model=TARGET, private=False, **flags):
+        return self._service(serve_target, TargetOptions(), private, model=model, **flags)
+
+    def drafter(self, model=TARGET, private=False, **flags):
+        return self._service(serve_drafter, DraftOptions(), private, model=model, **flags)
+
+    def scripted(self, script):
+        options = ServerOptions(drain_seconds=0)
+        return self._own(
+            lambda reporter: serve_model(
+                DraftServicer(), lambda: ScriptedDrafter(script), "scripted", ANY_PORT, None, options, reporter
+            )
+        )
+
+    def orchestrator(self, target=None, drafter=None, **flags):
+        def addresses(servers):
+            return [
+                getattr(server, "address", server) for server in (servers if isinstance(servers, list) else [servers])
+            ]
+
+        flags = {"listen": ANY_PORT, "drain_seconds": 0, "draft": addresses(drafter) if drafter else None, **flags}
+        options = with_flags(OrchestratorOptions(), target=addresses(target or self.target()), **flags)
+        return self._own(lambda reporter: serve_orchestrator(options, reporter))
+
+    def client(self, target=None, drafter=None, **flags):
+        return Client(self.orchestrator(target, drafter, **flags).address)
+
+    def end_test(self):
+        while self._private:
+            self._private.pop().stop()
+
+    def close(self):
+        for server in self._shared.values():
+            server.stop()
+
+    def _own(self, serve):
+        self._private.append(Server(self._loop, serve))
+        return self._private[-1]
+
+    def _service(self, serve, defaults, private, **flags):
+        options = with_flags(defaults, **{"listen": ANY_PORT, "drain_seconds": 0, "threads": 1, **flags})
+        if private:
+            return self._own(lambda reporter: serve(options, reporter))
+        if options not in self._shared:
+            self._shared[options] = Server(self._loop, lambda reporter: serve(options, reporter))
+        return self._shared[options]
+
+
+def target_load(server):
+    with grpc.insecure_channel(server.address) as channel:
+        return target_pb2_grpc.TargetStub(channel).Info(target_pb2.TargetInfoRequest()).load
+
+
+def drafter_load(server):
+    with grpc.insecure_channel(server.address) as channel:
+        return draft_pb2_grpc.DraftStub(channel).Info(draft_pb2.DraftInfoRequest()).load
+
+
+def is_empty(load):
+    return load.open_sequences == 0 and load.free_cache_tokens == load.cache_tokens
+
+
+def read_trace(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]

@@ -1,0 +1,77 @@
+"""Tiny models, and transformers as the reference for them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+
+from draftwire.engine.checkpoint import Checkpoint
+from draftwire.engine.config import DecoderConfig
+from draftwire.engine.decoder import Decoder
+from draftwire.engine.hub import ModelFiles
+from draftwire.engine.runners.paged import PagedRunner
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TARGET = str(FIXTURES / "target")
+VOCAB = 262
+EOS = 257
+
+transformers.utils.logging.disable_progress_bar()
+
+
+def make_model(folder, family="llama", seed=0, dtype=torch.float32, shard_size="1GB", **settings):
+    """A random model with the fixture's tokenizer. Every parameter is random, so no norm or bias can be mixed up."""
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 48,
+        "intermediate_size": 150,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "max_position_embeddings": 256,
+        "bos_token_id": 256,
+        "eos_token_id": EOS,
+        **settings,
+    }
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    for name, parameter in model.named_parameters():
+        parameter.data = (1.0 if "norm" in name else 0.0) + 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
+        shutil.copy(Path(TARGET, name), folder)
+    return str(folder)
+
+
+def copy_model(source, folder, **edits):
+    """A copy with some JSON files changed: `config={"a": 1}` updates config.json."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    for name, changes in edits.items():
+        path = Path(folder, f"{name}.json")
+        path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+    return str(folder)
+
+
+def reference_model(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+
+
+def load_network(folder, backend):
+    files = ModelFiles(folder)
+    checkpoint = Checkpoint(files)
+    decoder = Decoder(DecoderConfig.parse(files.config), checkpoint, backend)
+    checkpoint.finish()
+    return decoder
+
+
+def load_runner(folder, backend, slots=1024):
+    return PagedRunner(load_network(folder, backend), backend, slots)
+
+
+def start_sequence(runner, sequence=0, slots=256, prefix=()):
+    runner.open(sequence, prefix)
+    runner.reserve(sequence, slots)
+    return sequence

@@ -1,0 +1,53 @@
+"""SmolLM2 from the Hub, through the three services."""
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from draftwire.client import Chat
+from tests.support.models import reference_model
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+QUESTIONS = ["Write a Python function that reverses a string.", "Name three rivers of Europe, and where each one ends."]
+EXCUSABLE_GAP = 0.05
+
+
+def chat(question):
+    return Chat([{"role": "user", "content": question}])
+
+
+@pytest.mark.parametrize("model", [SMALL, MEDIUM])
+def test_greedy_output_equals_transformers_in_float32(cluster, model):
+    client = cluster.client(
+        cluster.target(model, threads=2), cluster.drafter(SMALL, threads=2), num_speculative_tokens=4
+    )
+    reference, tokenizer = reference_model(model), AutoTokenizer.from_pretrained(model)
+    for question in QUESTIONS:
+        result = client.complete(chat(question), temperature=0, max_tokens=48)
+        prompt = tokenizer.apply_chat_template(chat(question).messages, add_generation_prompt=True, return_dict=False)
+        assert result.finish.usage.prompt_tokens == len(prompt)
+        assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+        with torch.no_grad():
+            logits = reference(torch.tensor([prompt + result.token_ids])).logits[0, len(prompt) - 1 : -1]
+        for position, (token, row) in enumerate(zip(result.token_ids, logits, strict=True)):
+            if gap := float(row.max() - row[token]):
+                print(f"{model}, token {position}: ours is {token}, transformers' {int(row.argmax())}, gap {gap:.4f}")
+            assert gap < EXCUSABLE_GAP
+
+
+def test_seeded_output_is_the_same_with_no_a_real_a_perfect_and_a_useless_drafter(cluster):
+    target = cluster.target(MEDIUM, threads=2)
+    drafters = {
+        "real": cluster.drafter(SMALL, threads=2),
+        "perfect": cluster.drafter(MEDIUM, private=True, quantization="none", threads=2),
+        "useless": cluster.scripted(lambda tokens, budget: [40_000, 40_001, 40_002]),
+    }
+    options = {"temperature": 0.8, "seed": 11, "max_tokens": 48}
+    plain = cluster.client(target).complete(chat(QUESTIONS[0]), **options)
+    rates = {}
+    for name, drafter in drafters.items():
+        result = cluster.client(target, drafter, num_speculative_tokens=3).complete(chat(QUESTIONS[0]), **options)
+        assert result.token_ids == plain.token_ids
+        rates[name] = result.finish.acceptance.accepted_tokens / result.finish.acceptance.draft_tokens
+    assert rates["useless"] == 0 and 0.3 < rates["real"] < 1 and rates["perfect"] == 1
+    assert cluster.client(target, drafters["real"]).complete(chat(QUESTIONS[0]), **options).token_ids == plain.token_ids
