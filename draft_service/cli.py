@@ -1,6 +1,9 @@
 """The draftwire-draft command."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
+
+import typer
 
 from draftwire.flags import flag, new_app, with_groups
 from draftwire.options import (
@@ -9,6 +12,7 @@ from draftwire.options import (
     CapacityOptions,
     DeviceOptions,
     DrafterOptions,
+    HeadOptions,
     ServerOptions,
 )
 
@@ -41,6 +45,26 @@ def serve(options: DraftOptions) -> None:
     from draftwire.program import run_server
 
     run_server("draft", options.server, lambda reporter: serve_drafter(options, reporter))
+
+
+@app.command()
+@with_groups
+def inspect(
+    path: Annotated[str, typer.Argument(help="A hub name, a folder, or a config.json alone.")],
+    target: TargetChoice,
+    overrides: HeadOptions,
+    revision: Annotated[str | None, typer.Option(envvar="DRAFTWIRE_REVISION", help="Its revision on the Hub.")] = None,
+) -> None:
+    """Say what a draft checkpoint is, and what it needs from its target."""
+    from draft_service import inspection
+    from draftwire.program import errors_as_exit
+    from draftwire.reporting import Reporter, configure_logging
+
+    configure_logging("draft", "info")
+    with errors_as_exit(reporter := Reporter()):
+        facts = inspection.inspect(path, revision, target, overrides, reporter.progress)
+    for label, text in facts:
+        print(f"{label + ':':<12}{text}")
 
 
 def main() -> None:

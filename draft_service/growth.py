@@ -37,6 +37,10 @@ class Growth:
         self._kept: list[Node] = []
         self.frontier = [self._root] if budget else []
 
+    @property
+    def first_guess(self) -> int | None:
+        return self._root.children[0].path[0] if self._root.children else None
+
     def extend(self, guesses: Sequence[Guesses]) -> None:
         budget = self._budget
         for parent, options in zip(self.frontier, guesses, strict=True):

@@ -2,19 +2,19 @@
 
 from draft_service.cli import DraftOptions
 from draft_service.drafter import Drafter
-from draftwire.info import DraftInfo
+from draft_service.drafters.suffix import SuffixDrafter
+from draftwire.errors import ConfigError
+from draftwire.options import HeadOptions
 from draftwire.reporting import Reporter
 
 
 def load_drafter(options: DraftOptions, reporter: Reporter) -> Drafter:
-    from draft_service.drafters.draft_model import ModelDrafting
-    from draft_service.neural import NeuralDrafter
-    from draftwire.engine.engine import Engine
-    from draftwire.engine.hub import ModelFiles
-    from draftwire.engine.loading import load_decoder
+    if options.model == "suffix":
+        if options.drafter.head != HeadOptions():
+            raise ConfigError("the suffix drafter has no aux layers, RoPE base or norm flags to override")
+        return SuffixDrafter(options.drafter.suffix_store_tokens)
+    if options.drafter.suffix_store_tokens:
+        raise ConfigError("--suffix-store-tokens is for the suffix drafter")
+    from draft_service.networks import load_network_drafter  # imports torch, which the suffix drafter does without
 
-    files = ModelFiles(options.model, options.device.revision, reporter.progress)
-    reporter.names_target("")
-    model = load_decoder(files, options.device, options.capacity, drafter=True)
-    engine = Engine(model.runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
-    return NeuralDrafter(DraftInfo("draft_model", model.info), engine, ModelDrafting)
+    return load_network_drafter(options, reporter)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from draft_service.agreement import AgreementWatch
 from draft_service.calibration import Calibration
 from draft_service.growth import Growth, Node
 from draftwire.engine.engine import Engine
@@ -21,11 +22,19 @@ from draftwire.tree import TokenTree
 CATCH_UP_ROWS = 16
 
 
+def by_depth(logits: Sequence[Logits], nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
+    """`extend` for a drafter that guesses every depth at once, whatever the tokens in between."""
+    yield from ()
+    depth = len(nodes[0].path)
+    return [logits[depth]] * len(nodes) if depth < len(logits) else []
+
+
 class NeuralDrafter:
     def __init__(self, info: DraftInfo, engine: Engine, start: Callable[..., "NeuralDrafting"]) -> None:
         self.info = info
         self.engine = engine
         self.calibration = Calibration()
+        self.agreement = AgreementWatch(info.model.name, is_head=bool(info.hidden_state_indices.taps))
         self._start = start
 
     def open(self, opening: Opening, vocab_size: int) -> "NeuralDrafting":
@@ -49,6 +58,7 @@ class NeuralDrafting:
         self.tokens = self.sampler.tokens
         self.salt = 0
         self._vocab_size = vocab_size
+        self._reserved = 0
         self._growth: Growth | None = None
 
     def receive(self, states: Sequence[HiddenStates]) -> None:
@@ -73,12 +83,12 @@ class NeuralDrafting:
     async def advance(self, tokens: Sequence[int], states: Sequence[HiddenStates], budget: Budget) -> Proposal:
         for token in tokens:
             self.sampler.commit(token)
-        self.receive(states)
         if len(self.tokens) >= self.drafter.info.model.max_model_len:
             return Proposal()
-        slots = min(self.slots(budget), self.runner.total_slots)
-        job = self._propose(tokens, budget, slots)
-        return await self.drafter.engine.run(self.sequence, job, slots, self.reusable_prefix, self.salt)
+        self.receive(states)
+        self._reserved = min(self.slots(budget), self.runner.total_slots)
+        job = self._propose(tokens, budget)
+        return await self.drafter.engine.run(self.sequence, job, self._reserved, self.reusable_prefix, self.salt)
 
     def close(self) -> None:
         self.drafter.engine.release(self.sequence)
@@ -88,16 +98,20 @@ class NeuralDrafting:
         size = self.drafter.info.model.vocab_size
         return [token if token < size else 0 for token in tokens]
 
-    def as_branch(self, nodes: Sequence[Node]) -> TokenTree:
-        """The nodes as the next rows of the runner's branch."""
-        for row, node in enumerate(nodes, len(self.runner.branch(self.sequence))):
+    def as_branch(self, nodes: Sequence[Node]) -> TokenTree | None:
+        """The nodes as the next rows of the runner's branch, unless the cache has no room for them."""
+        first = len(self.runner.branch(self.sequence))
+        if self.runner.length(self.sequence) + first + len(nodes) > self._reserved:
+            return None
+        for row, node in enumerate(nodes, first):
             node.row = row
         parents = tuple(node.parent.row for node in nodes if node.parent)
         return TokenTree(tuple(node.path[-1] for node in nodes), parents)
 
-    def _propose(self, committed: Sequence[int], budget: Budget, slots: int) -> Job[Proposal]:
+    def _propose(self, committed: Sequence[int], budget: Budget) -> Job[Proposal]:
         if self._growth and committed:
             self._growth.learn(committed)
+            self.drafter.agreement.observe(self._growth.first_guess == committed[0])
             self._growth = None
         root = yield from self.catch_up(budget)
         if root is None or not budget:
@@ -107,10 +121,7 @@ class NeuralDrafting:
         while len(logits):
             rows = zip(growth.frontier, logits, strict=True)
             growth.extend([self.sampler.guess(self._fitted(row), node.path, budget.max_children) for node, row in rows])
-            used = self.runner.length(self.sequence) + len(self.runner.branch(self.sequence))
-            if not growth.frontier or used + len(growth.frontier) > slots:
-                break
-            logits = yield from self.extend(growth.frontier)
+            logits = (yield from self.extend(growth.frontier)) if growth.frontier else ()
         return growth.proposal()
 
     def _fitted(self, logits: Logits) -> Logits:

@@ -47,7 +47,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
             first: pb.ProposeOpen = await read_open(requests := aiter(requests))
             opening, vocab_size = (
                 common.decode_opening(first.opening),
-                first.vocab_size or self.model.info.model.vocab_size,
+                first.vocab_size or self.model.info.model.vocab_size or MAX_VOCABULARY,
             )
             require(0 < vocab_size <= MAX_VOCABULARY, f"vocab_size must be from 1 to {MAX_VOCABULARY}")
             opening.validate(vocab_size)

@@ -55,6 +55,7 @@ class HeadOptions:
     rope_theta: float | None = flag(None, "A head's RoPE base.", min=1)
     norm_before_residual: bool | None = flag(None, "EAGLE-3: the first residual is the normed feature.")
     norm_before_fc: bool | None = flag(None, "EAGLE-3: norm the joined hidden states.")
+    fc_norm: bool | None = flag(None, "EAGLE-3: norm each layer's hidden state.")
     norm_output: bool | None = flag(None, "EAGLE-3: feed back the normed output.")
 
 

@@ -30,5 +30,7 @@ class ModelDrafting(NeuralDrafting):
         return self._next
 
     def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
-        output = yield Segment(self.sequence, branch=self.as_branch(nodes), outputs=len(nodes))
+        if not (branch := self.as_branch(nodes)):
+            return []
+        output = yield Segment(self.sequence, branch=branch, outputs=len(nodes))
         return list(output.logits)

@@ -36,7 +36,14 @@ class LoadedModel:
     tokenizer: TokenizerBundle
 
 
-def load_decoder(files: ModelFiles, device: DeviceOptions, capacity: CapacityOptions, *, drafter: bool) -> LoadedModel:
+def load_decoder(
+    files: ModelFiles,
+    device: DeviceOptions,
+    capacity: CapacityOptions,
+    *,
+    drafter: bool,
+    checkpoint: Checkpoint | None = None,
+) -> LoadedModel:
     config = DecoderConfig.parse(files.config)
     longest = capacity.max_model_len or config.max_positions
     if longest > config.max_positions and not drafter:
@@ -44,7 +51,9 @@ def load_decoder(files: ModelFiles, device: DeviceOptions, capacity: CapacityOpt
             f"--max-model-len {longest} is more than the {config.max_positions} positions of {files.name}"
         )
     tokenizer = load_tokenizer(files)
-    checkpoint = Checkpoint(files)
+    checkpoint = checkpoint or Checkpoint(files)
+    for name in [name for name in checkpoint.shapes if name.startswith("medusa_head.")]:
+        checkpoint.skip(name)  # the draft service reads these from the same checkpoint
     backend = choose_backend(device, checkpoint, checkpoint.peek(EMBEDDING).dtype, drafter=drafter)
     decoder = Decoder(config, checkpoint, backend)
     fingerprint = xxhash.xxh3_128_hexdigest(

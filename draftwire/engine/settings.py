@@ -88,5 +88,12 @@ class Settings:
         """A nested object, which is empty if absent."""
         return Settings(self.get(key, dict, {}), self.source, f"{self._prefix}{key}.")
 
+    def sections(self, key: str) -> list["Settings"]:
+        """A list of objects."""
+        items = self.get(key, list, [])
+        if not all(isinstance(item, dict) for item in items):
+            raise self.error(key, "must be a list of objects")
+        return [Settings(item, self.source, f"{self._prefix}{key}[{index}].") for index, item in enumerate(items)]
+
     def updated(self, values: Mapping[str, Any]) -> "Settings":
         return Settings({**self.values, **values}, self.source, self._prefix)

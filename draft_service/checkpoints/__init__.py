@@ -1,0 +1,1 @@
+"""Reading the draft heads that people publish: a file for each format."""

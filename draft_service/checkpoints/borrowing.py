@@ -1,0 +1,65 @@
+"""What a head takes from its target's checkpoint: the number of layers, the embedding and the output head."""
+
+from functools import cached_property
+
+import torch
+
+from draft_service.checkpoints.spec import HeadSpec
+from draftwire.engine.checkpoint import Checkpoint
+from draftwire.engine.decoder import EMBEDDING, HEAD
+from draftwire.engine.hub import ModelFiles
+from draftwire.engine.settings import Settings
+from draftwire.errors import ConfigError
+from draftwire.progress import Progress
+
+
+class TargetParts:
+    """Nothing is fetched until it is needed, and then only the shard that holds it."""
+
+    def __init__(self, name: str, revision: str | None, progress: Progress) -> None:
+        self.name = name
+        self._revision = revision
+        self._progress = progress
+
+    @cached_property
+    def _files(self) -> ModelFiles:
+        need = "the head needs parts of its target, so give --target-model"
+        if not self.name:
+            raise ConfigError(need)
+        try:
+            return ModelFiles(self.name, self._revision, self._progress)
+        except ConfigError as error:
+            raise ConfigError(f"{error}; {need}") from None
+
+    @property
+    def config(self) -> Settings:
+        config = self._files.config
+        return config.section("text_config") if "text_config" in config else config
+
+    def fit(self, spec: HeadSpec, head_name: str) -> None:
+        """Fill in what the head leaves to its target, and refuse a head that is for another shape."""
+        for what, ours, key in (("width", spec.width, "hidden_size"), ("vocabulary", spec.vocab_size, "vocab_size")):
+            if ours and ours != (theirs := self.config.size(key)):
+                raise ConfigError(f"{head_name} is for a target of {what} {ours}, but {self.name} has {theirs}")
+        spec.width, spec.vocab_size = self.config.size("hidden_size"), self.config.size("vocab_size")
+        spec.draft_vocab_size = spec.draft_vocab_size or spec.vocab_size
+        layers = self.config.size("num_hidden_layers")
+        if spec.aux_count and not spec.aux_layers:
+            spec.resolve_aux_layers(layers)
+        if max(spec.aux_layers, default=0) > layers:
+            raise ConfigError(f"{head_name} reads layer {max(spec.aux_layers)}, but {self.name} has {layers} layers")
+
+    def embedding(self, *shape: int) -> torch.Tensor:
+        return Checkpoint(self._files, only=(EMBEDDING,)).take(EMBEDDING, *shape)
+
+    def head(self, *shape: int) -> torch.Tensor:
+        checkpoint = Checkpoint(self._files, only=(HEAD,))
+        if HEAD not in checkpoint and self.config.get("tie_word_embeddings", bool, False):
+            return self.embedding(*shape)
+        return checkpoint.take(HEAD, *shape)
+
+
+def borrowed_parts(spec: HeadSpec, checkpoint: Checkpoint) -> list[str]:
+    own_head = "lm_head.weight" in checkpoint or "lm_heads.0.weight" in checkpoint
+    own_embedding = "embed_tokens.weight" in checkpoint or spec.method == "medusa"
+    return ["embedding"] * (not own_embedding) + ["output head"] * (not own_head)

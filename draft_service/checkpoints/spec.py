@@ -1,0 +1,88 @@
+"""What a draft head is, whichever format it came in."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from draftwire.engine.config import DecoderConfig
+from draftwire.engine.settings import Settings
+from draftwire.errors import ConfigError
+from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, Rows
+
+Method = Literal["eagle", "eagle3", "peagle", "dflash", "medusa"]
+
+
+@dataclass
+class HeadSpec:
+    """A format's reader fills in what the config says. The tensors and the flags then correct it. 0 is unknown."""
+
+    method: Method
+    format: str
+    layer: Settings  # a transformers config for its decoder layers
+    renames: dict[str, str] = field(default_factory=dict)  # patterns that bring its tensor names to ours
+    notes: list[str] = field(default_factory=list)  # what had to be assumed
+    layers: int = 0
+    width: int = 0  # of the target's hidden states
+    vocab_size: int = 0
+    draft_vocab_size: int = 0
+    trained_for: str = ""
+    suggested_depth: int = 0
+
+    aux_count: int = 0  # how many layers' states it joins; 0 for a head that reads the final norm's output
+    aux_layers: tuple[int, ...] = ()  # none: the default for the target's depth
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+    layernorms: bool = False  # EAGLE's three optional norms
+    fc_bias: bool = False
+
+    mask_token: int | None = None
+    block_size: int = 0
+    sample_from_anchor: bool = False
+    window_sees_block: bool = False
+
+    heads: int = 0  # Medusa's
+    logit_scale: float = 1.0
+
+    def decoder_config(self) -> DecoderConfig:
+        # Whatever family a head's config claims, its tensors say which norms and biases it has, and only
+        # `layer_types` gives it a window.
+        plain = {"model_type": "llama", "num_hidden_layers": self.layers, "quantization_config": None}
+        return DecoderConfig.parse(self.layer.updated(plain))
+
+    def resolve_aux_layers(self, target_layers: int) -> None:
+        if self.aux_count != 3:
+            raise ConfigError(
+                f"the head joins {self.aux_count} layers' states and does not say which: give --aux-layers"
+            )
+        self.aux_layers = tuple(
+            sorted(max(min(k, target_layers), 0) for k in (2, target_layers // 2, target_layers - 3))
+        )
+
+    @property
+    def indices(self) -> HiddenStateIndices:
+        taps = tuple(sorted(set(self.aux_layers))) if self.aux_count else (FINAL_NORM,)
+        return HiddenStateIndices(taps, Rows.LAST if self.method == "medusa" else Rows.ALL)
+
+
+def read_layer_fields(spec: HeadSpec, config: Settings) -> HeadSpec:
+    """The fields that the flat and speculators formats spell alike."""
+    spec.layers = spec.layer.size("num_hidden_layers", 1)
+    spec.width = config.size("target_hidden_size", spec.layer.size("hidden_size"))
+    spec.vocab_size = spec.layer.size("vocab_size")
+    spec.draft_vocab_size = config.size("draft_vocab_size", spec.vocab_size)
+    if spec.method in ("eagle3", "peagle"):
+        for name in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"):
+            setattr(spec, name, config.get(name, bool, getattr(spec, name)))
+    if spec.method == "dflash":
+        spec.block_size = config.size("block_size", 8)
+        spec.sample_from_anchor = config.get("sample_from_anchor", bool, False)
+        spec.window_sees_block = config.get("sliding_window_non_causal", bool, spec.window_sees_block)
+        if not 2 <= spec.block_size <= 256:
+            raise config.error("block_size", f"must be from 2 to 256, not {spec.block_size}")
+    if spec.method in ("peagle", "dflash"):
+        key = next((key for key in ("mask_token_id", "ptd_token_id", "pard_token") if key in config), None)
+        spec.mask_token = config.get(key, int) if key else None
+        if key and not 0 <= (spec.mask_token or 0) < spec.vocab_size:
+            raise config.error(key, f"{spec.mask_token} is outside the vocabulary of {spec.vocab_size}")
+    return spec

@@ -1,0 +1,77 @@
+"""EAGLE-1 and -2: a layer that predicts the target's next final state, from its last one and the next token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from draft_service.features import FeatureDrafting, Projection
+from draft_service.growth import Node
+from draft_service.head_parts import HeadParts
+from draft_service.neural import NeuralDrafter
+from draftwire.engine.layer import Layer, optional_norm
+from draftwire.engine.ops import Layout, Ops, Rows
+from draftwire.engine.runner import Logits, Segment
+from draftwire.engine.scheduler import Job, run_whole
+from draftwire.proposal import Budget
+from draftwire.sampling import Opening
+from draftwire.tree import ROOT
+
+
+class Eagle:
+    def __init__(self, parts: HeadParts) -> None:
+        loader, spec = parts.loader, parts.spec
+        hidden = loader.config.hidden_size
+        norm = loader.norm if spec.layernorms else loader.optional_norm
+        if spec.fc_bias:
+            parts.checkpoint.shape("fc.bias")
+        self.cache_shape = parts.cache_shape
+        self.project = parts.backend.activations
+        self.logits = parts.output_head(norm("pre_lm_head_layernorm"))
+        self._embed = parts.embedding()
+        self._embedding_norm = norm("embedding_layernorm")
+        self._fc = loader.matrix({"fc": hidden}, hidden + spec.width)
+        first_is_normed = spec.layernorms or "layers.0.input_layernorm.weight" in parts.checkpoint
+        self._layers = [
+            Layer(loader, f"layers.{i}", i, input_norm=i > 0 or first_is_normed) for i in range(spec.layers)
+        ]
+        self._body = parts.backend.compile(self.run)
+
+    def run(self, ops: Ops[Rows], embeddings: Rows, features: Rows) -> list[Rows]:
+        x = ops.linear(ops.concat(optional_norm(ops, embeddings, self._embedding_norm), features), self._fc)
+        for layer in self._layers:
+            x = layer(ops, x)
+        return [x]
+
+    def forward(
+        self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
+    ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
+        assert features is not None
+        return self._body(self._embed(tokens), features, layout=layout)[0], {}
+
+
+class EagleDrafting(FeatureDrafting):
+    """Each node's feature is its parent's output. EAGLE-3 drafts in the same way."""
+
+    shift = 1
+
+    def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: Projection) -> None:
+        super().__init__(drafter, opening, vocab_size, head)
+        self._next: Logits | None = None
+        self._outputs: dict[int, torch.Tensor] = {}  # by row of the branch
+
+    def catch_up(self, budget: Budget) -> Job[Logits | None]:
+        if backlog := self.take_backlog(budget):
+            wanted = self.caught_up
+            output = yield from run_whole(replace(backlog, outputs=int(wanted)))
+            if wanted:
+                self._next, self._outputs = output.logits[0], {ROOT: output.states[0]}
+        return self._next if self.caught_up else None
+
+    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
+        if not (branch := self.as_branch(nodes)):
+            return []
+        features = torch.stack([self._outputs[node.parent.row] for node in nodes if node.parent])
+        output = yield Segment(self.sequence, branch=branch, outputs=len(nodes), features=features)
+        self._outputs.update(zip((node.row for node in nodes), output.states, strict=True))
+        return list(output.logits)

@@ -1,0 +1,57 @@
+"""EAGLE-3: as EAGLE, from the joined states of several of the target's layers, with an output head of its own."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+import torch
+
+from draft_service.head_parts import HeadParts
+from draftwire.engine.layer import Layer, optional_norm
+from draftwire.engine.ops import Layout, Ops, Rows
+
+
+class Eagle3:
+    def __init__(self, parts: HeadParts) -> None:
+        loader, spec = parts.loader, parts.spec
+        hidden, joined = loader.config.hidden_size, spec.aux_count * spec.width
+        self.cache_shape = parts.cache_shape
+        self._spec = spec
+        self._aux_pieces = parts.aux_pieces
+        self._norm = loader.norm("norm")
+        self.logits = parts.output_head(None if spec.norm_output else self._norm)
+        self._embed = parts.embedding()
+        self._piece_norms = [
+            loader.norm(f"fc_norm.{i}", spec.width) if spec.fc_norm else None for i in range(spec.aux_count)
+        ]
+        self._joined_norm = loader.norm("input_norm", joined) if spec.norm_before_fc else None
+        self._fc = loader.matrix({"fc": hidden}, joined) if spec.aux_count else None
+        self._feature_norm = loader.norm("layers.0.hidden_norm")
+        self._layers = [Layer(loader, f"layers.{i}", i, inputs=hidden if i else 2 * hidden) for i in range(spec.layers)]
+        self._fuse = parts.backend.compile(self.fuse)
+        self._body = parts.backend.compile(self.run)
+
+    def fuse(self, ops: Ops[Rows], *pieces: Rows) -> list[Rows]:
+        """Only the target's states come this way. The head's own are already features."""
+        normed = (optional_norm(ops, piece, norm) for piece, norm in zip(pieces, self._piece_norms, strict=True))
+        return [ops.linear(optional_norm(ops, reduce(ops.concat, normed), self._joined_norm), self._fc)]
+
+    def run(self, ops: Ops[Rows], embeddings: Rows, features: Rows) -> list[Rows]:
+        first, *others = self._layers
+        normed = ops.norm(features, self._feature_norm)
+        both = ops.concat(optional_norm(ops, embeddings, first.input_norm), normed)
+        x = first.after_norm(ops, both, normed if self._spec.norm_before_residual else features)
+        for layer in others:
+            x = layer(ops, x)
+        return [ops.norm(x, self._norm) if self._spec.norm_output else x]
+
+    def project(self, states: torch.Tensor) -> torch.Tensor:
+        return self.project_pieces(self._aux_pieces(states))
+
+    def project_pieces(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        return self._fuse(*pieces)[0] if self._fc else pieces[0]
+
+    def forward(
+        self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
+    ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
+        assert features is not None
+        return self._body(self._embed(tokens), features, layout=layout)[0], {}

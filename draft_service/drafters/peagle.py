@@ -1,0 +1,56 @@
+"""P-EAGLE: EAGLE-3's layers, with masks in place of the later tokens, so that one pass proposes them all."""
+
+from collections.abc import Sequence
+
+import torch
+
+from draft_service.drafters.eagle3 import Eagle3
+from draft_service.features import FeatureDrafting
+from draft_service.growth import Node
+from draft_service.head_parts import HeadParts
+from draft_service.neural import NeuralDrafter, by_depth
+from draftwire.engine.runner import Logits, Segment
+from draftwire.engine.scheduler import Job, run_whole
+from draftwire.proposal import Budget
+from draftwire.sampling import Opening
+from draftwire.tree import TokenTree
+
+_USEFUL_DEPTH = 10  # every mask costs a row, whether or not the confidence lasts that far
+
+
+class ParallelEagle(Eagle3):
+    def __init__(self, parts: HeadParts) -> None:
+        super().__init__(parts)
+        count = max(parts.spec.aux_count, 1)
+        mask = parts.checkpoint.take("mask_hidden", 1, 1, count * parts.spec.width)[0]
+        self.mask_token = parts.mask_token
+        self.mask_feature = self.project_pieces(parts.backend.activations(mask).clone().chunk(count, dim=1))
+
+
+class ParallelEagleDrafting(FeatureDrafting):
+    shift = 1
+
+    def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: ParallelEagle) -> None:
+        super().__init__(drafter, opening, vocab_size, head)
+        self._head = head
+        self._logits: Sequence[Logits] = ()  # by depth
+
+    def slots(self, budget: Budget) -> int:
+        return len(self.tokens) + budget.max_depth
+
+    def catch_up(self, budget: Budget) -> Job[Logits | None]:
+        backlog = self.take_backlog(budget)
+        if backlog and self.caught_up:
+            assert backlog.features is not None
+            depth = min(budget.max_depth, _USEFUL_DEPTH) if budget.min_confidences else budget.max_depth
+            masks = min(depth - 1, self.runner.total_slots - len(self.tokens))
+            features = torch.cat([backlog.features, self._head.mask_feature.expand(masks, -1)])
+            branch = TokenTree.chain([self._head.mask_token] * masks)
+            output = yield from run_whole(Segment(self.sequence, backlog.trunk, branch, 1 + masks, features))
+            self._logits = list(output.logits)
+        elif backlog:
+            yield from run_whole(backlog)
+        return self._logits[0] if self.caught_up and self._logits else None
+
+    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
+        return by_depth(self._logits, nodes)

@@ -1,0 +1,98 @@
+"""The inspect command: what a checkpoint is, without loading it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
+from draft_service.checkpoints.detection import read_head
+from draft_service.checkpoints.spec import HeadSpec
+from draft_service.cli import TargetChoice
+from draftwire.engine.checkpoint import Checkpoint, NoWeightsError
+from draftwire.engine.config import DecoderConfig
+from draftwire.engine.hub import ModelFiles
+from draftwire.engine.settings import Settings
+from draftwire.errors import ConfigError
+from draftwire.options import HeadOptions
+from draftwire.progress import Progress
+
+Facts = list[tuple[str, str]]
+
+_NAMES = {"eagle": "EAGLE", "eagle3": "EAGLE-3", "peagle": "P-EAGLE", "dflash": "DFlash", "medusa": "Medusa"}
+_SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "layernorms", "sample_from_anchor")
+
+
+def inspect(path: str, revision: str | None, choice: TargetChoice, overrides: HeadOptions, progress: Progress) -> Facts:
+    checkpoint = None
+    if Path(path).is_file():
+        config = Settings.read(Path(path))
+    else:
+        config = (files := ModelFiles(path, revision, progress)).config
+        with suppress(NoWeightsError):
+            checkpoint = Checkpoint(files)
+    read_from = [("read from", "config and tensors" if checkpoint else "the config alone; the tensors may differ")]
+    if (spec := read_head(config, checkpoint, overrides)) is None:
+        return _describe_model(DecoderConfig.parse(config)) + read_from
+
+    target = TargetParts(choice.target_model or spec.trained_for, choice.target_revision, progress)
+    dtypes = [config, spec.layer]
+    # A target that the checkpoint merely names is consulted only if it is on this machine.
+    if choice.target_model or (target.name and Path(target.name, "config.json").is_file()):
+        try:
+            target.fit(spec, path)
+            dtypes.insert(0, target.config)
+        except ConfigError as error:
+            if choice.target_model:
+                raise
+            spec.notes.append(str(error))
+    dtype = next((each.get(key, str) for each in dtypes for key in ("dtype", "torch_dtype") if key in each), "bfloat16")
+    borrowed = "only the tensors can tell" if checkpoint is None else " and ".join(borrowed_parts(spec, checkpoint))
+    facts = [*_describe_head(spec), ("borrowed", borrowed or "nothing"), ("each round", _traffic(spec, dtype))]
+    return facts + read_from + [("note", note) for note in spec.notes]
+
+
+def _describe_model(config: DecoderConfig) -> Facts:
+    return [
+        ("method", "draft_model (a language model, which needs the target's tokenizer)"),
+        ("layers", f"{config.layers}, of width {config.hidden_size}"),
+        ("vocabulary", str(config.vocab_size)),
+        ("borrowed", "nothing"),
+        ("each round", "token ids alone, a few bytes each"),
+    ]
+
+
+def _describe_head(spec: HeadSpec) -> Facts:
+    if spec.method == "medusa":
+        layers = f"{spec.heads} heads of {spec.layers} each"
+    else:
+        config = spec.decoder_config()
+        window = f", window {max(config.windows)}" if any(config.windows) else ""
+        layers = (
+            f"{spec.layers}, of width {config.hidden_size}, {config.heads} heads, {config.kv_heads} KV heads{window}"
+        )
+    if not spec.aux_count:
+        reads = "the final norm's output"
+    else:
+        reads = f"the inputs of layers {list(spec.aux_layers) or '[2, N // 2, N - 3] in a target of N'}"
+    reduced = f"{spec.draft_vocab_size} of the target's " if spec.draft_vocab_size < spec.vocab_size else ""
+    options = [name for name in _SWITCHES if getattr(spec, name)]
+    options += [f"blocks of {spec.block_size}"] if spec.block_size else []
+    options += [f"{spec.suggested_depth} speculative tokens"] if spec.suggested_depth else []
+    return [
+        ("method", f"{spec.method} ({_NAMES[spec.method]})"),
+        ("format", spec.format),
+        ("target", spec.trained_for or "not named"),
+        ("layers", layers),
+        ("reads", reads + (f", of width {spec.width}" if spec.width else "")),
+        ("vocabulary", f"{reduced}{spec.vocab_size}" if spec.vocab_size else "the target's"),
+        ("options", ", ".join(options) or "none"),
+    ]
+
+
+def _traffic(spec: HeadSpec, dtype: str) -> str:
+    if not spec.width:
+        return "one hidden state of the target's width"
+    taps = len(set(spec.aux_layers)) or spec.aux_count or 1
+    size = taps * spec.width * (4 if dtype == "float32" else 2)
+    if spec.method == "medusa":
+        return f"{size} bytes, from a {dtype} target"
+    return f"{size} bytes for each token that it commits, from a {dtype} target; the same for each token of the prompt"

@@ -1,0 +1,85 @@
+"""Loading the drafters that have weights: a draft model, or a head."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
+from draft_service.checkpoints.detection import read_head
+from draft_service.checkpoints.spec import HeadSpec, Method
+from draft_service.cli import DraftOptions
+from draft_service.drafters.dflash import DFlash, DFlashDrafting
+from draft_service.drafters.draft_model import ModelDrafting
+from draft_service.drafters.eagle import Eagle, EagleDrafting
+from draft_service.drafters.eagle3 import Eagle3
+from draft_service.drafters.medusa import Medusa, MedusaDrafting
+from draft_service.drafters.peagle import ParallelEagle, ParallelEagleDrafting
+from draft_service.head_parts import HeadParts
+from draft_service.neural import NeuralDrafter
+from draftwire.engine.checkpoint import Checkpoint
+from draftwire.engine.engine import Engine
+from draftwire.engine.hub import ModelFiles
+from draftwire.engine.loading import build_runner, choose_backend, dtype_name, load_decoder
+from draftwire.engine.runner import Runner
+from draftwire.info import DraftInfo, ModelInfo
+from draftwire.reporting import Reporter
+
+log = logging.getLogger(__name__)
+
+_METHODS: dict[Method, tuple[Any, Any]] = {
+    "eagle": (Eagle, EagleDrafting),
+    "eagle3": (Eagle3, EagleDrafting),
+    "peagle": (ParallelEagle, ParallelEagleDrafting),
+    "dflash": (DFlash, DFlashDrafting),
+    "medusa": (Medusa, MedusaDrafting),
+}
+_LONGEST = 1 << 20  # a head's declared positions are those that it was trained on, and never end drafting
+
+
+def load_network_drafter(options: DraftOptions, reporter: Reporter) -> NeuralDrafter:
+    files = ModelFiles(options.model, options.device.revision, reporter.progress)
+    checkpoint = Checkpoint(files)
+    spec = read_head(files.config, checkpoint, options.drafter.head)
+    reporter.names_target(spec.trained_for if spec else "")
+    if spec:
+        target = TargetParts(
+            options.target.target_model or spec.trained_for, options.target.target_revision, reporter.progress
+        )
+        return _load_head(spec, checkpoint, target, options)
+    model = load_decoder(files, options.device, options.capacity, drafter=True, checkpoint=checkpoint)
+    return NeuralDrafter(DraftInfo("draft_model", model.info), _engine(model.runner, options), ModelDrafting)
+
+
+def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> NeuralDrafter:
+    # A head that is complete in itself loads without its target, whose name may be a stranger's folder.
+    if options.target.target_model or borrowed_parts(spec, checkpoint) or (spec.aux_count and not spec.aux_layers):
+        target.fit(spec, checkpoint.name)
+    first = "blocks.0.layers.0.weight" if spec.method == "medusa" else "layers.0.self_attn.q_proj.weight"
+    backend = choose_backend(options.device, checkpoint, checkpoint.peek(first).dtype, drafter=True)
+    network_type, drafting_type = _METHODS[spec.method]
+    network = network_type(HeadParts(spec, checkpoint, target, backend))
+    fingerprint = checkpoint.finish()
+
+    longest, cached = options.capacity.max_model_len or _LONGEST, network.cache_shape.layers > 0
+    runner = build_runner(network, backend, options.device, options.capacity, min(longest, 1 << 14) if cached else 1)
+    model = ModelInfo(
+        name=checkpoint.name,
+        weights_fingerprint=fingerprint,
+        quantization=backend.quantization,
+        runner=backend.name,
+        dtype=dtype_name(backend.dtype),
+        vocab_size=spec.vocab_size,
+        max_model_len=min(longest, runner.total_slots) if cached else longest,
+        hidden_size=spec.width,
+        layers=spec.layers,
+    )
+    reads = f"the inputs of layers {list(spec.aux_layers)}" if spec.aux_count else "the final norm's output"
+    log.info("%s is a %s head in the %s format, and reads %s", checkpoint.name, spec.method, spec.format, reads)
+    for note in spec.notes:
+        log.info("%s", note)
+    info = DraftInfo(spec.method, model, spec.indices, spec.trained_for, spec.suggested_depth)
+    return NeuralDrafter(info, _engine(runner, options), partial(drafting_type, head=network))
+
+
+def _engine(runner: Runner, options: DraftOptions) -> Engine:
+    return Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
