@@ -4,19 +4,21 @@ A node is worth verifying when its chance of being accepted exceeds the tokens t
 otherwise. The same rule, with the time of a draft step, tells the drafter when to stop.
 """
 
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from draftwire.errors import ConfigError
 from draftwire.info import DraftInfo, TargetInfo
 from draftwire.proposal import Budget, Proposal
+from orchestrator.pass_costs import PassCosts
 from orchestrator.round import Round
 
 _MAX_NODES = 31
 _MAX_CHILDREN = 3
 _LEAST_CHANCE = 0.04  # even a row that costs nothing is not worth its bookkeeping below this
+_OVERHEAD_MS = 1.0  # of a round, outside the services
 _FIXED_TIMEOUT = 10.0
+_PROBE_DEPTH = 2
 _MAX_REST = 64  # rounds without a proposal, between two tries of a drafter that does not pay
 
 
@@ -48,18 +50,6 @@ class FixedPlan:
         pass
 
 
-class PassCosts:
-    """The milliseconds of a target's pass by its rows, along straight lines between the measured ones."""
-
-    def __init__(self, measured: tuple[tuple[int, float], ...]) -> None:
-        self._points = measured if len(measured) > 1 else ((1, 1.0), (2, 1.1))
-
-    def __call__(self, rows: int) -> float:
-        index = min(max(bisect_left(self._points, (rows, 0.0)), 1), len(self._points) - 1)
-        (left, low), (right, high) = self._points[index - 1 : index + 1]
-        return low + (high - low) * (rows - left) / (right - left)
-
-
 @dataclass
 class Experience:
     """Running means. A choice starts from those of all choices, and then follows its own."""
@@ -77,14 +67,13 @@ class Experience:
 
 
 class AdaptivePlan:
-    def __init__(self, target: TargetInfo, shared: Experience, timeout: float | None) -> None:
+    def __init__(self, target: TargetInfo, cost: PassCosts, shared: Experience, timeout: float | None) -> None:
         self._target = target
-        self._cost = PassCosts(target.pass_costs)
+        self._cost = cost
         self._shared = shared
         self._own = replace(shared)
         self._streams = 1
         self._asked = Budget()
-        self._overhead_ms = 1.0
         self.timeout = min(max(4 * self._cost(1) / 1e3, 0.5), 5.0) if timeout is None else timeout
 
     def budget(self, drafter: DraftInfo | None, room: int, streams: int) -> Budget:
@@ -94,15 +83,21 @@ class AdaptivePlan:
             self._shared.rest = min(self._shared.rest, own.rest)
             return Budget()
         tokens_per_ms = max(own.speedup, 1.0) / self._round_ms(0)
-        trust = min(max(own.accepted / own.expected, 0.2), 1.25)
+        trust = min(max(own.accepted / own.expected, 0.2), 1.25)  # in the drafter's confidences
         bars: list[float] = []
         for nodes in range(1, min(_MAX_NODES, self._target.max_tree_nodes) + 1):
             bar = (self._round_ms(nodes) - self._round_ms(nodes - 1)) * tokens_per_ms / trust
             if bar >= 1:
                 break
             bars.append(max(bar, _LEAST_CHANCE))
-        depth = min(len(bars), room)
-        if drafter and drafter.suggested_depth and not self._shared.step_ms:
+        if not bars:
+            # No round will correct these while they rule out every proposal, so they fade.
+            for experience in (own, self._shared):
+                experience.update(0.2, speedup=1.0)
+                experience.update(0.02, accepted=experience.expected)
+        # A drafter that has been losing gets a short try, which shows as much as a long one and costs less.
+        depth = min(len(bars), room, _PROBE_DEPTH if own.speedup < 1 else room)
+        if drafter and drafter.suggested_depth and not self._shared.step_ms:  # nothing has been measured yet
             depth = min(depth, drafter.suggested_depth)
         children = _MAX_CHILDREN if self._target.trees else 1
         self._asked = Budget(len(bars), depth, children, tuple(bars), min_step_gain=own.step_ms * tokens_per_ms / trust)
@@ -121,6 +116,8 @@ class AdaptivePlan:
     def observe(self, round: Round) -> None:
         if not round.budget:
             return
+        if self._streams == 1:
+            self._cost.observe(1 + len(round.proposal.tree), round.verdict.compute_ms)
         took_ms = round.draft_ms + self._round_ms(len(round.proposal.tree))
         steps = max(round.offered.tree.depths, default=1)
         for experience, weight in ((self._own, 0.15), (self._shared, 0.05)):
@@ -131,8 +128,12 @@ class AdaptivePlan:
             if round.proposal.tree:
                 expected = sum(round.proposal.path_confidences)
                 experience.update(weight / 2, accepted=len(round.verdict.accepted), expected=max(expected, 0.01))
+        self._rest_if_losing(len(round.verdict.tokens) * self._round_ms(0) / took_ms)
+
+    def _rest_if_losing(self, latest_speedup: float) -> None:
+        """Go plain for twice as long after each try that fails, and come back with the first that does not."""
         own = self._own
-        if own.speedup >= 1 or took_ms <= 1.02 * len(round.verdict.tokens) * self._round_ms(0):
+        if own.speedup >= 1 or latest_speedup >= 0.98:
             own.next_rest = 2
         else:
             own.rest, own.next_rest = own.next_rest, min(2 * own.next_rest, _MAX_REST)
@@ -140,7 +141,7 @@ class AdaptivePlan:
 
     def _round_ms(self, nodes: int) -> float:
         """A round without its drafting, if every stream on the target has this many nodes."""
-        return self._cost(self._streams * (1 + nodes)) + self._overhead_ms
+        return self._cost(self._streams * (1 + nodes)) + _OVERHEAD_MS
 
 
 class Planner:
@@ -149,6 +150,7 @@ class Planner:
         self._fixed = fixed
         self._timeout = timeout
         self._experience = Experience()
+        self._cost: PassCosts | None = None
 
     def check(self, target: TargetInfo) -> None:
         if self._fixed and self._fixed.max_nodes > target.max_tree_nodes:
@@ -161,5 +163,6 @@ class Planner:
 
     def plan(self, target: TargetInfo) -> Plan:
         if self._fixed is None:
-            return AdaptivePlan(target, self._experience, self._timeout)
+            self._cost = self._cost or PassCosts(target.pass_costs)
+            return AdaptivePlan(target, self._cost, self._experience, self._timeout)
         return FixedPlan(self._fixed, _FIXED_TIMEOUT if self._timeout is None else self._timeout)

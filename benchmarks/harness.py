@@ -1,0 +1,33 @@
+"""Starting the three programs for a benchmark."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from draftwire.client import Client
+from draftwire.options import CapacityOptions
+from draftwire.reporting import Reporter
+from orchestrator.cli.connection import private_stack
+from orchestrator.cli.options import StackOptions
+from orchestrator.cli.stack import Stack
+
+UNCACHED = StackOptions(capacity=CapacityOptions(enable_prefix_caching=False))
+
+
+@contextmanager
+def running(options: StackOptions = UNCACHED, **changes: str) -> Iterator[tuple[Client, Stack]]:
+    with private_stack(replace(options, **changes), Reporter()) as stack, Client(stack.address) as client:  # type: ignore[arg-type]
+        client.complete("Hello", max_tokens=4)
+        yield client, stack
+
+
+def memory_mb(stack: Stack, role: str, field: str = "VmRSS") -> float:
+    """Linux only. `VmHWM` is the peak."""
+    lines = Path(f"/proc/{stack.children[role].pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
