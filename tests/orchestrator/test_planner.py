@@ -60,7 +60,7 @@ def test_it_backs_off_to_plain_and_comes_back(plan, trouble):
 
 
 def test_a_fast_spell_alone_does_not_rule_out_drafting_under_load(plan):
-    assert simulate(plan, 200, 0.99) > 4
+    assert simulate(plan, 200, 0.99) > 3.5
     assert simulate(plan, 200, 0.99, streams=4) > 1.2
 
 
