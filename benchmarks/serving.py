@@ -19,6 +19,7 @@ from orchestrator.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
 from orchestrator.bench.timing import time_grpc
 from orchestrator.cli.options import BenchOptions, StackOptions
 
+PROGRAM = Path(__file__).with_name("inventory.txt").read_text()
 TINY = str(Path(__file__).parents[1] / "tests/fixtures/target")
 
 
@@ -47,13 +48,12 @@ def _first_token(client: Client, messages: list[dict[str, str]]) -> tuple[float,
 
 def second_turn() -> None:
     """Time to the first token of a 40-token turn on an 800-token chat, warm and cold."""
-    document = " ".join((Path(__file__).parents[1] / "docs/architecture.md").read_text().split()[:500])
     question = (
-        "Thank you. Now please tell me, in one plain sentence, which of the programs described in that text "
-        "you would expect to be the slowest one, and why."
+        "Thank you. Now please tell me, in one plain sentence, which of the functions in that program "
+        "you would expect to be the slowest, and why."
     )
     with running(StackOptions()) as (client, _):
-        messages = [{"role": "user", "content": f"Summarize: {document}"}]
+        messages = [{"role": "user", "content": f"Are these two programs the same?\n\n{PROGRAM}\n{PROGRAM}"}]
         answer = client.complete(Chat(messages), max_tokens=32, temperature=0).text
         messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
         warm, warm_usage = _first_token(client, messages)
@@ -63,8 +63,7 @@ def second_turn() -> None:
 
 def copying() -> None:
     """The suffix drafter against plain, repeating a 40-line program with one name changed."""
-    program = Path(__file__).with_name("inventory.txt").read_text()
-    request = f"Repeat this program exactly, but rename the variable `shelf` to `stock`.\n\n```python\n{program}```"
+    request = f"Repeat this program exactly, but rename the variable `shelf` to `stock`.\n\n```python\n{PROGRAM}```"
     results = {}
     for drafter in ("none", "suffix"):
         with running(draft_model=drafter) as (client, _):

@@ -8,8 +8,8 @@
 #include "norm.h"
 
 enum {
-    BAND = 22 * TILE,   /* the most rows in a task */
-    LOOKAHEAD = 8192,   /* bytes between the weights in use and those being prefetched */
+    BAND = 15 * TILE, /* the most rows in a task */
+    LOOKAHEAD = 4096, /* bytes ahead of a lone tile; several tiles together prefetch the whole next block */
 };
 
 struct product {
@@ -77,7 +77,7 @@ INLINE void multiply_strip(int format, const struct product *product, int strip,
     };
     for (int block = 0; block < product->blocks; block++, tile.weights += block_bytes) {
         tile.depth = quantized ? GROUP : min(steps, width - block * steps);
-        tile.ahead = tile.weights + (block_bytes > LOOKAHEAD ? block_bytes : LOOKAHEAD);
+        tile.ahead = tile.weights + (loops == 1 ? LOOKAHEAD : max(block_bytes, 2 * LOOKAHEAD));
         for (int i = 0, row = 0; i < tiles; row += height + (i++ < taller)) {
             tile.sums = sums + row * STRIP;
             tile.inputs = input_block(product, format, block, first_row + row);

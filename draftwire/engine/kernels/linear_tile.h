@@ -39,9 +39,13 @@ INLINE pairs load_levels(int format, const char *step, int first, int vector) {
     return vector % 2 ? both >> 4 : (pairs)(((words)both & 0x000f000fu) << 12) >> 12;
 }
 
-INLINE const char *prefetch(int format, int vectors, const char *ahead, int step) {
+/* The first-level cache is the better place, unless a large block must stay there for other tiles. */
+INLINE const char *prefetch(int format, int rows, int vectors, const char *ahead, int step) {
     UNROLL for (int line = 0; line < divide_up(step_bytes(format) * vectors * LANES / STRIP, LINE); line++)
-        __builtin_prefetch(ahead + line * LINE, 0, 2);
+        if (is_quantized(format) || (vectors * LANES == STRIP && rows < TILE))
+            __builtin_prefetch(ahead + line * LINE, 0, 3);
+        else
+            __builtin_prefetch(ahead + line * LINE, 0, 2);
     return ahead + step;
 }
 
@@ -54,7 +58,7 @@ INLINE void float_tile(int rows, int vectors, int format, struct tile *tile, int
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = load(tile->sums + r * STRIP + column(first, v));
     for (const float *end = inputs + tile->depth; inputs < end; inputs++, step += step_bytes(format)) {
         floats weights[4];
-        ahead = prefetch(format, vectors, ahead, ahead_step);
+        ahead = prefetch(format, rows, vectors, ahead, ahead_step);
         UNROLL for (int v = 0; v < vectors; v++) weights[v] = load_weights(format, step, first, v);
         UNROLL for (int r = 0; r < rows; r++) {
             floats input = splat(inputs[r * block_inputs(format)]);
@@ -74,7 +78,7 @@ INLINE void integer_tile(int rows, int vectors, int format, struct tile *tile, i
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (ints){0};
     for (const char *end = inputs + 2 * tile->depth; inputs < end; inputs += 4, step += step_bytes(format)) {
         pairs levels[4];
-        ahead = prefetch(format, vectors, ahead, ahead_step);
+        ahead = prefetch(format, rows, vectors, ahead, ahead_step);
         UNROLL for (int v = 0; v < vectors; v++) levels[v] = load_levels(format, step, first, v);
         UNROLL for (int r = 0; r < rows; r++) {
             int32_t pair;
