@@ -9,6 +9,7 @@ from draft_service.neural import CATCH_UP_ROWS, NeuralDrafter, NeuralDrafting
 from draftwire.engine.runner import Segment
 from draftwire.engine.tensors import unpack_states
 from draftwire.hidden_states import HiddenStates
+from draftwire.limits import MAX_BACKLOG_BYTES
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening
 
@@ -41,6 +42,10 @@ class FeatureDrafting(NeuralDrafting):
 
     def receive(self, states: Sequence[HiddenStates]) -> None:
         self._pending += (chunk for chunk in states if chunk.start < self.drafter.info.model.max_model_len)
+        # While the planner asks for nothing, no tokens come, and so no state can be used.
+        excess = sum(len(chunk.data) for chunk in self._pending) - MAX_BACKLOG_BYTES
+        while excess > 0 and len(self._pending) > 1:
+            excess -= len(self._pending.pop(0).data)
 
     def reusable_prefix(self) -> Sequence[int]:
         return self.known(self.tokens[self.shift : len(self.tokens) - 2 + self.shift])

@@ -74,6 +74,7 @@ class Chunk:
     drafted_tokens: int = 0
     drafted_characters: int = 0
     finish: Finish | None = None
+    usage: Usage = Usage()
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Choice:
             drafted,
             sum(map(len, pieces[:drafted])),
             Finish(reason, self._opening.sampling.seed, usage, self._acceptance) if reason else None,
+            usage,
         )
 
     def _push(self, token: int) -> tuple[str, FinishReason | None]:

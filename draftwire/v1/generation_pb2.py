@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"Q\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\x12\x1c\n\x14template_kwargs_json\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xa4\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12+\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.TokenIdsH\x00\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x0e\n\x01n\x18\t \x01(\x05H\x02\x88\x01\x01\x42\x08\n\x06promptB\r\n\x0b_max_tokensB\x04\n\x02_n\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"[\n\nAcceptance\x12\x0e\n\x06rounds\x18\x01 \x01(\x04\x12\x0e\n\x06\x64rafts\x18\x02 \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x03 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x04 \x01(\x04\"\x94\x01\n\x06\x46inish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12,\n\nacceptance\x18\x04 \x01(\x0b\x32\x18.draftwire.v1.Acceptance\"\xcb\x01\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12-\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\x12\x16\n\x0e\x64rafted_tokens\x18\x05 \x01(\r\x12\x1a\n\x12\x64rafted_characters\x18\x06 \x01(\r\x12$\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x14.draftwire.v1.Finish\"\x17\n\x15GenerationInfoRequest\"y\n\x0bReplicaInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12&\n\x05model\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12 \n\x04load\x18\x04 \x01(\x0b\x32\x12.draftwire.v1.Load\"\x84\x02\n\x16GenerationInfoResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12\x19\n\x11has_chat_template\x18\x02 \x01(\x08\x12*\n\x07targets\x18\x03 \x03(\x0b\x32\x19.draftwire.v1.ReplicaInfo\x12+\n\x08\x64rafters\x18\x04 \x03(\x0b\x32\x19.draftwire.v1.ReplicaInfo\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12,\n\nacceptance\x18\x07 \x01(\x0b\x32\x18.draftwire.v1.Acceptance*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xac\x01\n\nGeneration\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x12Q\n\x04Info\x12#.draftwire.v1.GenerationInfoRequest\x1a$.draftwire.v1.GenerationInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"Q\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\x12\x1c\n\x14template_kwargs_json\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xa4\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12+\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.TokenIdsH\x00\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x0e\n\x01n\x18\t \x01(\x05H\x02\x88\x01\x01\x42\x08\n\x06promptB\r\n\x0b_max_tokensB\x04\n\x02_n\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"[\n\nAcceptance\x12\x0e\n\x06rounds\x18\x01 \x01(\x04\x12\x0e\n\x06\x64rafts\x18\x02 \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x03 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x04 \x01(\x04\"\x94\x01\n\x06\x46inish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12,\n\nacceptance\x18\x04 \x01(\x0b\x32\x18.draftwire.v1.Acceptance\"\xef\x01\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12-\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\x12\x16\n\x0e\x64rafted_tokens\x18\x05 \x01(\r\x12\x1a\n\x12\x64rafted_characters\x18\x06 \x01(\r\x12$\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x14.draftwire.v1.Finish\x12\"\n\x05usage\x18\x08 \x01(\x0b\x32\x13.draftwire.v1.Usage\"\x17\n\x15GenerationInfoRequest\"y\n\x0bReplicaInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12&\n\x05model\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12 \n\x04load\x18\x04 \x01(\x0b\x32\x12.draftwire.v1.Load\"\x84\x02\n\x16GenerationInfoResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12\x19\n\x11has_chat_template\x18\x02 \x01(\x08\x12*\n\x07targets\x18\x03 \x03(\x0b\x32\x19.draftwire.v1.ReplicaInfo\x12+\n\x08\x64rafters\x18\x04 \x03(\x0b\x32\x19.draftwire.v1.ReplicaInfo\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12,\n\nacceptance\x18\x07 \x01(\x0b\x32\x18.draftwire.v1.Acceptance*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xac\x01\n\nGeneration\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x12Q\n\x04Info\x12#.draftwire.v1.GenerationInfoRequest\x1a$.draftwire.v1.GenerationInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.generation_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030draftwire/v1;draftwirev1'
-  _globals['_FINISHREASON']._serialized_start=1466
-  _globals['_FINISHREASON']._serialized_end=1561
+  _globals['_FINISHREASON']._serialized_start=1502
+  _globals['_FINISHREASON']._serialized_end=1597
   _globals['_CHATMESSAGE']._serialized_start=74
   _globals['_CHATMESSAGE']._serialized_end=118
   _globals['_CHAT']._serialized_start=120
@@ -50,13 +50,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FINISH']._serialized_start=699
   _globals['_FINISH']._serialized_end=847
   _globals['_GENERATERESPONSE']._serialized_start=850
-  _globals['_GENERATERESPONSE']._serialized_end=1053
-  _globals['_GENERATIONINFOREQUEST']._serialized_start=1055
-  _globals['_GENERATIONINFOREQUEST']._serialized_end=1078
-  _globals['_REPLICAINFO']._serialized_start=1080
-  _globals['_REPLICAINFO']._serialized_end=1201
-  _globals['_GENERATIONINFORESPONSE']._serialized_start=1204
-  _globals['_GENERATIONINFORESPONSE']._serialized_end=1464
-  _globals['_GENERATION']._serialized_start=1564
-  _globals['_GENERATION']._serialized_end=1736
+  _globals['_GENERATERESPONSE']._serialized_end=1089
+  _globals['_GENERATIONINFOREQUEST']._serialized_start=1091
+  _globals['_GENERATIONINFOREQUEST']._serialized_end=1114
+  _globals['_REPLICAINFO']._serialized_start=1116
+  _globals['_REPLICAINFO']._serialized_end=1237
+  _globals['_GENERATIONINFORESPONSE']._serialized_start=1240
+  _globals['_GENERATIONINFORESPONSE']._serialized_end=1500
+  _globals['_GENERATION']._serialized_start=1600
+  _globals['_GENERATION']._serialized_end=1772
 # @@protoc_insertion_point(module_scope)

@@ -312,6 +312,7 @@ class GenerateResponse(_message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFTED_CHARACTERS_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """The choice, from 0."""
     text: _builtins.str
@@ -332,6 +333,10 @@ class GenerateResponse(_message.Message):
     def finish(self) -> Global___Finish:
         """Set in a choice's last chunk."""
 
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """Token counts up to and including this chunk."""
+
     def __init__(
         self,
         *,
@@ -342,10 +347,11 @@ class GenerateResponse(_message.Message):
         drafted_tokens: _builtins.int = ...,
         drafted_characters: _builtins.int = ...,
         finish: Global___Finish | None = ...,
+        usage: Global___Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted_characters", b"drafted_characters", "drafted_tokens", b"drafted_tokens", "finish", b"finish", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted_characters", b"drafted_characters", "drafted_tokens", b"drafted_tokens", "finish", b"finish", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

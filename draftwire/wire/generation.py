@@ -87,6 +87,7 @@ def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
         drafted_tokens=chunk.drafted_tokens,
         drafted_characters=chunk.drafted_characters,
         finish=_encode_finish(chunk.finish) if chunk.finish else None,
+        usage=pb.Usage(**vars(chunk.usage)),
     )
 
 
@@ -99,6 +100,7 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
         message.drafted_tokens,
         message.drafted_characters,
         _decode_finish(message.finish) if message.HasField("finish") else None,
+        common.decode_flat(Usage, message.usage),
     )
 
 

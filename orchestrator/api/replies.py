@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from draftwire.generation import Chunk
+from draftwire.generation import Chunk, Usage
 from draftwire.verdict import Logprob
 from orchestrator.api.messages import callable_functions
 from orchestrator.api.schemas import Body, ChatBody
@@ -26,7 +26,8 @@ class Reply:
         self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._body = body
         self._header = {"id": self.id, "object": self.kinds[body.stream], "created": int(time.time()), "model": model}
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._prompts: dict[int, Usage] = {}
+        self._completion_tokens = 0
 
     def events(self, chunk: Chunk) -> list[Json]:
         choice, options = self._choice(chunk), self._body.stream_options
@@ -52,19 +53,19 @@ class Reply:
         self._completion_tokens += len(chunk.token_ids)
         if chunk.finish:
             choice["seed"] = chunk.finish.seed
-            if chunk.index % self._body.n == 0:  # a prompt counts once, however many choices it has
-                self._prompt_tokens += chunk.finish.usage.prompt_tokens
-                self._cached_tokens += chunk.finish.usage.cached_tokens
+        if chunk.index % self._body.n == 0:  # a prompt counts once, however many choices it has
+            self._prompts[chunk.index] = chunk.usage
         if self._body.return_token_ids:
             choice["token_ids"] = chunk.token_ids
         return choice | self.content(chunk)
 
     def _usage(self) -> Json:
+        prompt_tokens = sum(usage.prompt_tokens for usage in self._prompts.values())
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in self._prompts.values())},
         }
 
 

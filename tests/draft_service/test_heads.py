@@ -246,6 +246,25 @@ def test_a_cached_prompt_is_reused_by_the_head_or_else_skipped(cluster, tmp_path
     assert not np.array_equal(after_gap[1], cold[1])
 
 
+@pytest.mark.parametrize("name", ["eagle3-original", "speculators-peagle", "speculators-dflash"])
+def test_a_head_goes_on_after_chunks_are_lost(name):
+    drafter = load_drafter(with_flags(DraftOptions(), model=str(FIXTURES / name), target_model=TARGET), Reporter())
+    tokens = list(range(61))
+    states = torch.stack([target_states(tokens[:-1])[tap] for tap in drafter.info.hidden_state_indices.taps], 1)
+
+    async def propose(*spans):
+        drafting = drafter.open(Opening(tuple(tokens[:-1]), 60, SamplingParams(), frozenset(), 99), VOCAB)
+        chunks = [pack_states(start, states[start:end], "float32") for start, end in spans]
+        proposal = await drafting.advance(tokens[-1:], chunks, Budget.chain(2))
+        drafting.close()
+        return proposal
+
+    assert len(asyncio.run(propose((5, 25), (40, 60))).tree) == 2
+    assert len(asyncio.run(propose((0, 10))).tree) == 0  # the newest state is the one that it cannot do without
+    assert len(asyncio.run(propose((59, 60))).tree) == 2
+    drafter.close()
+
+
 def test_an_eagle_slot_is_not_reused_when_the_next_token_differs(cluster, guessed):
     target, drafter = (
         cluster.target(enable_prefix_caching=False),

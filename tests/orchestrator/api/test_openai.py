@@ -88,6 +88,16 @@ def test_completions_whole_and_streamed_with_vllms_extensions(server, api):
     ] == expected.token_ids
 
 
+def test_usage_can_come_with_every_chunk(api):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = api.completions.create(
+        model="tiny", prompt="Hi", seed=4, max_tokens=9, stream=True, stream_options=options
+    )
+    assert [(chunk.usage.prompt_tokens, chunk.usage.completion_tokens) for chunk in chunks] == [
+        (2, n) for n in (1, 5, 9, 9)
+    ]
+
+
 def test_several_prompts_and_choices(server, api):
     reply = api.completions.create(prompt=["a", "bc"], n=2, **SHORT)
     expected = [
