@@ -53,7 +53,9 @@ def second_turn() -> None:
         "you would expect to be the slowest, and why."
     )
     with running(StackOptions()) as (client, _):
-        messages = [{"role": "user", "content": f"Are these two programs the same?\n\n{PROGRAM}\n{PROGRAM}"}]
+        messages = [
+            {"role": "user", "content": f"Which of these three differs?\n\n{PROGRAM}\n{PROGRAM}\n{PROGRAM[:650]}"}
+        ]
         answer = client.complete(Chat(messages), max_tokens=32, temperature=0).text
         messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
         warm, warm_usage = _first_token(client, messages)

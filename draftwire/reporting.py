@@ -27,7 +27,13 @@ class Reporter:
                 self._draw(label, done, total)
             elif self._quarters.get(label) != (quarter := 4 * done // total) and total > 50e6:
                 self._quarters[label] = quarter
-                log.info("%s: %.0f of %.0f MB", label, done / 1e6, total / 1e6)
+                log.info("%s: %s", label, _size(done, total))
+
+    def waiting(self, label: str) -> None:
+        """A step whose length is not known."""
+        if sys.stderr.isatty():
+            with self._lock:
+                self._draw(label, 0, None)
 
     def listening(self, address: str) -> None:
         log.debug("listening on %s", address)
@@ -49,17 +55,22 @@ class Reporter:
                 self._bars.stop()
             self._bars, self._tasks = None, {}
 
-    def _draw(self, label: str, done: int, total: int) -> None:
+    def _draw(self, label: str, done: int, total: int | None) -> None:
         from rich.console import Console
-        from rich.progress import BarColumn, DownloadColumn, Progress, SpinnerColumn, TextColumn
+        from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
         if not self._bars:
-            columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
+            columns = (
+                SpinnerColumn(),
+                TextColumn("{task.description}", markup=False),
+                BarColumn(),
+                TextColumn("{task.fields[size]}"),
+            )
             self._bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._bars.start()
         if label not in self._tasks:
-            self._tasks[label] = self._bars.add_task(label)
-        self._bars.update(self._tasks[label], completed=done, total=total)
+            self._tasks[label] = self._bars.add_task(label, total=total, size="")
+        self._bars.update(self._tasks[label], completed=done, total=total, size=_size(done, total) if total else "")
 
 
 class PipeReporter(Reporter):
@@ -83,6 +94,10 @@ class PipeReporter(Reporter):
     def _send(self, *event: Any) -> None:
         with self._lock:
             print(json.dumps(event), flush=True)
+
+
+def _size(done: int, total: int) -> str:
+    return f"{done / 1e6:.0f} of {total / 1e6:.0f} MB"
 
 
 class _CurrentStderr:

@@ -25,7 +25,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Vocabulary:
     def __init__(self, bundle: TokenizerBundle, chat_template: str | None = None) -> None:
         self.bundle = bundle
-        self.tokenizer = Tokenizer.from_str(bundle.tokenizer_json)
+        self.tokenizer = _load(bundle)
         sources = bundle.chat_templates if chat_template is None else {"default": chat_template}
         self.templates = ChatTemplates(sources, bundle.special_tokens)
         self._added = self.tokenizer.get_added_tokens_decoder()
@@ -76,7 +76,7 @@ class Vocabulary:
     @cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
         """A tokenizer that knows the special tokens only by names that no client can guess, and their real ids."""
-        tokenizer = Tokenizer.from_str(self.bundle.tokenizer_json)
+        tokenizer = _load(self.bundle)
         tokenizer.encode_special_tokens = True
         specials = {index: self._added[index] for index in self._special_ids.values()}
         tokenizer.add_tokens([
@@ -84,6 +84,14 @@ class Vocabulary:
             for index, token in specials.items()
         ])  # fmt: skip
         return tokenizer, {_encode(tokenizer, self._alias(index))[0]: index for index in specials}
+
+
+def _load(bundle: TokenizerBundle) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(bundle.tokenizer_json)
+    # Its cache would grow to 10,000 words, and to a tokenizer that does not split at spaces a word is a whole prompt.
+    if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
+        resize_cache(512)
+    return tokenizer
 
 
 def _require_plausible_length(text: str, context: int) -> None:

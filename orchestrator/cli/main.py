@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs only when it runs, so that --help is instant."""
 
+import io
 import logging
 import signal
 import sys
@@ -24,6 +25,8 @@ def _command(log_level: str = "info") -> Iterator[Reporter]:
     from draftwire.program import errors_as_exit
 
     configure_logging("draftwire", log_level)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may say anything, whatever the terminal's encoding
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are stopped in order
     with errors_as_exit(reporter := Reporter()):
         yield reporter

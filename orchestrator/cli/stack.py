@@ -74,6 +74,7 @@ class Stack:
     def _start(self) -> None:
         options = self._options
         options.rounds.fixed_budget()
+        self._reporter.waiting("Starting the services")
         target = replace(options.target, revision=options.target.revision or options.revision)
         target_model = options.target_model
         draft_model = options.draft_model or (DEFAULT_DRAFT if target_model in (None, DEFAULT_TARGET) else "suffix")
