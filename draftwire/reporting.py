@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 import threading
+import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,7 +16,9 @@ log = logging.getLogger("draftwire")
 class Reporter:
     """Draws progress bars on a terminal, and otherwise logs each quarter of the way."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet_seconds: float = 0) -> None:
+        """For `quiet_seconds` it logs nothing, so that a command whose output is text starts without chatter."""
+        self._quiet_until = time.monotonic() + quiet_seconds
         self._lock = threading.Lock()
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
@@ -25,6 +28,8 @@ class Reporter:
         with self._lock:
             if sys.stderr.isatty():
                 self._draw(label, done, total)
+            elif time.monotonic() < self._quiet_until:
+                return
             elif self._quarters.get(label) != (quarter := 4 * done // total) and total > 50e6:
                 self._quarters[label] = quarter
                 log.info("%s: %s", label, _size(done, total))

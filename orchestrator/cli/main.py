@@ -21,14 +21,14 @@ app = new_app("Speculative decoding as gRPC services. Any flag can also be set a
 
 
 @contextmanager
-def _command(log_level: str = "info") -> Iterator[Reporter]:
+def _command(log_level: str = "info", quiet_seconds: float = 45) -> Iterator[Reporter]:
     from draftwire.program import errors_as_exit
 
     configure_logging("draftwire", log_level)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say anything, whatever the terminal's encoding
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are stopped in order
-    with errors_as_exit(reporter := Reporter()):
+    with errors_as_exit(reporter := Reporter(quiet_seconds)):
         yield reporter
 
 
@@ -73,7 +73,7 @@ def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
     from orchestrator.cli.stack import Stack
 
     with (
-        _command(server.log_level) as reporter,
+        _command(server.log_level, quiet_seconds=0) as reporter,
         suppress(KeyboardInterrupt),
         Stack(stack, front, server, reporter) as running,
     ):
