@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from draftwire.errors import InvalidRequestError, first_line
 from draftwire.info import TokenizerBundle
 
-# Free whitespace would let a model pad for ever instead of finishing the object.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A space, or a new line with its indent. Free whitespace would let a model pad for ever, and none at all forces it
+# off the layout that it knows, and into odd keys.
+_STYLE = {"whitespace_pattern": r" |\n {0,40}"}
 
 
 class Grammar:
