@@ -17,6 +17,9 @@ KEEPALIVE = (
     ("grpc.keepalive_permit_without_calls", 1),
 )
 
+# A trailer on every error status that a service chose, as opposed to one that the transport made up.
+OWN_STATUS = ("draftwire-status", "1")
+
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -25,6 +28,15 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
 )
+
+# What gRPC's words for a failed connection mean.
+_CAUSES = {
+    "resolving": "its name does not resolve",
+    "CERTIFICATE_VERIFY_FAILED": "its TLS certificate has expired or is not from a trusted authority",
+    "Hostname Verification": "its TLS certificate is for another name",
+    "WRONG_VERSION_NUMBER": "it does not use TLS",
+    "Socket closed": "it closed the connection, as it would if it wanted TLS or a client certificate",
+}
 
 
 def open_channel(api: Any, address: str, tls: ClientTls | None, *options: tuple[str, int | str]) -> Any:
@@ -37,6 +49,7 @@ def open_channel(api: Any, address: str, tls: ClientTls | None, *options: tuple[
 def error_from_rpc(error: grpc.RpcError, address: str) -> DraftwireError:
     details = error.details() or error.code().name
     if error.code() == grpc.StatusCode.UNAVAILABLE and ("failed to connect" in details or "resolving" in details):
-        cause = "its name does not resolve" if "resolving" in details else details.rpartition(": ")[2]
+        known = (cause for sign, cause in _CAUSES.items() if sign in details)
+        cause = next(known, details.removesuffix(": OK").rpartition(": ")[2])
         return UnavailableError(f"cannot reach {address}: {cause}")
     return error_for_status(error.code().name, details)

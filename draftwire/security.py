@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+import re
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -57,6 +58,9 @@ class ApiKeyInterceptor(grpc.aio.ServerInterceptor):
     """Refuses every RPC but health checks unless it carries the key."""
 
     def __init__(self, api_key: str) -> None:
+        if not re.fullmatch(r"[!-~]+", api_key):
+            # Most often a newline from a file. No header could carry it, so every client would be refused.
+            raise ConfigError("--api-key must be printable ASCII, with no space or newline")
         self._api_key = api_key
 
     async def intercept_service(

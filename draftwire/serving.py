@@ -11,6 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from draftwire.address import Address
+from draftwire.channels import OWN_STATUS
 from draftwire.errors import ConfigError, DraftwireError
 from draftwire.options import ServerOptions
 from draftwire.security import ApiKeyInterceptor, server_credentials, warn_if_exposed
@@ -89,9 +90,9 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         yield
     except DraftwireError as error:
         # A status travels in a header, whose size clients limit.
-        await context.abort(grpc.StatusCode[error.status], str(error)[:1000])
+        await context.abort(grpc.StatusCode[error.status], str(error)[:1000], (OWN_STATUS,))
     except (grpc.aio.BaseError, grpc.RpcError):
         raise
     except Exception as error:
         log.exception("an RPC failed")
-        await context.abort(grpc.StatusCode.INTERNAL, f"internal error: {type(error).__name__}")
+        await context.abort(grpc.StatusCode.INTERNAL, f"internal error: {type(error).__name__}", (OWN_STATUS,))

@@ -23,6 +23,7 @@ from orchestrator.services import Services
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
+_STUCK_SECONDS = 15.0  # a stream that has owed a proposal for this long is given up, though its drafter looks healthy
 _FAREWELL_SECONDS = 5.0
 
 _farewells: set[asyncio.Task[None]] = set()  # the loop holds only weak references to tasks
@@ -33,9 +34,10 @@ class _Connection:
         assert replica.info
         self.replica = replica
         self.info = replica.info
-        self.reply: pb.ProposeResponse | None = None  # the latest
+        self.reply: pb.ProposeResponse | None = None  # to the latest round with a budget
         self.replied = asyncio.Event()
-        self.asked = 0  # the base of the latest round with a budget
+        self.asked_at = 0.0
+        self._asked = 0  # that round's base
         self._sent = len(choice.tokens)
         self._states_end = 0
         self._choice = choice
@@ -49,7 +51,7 @@ class _Connection:
 
     @property
     def overdue(self) -> bool:
-        return self.asked > (self.reply.committed if self.reply else 0)
+        return self._asked > 0 and self.reply is None
 
     def send_round(self, budget: Budget) -> None:
         tokens = self._choice.tokens
@@ -57,7 +59,7 @@ class _Connection:
         self._outbox.put(pb.ProposeRequest(round=round))
         self._sent = len(tokens)
         if budget:
-            self.asked = len(tokens)
+            self._asked, self.asked_at, self.reply = len(tokens), time.monotonic(), None
 
     def send_states(self, states: HiddenStates) -> None:
         # A target that has taken over runs the prompt again, and the drafter has had those positions.
@@ -76,8 +78,13 @@ class _Connection:
 
     async def _read(self, call: Any) -> None:
         try:
-            async for self.reply in call:
-                self.replied.set()
+            async for reply in call:
+                if reply is None:  # gRPC's word for bytes that are not a message
+                    log.warning("request %s got nonsense from its drafter: it cannot be parsed", self._choice.name)
+                    return
+                if reply.committed == self._asked and not reply.assumed:
+                    self.reply = reply
+                    self.replied.set()
         except grpc.RpcError as error:
             log.warning("request %s lost drafter %s: %s", self._choice.name, self.replica.address, error.details())
             if error.code() == grpc.StatusCode.UNAVAILABLE:
@@ -98,6 +105,8 @@ class DraftStream:
         self._target = target
         self._connection: _Connection | None = None
         self._retry_at = 0.0 if enabled else float("inf")
+        self._patience = _STUCK_SECONDS
+        self._failed = ""  # the address of the drafter that was last given up
 
     @property
     def info(self) -> DraftInfo | None:
@@ -109,14 +118,17 @@ class DraftStream:
 
     def ready(self) -> bool:
         """Connect if need be, and say whether a proposal can be asked for. One that is still owed rules that out."""
-        if self._connection and (
-            self._connection.reader.done() or (self._connection.overdue and self._connection.replica.problem)
-        ):
-            self._drop()
+        if connection := self._connection:
+            if connection.reader.done() or (connection.overdue and connection.replica.problem):
+                self._drop()
+            elif connection.overdue and time.monotonic() > connection.asked_at + self._patience:
+                log.warning("request %s gave up waiting for drafter %s", self._choice.name, connection.replica.address)
+                self._patience *= 2  # it may only be slow at a long prompt, which it must now begin again
+                self._drop()
         if (
             not self._connection
             and time.monotonic() >= self._retry_at
-            and (replica := self._services.choose_drafter(self._choice.tokens))
+            and (replica := self._services.choose_drafter(self._choice.tokens, self._failed))
         ):
             self._connection = _Connection(replica, self._choice, self._target.model.vocab_size)
         return self._connection is not None and not self._connection.overdue
@@ -133,8 +145,8 @@ class DraftStream:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not connection.reader.done():
-                    if (reply := connection.reply) and reply.committed == connection.asked and not reply.assumed:
-                        return self._accept(reply, budget)
+                    if connection.reply:
+                        return self._accept(connection.reply, budget)
                     connection.replied.clear()
                     await connection.replied.wait()
         return Proposal()
@@ -161,4 +173,5 @@ class DraftStream:
     def _drop(self) -> None:
         if self._connection:
             self._connection.reader.cancel()
+            self._failed = self._connection.replica.address
             self._connection, self._retry_at = None, time.monotonic() + _RETRY_SECONDS

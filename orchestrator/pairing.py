@@ -1,6 +1,6 @@
 """Whether a replica may be used beside the target that the orchestrator first met."""
 
-from draftwire.errors import ConfigError
+from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.info import DraftInfo, TargetInfo
 
 _OUTPUT_FIELDS = {
@@ -33,8 +33,17 @@ def check_drafter(drafter: DraftInfo, target: TargetInfo) -> None:
     draft, model = drafter.model, target.model
     if draft.tokenizer_fingerprint not in ("", model.tokenizer_fingerprint):
         raise ConfigError(f"{draft.name} and the target {model.name} have different tokenizers")
-    if not (taps := drafter.hidden_state_indices.taps):
-        return
+    if drafter.hidden_state_indices.taps:
+        _check_states(drafter, target)
+    try:
+        # The target would refuse every round that asked for these, which would fail the requests.
+        drafter.hidden_state_indices.validate(model.layers)
+    except InvalidRequestError as error:
+        raise ConfigError(f"{draft.name} asks for hidden states that cannot be given: {error}") from None
+
+
+def _check_states(drafter: DraftInfo, target: TargetInfo) -> None:
+    draft, model, taps = drafter.model, target.model, drafter.hidden_state_indices.taps
     if draft.hidden_size != model.hidden_size:
         raise ConfigError(
             f"{draft.name} reads hidden states of width {draft.hidden_size}, but {model.name} has {model.hidden_size}"

@@ -12,7 +12,7 @@ import grpc
 
 from draftwire.address import Address
 from draftwire.channels import KEEPALIVE, error_from_rpc, open_channel
-from draftwire.errors import ConfigError
+from draftwire.errors import ConfigError, first_line
 from draftwire.generation import ReplicaInfo
 from draftwire.info import DraftInfo, Load, ModelInfo, TargetInfo
 from draftwire.security import ClientTls
@@ -30,7 +30,6 @@ _REMINDER_SECONDS = 30.0
 
 class Replica(Generic[InfoT]):
     def __init__(self, name: Address, address: Address, tls: ClientTls | None, stub: Callable[[Any], Any]) -> None:
-        self.name = name
         self.address = str(address)
         # A certificate is for the name that was configured, whichever of its records this is.
         self.channel = open_channel(grpc.aio, self.address, tls, *KEEPALIVE, ("grpc.default_authority", str(name)))
@@ -38,7 +37,7 @@ class Replica(Generic[InfoT]):
         self.info: InfoT | None = None
         self.problem = "it has not answered yet"
         self.refused = False
-        self.listed = True  # its name still resolves to it
+        self.listed = True  # a name still resolves to it
         self.streams = 0  # ours
         self.other_streams = 0  # other orchestrators', when it was last asked
         self.suspected = asyncio.Event()
@@ -76,6 +75,7 @@ class Pool(Generic[InfoT]):
         self.role = role
         self.names = list(dict.fromkeys(Address.parse(part) for name in names for part in name.split(",")))
         self.replicas: dict[Address, Replica[InfoT]] = {}
+        self._records: dict[Address, set[Address]] = {name: set() for name in self.names}
         self._tls = tls
         self._stub = stub
         self._inspect: Callable[[Replica[InfoT]], Awaitable[InfoT]] = inspect
@@ -85,7 +85,8 @@ class Pool(Generic[InfoT]):
         return [replica for replica in self.replicas.values() if replica.usable]
 
     def all_answered(self) -> bool:
-        return {replica.name for replica in self.replicas.values() if replica.info} == set(self.names)
+        answered = {address for address, replica in self.replicas.items() if replica.info}
+        return all(addresses & answered for addresses in self._records.values())
 
     def problems(self) -> str:
         found = [f"{replica.address}: {replica.problem}" for replica in self.replicas.values() if replica.problem]
@@ -109,9 +110,9 @@ class Pool(Generic[InfoT]):
                 for address in addresses - self.replicas.keys():
                     self.replicas[address] = Replica(name, address, self._tls, self._stub)
                     tasks.create_task(self._watch_replica(address))
+                self._records[name] = addresses
                 for address, replica in self.replicas.items():
-                    if replica.name == name:
-                        replica.listed = address in addresses
+                    replica.listed = any(address in records for records in self._records.values())
                 if addresses == {name}:
                     return
             await asyncio.sleep(_RESOLVE_SECONDS if self.usable() else 1.0)
@@ -151,6 +152,10 @@ class Pool(Generic[InfoT]):
             replica.refused = error.code() == grpc.StatusCode.UNIMPLEMENTED
             cause = str(error_from_rpc(error, replica.address)).removeprefix(f"cannot reach {replica.address}: ")
             replica.problem = f"it is not a Draftwire {self.role} service" if replica.refused else cause
+        except Exception as error:
+            # What one replica sends must not stop the watch over the others.
+            log.debug("inspecting %s failed", replica.address, exc_info=True)
+            replica.problem, replica.refused = f"its answer cannot be used: {first_line(error)}", True
         else:
             replica.info, replica.problem, replica.refused = info, "", False
             replica.other_streams = max(info.load.open_sequences - max(streams, replica.streams), 0)

@@ -86,9 +86,11 @@ class Services:
     def choose_target(self, tokens: Sequence[int]) -> Replica[TargetInfo]:
         return self._target_router.choose(self.targets.usable(), tokens)
 
-    def choose_drafter(self, tokens: Sequence[int]) -> Replica[DraftInfo] | None:
+    def choose_drafter(self, tokens: Sequence[int], failed: str = "") -> Replica[DraftInfo] | None:
+        """The one at the address `failed` is the last resort."""
         usable = self.drafters.usable()
-        return self._draft_router.choose(usable, tokens) if usable else None
+        others = [replica for replica in usable if replica.address != failed]
+        return self._draft_router.choose(others or usable, tokens) if usable else None
 
     async def _inspect_target(self, replica: Replica[TargetInfo]) -> TargetInfo:
         info = target_wire.decode_info(await replica.stub.Info(target_pb2.TargetInfoRequest(), timeout=INFO_TIMEOUT))

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from draftwire.channels import OWN_STATUS
 from draftwire.errors import UnavailableError, error_for_status
 from draftwire.hidden_states import HiddenStateIndices, HiddenStates
 from draftwire.info import TargetInfo
@@ -54,8 +55,10 @@ class TargetStream:
             if verdict := await self._exchange(requests, on_states):
                 return verdict
             assert self._replica
-            status, details = (await self._call.code()).name, await self._call.details()
-            if status not in _REPLICA_FAULTS and (status != "INTERNAL" or "RST_STREAM" not in details):
+            status, details = (await self._call.code()).name, await self._call.details() or ""
+            # gRPC itself says INTERNAL, in many wordings, when a stream is reset or breaks under a write.
+            broken = status == "INTERNAL" and OWN_STATUS not in tuple(await self._call.trailing_metadata() or ())
+            if status not in _REPLICA_FAULTS and not broken:
                 raise error_for_status(status, details)
             log.warning(
                 "request %s lost target %s, and will resume: %s", self._choice.name, self._replica.address, details

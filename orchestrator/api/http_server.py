@@ -6,10 +6,14 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
+from starlette.types import Message, Receive, Scope, Send
 
 from draftwire.address import Address
+from draftwire.errors import DraftwireError, UnavailableError
 from draftwire.security import warn_if_exposed
 from orchestrator.api.http_app import build_app
 from orchestrator.orchestrator import Orchestrator
@@ -19,6 +23,30 @@ class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # signals are the program's to handle
+
+
+class _Interruptible:
+    """Tells a client that the drain ran out of time. uvicorn would answer 500, or cut the stream without a word."""
+
+    def __init__(self, app: FastAPI) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        last: Message = {}
+
+        async def note_and_send(message: Message) -> None:
+            nonlocal last
+            await send(last := message)
+
+        try:
+            await self._app(scope, receive, note_and_send)
+        except asyncio.CancelledError:
+            respond: Any = self._app.exception_handlers[DraftwireError]
+            response = respond(None, UnavailableError("the server is shutting down"))
+            if not last:
+                await response(scope, receive, send)
+            elif last.get("more_body"):  # only event streams come in parts
+                await send({"type": "http.response.body", "body": b"data: %s\n\ndata: [DONE]\n\n" % response.body})
 
 
 class HttpServer:
@@ -31,7 +59,7 @@ class HttpServer:
         warn_if_exposed(address, tls, options.front.api_key)
         self.url = f"{'https' if tls.ssl_certfile else 'http'}://{address}"
         config = uvicorn.Config(
-            build_app(orchestrator),
+            _Interruptible(build_app(orchestrator)),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -49,4 +77,6 @@ class HttpServer:
     async def drain(self) -> None:
         self._server.should_exit = True
         await self._task
+        if interrupted := self._server.server_state.tasks:
+            await asyncio.wait(interrupted, timeout=1)
         self._socket.close()

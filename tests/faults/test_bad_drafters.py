@@ -1,0 +1,158 @@
+"""A drafter that hangs, lags or sends nonsense costs only speed."""
+
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from draftwire.errors import ConfigError
+from draftwire.v1 import common_pb2 as common
+from draftwire.v1 import draft_pb2 as pb
+from orchestrator import draft_stream
+from tests.faults.streams import Stream, seeded_request
+from tests.support.cluster import eventually, read_trace
+
+REQUEST = seeded_request(1, 8, 30)
+GOOD_INFO = pb.DraftInfoResponse(method="raw")
+
+
+class RawDrafter:
+    """Replies to each round with the messages or bytes that `answer(round, context)` lists, checked by nothing."""
+
+    def __init__(self, answer, info):
+        self.info = info
+        self.asked = 0
+
+        def propose(requests, context):
+            for request in requests:
+                if request.round.budget.max_nodes:
+                    self.asked += 1
+                    yield from map(_serialized, answer(request.round, context))
+
+        handlers = {
+            "Info": grpc.unary_unary_rpc_method_handler(lambda request, context: _serialized(self.info)),
+            "Propose": grpc.stream_stream_rpc_method_handler(propose, pb.ProposeRequest.FromString),
+        }
+        self.server = grpc.server(
+            ThreadPoolExecutor(8), [grpc.method_handlers_generic_handler("draftwire.v1.Draft", handlers)]
+        )
+        self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.server.start()
+
+
+def _serialized(message):
+    return message if isinstance(message, bytes) else message.SerializeToString()
+
+
+@pytest.fixture
+def raw_drafter():
+    made = []
+
+    def make(answer, info=GOOD_INFO):
+        made.append(RawDrafter(answer, info))
+        return made[-1]
+
+    yield make
+    for drafter in made:
+        drafter.server.stop(0)
+
+
+def reply(round, tokens=(1,), parents=(-1,), confidences=(0.5,), **fields):
+    tree = common.TokenTree(tokens=tokens, parents=parents)
+    return [pb.ProposeResponse(**{"committed": round.committed, "tree": tree, "confidences": confidences, **fields})]
+
+
+NONSENSE = {
+    "silence": lambda round, context: [],
+    "an error": lambda round, context: context.abort(grpc.StatusCode.INTERNAL, "broken"),
+    "not a message": lambda round, context: [b"\xff\xff\xff"],
+    "a token outside the vocabulary": lambda round, context: reply(round, tokens=[99999]),
+    "a node that is its own parent": lambda round, context: reply(round, parents=[0]),
+    "equal siblings": lambda round, context: reply(round, [1, 1], [-1, -1], [0.5, 0.5]),
+    "a confidence that is no number": lambda round, context: reply(round, confidences=[float("nan")]),
+    "too many nodes": lambda round, context: reply(round, [1] * 999, range(-1, 998), [1] * 999),
+    "a base in the past": lambda round, context: reply(round, committed=1),
+    "a base in the future": lambda round, context: reply(round, committed=10**6),
+    "a base that assumes tokens": lambda round, context: reply(round, assumed=[5]),
+}
+
+
+@pytest.mark.parametrize("kind", NONSENSE)
+def test_nonsense_is_waited_for_once_and_changes_no_token(cluster, raw_drafter, monkeypatch, kind):
+    monkeypatch.setattr(draft_stream, "_RETRY_SECONDS", 60)
+    drafter = raw_drafter(NONSENSE[kind])
+    stream = Stream(cluster.client(drafter=drafter, num_speculative_tokens=2, draft_timeout=0.1), REQUEST)
+    stream.assert_undisturbed(cluster.client())
+    assert stream.chunks[-1].finish.acceptance.drafts == 0
+    assert eventually(lambda: drafter.asked) == 1
+
+
+def test_a_stale_reply_does_not_hide_the_one_before_it(cluster, raw_drafter):
+    drafter = raw_drafter(lambda round, context: reply(round) + reply(round, committed=1))
+    stream = Stream(cluster.client(drafter=drafter, num_speculative_tokens=1), REQUEST).wait()
+    assert stream.chunks[-1].finish.acceptance.drafts == drafter.asked > 20
+
+
+BAD_INFOS = {
+    "cannot be used": b"\xff\xff\xff",
+    "not a known value": pb.DraftInfoResponse(hidden_state_indices=common.HiddenStateIndices(rows=7)),
+    "must ascend": pb.DraftInfoResponse(
+        model=common.ModelInfo(hidden_size=32, vocab_size=262),
+        hidden_state_indices=common.HiddenStateIndices(layers=[3, 1], rows=2),
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_INFOS)
+def test_a_drafter_whose_info_is_nonsense_is_refused(cluster, raw_drafter, cause):
+    drafter = raw_drafter(lambda round, context: reply(round))
+    client = cluster.client(drafter=drafter, num_speculative_tokens=1)
+    drafter.info = BAD_INFOS[cause]
+    eventually(lambda: cause in client.info().drafters[0].problem)
+    Stream(client, REQUEST).assert_undisturbed(cluster.client())
+    assert drafter.asked == 0
+    with pytest.raises(ConfigError, match=cause):
+        cluster.client(drafter=drafter)
+
+
+def test_speculation_resumes_in_mid_stream_when_a_late_drafter_catches_up(cluster, tmp_path):
+    caught_up = threading.Event()
+    drafter = cluster.scripted(lambda tokens, budget: caught_up.wait(60) and [1])
+    client = cluster.client(drafter=drafter, num_speculative_tokens=1, draft_timeout=0.2, trace=str(tmp_path / "trace"))
+    stream = Stream(client, seeded_request(2, 8, 400))
+    eventually(lambda: len(stream.tokens) > 5)
+    caught_up.set()
+    stream.assert_undisturbed(cluster.client())
+    proposed = [bool(round["tokens"]) for round in read_trace(tmp_path / "trace")]
+    assert not any(proposed[:5]) and any(proposed)
+
+
+def test_a_stream_that_is_stuck_moves_to_another_drafter(cluster, raw_drafter, monkeypatch):
+    monkeypatch.setattr(draft_stream, "_STUCK_SECONDS", 0)
+    monkeypatch.setattr(draft_stream, "_RETRY_SECONDS", 0)
+    first = []
+
+    def answer(name):
+        def only_the_second_to_be_asked(round, context):
+            first.append(name)
+            return [] if name == first[0] else reply(round)
+
+        return only_the_second_to_be_asked
+
+    drafters = [raw_drafter(answer(name)) for name in "ab"]
+    # Long enough that the router would send it back to where its prefix is.
+    stream = Stream(
+        cluster.client(drafter=drafters, num_speculative_tokens=1, draft_timeout=0.5), seeded_request(3, 100, 30)
+    )
+    stream.assert_undisturbed(cluster.client())
+    assert first.count(first[0]) == 1 and stream.chunks[-1].finish.acceptance.drafts > 20
+
+
+def test_a_drafter_that_is_often_late_changes_no_token(cluster):
+    delays = itertools.cycle([0, 0, 0.03])
+    drafter = cluster.scripted(lambda tokens, budget: time.sleep(next(delays)) or tokens[-2:])
+    client = cluster.client(drafter=drafter, num_speculative_tokens=2, draft_timeout=0.01)
+    Stream(client, seeded_request(4, 8, 100)).assert_undisturbed(cluster.client())
