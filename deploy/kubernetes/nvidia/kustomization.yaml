@@ -1,0 +1,19 @@
+# A component: each target on an NVIDIA GPU. This has not run on a GPU.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+
+configMapGenerator:
+  - name: target
+    behavior: merge
+    literals:
+      - DRAFTWIRE_DEVICE=cuda
+
+patches:
+  - target: {kind: Deployment, name: target}
+    patch: |
+      - op: add
+        path: /spec/template/spec/containers/0/resources/limits
+        value: {nvidia.com/gpu: 1}
+      - op: add
+        path: /spec/template/spec/tolerations
+        value: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]

@@ -1,0 +1,219 @@
+"""TLS, client certificates and the API key, on every RPC and route."""
+
+import logging
+import re
+import ssl
+
+import grpc
+import httpx
+import pytest
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
+
+from draftwire.address import Address
+from draftwire.channels import open_channel
+from draftwire.client import Client, ClientTls
+from draftwire.errors import ConfigError, UnavailableError
+from draftwire.options import TlsOptions
+from draftwire.security import warn_if_exposed
+from draftwire.v1 import draft_pb2, generation_pb2, target_pb2
+from orchestrator.api import http_server
+from tests.faults.programs import free_address, is_serving
+from tests.support.cluster import ANY_PORT, eventually
+
+KEY = "correct-horse-battery"
+WRONG_HEADERS = [None, "Bearer wrong", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", "Bearer", KEY, f"Basic {KEY}"]
+ROUTES = [
+    ("GET", "/metrics"),
+    ("GET", "/v1/models"),
+    ("GET", "/v1/models/tiny"),
+    ("POST", "/v1/completions"),
+    ("POST", "/v1/chat/completions"),
+]
+
+
+def methods(module):
+    """Read from the protos, so that a new RPC is tested as soon as it exists."""
+    services = [*module.DESCRIPTOR.services_by_name.values(), *reflection_pb2.DESCRIPTOR.services_by_name.values()]
+    return [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
+
+
+def status_of(address, method, tls=None, authorization=None):
+    """Of a call with one empty message."""
+    with open_channel(grpc, address, tls) as channel:
+        metadata = [("authorization", authorization)] if authorization else []
+        call = channel.stream_stream(method)(iter([b""]), metadata=metadata, timeout=20)
+        try:
+            list(call)
+        except grpc.RpcError as error:
+            return error.code().name
+    return "OK"
+
+
+def files(certificates, name, authority="ours"):
+    own = certificates / authority / name
+    return str(certificates / "ours/ca.crt"), str(own / "tls.crt"), str(own / "tls.key")
+
+
+def serving_flags(certificates, name):
+    return dict(zip(("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"), files(certificates, name), strict=True))
+
+
+def https(certificates, tls):
+    context = ssl.create_default_context(cafile=certificates / "ours/ca.crt")
+    if tls.certfile:
+        context.load_cert_chain(tls.certfile, tls.keyfile)
+    return httpx.Client(verify=context, trust_env=False)
+
+
+@pytest.fixture
+def secured(cluster, certificates):
+    """The three programs, each of which demands a client certificate, and their plain health ports."""
+    target = cluster.target(**serving_flags(certificates, "target"))
+    drafter = cluster.drafter(**serving_flags(certificates, "draft"))
+    names = "service_ca_certs", "service_certfile", "service_keyfile"
+    orchestrator = cluster.orchestrator(
+        target,
+        drafter,
+        http=ANY_PORT,
+        health_listen=(probes := free_address()),
+        num_speculative_tokens=2,
+        **serving_flags(certificates, "orchestrator"),
+        **dict(zip(names, files(certificates, "orchestrator"), strict=True)),
+    )
+    orchestrator.probes = probes
+    return {generation_pb2: orchestrator, target_pb2: target, draft_pb2: drafter}
+
+
+def untrusted_clients(certificates):
+    return [ClientTls(str(certificates / "ours/ca.crt")), ClientTls(*files(certificates, "client", "strangers"))]
+
+
+def test_every_rpc_but_health_needs_the_key(cluster):
+    address = cluster.orchestrator(api_key=KEY).address
+    for method in methods(generation_pb2):
+        assert {status_of(address, method, None, header) for header in WRONG_HEADERS} == {"UNAUTHENTICATED"}
+        assert status_of(address, method, None, f"Bearer {KEY}") in ("OK", "INVALID_ARGUMENT")
+    assert is_serving(address)
+
+
+def test_every_route_but_health_needs_the_key_which_is_never_logged(cluster, caplog):
+    caplog.set_level(logging.DEBUG)
+    server = cluster.orchestrator(api_key=KEY, http=ANY_PORT, served_model_name="tiny")
+    with httpx.Client(base_url=server.url, trust_env=False) as http:
+        for method, path in ROUTES:
+            for header in WRONG_HEADERS:
+                response = http.request(method, path, headers={"authorization": header} if header else {})
+                assert response.status_code == 401 and KEY not in response.text
+            allowed = http.request(method, path, headers={"authorization": f"Bearer {KEY}"}, content="{}")
+            assert allowed.status_code == (200 if method == "GET" else 400)
+        assert http.get("/health").status_code == 200
+    assert Client(server.address, api_key=KEY).complete("Hello", max_tokens=2, ignore_eos=True).token_ids
+    assert KEY not in caplog.text
+
+
+def test_the_routes_above_are_all_that_there_are(cluster, monkeypatch):
+    apps, build = [], http_server.build_app
+    monkeypatch.setattr(http_server, "build_app", lambda orchestrator: apps.append(build(orchestrator)) or apps[-1])
+    cluster.orchestrator(http=ANY_PORT)
+    paths = {re.sub(r"\{.*\}", "tiny", path) for path in apps[0].openapi()["paths"]}
+    assert paths == {"/health", *(path for _, path in ROUTES)}
+
+
+def test_a_key_that_no_client_could_send_is_refused_without_being_shown(cluster):
+    with pytest.raises(ConfigError, match="--api-key") as refusal:
+        cluster.orchestrator(api_key=f"{KEY}\n")
+    assert KEY not in str(refusal.value)
+
+
+def test_mutual_tls_serves_a_trusted_client(secured, certificates):
+    server, tls = secured[generation_pb2], ClientTls(*files(certificates, "client"))
+    assert Client(server.address, tls=tls).complete("Hello", max_tokens=9, ignore_eos=True).finish.acceptance.drafts
+    with https(certificates, tls) as http:
+        assert http.post(f"{server.url}/v1/completions", json={"prompt": "Hello"}).status_code == 200
+
+
+def test_every_rpc_of_every_program_needs_a_trusted_certificate(secured, certificates):
+    trusted = ClientTls(*files(certificates, "client"))
+    for module, server in secured.items():
+        for method in methods(module):
+            assert status_of(server.address, method, trusted) in ("OK", "INVALID_ARGUMENT")
+            for tls in (None, *untrusted_clients(certificates)):
+                assert status_of(server.address, method, tls) == "UNAVAILABLE"
+
+
+def test_every_route_needs_a_trusted_certificate(secured, certificates):
+    url = secured[generation_pb2].url
+    for tls in untrusted_clients(certificates):
+        with https(certificates, tls) as http:
+            for method, path in ROUTES:
+                with pytest.raises(httpx.TransportError):
+                    http.request(method, url + path)
+    with pytest.raises(httpx.TransportError):
+        httpx.get(url.replace("https", "http") + "/v1/models", trust_env=False)
+
+
+def test_the_health_port_needs_no_certificate_and_serves_nothing_else(secured):
+    probes = secured[generation_pb2].probes
+    assert is_serving(probes)
+    assert {status_of(probes, method) for method in methods(generation_pb2)} == {"UNIMPLEMENTED"}
+    with grpc.insecure_channel(probes) as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        reply = check(health_pb2.HealthCheckRequest(service="liveness").SerializeToString())
+    assert health_pb2.HealthCheckResponse.FromString(reply).status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_a_services_metrics_need_a_trusted_certificate(cluster, certificates):
+    cluster.target(private=True, metrics_listen=(address := free_address()), **serving_flags(certificates, "target"))
+    with https(certificates, ClientTls(*files(certificates, "client"))) as http:
+        assert "draftwire:num_open_sequences" in http.get(f"https://{address}/metrics").text
+    with https(certificates, untrusted_clients(certificates)[0]) as http, pytest.raises(httpx.TransportError):
+        http.get(f"https://{address}/metrics")
+
+
+def test_a_service_whose_certificate_is_for_another_name_is_not_used(cluster, certificates):
+    target = cluster.target(**serving_flags(certificates, "target"))
+    impostor = cluster.drafter(private=True, **serving_flags(certificates, "client"))
+    names = "service_ca_certs", "service_certfile", "service_keyfile"
+    flags = dict(zip(names, files(certificates, "orchestrator"), strict=True))
+    client = cluster.client(target, impostor, startup_timeout=0, **flags)
+    eventually(lambda: client.info().drafters[0].problem == "its TLS certificate is for another name")
+
+
+def test_a_client_does_not_trust_a_server_from_another_authority(secured, certificates):
+    _, *own = files(certificates, "client")
+    with pytest.raises(UnavailableError, match="not from a trusted authority"):
+        Client(secured[generation_pb2].address, tls=ClientTls(str(certificates / "strangers/ca.crt"), *own)).info()
+
+
+def test_a_client_is_told_that_a_server_does_not_use_tls(cluster, certificates):
+    with pytest.raises(UnavailableError, match="does not use TLS"):
+        Client(cluster.orchestrator().address, tls=ClientTls(*files(certificates, "client"))).info()
+
+
+def test_unusable_tls_files_are_named(cluster, certificates):
+    authority, certificate, _ = files(certificates, "target")
+    for flags, cause in [
+        ({"ssl_certfile": certificate}, "together"),
+        ({"ssl_certfile": certificate, "ssl_keyfile": files(certificates, "draft")[2]}, "cannot use .*target/tls.crt"),
+        ({"ssl_ca_certs": authority}, "needs --ssl-certfile"),
+        ({"service_ca_certs": "missing.pem"}, "missing.pem"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            cluster.orchestrator(**flags)
+
+
+@pytest.mark.parametrize(
+    ("host", "tls", "key", "warning"),
+    [
+        ("127.0.0.1", TlsOptions(), None, None),
+        ("0.0.0.0", TlsOptions(), None, "no TLS and no client authentication"),
+        ("0.0.0.0", TlsOptions(), KEY, "no TLS"),
+        ("::", TlsOptions("cert", "key"), None, "no client authentication"),
+        ("0.0.0.0", TlsOptions("cert", "key"), KEY, None),
+        ("0.0.0.0", TlsOptions("cert", "key", "authority"), None, None),
+    ],
+)
+def test_listening_beyond_loopback_unprotected_gives_a_warning(caplog, host, tls, key, warning):
+    warn_if_exposed(Address(host, 1), tls, key)
+    assert [message.rpartition(" has ")[2] for message in caplog.messages] == ([warning] if warning else [])
