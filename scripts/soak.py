@@ -21,13 +21,18 @@ from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import Cluster, is_empty
 
 MAX_REQUESTS = 20_000
+DISTINCT_REQUESTS = 128  # each needs an undisturbed run to compare with
 SETTLE_SECONDS = 15.0
 
 
 class Soak:
     def __init__(self, logs: Path, seed: int) -> None:
         flags = "--max-num-batched-tokens", 16, "--drain-seconds", 1
-        self.targets = [target_program(logs / f"target-{number}.log", *flags) for number in range(2)]
+        self.targets = [
+            target_program(logs / "target-0.log", *flags),
+            # Requests repeat, and this keeps long prefills among the faults' victims.
+            target_program(logs / "target-1.log", *flags, "--no-enable-prefix-caching"),
+        ]
         self.drafters = [draft_program(logs / f"draft-{kind}.log", kind, *flags) for kind in DRAFTERS]
         rounds = "--num-speculative-tokens", 3, "--draft-timeout", 0.5
         self.orchestrator = orchestrator_program(logs / "orchestrator.log", self.targets, self.drafters, *rounds)
@@ -36,7 +41,7 @@ class Soak:
         self.faults: Counter[str] = Counter()
         self.done = threading.Event()
         self._random = random.Random(seed)
-        self._seeds = itertools.count(seed * MAX_REQUESTS)
+        self._seeds = itertools.cycle(range(seed * DISTINCT_REQUESTS, (seed + 1) * DISTINCT_REQUESTS))
 
     def send_requests(self) -> None:
         with Client(self.orchestrator.address) as client:
@@ -49,7 +54,7 @@ class Soak:
     def inject_faults(self, count: int, pool: ThreadPoolExecutor) -> None:
         outages: dict[Program, Future[None]] = {}
         while self.faults.total() < count:
-            time.sleep(self._random.uniform(0.2, 2.0))
+            time.sleep(self._random.uniform(0.05, 0.6))
             for program in [program for program, outage in outages.items() if outage.done()]:
                 outages.pop(program).result()
             victim = self._random.choice([*self.programs, *self.targets])
@@ -59,7 +64,7 @@ class Soak:
             fault = "freeze" if victim is self.orchestrator else self._random.choice(["kill", "freeze", "terminate"])
             # Freezes fall on both sides of the 7 seconds after which keepalives give a peer up.
             seconds = self._random.uniform(0.1, 9.0 if fault == "freeze" else 1.0)
-            if victim is self.orchestrator and self._random.random() < 0.75:
+            if victim is self.orchestrator and self._random.random() < 0.93:
                 continue  # nothing is generated meanwhile, which would hide the other faults
             self.faults[f"{fault} {victim.log.stem}"] += 1
             outages[victim] = pool.submit(_outage, victim, fault, seconds)
@@ -88,16 +93,18 @@ def _outage(victim: Program, fault: str, seconds: float) -> None:
 def count_wrong(streams: list[Stream]) -> int:
     cluster = Cluster()
     reference = cluster.client()
-
-    def is_wrong(stream: Stream) -> bool:
-        expected = stream.expected(reference).token_ids
-        return bool(stream.tokens != (expected[: len(stream.tokens)] if stream.error else expected))
-
+    distinct = {stream.request[1]["seed"]: stream for stream in streams}
     with ThreadPoolExecutor(16) as pool:
-        wrong = sum(pool.map(is_wrong, streams))
+        replies = pool.map(lambda stream: stream.expected(reference).token_ids, distinct.values())
+        by_seed = dict(zip(distinct, replies, strict=True))
     cluster.end_test()
     cluster.close()
-    return wrong
+
+    def is_wrong(stream: Stream) -> bool:
+        expected = by_seed[stream.request[1]["seed"]]
+        return bool(stream.tokens != (expected[: len(stream.tokens)] if stream.error else expected))
+
+    return sum(map(is_wrong, streams))
 
 
 def main() -> None:
