@@ -1,6 +1,7 @@
 """A container's health check: `python -m draftwire.probe ADDR` exits with 0 if the program there is serving."""
 
 import sys
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -14,8 +15,9 @@ _TIMEOUT = 5.0
 
 def require_serving(address: str) -> None:
     with open_channel(grpc, address := str(Address.parse(address)), None) as channel:
+        stub: Any = health_pb2_grpc.HealthStub(channel)
         try:
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT)
+            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT)
         except grpc.RpcError as error:
             raise error_from_rpc(error, address) from None
     if reply.status != health_pb2.HealthCheckResponse.SERVING:

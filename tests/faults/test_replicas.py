@@ -169,7 +169,9 @@ def test_the_orchestrator_may_start_first_and_the_drafter_last(cluster, caplog):
 def test_a_clients_deadline_or_cancellation_reaches_both_services(cluster, ending):
     target, drafter = cluster.target(), cluster.drafter()
     client = cluster.client(target, drafter, num_speculative_tokens=1)
-    chunks = client.generate("Hello", max_tokens=2000, ignore_eos=True, n=32, timeout=2 if ending == "deadline" else None)
+    chunks = client.generate(
+        "Hello", max_tokens=2000, ignore_eos=True, n=32, timeout=2 if ending == "deadline" else None
+    )
     next(chunks)
     assert target_load(target).open_sequences and eventually(lambda: drafter_load(drafter).open_sequences)
     if ending == "deadline":
