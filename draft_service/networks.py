@@ -4,23 +4,28 @@ import logging
 from functools import partial
 from typing import Any
 
+import torch
+
+from draft_service.bounded import BoundedDrafting
 from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
 from draft_service.checkpoints.detection import read_head
 from draft_service.checkpoints.spec import HeadSpec, Method
 from draft_service.cli import DraftOptions
 from draft_service.drafters.dflash import DFlash, DFlashDrafting
-from draft_service.drafters.draft_model import ModelDrafting
 from draft_service.drafters.eagle import Eagle, EagleDrafting
 from draft_service.drafters.eagle3 import Eagle3
 from draft_service.drafters.medusa import Medusa, MedusaDrafting
 from draft_service.drafters.peagle import ParallelEagle, ParallelEagleDrafting
 from draft_service.head_parts import HeadParts
 from draft_service.neural import NeuralDrafter
+from draftwire.engine.backends import build_runner, choose_backend
 from draftwire.engine.checkpoint import Checkpoint
 from draftwire.engine.engine import Engine
 from draftwire.engine.hub import ModelFiles
-from draftwire.engine.loading import build_runner, choose_backend, dtype_name, load_decoder
+from draftwire.engine.loading import dtype_name, load_decoder
 from draftwire.engine.runner import Runner
+from draftwire.engine.runners.torch_runner import TorchRunner
+from draftwire.errors import ConfigError
 from draftwire.info import DraftInfo, ModelInfo
 from draftwire.reporting import Reporter
 
@@ -47,10 +52,12 @@ def load_network_drafter(options: DraftOptions, reporter: Reporter) -> NeuralDra
         )
         return _load_head(spec, checkpoint, target, options)
     model = load_decoder(files, options.device, options.capacity, drafter=True, checkpoint=checkpoint)
-    return NeuralDrafter(DraftInfo("draft_model", model.info), _engine(model.runner, options), ModelDrafting)
+    return NeuralDrafter(DraftInfo("draft_model", model.info), _engine(model.runner, options), BoundedDrafting)
 
 
 def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> NeuralDrafter:
+    if options.device.tensor_parallel_size > 1:
+        raise ConfigError(f"{checkpoint.name} is a draft head, which runs on one device: drop --tensor-parallel-size")
     # A head that is complete in itself loads without its target, whose name may be a stranger's folder.
     if options.target.target_model or borrowed_parts(spec, checkpoint) or (spec.aux_count and not spec.aux_layers):
         target.fit(spec, checkpoint.name)
@@ -61,7 +68,12 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     fingerprint = checkpoint.finish()
 
     longest, cached = options.capacity.max_model_len or _LONGEST, network.cache_shape.layers > 0
-    runner = build_runner(network, backend, options.device, options.capacity, min(longest, 1 << 14) if cached else 1)
+    slots = min(longest, 1 << 14) if cached else 1
+    runner = build_runner(network, backend, options.device, options.capacity, slots, drafter=True)
+    if isinstance(runner, TorchRunner):
+        runner.warm_up(lambda rows: network.project(torch.zeros(rows, len(spec.indices.taps) * spec.width)))
+        if spec.method == "dflash":  # its block of masks has no features
+            runner.warm_up()
     model = ModelInfo(
         name=checkpoint.name,
         weights_fingerprint=fingerprint,

@@ -21,16 +21,31 @@ class DeviceOptions:
     """Where and how one model runs."""
 
     revision: str | None = flag(None, "The model's branch, tag or commit on the Hub.")
-    device: str = flag("cpu", "A torch device.")
-    runner: Literal["auto", "cpu", "torch"] = flag("auto", "cpu is the native kernels; auto uses them where it can.")
+    device: str = flag("auto", "cpu, cuda, cuda:1, mps, npu, neuron or another torch device; auto is the best present.")
+    runner: Literal["auto", "cpu", "torch", "transformers", "neuron"] = flag(
+        "auto", "cpu is the native kernels; auto goes by the device and the architecture."
+    )
     kernels: Literal["auto", "avx512", "avx2", "portable"] = flag("auto", "The native kernels' instruction set.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto is as stored.")
     quantization: Literal["auto", "none", "int8", "int4"] = flag(
         "auto", "auto is none for a target, int8 for a drafter."
     )
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
-    kv_cache_memory_bytes: int = flag(4 << 30, "The most memory for the KV cache.", min=1)
+    kv_cache_memory_bytes: int | None = flag(
+        None, "The most memory for the KV cache. Default: 4 GiB, or on CUDA by --gpu-memory-utilization.", min=1
+    )
+    gpu_memory_utilization: float | None = flag(
+        None,
+        "The share of a CUDA device for weights and cache. Default: 0.85; for a drafter, its weights and 0.05.",
+        min=0,
+        max=1,
+    )
+    enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
+    tensor_parallel_size: int = flag(1, "Split the model over this many devices.", min=1)
     max_num_batched_tokens: int = flag(264, "The most prompt tokens in one pass.", min=1, max=65536)
+    override_neuron_config: str | None = flag(None, 'Fields of NeuronConfig as JSON, such as {"fused_qkv": true}.')
+    neuron_aux_layers: str | None = flag(None, "The layers whose inputs a Neuron target returns, such as 2,16,29.")
+    neuron_cache_dir: str = flag("~/.cache/draftwire/neuron", "Where compiled Neuron models are kept.")
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,9 @@ class CapacityOptions:
 
 @dataclass(frozen=True)
 class VerifyOptions:
-    max_speculative_tokens: int = flag(MAX_TREE_NODES, "The most nodes in a proposal.", min=0, max=MAX_TREE_NODES)
+    max_speculative_tokens: int | None = flag(
+        None, f"The most nodes in a proposal. Default: {MAX_TREE_NODES}, or 5 on Neuron.", min=0, max=MAX_TREE_NODES
+    )
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from draftwire.engine.engine import Engine
 from draftwire.engine.grammar import Grammars
 from draftwire.engine.hub import ModelFiles
 from draftwire.engine.loading import load_decoder
-from draftwire.engine.runner import Runner, Segment
+from draftwire.engine.runner import Draw, Runner, Segment
 from draftwire.engine.sampler import Sampler
 from draftwire.errors import require
 from draftwire.info import Load, TargetInfo
+from draftwire.limits import MAX_TREE_NODES
 from draftwire.progress import Progress
-from draftwire.sampling import Opening
+from draftwire.sampling import Opening, SamplingParams
 from draftwire.tree import TokenTree
 from target_service.cli import TargetOptions
 from target_service.verification import Verification
@@ -24,14 +25,15 @@ from target_service.verification import Verification
 class Target:
     def __init__(self, options: TargetOptions, progress: Progress) -> None:
         files = ModelFiles(options.model, options.device.revision, progress)
-        loaded = load_decoder(files, options.device, options.capacity, drafter=False)
+        nodes = options.verify.max_speculative_tokens
+        loaded = load_decoder(files, options.device, options.capacity, drafter=False, max_nodes=nodes)
         model, runner = loaded.info, loaded.runner
         self.tokenizer = loaded.tokenizer
         identity = model.weights_fingerprint, model.tokenizer_fingerprint, model.dtype, model.quantization, model.runner
         self._info = TargetInfo(
             model,
             hashlib.sha256(repr(identity).encode()).hexdigest()[:32],
-            options.verify.max_speculative_tokens,
+            min(limit for limit in (nodes, runner.capabilities.max_nodes, MAX_TREE_NODES) if limit is not None),
             runner.capabilities.trees,
             _measure_passes(runner),
         )
@@ -65,14 +67,19 @@ class Target:
 def _measure_passes(runner: Runner) -> tuple[tuple[int, float], ...]:
     """Time passes of several sizes, for the orchestrator's planner. This also warms the runner up."""
     best: dict[int, float] = {}
+    able = runner.capabilities
+    sizes = (1, 4, 6, 8, 16, 64, 256) if able.max_nodes is None else sorted({1, 1 + able.max_nodes})
     runner.open(sequence := -1)
-    runner.reserve(sequence, most := min(256, runner.total_slots))
+    runner.reserve(sequence, most := min(256, able.sequence_slots or runner.total_slots))
+    if not able.chunked_prefill:  # such a runner's first pass is of another kind than the later ones
+        runner.run([Segment(sequence, [0])])
     for _ in range(3):
-        for rows in (1, 4, 6, 8, 16, 64, 256):
-            if rows > most or (rows > 16 and max(best.values()) > 25):
+        for rows in sizes:
+            if runner.length(sequence) + rows > most or (rows > 16 and max(best.values()) > 25):
                 break
             started = time.perf_counter()
-            runner.run([Segment(sequence, branch=TokenTree.chain([0] * rows), outputs=rows)])
+            draw = Draw(SamplingParams(temperature=0), range(rows)) if able.sampling else None
+            runner.run([Segment(sequence, branch=TokenTree.chain([0] * rows), outputs=rows, draw=draw)])
             best[rows] = min(1e3 * (time.perf_counter() - started), best.get(rows, float("inf")))
             runner.commit(sequence)
     runner.release(sequence)

@@ -1,17 +1,17 @@
 """One sequence on the target: running its proposals, and walking them with the sampler."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
 from draftwire.engine.engine import Engine
-from draftwire.engine.runner import Output, Segment
+from draftwire.engine.runner import Draw, Output, Segment
 from draftwire.engine.sampler import Logits, Sampler, token_logprobs
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.engine.tensors import pack_states
-from draftwire.errors import OutOfStepError, require
+from draftwire.errors import DraftwireError, OutOfStepError, require
 from draftwire.hidden_states import ITEM_BYTES, HiddenStateIndices, HiddenStates, Rows
 from draftwire.info import TargetInfo
 from draftwire.limits import CHUNK_BYTES
@@ -20,16 +20,18 @@ from draftwire.tree import ROOT, TokenTree
 from draftwire.verdict import Verdict
 
 
-def walk(tree: TokenTree, logits: Logits, sampler: Sampler) -> Verdict:
+def walk(tree: TokenTree, logits: Logits, sampler: Sampler, drawn: Sequence[int] | None = None) -> Verdict:
     """Sample at each node, and go on while a child holds the sampled token.
 
     `logits` are [1 + nodes, vocabulary], the root's first. The proposal decides how far the walk goes, and has no
-    say in any token.
+    say in any token. `drawn` takes the place of the logits when the runner has sampled at every node.
     """
     accepted, tokens, logprobs = [], [], []
     node: int | None = ROOT
     while node is not None and not sampler.finished:
-        tokens.append(token := sampler.sample(logits[node + 1]))
+        tokens.append(token := sampler.sample(logits[node + 1]) if drawn is None else drawn[node + 1])
+        if token < 0:
+            raise DraftwireError("the model's logits are not finite")
         if (alternatives := sampler.opening.sampling.logprobs) is not None:
             logprobs.append(token_logprobs(logits[node + 1], token, alternatives))
         sampler.commit(token)
@@ -60,7 +62,9 @@ class Verification:
         tree.validate(self._info.model.vocab_size, self._info.max_tree_nodes)
         require(self._info.trees or tree.is_chain, "this target verifies only chains")
         indices.validate(self._info.model.layers)
-        nodes = _usable_nodes(tree, self._sampler.opening, committed, self._engine.runner.total_slots)
+        runner = self._engine.runner
+        slots = runner.capabilities.sequence_slots or runner.total_slots
+        nodes = _usable_nodes(tree, self._sampler.opening, committed, slots)
         job = self._verify(tree.subtree(nodes), indices, on_states, time.perf_counter())
         verdict = await self._engine.run(self._sequence, job, committed + len(nodes), lambda: tokens[:-1])
         return replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted))
@@ -87,10 +91,11 @@ class Verification:
             position += output.rows
 
         taps = indices.taps if indices.rows else ()
+        draw = _draw(self._sampler.opening, len(tokens), tree) if runner.capabilities.sampling else None
         output = yield from run_whole(
-            Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps), on_output
+            Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps, draw=draw), on_output
         )
-        verdict = walk(tree, output.logits, self._sampler)
+        verdict = walk(tree, output.logits, self._sampler, output.tokens)
         path = verdict.accepted[: len(verdict.tokens) - 1]
         runner.commit(self._sequence, path)
 
@@ -112,6 +117,16 @@ class Verification:
         rows = max(1, CHUNK_BYTES // (states.shape[1] * states.shape[2] * ITEM_BYTES[dtype]))
         for first in range(0, len(states), rows):
             send(pack_states(start + first, states[first : first + rows], dtype))
+
+
+def _draw(opening: Opening, committed: int, tree: TokenTree) -> Draw | None:
+    """A draw at every node, unless the host needs the logits: to alter them, or to report them."""
+    params = opening.sampling
+    penalized = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    too_short = committed - opening.prompt_length < params.min_tokens
+    if penalized or too_short or params.logit_bias or params.json_schema or params.logprobs is not None:
+        return None
+    return Draw(params, [committed + depth for depth in (0, *tree.depths)])
 
 
 def _usable_nodes(tree: TokenTree, opening: Opening, committed: int, total_slots: int) -> list[int]:

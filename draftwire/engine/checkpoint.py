@@ -47,15 +47,16 @@ class Checkpoint:
         self.shape(name)
         return self._readers[name]()
 
-    def take(self, name: str, *shape: int, floating: bool = True) -> torch.Tensor:
-        """A tensor that may be a view of the file: copy what is to be kept."""
+    def take(self, name: str, *shape: int, floating: bool = True, part: tuple[slice, ...] = ()) -> torch.Tensor:
+        """A tensor, or only a `part` of it. It may be a view of the file: copy what is to be kept."""
         if self.shape(name) != shape:
             raise ConfigError(f"{self.name}: {name} has shape {list(self.shapes[name])}, but {list(shape)} is expected")
-        tensor = self.peek(name)
+        whole = self.peek(name)
+        tensor = whole[part].contiguous()
         if floating and tensor.dtype not in _FLOATS:
             raise ConfigError(f"{self.name}: {name} is quantized to {tensor.dtype}, which Draftwire does not read")
         self._digests[name] = xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        self._taken_bytes += tensor.nbytes
+        self._taken_bytes += whole.nbytes
         if not self._partial:
             self._progress(f"Loading {self.name}", min(self._taken_bytes, self.bytes - 1), self.bytes)
         return tensor

@@ -31,13 +31,7 @@ class DecoderConfig:
         family = config.get("model_type", str)
         if family not in FAMILIES:
             raise config.error("model_type", f"'{family}' is not supported; the decoder runs {', '.join(FAMILIES)}")
-        if "quantization_config" in config:
-            method = config.section("quantization_config").get("quant_method", str, "an unknown method")
-            raise config.error(
-                "quantization_config",
-                f"says the weights are quantized with {method}, which Draftwire does not read; "
-                "use the unquantized checkpoint, with --quantization if it is too large",
-            )
+        refuse_quantized(config)
         if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
             raise config.error("hidden_act", f"'{activation}' is not supported; only silu is")
         hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
@@ -59,6 +53,16 @@ class DecoderConfig:
             rope=Rope.parse(config, head_size),
             tied=config.get("tie_word_embeddings", bool, False),
             max_positions=config.size("max_position_embeddings", 2048),
+        )
+
+
+def refuse_quantized(config: Settings) -> None:
+    if "quantization_config" in config:
+        method = config.section("quantization_config").get("quant_method", str, "an unknown method")
+        raise config.error(
+            "quantization_config",
+            f"says the weights are quantized with {method}, which Draftwire does not read; "
+            "use the unquantized checkpoint, with --quantization if it is too large",
         )
 
 

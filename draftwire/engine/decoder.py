@@ -5,9 +5,8 @@ from functools import lru_cache, partial
 
 import torch
 
-from draftwire.engine.checkpoint import Checkpoint
 from draftwire.engine.config import DecoderConfig
-from draftwire.engine.layer import Layer, Loader
+from draftwire.engine.layer import Layer, Loader, Weights
 from draftwire.engine.ops import Backend, CacheShape, Layout, Ops, Rows
 from draftwire.hidden_states import FINAL_NORM
 
@@ -16,7 +15,7 @@ HEAD = "lm_head.weight"
 
 
 class Decoder:
-    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(self, config: DecoderConfig, checkpoint: Weights, backend: Backend) -> None:
         loader = Loader(checkpoint, backend, config)
         self.cache_shape = CacheShape(config.layers, config.kv_heads, config.head_size, config.rope)
         # The largest tensors go first, while there is memory to spare for their temporary copies.
@@ -32,6 +31,9 @@ class Decoder:
         self._head = backend.compile(lambda ops, x: [ops.linear(x, head)])
         self._body = lru_cache(16)(lambda taps: backend.compile(partial(self.run, taps=taps)))
 
+    def embed(self, tokens: Sequence[int]) -> torch.Tensor:
+        return self._embed(tokens)
+
     def run(self, ops: Ops[Rows], x: Rows, taps: tuple[int, ...] = ()) -> list[Rows]:
         """From embeddings: the final norm's output, then each tap."""
         states = {0: x}
@@ -45,7 +47,7 @@ class Decoder:
     def forward(
         self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
     ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
-        state, *tapped = self._body(taps)(self._embed(tokens), layout=layout)
+        state, *tapped = self._body(taps)(self.embed(tokens), layout=layout)
         return state, dict(zip(taps, tapped, strict=True))
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:

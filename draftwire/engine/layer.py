@@ -15,6 +15,10 @@ class Weights(Protocol):
 
     def take(self, name: str, *shape: int) -> torch.Tensor: ...
 
+    def peek(self, name: str) -> torch.Tensor: ...
+
+    def skip(self, name: str) -> None: ...
+
 
 @dataclass(frozen=True)
 class Loader:

@@ -21,8 +21,10 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
 class PagePool:
     """Every page is held, cached or blank. A cached page has no holder, and is reused when no blank one is left."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, cacheable: int | None = None) -> None:
+        """With `cacheable`, only the pages below it outlive their holders, and are reused before any above it."""
         self.total = total
+        self._cacheable = total if cacheable is None else cacheable
         self._blank = list(range(total))  # a heap: low pages first keeps the memory in use small and contiguous
         self._cached: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self._holders: dict[int, int] = {}
@@ -34,7 +36,7 @@ class PagePool:
         return len(self._blank) + len(self._cached)
 
     def take(self) -> int:
-        if self._blank:
+        if self._blank and (self._blank[0] < self._cacheable or not self._cached):
             page = heapq.heappop(self._blank)
         else:
             page, _ = self._cached.popitem(last=False)
@@ -62,6 +64,8 @@ class PagePool:
             if self._holders[page]:
                 continue
             del self._holders[page]
+            if page >= self._cacheable and page in self._key_by_page:
+                del self._page_by_key[self._key_by_page.pop(page)]
             if page in self._key_by_page:
                 self._cached[page] = None
             else:

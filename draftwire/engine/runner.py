@@ -12,9 +12,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
 
 Logits = NDArray[np.float32]
+
+NO_LOGITS: Logits = np.empty((0, 0), np.float32)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Lets a runner give a token for each output row in place of its logits. Nothing before temperature applies."""
+
+    params: SamplingParams
+    positions: Sequence[int]  # of the token that each output row decides
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Segment:
     outputs: int = 0  # how many rows, from the end, need logits
     features: torch.Tensor | None = None  # [rows, width], for a draft head
     taps: tuple[int, ...] = ()
+    draw: Draw | None = None
 
     @property
     def rows(self) -> int:
@@ -37,7 +49,7 @@ class Segment:
         first, rest = (None, None) if self.features is None else (self.features[:rows], self.features[rows:])
         return (
             Segment(self.sequence, self.trunk[:rows], features=first, taps=self.taps),
-            Segment(self.sequence, self.trunk[rows:], self.branch, self.outputs, rest, self.taps),
+            Segment(self.sequence, self.trunk[rows:], self.branch, self.outputs, rest, self.taps, self.draw),
         )
 
 
@@ -47,6 +59,7 @@ class Output:
     logits: Logits  # [outputs, vocabulary]
     states: torch.Tensor  # [outputs, width]: what the logits were made from
     taps: torch.Tensor | None  # [rows, taps, width]
+    tokens: Sequence[int] | None = None  # if the runner made the segment's draw; -1 where the logits are not finite
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,9 @@ class Capabilities:
     trees: bool = True
     chunked_prefill: bool = True
     prefix_reuse: bool = True
+    sampling: bool = False  # it makes a segment's `draw`
+    max_nodes: int | None = None  # the most that one pass over the weights verifies
+    sequence_slots: int | None = None  # the most that one sequence may reserve, if that is not the whole cache
 
 
 class Runner(Protocol):

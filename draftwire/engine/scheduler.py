@@ -131,9 +131,10 @@ class Scheduler:
 
     def _next_batch(self) -> list[tuple[Work, Segment]]:
         pending = [(work, work.segment) for _, work in sorted(self._running.items()) if work.segment]
-        if not self._runner.capabilities.chunked_prefill:
-            return pending
         batch = [(work, segment) for work, segment in pending if len(segment.trunk) <= _DECODE_ROWS]
+        if not self._runner.capabilities.chunked_prefill:
+            # Whole prompts, but one to a pass, so that running streams get a turn between them.
+            return batch + [(work, segment) for work, segment in pending if len(segment.trunk) > _DECODE_ROWS][:1]
         streaming = batch or any(not self._is_idle(each) for each in self._residents.values() if each.answered_at)
         rows = max(self._max_rows // _PREFILL_SHARE, 1) if streaming else self._max_rows
         for work, segment in pending:

@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-import numpy as np
 import torch
 
 from draftwire.engine.network import Network
 from draftwire.engine.ops import Backend, Layout, Span
 from draftwire.engine.pages import PAGE, PagePool, page_key, pages_for
-from draftwire.engine.runner import Capabilities, Output, Segment
+from draftwire.engine.runner import NO_LOGITS, Capabilities, Output, Segment
 from draftwire.tree import TokenTree
-
-_NO_LOGITS = np.empty((0, 0), np.float32)
 
 
 @dataclass
@@ -31,10 +28,12 @@ class _Cached:
 
 
 class PagedRunner:
+    _cacheable_pages: int | None = None
+
     def __init__(self, network: Network, backend: Backend, slots: int, *, prefix_reuse: bool = True) -> None:
         self.capabilities = Capabilities(prefix_reuse=prefix_reuse)
         self._network = network
-        self._pool = PagePool(pages_for(slots))
+        self._pool = PagePool(pages_for(slots), self._cacheable_pages)
         self._storage = backend.cache(network.cache_shape, self._pool.total)
         self._sequences: dict[int, _Cached] = {}
 
@@ -105,14 +104,26 @@ class PagedRunner:
         ends = list(accumulate(segment.rows for segment in segments))
         wanted = [row for segment, end in zip(segments, ends, strict=True) for row in range(end - segment.outputs, end)]
         if len(wanted) < len(tokens):
-            states = states[wanted]
-        logits = self._network.logits(states).float().cpu().numpy() if wanted else _NO_LOGITS
-        outputs, first = [], 0
+            states = self._select(states, wanted)
+        own_taps = []
         for segment, end in zip(segments, ends, strict=True):
             self._publish(self._sequences[segment.sequence])
             own = [tapped[tap][end - segment.rows : end] for tap in segment.taps]
+            own_taps.append(torch.stack(own, 1) if own else None)
+        return self._outputs(segments, states, own_taps)
+
+    def _select(self, states: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        return states[rows]
+
+    def _outputs(
+        self, segments: Sequence[Segment], states: torch.Tensor, taps: Sequence[torch.Tensor | None]
+    ) -> list[Output]:
+        """From the [outputs, width] states of all segments, and each one's [rows, taps, width]."""
+        logits = self._network.logits(states).float().cpu().numpy() if len(states) else NO_LOGITS
+        outputs, first = [], 0
+        for segment, own in zip(segments, taps, strict=True):
             rows = slice(first, first := first + segment.outputs)
-            outputs.append(Output(segment.rows, logits[rows], states[rows], torch.stack(own, 1) if own else None))
+            outputs.append(Output(segment.rows, logits[rows], states[rows], own))
         return outputs
 
     def _place(self, segment: Segment, positions: list[int]) -> Span:

@@ -1,17 +1,16 @@
-"""The plain torch backend: the reference for the kernels, and the way to run without them."""
+"""The torch backend: any device, and the reference for the native kernels. It has run only on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch.nn import functional
 
-from draftwire.engine.ops import Attention, CacheShape, Embedding, Function, Layout, Mask, Norm, Program, Span
-from draftwire.engine.pages import PAGE
-from draftwire.tree import ROOT
+from draftwire.engine.ops import Attention, CacheShape, Embedding, Function, Layout, Norm, Program
+from draftwire.engine.runners.torch_cache import TorchCache
+from draftwire.engine.runners.torch_steps import Recorder, Steps, padded, recorded_shapes
+from draftwire.engine.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -21,17 +20,7 @@ class TorchMatrix:
     gated: bool = False
 
     def rows(self, ids: Sequence[int]) -> torch.Tensor:
-        return self.weight[list(ids)]
-
-
-class TorchCache:
-    def __init__(self, shape: CacheShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.shape = shape
-        size = (shape.layers, 2, pages * PAGE, shape.kv_heads, shape.head_size)
-        self.items = torch.empty(size, dtype=dtype, device=device)
-
-    def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        self.items[:, :, list(destinations)] = self.items[:, :, list(sources)]
+        return self.weight.index_select(0, upload(torch.tensor(ids), self.weight.device))
 
 
 class Context(Protocol):
@@ -44,61 +33,6 @@ class Context(Protocol):
 
     def attend(self, attention: Attention, queries: torch.Tensor) -> torch.Tensor:
         """[rows, heads, head_size], in and out."""
-
-
-class PagedContext:
-    def __init__(self, layout: Layout) -> None:
-        assert isinstance(layout.cache, TorchCache)
-        self._items = layout.cache.items
-        self._spans = layout.spans
-        device = self._items.device
-        self.rotations = torch.from_numpy(layout.cache.shape.rope.rotations(layout.positions)).to(device)
-        self._slots = [_slots(span).to(device) for span in layout.spans]
-        self._written = torch.cat([slots[-span.rows :] for span, slots in zip(self._spans, self._slots, strict=True)])
-        self._masks: dict[tuple[int, Mask], list[torch.Tensor]] = {}
-
-    def store(self, attention: Attention, keys: torch.Tensor, values: torch.Tensor) -> None:
-        self._items[attention.layer, 0, self._written] = keys
-        self._items[attention.layer, 1, self._written] = values
-
-    def attend(self, attention: Attention, queries: torch.Tensor) -> torch.Tensor:
-        if (kind := (attention.window, attention.mask)) not in self._masks:
-            self._masks[kind] = [_visible(span, *kind).to(queries.device) for span in self._spans]
-        ends = accumulate(span.rows for span in self._spans)
-        keys, values = self._items[attention.layer]
-        return torch.cat([
-            masked_attention(queries[end - len(mask) : end], keys[slots], values[slots], mask)
-            for end, slots, mask in zip(ends, self._slots, self._masks[kind], strict=True)
-        ])  # fmt: skip
-
-
-def masked_attention(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
-) -> torch.Tensor:
-    """Queries are [rows, heads, head_size], keys and values [slots, kv_heads, head_size], the mask [rows, slots]."""
-    q, k, v = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-    return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
-
-
-def _slots(span: Span) -> torch.Tensor:
-    return (torch.tensor(span.pages)[:, None] * PAGE + torch.arange(PAGE)).flatten()[: span.first_slot + span.rows]
-
-
-def _visible(span: Span, window: int, mask: Mask) -> torch.Tensor:
-    """[rows, slots]: what each row sees."""
-    slots = np.arange(span.first_slot + span.rows)
-    positions = slots.copy()
-    ancestors = np.eye(len(span.parents), dtype=bool)
-    for node, parent in enumerate(span.parents):
-        positions[span.trunk + node] = span.trunk if parent == ROOT else positions[span.trunk + parent] + 1
-        if parent != ROOT:
-            ancestors[node] |= ancestors[parent]
-    visible = slots <= slots[span.first_slot :, None]
-    if nodes := min(span.rows, len(span.parents)):
-        visible[-nodes:, span.trunk :] = True if mask is Mask.BLOCK_FULL else ancestors[-nodes:]
-    if window:
-        visible &= positions >= (positions[span.first_slot :, None] + 1 if mask is Mask.CAUSAL else span.trunk) - window
-    return torch.from_numpy(visible)
 
 
 class TorchOps:
@@ -140,9 +74,10 @@ class TorchBackend:
     name = "torch"
     quantization = "none"
 
-    def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
+    def __init__(self, dtype: torch.dtype, device: str = "cpu", recorder: Recorder | None = None) -> None:
         self.dtype = dtype
         self.device = torch.device(device)
+        self._recorder = recorder
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False) -> TorchMatrix:
         bias = None if bias is None else self.activations(bias)
@@ -152,13 +87,26 @@ class TorchBackend:
         return self.matrix(weight).rows
 
     def activations(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self.device, self.dtype)
+        return upload(values, self.device).to(self.dtype)
+
+    def ops(self, context: Context | None = None) -> TorchOps:
+        return TorchOps(context)
 
     def compile(self, function: Function) -> Program:
+        steps = Steps(lambda context, inputs: function(self.ops(context), *inputs), self._recorder)
+
         def program(*inputs: torch.Tensor, layout: Layout | None = None) -> Sequence[torch.Tensor]:
-            return function(TorchOps(PagedContext(layout) if layout else None), *inputs)
+            if layout:
+                return steps.run(inputs, layout)
+            # What needs no cache is a few operations, which a graph would not speed up.
+            return [output[: len(inputs[0])] for output in function(self.ops(), *map(padded, inputs))]
 
         return program
+
+    def warm_up_shapes(self, slots: int) -> Iterator[tuple[int, int]]:
+        """The rows and extents to run before serving. The CPU has nothing to prepare."""
+        if self._recorder or self.device.type != "cpu":
+            yield from recorded_shapes(slots)
 
     def slot_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.kv_heads * shape.head_size * self.dtype.itemsize
