@@ -1,0 +1,101 @@
+"""Tensor parallelism, with real processes on gloo."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+import torch
+
+from draftwire.engine.checkpoint import Checkpoint
+from draftwire.engine.config import DecoderConfig
+from draftwire.engine.hub import ModelFiles
+from draftwire.engine.parallel.shards import Shard, ShardBackend, ShardDecoder
+from draftwire.errors import ConfigError
+from tests.support.cluster import eventually
+from tests.support.models import FIXTURES, TARGET, make_model
+from tests.support.processes import command, is_gone, serving
+
+TREE = "[[0], [1], [0, 0], [1, 0]]"
+DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
+FLAGS = ["--listen=127.0.0.1:0", "--tensor-parallel-size=2", f"--device={DEVICE}", "--max-model-len=128"]
+
+
+def check_same_tokens(cluster, model, address, drafter):
+    split = cluster.client(address, drafter, speculative_token_tree=TREE)
+    whole = cluster.client(cluster.target(model, private=True, device="cpu"))
+    prompt = [*range(120, 140), 261]  # ids on both ranks, and more than a page of them
+    for options in ({"temperature": 0}, {"temperature": 1.5}, {"presence_penalty": 1}):
+        ours, expected = (
+            each.complete(prompt, seed=1, max_tokens=16, ignore_eos=True, **options) for each in (split, whole)
+        )
+        assert ours.token_ids == expected.token_ids and ours.finish.acceptance.draft_tokens
+
+
+def test_two_ranks_with_one_kv_head_give_the_tokens_of_one_and_a_dead_rank_ends_the_service(cluster, tmp_path):
+    odd = {"vocab_size": 263, "intermediate_size": 151, "attention_bias": True, "mlp_bias": True}
+    model = make_model(tmp_path / "model", num_key_value_heads=1, tie_word_embeddings=True, **odd)
+    with serving(tmp_path / "log", "draftwire-target", "serve", f"--model={model}", *FLAGS) as (leader, address):
+        check_same_tokens(cluster, model, address, cluster.drafter(model, private=True))
+        (follower,) = leader.children()
+        follower.kill()
+        assert leader.wait(20) == 1
+    assert "so the service ends" in (tmp_path / "log").read_text()
+
+
+def test_ranks_started_as_torchrun_does_give_the_tokens_of_one_and_stop_cleanly(cluster, tmp_path, monkeypatch):
+    # torchrun's agent keeps the store, and tells the ranks so.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    interfaces = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "NCCL_SOCKET_IFNAME": socket.if_indextoname(1)}
+    for name, value in {**meeting, **interfaces, "WORLD_SIZE": "2", "RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    arguments = "draftwire-target", "serve", f"--model={TARGET}", *FLAGS, "--drain-seconds=0"
+    follower = subprocess.Popen(command(*arguments), env=os.environ | {"RANK": "1", "LOCAL_RANK": "1"})
+    try:
+        with serving(tmp_path / "log", *arguments) as (leader, address):
+            follower.send_signal(signal.SIGTERM)  # it must go on for as long as rank 0 does
+            head = cluster.drafter(str(FIXTURES / "speculators-eagle3-a"), target_model=TARGET)
+            check_same_tokens(cluster, TARGET, address, head)
+            leader.terminate()
+            assert (leader.wait(20), follower.wait(20)) == (0, 0)
+    finally:
+        follower.kill()
+        follower.wait()
+
+
+def test_a_follower_does_not_outlive_a_killed_leader(tmp_path):
+    leader = psutil.Popen(command("draftwire-draft", "serve", f"--model={TARGET}", *FLAGS), stderr=subprocess.DEVNULL)
+    try:
+        (follower,) = eventually(leader.children, 60)
+    finally:
+        leader.kill()
+        leader.wait()
+    eventually(lambda: is_gone(follower), 60)
+
+
+def test_each_of_four_ranks_takes_a_quarter_of_the_weights(tmp_path):
+    files = ModelFiles(make_model(tmp_path, num_key_value_heads=4))
+    for rank in range(4):
+        checkpoint, taken = Checkpoint(files), []
+        take = checkpoint.take
+        checkpoint.take = lambda *args, take=take, taken=taken, **options: (
+            taken.append(take(*args, **options)) or taken[-1]
+        )
+        ShardDecoder(Shard(DecoderConfig.parse(files.config), rank, 4), checkpoint, ShardBackend(torch.float32))
+        assert 0.23 < sum(tensor.nbytes for tensor in taken) / checkpoint.bytes < 0.26
+
+
+def test_sizes_that_cannot_work_are_refused_before_any_rank_starts(cluster, monkeypatch):
+    with pytest.raises(ConfigError, match="must divide the 4 attention heads"):
+        cluster.target(private=True, tensor_parallel_size=3)
+    with pytest.raises(ConfigError, match="is a draft head, which runs on one device"):
+        cluster.drafter(str(FIXTURES / "medusa-vllm"), private=True, tensor_parallel_size=2)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(ConfigError, match="torchrun started 4 processes"):
+        cluster.target(private=True, tensor_parallel_size=2)
