@@ -31,9 +31,23 @@ class TargetOptions:
 def serve(options: TargetOptions) -> None:
     """Serve a target model over gRPC."""
     from draftwire.program import run_server
+    from draftwire.ranks import is_follower
     from target_service.server import serve_target
 
+    if is_follower(options.device):
+        from draftwire.engine.parallel.follower import follow
+
+        follow(options.model, options.device, options.capacity, drafter=False)
     run_server("target", options.server, lambda reporter: serve_target(options, reporter))
+
+
+@app.command("compile")
+@with_groups
+def compile_for_neuron(options: TargetOptions) -> None:
+    """Compile for AWS Neuron what serve would with the same flags, and print the folder."""
+    from draftwire.engine.neuron.loading import compile_command
+
+    compile_command(options.model, options.device, options.capacity, options.verify.max_speculative_tokens)
 
 
 def main() -> None:
