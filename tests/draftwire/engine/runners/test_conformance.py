@@ -1,0 +1,199 @@
+"""What every runner must do, with transformers as the reference. A device's cases run wherever it is present."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from draftwire.engine.runner import Draw, Segment
+from draftwire.hidden_states import FINAL_NORM
+from draftwire.sampling import SamplingParams
+from draftwire.tree import TokenTree
+from tests.support.models import make_model, reference_model
+from tests.support.runners import NEURONS, freeze_graphs, load, needs_cuda, neuron_flags
+
+LONGEST = 160
+TOKENS = np.random.default_rng(1).integers(0, 256, LONGEST).tolist()
+MODELS = {
+    "llama": {"rope_theta": 500.0},
+    "qwen3": {"family": "qwen3", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "gpt2": {"family": "gpt2"},
+    "gemma2": {"family": "gemma2", "sliding_window": 9, "attn_logit_softcapping": None},
+    "bloom": {"family": "bloom"},
+}
+CASES = {
+    "cpu": ("llama", {"runner": "cpu"}),
+    "torch": ("llama", {"runner": "torch", "device": "cpu"}),
+    "torch-bfloat16": ("llama", {"runner": "torch", "device": "cpu", "dtype": "bfloat16"}),
+    "torch-float16": ("llama", {"runner": "torch", "device": "cpu", "dtype": "float16"}),
+    "torch-frozen-graphs": ("qwen3", {"runner": "torch", "device": "cpu"}),
+    "transformers-gpt2": ("gpt2", {"device": "cpu"}),
+    "transformers-llama": ("llama", {"runner": "transformers", "device": "cpu"}),
+    "transformers-window": ("gemma2", {"device": "cpu"}),
+    "transformers-alibi": ("bloom", {"device": "cpu"}),
+    "cuda": ("qwen3", {"device": "cuda"}),
+    "cuda-eager": ("llama", {"device": "cuda", "enforce_eager": True, "dtype": "float16"}),
+    "cuda-bfloat16": ("llama", {"device": "cuda", "dtype": "bfloat16"}),
+    "cuda-transformers": ("gpt2", {"device": "cuda"}),
+}
+CHAINS_ONLY = ("transformers-window", "transformers-alibi", "neuron")
+TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.12}  # of the error's norm, as a share of the result's
+
+
+@dataclass
+class Subject:
+    name: str
+    runner: object
+    reference: object
+    tolerance: float
+
+    def start(self, sequence=0):
+        self.runner.open(sequence)
+        assert self.runner.can_reserve(sequence, LONGEST)
+        self.runner.reserve(sequence, LONGEST)
+        return sequence
+
+    def run(self, *arguments, **options):
+        return self.runner.run([Segment(*arguments, **options)])[0]
+
+    def expected(self, tokens):
+        with torch.no_grad():
+            return self.reference(torch.tensor([tokens]), output_hidden_states=True)
+
+    def check(self, actual, expected):
+        actual = torch.as_tensor(actual).float().cpu()
+        assert actual.shape == expected.shape
+        assert ((actual - expected).norm(dim=-1) <= self.tolerance * expected.norm(dim=-1)).all()
+
+    def check_logits(self, logits, tokens):
+        """They are those of the last rows of `tokens`."""
+        assert len(logits)
+        self.check(logits, self.expected(tokens).logits[0, -len(logits) :])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[*(pytest.param(name, marks=[needs_cuda] * name.startswith("cuda")) for name in CASES), *NEURONS],
+)
+def loaded(request, tmp_path_factory):
+    name = request.param
+    model, flags = CASES.get(name, ("llama", {}))
+    # A device's fused kernels take only some head sizes.
+    folder = make_model(tmp_path_factory.mktemp("model"), **MODELS[model], hidden_size=64, head_dim=16)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if name == "torch-frozen-graphs":
+            freeze_graphs(monkeypatch)
+        if name.startswith("neuron"):
+            cache = tmp_path_factory.mktemp("compiled")
+            flags = {**neuron_flags(name, monkeypatch, cache, batch_size=3), "neuron_aux_layers": "0,1,2"}
+        model = load(folder, LONGEST, **flags)
+    assert name.startswith((model.info.runner, "cuda"))
+    tolerance = TOLERANCES["bfloat16" if name == "neuron-device" else model.info.dtype]  # its compiler may downcast
+    return Subject(name, model.runner, reference_model(folder), tolerance)
+
+
+@pytest.fixture
+def subject(loaded):
+    for sequence in range(3):
+        loaded.start(sequence)
+    yield loaded
+    for sequence in range(3):
+        loaded.runner.release(sequence)
+    assert loaded.runner.free_slots == loaded.runner.total_slots
+
+
+@pytest.mark.parametrize(("length", "outputs"), [(1, 1), (2, 2), (6, 1), (23, 23), (140, 1)])
+def test_logits_of_a_prompt_and_of_the_token_after_it(subject, length, outputs):
+    subject.check_logits(subject.run(0, TOKENS[:length], outputs=outputs).logits, TOKENS[:length])
+    subject.check_logits(subject.run(0, [7], outputs=1).logits, [*TOKENS[:length], 7])
+
+
+def test_a_prompt_may_come_in_pieces(subject):
+    subject.run(1, TOKENS[:5])
+    subject.run(1, TOKENS[5:14])
+    subject.check_logits(subject.run(1, TOKENS[14:100], outputs=2).logits, TOKENS[:100])
+
+
+def test_rejected_tokens_leave_no_trace(subject):
+    committed = TOKENS[:115]
+    subject.run(0, committed)
+    for turn, accepted in enumerate([0, 5, 2, 0, 3, 1]):
+        root, *chain = TOKENS[6 * turn : 6 * turn + 6]
+        output = subject.run(0, [root], TokenTree.chain(chain), outputs=6)
+        subject.check_logits(output.logits, [*committed, root, *chain])
+        subject.runner.commit(0, range(accepted))
+        committed = [*committed, root, *chain[:accepted]]
+        assert subject.runner.length(0) == len(committed)
+
+
+def test_a_branch_grows_a_pass_at_a_time_up_to_the_last_position(subject):
+    subject.run(2, TOKENS[:-3])
+    for node, token in enumerate(TOKENS[-3:]):
+        output = subject.run(2, branch=TokenTree((token,), (node - 1,)), outputs=1)
+        subject.check_logits(output.logits, TOKENS[: LONGEST - 2 + node])
+    assert subject.runner.branch(2) == TokenTree.chain(TOKENS[-3:])
+    with pytest.raises(ValueError, match="fit its reservation"):
+        subject.run(2, branch=TokenTree((1,), (2,)))
+
+
+def test_a_tree_is_verified_or_else_declined(subject):
+    prompt, tree = TOKENS[:20], TokenTree((5, 6, 7, 8), (-1, -1, 0, 1))
+    assert subject.runner.capabilities.trees != subject.name.startswith(CHAINS_ONLY)
+    if not subject.runner.capabilities.trees:
+        with pytest.raises(ValueError, match="only chains"):
+            subject.run(0, prompt, tree, outputs=4)
+        return
+    first = subject.run(0, prompt, tree, outputs=5).logits
+    second = subject.run(0, branch=TokenTree((9, 10), (2, 3)), outputs=2).logits
+    for row, path in zip([*first, *second], [[], [5], [6], [5, 7], [6, 8], [5, 7, 9], [6, 8, 10]], strict=True):
+        subject.check_logits(row[None], prompt + path)
+    subject.runner.commit(0, [1, 3, 5])
+    subject.check_logits(subject.run(0, [11], outputs=1).logits, [*prompt, 6, 8, 10, 11])
+
+
+def test_hidden_states_of_a_prompt_and_of_a_round(subject):
+    taps = (0, 1, 2, FINAL_NORM)
+    prompt = subject.run(0, TOKENS[:20], TokenTree.chain([1, 2]), outputs=3, taps=taps)
+    subject.runner.commit(0, [0, 1])
+    later = subject.run(0, [3], TokenTree.chain([4]), outputs=2, taps=taps)
+    base = subject.reference.base_model
+    final_norm = base.norm if hasattr(base, "norm") else base.ln_f
+    residuals = []
+    with final_norm.register_forward_pre_hook(lambda module, inputs: residuals.extend(inputs)):
+        *entering, final = subject.expected([*TOKENS[:20], 1, 2, 3, 4]).hidden_states
+    subject.check(torch.cat([prompt.taps, later.taps]), torch.stack([*entering, *residuals, final], dim=2)[0])
+    subject.check(prompt.states, final[0, 19:22])
+
+
+def test_a_pass_mixes_prompts_rounds_and_idle_sequences(subject):
+    a, b, c = TOKENS[:30], TOKENS[40:47], TOKENS[50:130]
+    subject.runner.run([Segment(2, a), Segment(1, b)])
+    outputs = subject.runner.run([
+        Segment(2, [1], TokenTree.chain([2, 3]), outputs=3),
+        Segment(0, c, TokenTree.chain([4]), outputs=2),
+        Segment(1, [5], outputs=1, taps=(FINAL_NORM,)),
+    ])  # fmt: skip
+    for output, tokens in zip(outputs, [[*a, 1, 2, 3], [*c, 4], [*b, 5]], strict=True):
+        subject.check_logits(output.logits, tokens)
+    assert [output.taps is None for output in outputs] == [True, True, False]
+    subject.runner.commit(2, [0])
+    subject.runner.commit(0)
+    for token in (6, 7):
+        subject.run(1, [token])
+    outputs = subject.runner.run([Segment(2, [8], outputs=1), Segment(0, [9], outputs=1)])
+    subject.check_logits(outputs[0].logits, [*a, 1, 2, 8])
+    subject.check_logits(outputs[1].logits, [*c, 9])
+
+
+def test_a_draw_is_made_or_else_the_logits_come_back(subject):
+    draw = Draw(SamplingParams(temperature=0), [12, 13])
+    drawn, plain = subject.runner.run(
+        [Segment(0, TOKENS[:13], outputs=2, draw=draw), Segment(1, TOKENS[:13], outputs=2)]
+    )
+    if subject.runner.capabilities.sampling:
+        gaps = plain.logits.max(axis=1) - plain.logits[[0, 1], drawn.tokens]
+        assert (gaps <= subject.tolerance).all()
+    else:
+        assert drawn.tokens is None
+        subject.check_logits(drawn.logits, TOKENS[:13])

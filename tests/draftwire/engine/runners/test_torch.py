@@ -1,0 +1,220 @@
+"""What the torch runner promises an accelerator: fixed shapes, no stray host tensors, and one wait in a round."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from draftwire.engine.device_sampler import draw_tokens
+from draftwire.engine.devices import cache_slots, choose_device
+from draftwire.engine.pages import PagePool
+from draftwire.engine.runner import Draw, Segment
+from draftwire.engine.runners import torch_cache
+from draftwire.engine.runners.torch import TorchBackend, TorchMatrix, TorchOps
+from draftwire.engine.runners.torch_runner import TorchRunner
+from draftwire.engine.sampler import Sampler
+from draftwire.engine.tensors import pack_states
+from draftwire.errors import ConfigError
+from draftwire.hidden_states import FINAL_NORM
+from draftwire.options import DeviceOptions
+from draftwire.sampling import Opening, SamplingParams
+from draftwire.tree import TokenTree
+from tests.support.frozen_graph import FrozenGraph
+from tests.support.models import FIXTURES, TARGET, load_network, make_model, start_sequence
+from tests.support.runners import freeze_graphs, load, needs_cuda
+
+aten = torch.ops.aten
+TREE = TokenTree((5, 6, 7, 8, 9), (-1, -1, 0, 1, 3))
+SAMPLED = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, seed=3)
+GIB = 1 << 30
+
+
+class DeviceWatch(TorchDispatchMode):
+    """Treats `meta` as a real device, which would refuse host operands and make the host wait for its values."""
+
+    def __init__(self):
+        super().__init__()
+        self.strays, self.waits, self.operations = [], 0, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.is_meta for tensor in tensors):
+            self.operations += 1
+            if any(not tensor.is_meta for tensor in tensors):
+                self.strays.append(operation)
+            if operation is aten._local_scalar_dense.default:
+                self.waits += 1
+                return 0
+            if operation is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+                self.waits += 1
+                return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
+        return operation(*args, **kwargs)
+
+
+def play_round(runner):
+    """A sampled tree with hidden states, beside a prompt whose logits go to the host; then the rollback."""
+    draw = Draw(SAMPLED, [4 + depth for depth in (0, *TREE.depths)])
+    tree = Segment(start_sequence(runner, 0, 64), [1, 2, 3, 4], TREE, 6, taps=(1, FINAL_NORM), draw=draw)
+    output, _ = runner.run([tree, Segment(start_sequence(runner, 1, 64), [1, 2, 3], outputs=1)])
+    runner.commit(0, [1, 3])
+    pack_states(0, output.taps[[3, 5]], "bfloat16")
+    for sequence in (0, 1):
+        runner.release(sequence)
+
+
+def watch_round():
+    backend = TorchBackend(torch.bfloat16, "meta")
+    runner = TorchRunner(load_network(TARGET, backend), backend, 256)
+    with DeviceWatch() as watch:
+        play_round(runner)
+    return watch
+
+
+def test_a_round_waits_for_the_device_once_and_gives_it_no_host_operand():
+    watch = watch_round()
+    assert (watch.waits, watch.strays) == (1, []) and watch.operations > 300
+
+
+def test_the_watch_sees_a_planted_host_index(monkeypatch):
+    monkeypatch.setattr(TorchMatrix, "rows", lambda matrix, ids: matrix.weight[torch.tensor(ids)])
+    assert watch_round().strays == [aten.index.Tensor]
+
+
+def test_the_watch_sees_a_planted_wait(monkeypatch):
+    norm = TorchOps.norm
+    monkeypatch.setattr(TorchOps, "norm", lambda ops, x, weights: norm(ops, x + x.sum().item(), weights))
+    assert watch_round().waits == 1 + 2 * 8 + 1  # two norms in each layer, and the final one
+
+
+@needs_cuda
+def test_cuda_itself_counts_one_wait_in_a_round(recwarn):
+    runner = load(TARGET, device="cuda", dtype="bfloat16").runner
+    play_round(runner)  # records the graph with these taps
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        play_round(runner)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in recwarn) == 1
+
+
+def test_after_the_warm_up_every_pass_is_a_replay_that_reads_the_cache_in_place(monkeypatch, other_model):
+    freeze_graphs(monkeypatch)
+    runner = load(other_model, longest=200, sequences=2, runner="torch", device="cpu").runner
+    monkeypatch.setattr(torch_cache, "masked_attention", None)  # no Python of a layer may run again
+    before = FrozenGraph.replays
+    for sequence, rows in enumerate((1, 5, 37, 150)):
+        runner.run([Segment(start_sequence(runner, sequence, rows), range(rows), outputs=1)])
+    assert FrozenGraph.replays == before + 4
+
+
+def test_attention_is_given_views_of_the_cache(monkeypatch, other_model):
+    backend, seen = TorchBackend(torch.float32), set()
+    runner = TorchRunner(load_network(other_model, backend), backend, 256)
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def spy(queries, keys, values, mask):
+        seen.update(part.untyped_storage().data_ptr() for part in (keys, values))
+        return attention(queries, keys, values, mask)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    play_round(runner)
+    assert seen == {runner._storage.items.untyped_storage().data_ptr()}
+
+
+def test_one_sequences_overflow_does_not_reach_another(tmp_path):
+    backend = TorchBackend(torch.float32)
+    network = load_network(make_model(tmp_path), backend)
+    network._embed.__self__.weight[9] = torch.inf
+    runner, greedy = TorchRunner(network, backend, 64), Draw(SamplingParams(temperature=0), [2])
+    broken, sound = runner.run([
+        Segment(start_sequence(runner, 0, 2), [1, 9], outputs=1, draw=greedy),
+        Segment(start_sequence(runner, 1, 2), [1, 2], outputs=1),
+    ])  # fmt: skip
+    assert broken.tokens == [-1] and np.isfinite(sound.logits).all()
+
+
+def test_finished_prompts_stay_only_in_the_low_pages():
+    pool = PagePool(8, cacheable=2)
+    pages = [pool.take() for _ in range(4)]
+    for page in pages:
+        pool.publish(page, bytes([page]))
+    pool.give_back(pages)
+    assert pool.share(bytes([2])) is None and pool.share(bytes([0])) == 0
+    assert [pool.take(), pool.take()] == [1, 2]
+
+
+parameters = st.builds(
+    SamplingParams,
+    temperature=st.sampled_from([0, 1e-60, 0.3, 1, 100]),
+    top_k=st.sampled_from([0, 1, 7, 5000]),
+    top_p=st.sampled_from([0, 0.37, 0.93, 1]),
+    min_p=st.sampled_from([0, 0.05, 1]),
+    seed=st.integers(0, (1 << 64) - 1),
+)
+
+
+@given(st.lists(parameters, min_size=1, max_size=4), st.integers(0, 1000))
+def test_the_device_draws_the_hosts_tokens(batch, seed):
+    positions = range(1, 13)
+    # Rounded, so that there are ties to break.
+    logits = (2 * torch.randn(len(batch) * len(positions), 700, generator=torch.manual_seed(seed))).round(decimals=1)
+    openings = [
+        Opening((0,) * position, position, params, frozenset(), 99) for params in batch for position in positions
+    ]
+    expected = [Sampler(opening).sample(row) for opening, row in zip(openings, logits.numpy(), strict=True)]
+    assert draw_tokens(logits, [Draw(params, positions) for params in batch]).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "draft", ["target", "speculators-eagle3-a", "speculators-dflash", "speculators-peagle", "medusa-vllm"]
+)
+def test_replayed_services_give_the_native_runners_tokens_and_acceptance(cluster, monkeypatch, draft):
+    monkeypatch.setattr("draftwire.engine.runners.torch_steps._RECORDED_ROWS", (6,))  # a shorter warm-up
+    freeze_graphs(monkeypatch)
+    flags = {"runner": "torch", "device": "cpu", "private": True, "max_model_len": 100, "max_num_seqs": 2}
+    drafter = {"model": str(FIXTURES / draft), "target_model": TARGET}
+    native = cluster.client(cluster.target(private=True), cluster.drafter(**drafter), num_speculative_tokens=3)
+    replayed = cluster.client(cluster.target(**flags), cluster.drafter(**drafter, **flags), num_speculative_tokens=3)
+    for options in ({"top_p": 0.9}, {"temperature": 0}, {"min_tokens": 5}, {"repetition_penalty": 1.3, "logprobs": 1}):
+        expected, result = (each.complete("Hello", seed=4, max_tokens=8, **options) for each in (native, replayed))
+        assert result.token_ids == expected.token_ids
+        assert result.finish.acceptance.accepted_tokens == expected.finish.acceptance.accepted_tokens
+        assert result.finish.acceptance.draft_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "drafter", "free", "gibibytes"),
+    [
+        ({}, False, 64, 52),
+        ({"gpu_memory_utilization": 0.5}, False, 64, 24),
+        ({"gpu_memory_utilization": 0.5}, False, 10, 9),
+        ({}, True, 64, 4),
+        ({"kv_cache_memory_bytes": 2 * GIB}, False, 64, 2),
+        ({"gpu_memory_utilization": 0.1}, False, 64, 0),
+    ],
+)
+def test_the_cache_of_an_80_gib_gpu_with_16_of_weights(monkeypatch, flags, drafter, free, gibibytes):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 * GIB)
+    arguments = DeviceOptions(**flags), torch.device("cuda"), 1 << 20, 16
+    if gibibytes:
+        assert cache_slots(*arguments, drafter=drafter) == gibibytes << 10
+    else:
+        with pytest.raises(ConfigError, match="raise --gpu-memory-utilization"):
+            cache_slots(*arguments, drafter=drafter)
+
+
+def test_the_default_context_shrinks_to_the_cache():
+    model = load(TARGET, longest=None, runner="torch", device="cpu", kv_cache_memory_bytes=100_000)
+    assert model.info.max_model_len == model.runner.total_slots < 2048
+
+
+def test_the_default_device_is_a_gpu_unless_a_flag_needs_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    choices = ({}, {"quantization": "int8"}, {"runner": "cpu"}, {"device": "mps"})
+    assert [choose_device(DeviceOptions(**flags), drafter=False) for flags in choices] == ["cuda", "cpu", "cpu", "mps"]
