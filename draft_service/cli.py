@@ -43,8 +43,22 @@ def serve(options: DraftOptions) -> None:
     """Serve a drafter over gRPC."""
     from draft_service.server import serve_drafter
     from draftwire.program import run_server
+    from draftwire.ranks import is_follower
 
+    if is_follower(options.device):
+        from draftwire.engine.parallel.follower import follow
+
+        follow(options.model, options.device, options.capacity, drafter=True)
     run_server("draft", options.server, lambda reporter: serve_drafter(options, reporter))
+
+
+@app.command("compile")
+@with_groups
+def compile_for_neuron(options: DraftOptions) -> None:
+    """Compile a draft model for AWS Neuron as serve would with the same flags, and print the folder."""
+    from draftwire.engine.neuron.loading import compile_command
+
+    compile_command(options.model, options.device, options.capacity, drafter=True)
 
 
 @app.command()

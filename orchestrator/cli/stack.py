@@ -15,6 +15,7 @@ from draftwire.errors import DraftwireError
 from draftwire.flags import ENVIRONMENT_PREFIX, to_arguments
 from draftwire.options import DEFAULT_DRAFT, DEFAULT_TARGET, ServerOptions
 from draftwire.reporting import Reporter
+from orchestrator.cli.neuron_cores import divide_cores
 from orchestrator.cli.options import StackOptions
 from orchestrator.options import FrontOptions, ServiceOptions
 
@@ -79,15 +80,16 @@ class Stack:
         target_model = options.target_model
         draft_model = options.draft_model or (DEFAULT_DRAFT if target_model in (None, DEFAULT_TARGET) else "suffix")
         inner = ServerOptions(drain_seconds=0, log_level=self._server.log_level, supervised=True)
+        target_cores, draft_cores = divide_cores(options.target, options.draft, os.environ)
         if draft_model != "none":
             named = {"--target-model": target_model, "--target-revision": target.revision}
             arguments = [f"{flag}={value}" for flag, value in named.items() if value]
             arguments += to_arguments(options.draft, options.capacity, options.drafter, inner)
-            self._spawn("draft", [f"--model={draft_model}", _ANY_PORT, *arguments])
+            self._spawn("draft", [f"--model={draft_model}", _ANY_PORT, *arguments], draft_cores)
         if not target_model and options.draft_model not in (None, "none", "suffix"):
             target_model = self._await("draft", "names_target")
         arguments = to_arguments(target, options.capacity, options.verify, inner)
-        self._spawn("target", [f"--model={target_model or DEFAULT_TARGET}", _ANY_PORT, *arguments])
+        self._spawn("target", [f"--model={target_model or DEFAULT_TARGET}", _ANY_PORT, *arguments], target_cores)
 
         services = ServiceOptions(
             target=[self._await("target", "listening")],

@@ -171,7 +171,9 @@ class Cluster:
         return self._private[-1]
 
     def _service(self, serve, defaults, private, **flags):
-        options = with_flags(defaults, **{"listen": ANY_PORT, "drain_seconds": 0, "threads": 1, **flags})
+        options = with_flags(
+            defaults, **{"listen": ANY_PORT, "drain_seconds": 0, "threads": 1, "device": "cpu", **flags}
+        )
         if private:
             return self._own(lambda reporter: serve(options, reporter))
         if options not in self._shared:
