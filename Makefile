@@ -10,7 +10,7 @@ run: install
 	@$(BIN)/draftwire generate "$(PROMPT)" --temperature 0 --max-tokens 256 $(FLAGS)
 
 test: dev
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -1,5 +1,5 @@
 # The target on an AWS Neuron device, and the drafter still on the CPU.
-# This cannot serve yet: Draftwire has no Neuron runner, so the target exits at start-up. It has not run on Neuron.
+# This has not run on Neuron: see docs/hardware.md.
 #   NEURON_IMAGE=... docker compose -f compose.yaml -f deploy/compose.neuron.yaml up --build
 services:
   target:

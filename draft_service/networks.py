@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from draft_service.bounded import BoundedDrafting
 from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
 from draft_service.checkpoints.detection import read_head
 from draft_service.checkpoints.spec import HeadSpec, Method
 from draft_service.cli import DraftOptions
 from draft_service.drafters.dflash import DFlash, DFlashDrafting
+from draft_service.drafters.draft_model import ModelDrafting
 from draft_service.drafters.eagle import Eagle, EagleDrafting
 from draft_service.drafters.eagle3 import Eagle3
 from draft_service.drafters.medusa import Medusa, MedusaDrafting
@@ -52,7 +52,7 @@ def load_network_drafter(options: DraftOptions, reporter: Reporter) -> NeuralDra
         )
         return _load_head(spec, checkpoint, target, options)
     model = load_decoder(files, options.device, options.capacity, drafter=True, checkpoint=checkpoint)
-    return NeuralDrafter(DraftInfo("draft_model", model.info), _engine(model.runner, options), BoundedDrafting)
+    return NeuralDrafter(DraftInfo("draft_model", model.info), _engine(model.runner, options), ModelDrafting)
 
 
 def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> NeuralDrafter:

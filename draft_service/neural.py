@@ -1,6 +1,7 @@
 """What the drafters that run a network share: an engine that batches their sequences, and the growing of a tree."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -86,7 +87,10 @@ class NeuralDrafting:
         if len(self.tokens) >= self.drafter.info.model.max_model_len:
             return Proposal()
         self.receive(states)
-        self._reserved = min(self.slots(budget), self.runner.total_slots)
+        able = self.runner.capabilities
+        if not able.trees:
+            budget = replace(budget, max_children=1)
+        self._reserved = min(self.slots(budget), able.sequence_slots or self.runner.total_slots)
         job = self._propose(tokens, budget)
         return await self.drafter.engine.run(self.sequence, job, self._reserved, self.reusable_prefix, self.salt)
 

@@ -73,6 +73,7 @@ class Pool(Generic[InfoT]):
         changed: asyncio.Condition,
     ) -> None:
         self.role = role
+        self.starting = True
         self.names = list(dict.fromkeys(Address.parse(part) for name in names for part in name.split(",")))
         self.replicas: dict[Address, Replica[InfoT]] = {}
         self._records: dict[Address, set[Address]] = {name: set() for name in self.names}
@@ -124,7 +125,9 @@ class Pool(Generic[InfoT]):
                 replica.suspected.clear()
                 was_usable = not replica.problem
                 await self._poll(replica)
-                if replica.problem:
+                if replica.refused and self.starting:
+                    pass  # start-up fails with this as its error
+                elif replica.problem:
                     level = logging.INFO if "loading" in replica.problem else logging.WARNING
                     action = "is refused" if replica.refused else "is not available, retrying"
                     reminder.log(level, f"{self.role} {address} {action}: {replica.problem}")

@@ -71,6 +71,8 @@ class Services:
         await self.wait_for(lambda: refusals() or all(pool.all_answered() for pool in pools), patience)
         if refusals():
             raise ConfigError(refusals()[0])
+        for pool in pools:
+            pool.starting = False
 
     async def wait_for(self, condition: Callable[[], object], seconds: float | None) -> None:
         with suppress(TimeoutError):

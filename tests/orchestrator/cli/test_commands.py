@@ -14,7 +14,7 @@ import pytest
 
 from draftwire.client import Chat, Client
 from tests.support.cluster import eventually, read_trace
-from tests.support.models import TARGET, copy_model
+from tests.support.models import FIXTURES, TARGET, copy_model
 from tests.support.processes import command, error_line, is_gone, run, serving
 
 SHORT = ("--seed", "3", "--max-tokens", "12", "--top-k", "9")
@@ -112,6 +112,12 @@ def test_serve_waits_for_its_target_says_so_and_exits_cleanly(cluster, tmp_path)
         finally:
             serve.terminate()
     assert serve.returncode == 0
+
+
+def test_a_mismatched_pair_gets_one_line(cluster, other_model):
+    head = cluster.drafter(str(FIXTURES / "speculators-eagle3-b"))
+    services = "--target", cluster.target(other_model).address, "--draft", head.address
+    assert "width 32" in error_line(run("draftwire", "serve", "--listen", "127.0.0.1:0", *services))
 
 
 def test_each_mistake_gets_one_line():
