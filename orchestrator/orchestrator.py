@@ -35,7 +35,9 @@ class Orchestrator:
         rounds = options.rounds
         self.options = options
         self.ready = False
-        self.services = Services(options.services, rounds.chat_template and read_template(rounds.chat_template))
+        self.services = Services(
+            options.services, rounds.chat_template and read_template(rounds.chat_template), options.server.supervised
+        )
         self.metrics = OrchestratorMetrics()
         self._planner = Planner(rounds.fixed_budget(), rounds.draft_timeout)
         self._trace = Trace(rounds.trace) if rounds.trace else None

@@ -74,6 +74,7 @@ class Pool(Generic[InfoT]):
     ) -> None:
         self.role = role
         self.starting = True
+        self.supervised = False
         self.names = list(dict.fromkeys(Address.parse(part) for name in names for part in name.split(",")))
         self.replicas: dict[Address, Replica[InfoT]] = {}
         self._records: dict[Address, set[Address]] = {name: set() for name in self.names}
@@ -125,8 +126,8 @@ class Pool(Generic[InfoT]):
                 replica.suspected.clear()
                 was_usable = not replica.problem
                 await self._poll(replica)
-                if replica.refused and self.starting:
-                    pass  # start-up fails with this as its error
+                if self.starting and (replica.refused or self.supervised):
+                    pass  # start-up fails with a refusal as its error, and a parent reports on its own children
                 elif replica.problem:
                     level = logging.INFO if "loading" in replica.problem else logging.WARNING
                     action = "is refused" if replica.refused else "is not available, retrying"

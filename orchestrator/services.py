@@ -33,7 +33,7 @@ class ServedModel:
 
 
 class Services:
-    def __init__(self, options: ServiceOptions, chat_template: str | None) -> None:
+    def __init__(self, options: ServiceOptions, chat_template: str | None, supervised: bool) -> None:
         if not options.target:
             raise ConfigError("--target is needed: the address of a target service")
         files = options.service_ca_certs, options.service_certfile, options.service_keyfile
@@ -47,6 +47,7 @@ class Services:
         self.drafters = Pool(
             "draft", options.draft or (), tls, draft_pb2_grpc.DraftStub, self._inspect_drafter, changed
         )
+        self.targets.supervised = self.drafters.supervised = supervised
         self._target_router, self._draft_router = Router(), Router()
 
     async def watch(self) -> None:

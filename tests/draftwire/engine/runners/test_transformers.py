@@ -53,3 +53,8 @@ def test_what_the_runner_cannot_do_is_refused(cluster, tmp_path):
     (tmp_path / "cut").replace(weights)
     with pytest.raises(ConfigError, match=r"lacks the tensor transformer\.ln_f\.bias"):
         cluster.target(model, private=True)
+
+
+def test_a_model_that_turns_out_to_keep_no_kv_cache_is_refused_by_name(cluster, tmp_path):
+    with pytest.raises(ConfigError, match="is a 'rwkv' model, whose state cannot be rolled back"):
+        cluster.target(make_model(tmp_path, "rwkv"), private=True)
