@@ -31,7 +31,8 @@ def choose_device(options: DeviceOptions, *, drafter: bool) -> str:
         return "neuron"
     if find_spec("torch_npu") and importlib.import_module("torch_npu").npu.is_available():
         return "npu"
-    return "mps" if torch.backends.mps.is_available() else "cpu"
+    # Not MPS, which shares the CPU's memory bandwidth and would give up the native kernels' exact bits.
+    return "cpu"
 
 
 def open_device(device: str, options: DeviceOptions, obstacle: str) -> None:
