@@ -86,6 +86,15 @@ class Pool(Generic[InfoT]):
     def usable(self) -> list[Replica[InfoT]]:
         return [replica for replica in self.replicas.values() if replica.usable]
 
+    def end_start_up(self) -> None:
+        self.starting = False
+        for replica in self.usable():
+            self._announce(replica)
+
+    def _announce(self, replica: Replica[InfoT]) -> None:
+        if not self.starting:  # start-up may yet fail, and then its error stands alone
+            log.info("%s %s is in use", self.role, replica.address)
+
     def all_answered(self) -> bool:
         answered = {address for address, replica in self.replicas.items() if replica.info}
         return all(addresses & answered for addresses in self._records.values())
@@ -134,7 +143,7 @@ class Pool(Generic[InfoT]):
                     reminder.log(level, f"{self.role} {address} {action}: {replica.problem}")
                 elif not was_usable:
                     reminder = _Reminder()
-                    log.info("%s %s is in use", self.role, address)
+                    self._announce(replica)
                 async with self._changed:
                     self._changed.notify_all()
                 await asyncio.sleep(_UNHEALTHY_POLL_SECONDS)

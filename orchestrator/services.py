@@ -73,7 +73,7 @@ class Services:
         if refusals():
             raise ConfigError(refusals()[0])
         for pool in pools:
-            pool.starting = False
+            pool.end_start_up()
 
     async def wait_for(self, condition: Callable[[], object], seconds: float | None) -> None:
         with suppress(TimeoutError):

@@ -27,7 +27,9 @@ def _command(log_level: str = "info", quiet_seconds: float = 45) -> Iterator[Rep
     configure_logging("draftwire", log_level)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say anything, whatever the terminal's encoding
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are stopped in order
+    # Either stops the children in order. A shell's background job starts with SIGINT ignored, so that is set too.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     with errors_as_exit(reporter := Reporter(quiet_seconds)):
         yield reporter
 
