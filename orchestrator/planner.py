@@ -18,6 +18,7 @@ _MAX_CHILDREN = 3
 _LEAST_CHANCE = 0.04  # even a row that costs nothing is not worth its bookkeeping below this
 _OVERHEAD_MS = 1.0  # of a round, outside the services
 _FIXED_TIMEOUT = 10.0
+_HOPELESS_BAR = 0.8
 _PROBE_DEPTH = 2
 _MAX_REST = 64  # rounds without a proposal, between two tries of a drafter that does not pay
 
@@ -90,17 +91,20 @@ class AdaptivePlan:
             if bar >= 1:
                 break
             bars.append(max(bar, _LEAST_CHANCE))
-        if not bars:
+        step_gain = own.step_ms * tokens_per_ms / trust
+        # Few first guesses would clear such a bar, and every stream in the pass waits while one of them drafts.
+        if not bars or bars[0] + step_gain > _HOPELESS_BAR:
+            bars = []
             # No round will correct these while they rule out every proposal, so they fade.
             for experience in (own, self._shared):
                 experience.update(0.2, speedup=1.0)
-                experience.update(0.02, accepted=experience.expected)
+                experience.update(0.02, accepted=experience.expected, step_ms=0.9 * experience.step_ms)
         # A drafter that has been losing gets a short try, which shows as much as a long one and costs less.
         depth = min(len(bars), room, _PROBE_DEPTH if own.speedup < 1 else room)
         if drafter and drafter.suggested_depth and not self._shared.step_ms:  # nothing has been measured yet
             depth = min(depth, drafter.suggested_depth)
         children = _MAX_CHILDREN if self._target.trees else 1
-        self._asked = Budget(len(bars), depth, children, tuple(bars), min_step_gain=own.step_ms * tokens_per_ms / trust)
+        self._asked = Budget(len(bars), depth, children, tuple(bars), min_step_gain=step_gain)
         return self._asked
 
     def prune(self, offered: Proposal) -> Proposal:

@@ -64,6 +64,11 @@ def test_a_fast_spell_alone_does_not_rule_out_drafting_under_load(plan):
     assert simulate(plan, 200, 0.99, streams=4) > 1.2
 
 
+def test_nothing_is_drafted_when_the_streams_alone_fill_the_pass(plan):
+    simulate(plan, 50, 0.8)
+    assert not any(plan.budget(None, 999, streams=8) for _ in range(100))
+
+
 def test_a_checkpoints_suggested_depth_is_where_it_starts(plan):
     drafter = DraftInfo("eagle3", ModelInfo(), suggested_depth=3)
     assert plan.budget(drafter, 999, 1).max_depth == 3
