@@ -14,7 +14,7 @@ from benchmarks.harness import memory_mb, running
 from draftwire.client import Chat, Client
 from draftwire.options import DeviceOptions
 from orchestrator.bench.command import run_level
-from orchestrator.bench.figures import Figures, Level
+from orchestrator.bench.figures import Figures
 from orchestrator.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
 from orchestrator.bench.timing import time_grpc
 from orchestrator.cli.options import BenchOptions, StackOptions
@@ -32,12 +32,15 @@ def streams() -> None:
         alone = run_level(partial(time_grpc, client), options, short, 1)
         together = run_level(partial(time_grpc, client), options, prompts, 8)
     one = Figures.of([alone[index % len(short)] for index in range(8)]).decode_tok_s
-    # From the first token of any stream to the last, so the later streams' prefills count against it.
+    summed = sum(Figures.of([each]).decode_tok_s for each in together)
     seconds = max(each.last_at for each in together) - min(each.first_at for each in together)
-    eight = sum(each.tokens - each.first_tokens for each in together) / seconds
+    overall = sum(each.tokens - each.first_tokens for each in together) / seconds
     same = all(each.token_ids == alone[index % len(short)].token_ids for index, each in enumerate(together))
-    print(f"One stream decodes {one:.1f} tokens a second, and 8 decode {eight:.1f}: {eight / one:.2f} times")
-    print(f"With every prefill counted, 8 give {Level.of(8, together).total_tok_s:.1f}. The same tokens: {same}")
+    print(f"One stream decodes {one:.1f} tokens a second. The same tokens among 8: {same}")
+    print(f"The 8 streams' decode speeds add up to {summed:.1f}: {summed / one:.2f} times")
+    print(
+        f"From the first token of any to the last of all, 7 prefills included: {overall:.1f}, {overall / one:.2f} times"
+    )
 
 
 def _first_token(client: Client, messages: list[dict[str, str]]) -> tuple[float, str]:
