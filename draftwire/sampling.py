@@ -58,6 +58,10 @@ class SamplingParams:
     logprobs: int | None = None
     json_schema: str | None = None
 
+    @property
+    def penalized(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
     def validate(self, vocab_size: int) -> None:
         validate_ranges(vars(self))
         require(

@@ -122,9 +122,8 @@ class Verification:
 def _draw(opening: Opening, committed: int, tree: TokenTree) -> Draw | None:
     """A draw at every node, unless the host needs the logits: to alter them, or to report them."""
     params = opening.sampling
-    penalized = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
     too_short = committed - opening.prompt_length < params.min_tokens
-    if penalized or too_short or params.logit_bias or params.json_schema or params.logprobs is not None:
+    if params.penalized or too_short or params.logit_bias or params.json_schema or params.logprobs is not None:
         return None
     return Draw(params, [committed + depth for depth in (0, *tree.depths)])
 

@@ -81,13 +81,12 @@ class Sampler:
 
     def _process(self, logits: Logits, assumed: Sequence[int]) -> Logits:
         params = self._params
-        penalized = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         too_short = len(self.tokens) + len(assumed) - self.opening.prompt_length < params.min_tokens
-        if not (params.logit_bias or penalized or too_short or self._constraint):
+        if not (params.logit_bias or params.penalized or too_short or self._constraint):
             return logits
         logits = logits.copy()
         logits[self._bias[0].astype(np.intp)] += self._bias[1]
-        if penalized:
+        if params.penalized:
             counts = self._generated + Counter(assumed) if assumed else self._generated
             generated = np.fromiter(counts, np.intp)
             seen, penalty = np.union1d(self._prompt_ids, generated), params.repetition_penalty
