@@ -6,7 +6,10 @@
 
 #include "cache.h"
 
-enum { SCORE_PADDING = 4 * PAGE }; /* a tile may write this far past the last slot */
+enum {
+    SCORE_PADDING = 4 * PAGE, /* a tile may write this far past the last slot */
+    PAGES_AHEAD = 4,          /* pages are scattered, so the processor cannot guess the next */
+};
 
 struct attention {
     const struct op *op;
@@ -24,10 +27,19 @@ struct queries {
     const float *sources[TILE];
     float *results[TILE];
     float *scores; /* [TILE, stride], by slot */
+    float totals[TILE];
 };
 
 INLINE floats load_items(int format, const char *items, int index) {
     return format == FLOAT32 ? load(items + 4 * index) : load_halves(items + 2 * index);
+}
+
+/* The page to prefetch while reading the keys of page `index`. Past the last keys come the first values. */
+INLINE const char *page_ahead(const struct queries *queries, int index) {
+    const struct cache *cache = &queries->attention->pass->cache;
+    const int layer = queries->attention->op->layer, first = queries->begin / PAGE, last = (queries->end - 1) / PAGE;
+    if ((index += PAGES_AHEAD) <= last) return key_page(cache, layer, queries->head, queries->pages[index]);
+    return value_page(cache, layer, queries->head, queries->pages[min(first + index - last - 1, last)]);
 }
 
 INLINE void score(int count, int format, const struct queries *queries) {
@@ -36,19 +48,19 @@ INLINE void score(int count, int format, const struct queries *queries) {
     const int vectors = tile_vectors(count), layer = attention->op->layer, last = (queries->end - 1) / PAGE;
     const floats scale = splat(1 / sqrtf(cache->head_size));
     for (int slot = queries->begin; slot < queries->end; slot += vectors * LANES) {
-        const char *keys[4], *values[4];
+        const char *keys[4], *ahead[4];
         floats sums[TILE][4];
         UNROLL for (int v = 0; v < vectors; v++) {
             int first = slot + v * LANES, page = queries->pages[min(first / PAGE, last)];
             keys[v] = key_page(cache, layer, queries->head, page) + first % PAGE * item_bytes(format);
-            values[v] = value_page(cache, layer, queries->head, page);
+            ahead[v] = page_ahead(queries, first / PAGE);
             UNROLL for (int q = 0; q < count; q++) sums[q][v] = splat(0);
         }
         for (int i = 0; i < cache->head_size; i++) {
             floats items[4];
             UNROLL for (int v = 0; v < vectors; v++) {
                 items[v] = load_items(format, keys[v], i * PAGE);
-                if (v * LANES % PAGE == 0) __builtin_prefetch(values[v] + i * PAGE * item_bytes(format), 0, 2);
+                if (v * LANES % PAGE == 0) __builtin_prefetch(ahead[v] + i * PAGE * item_bytes(format), 0, 3);
             }
             UNROLL for (int q = 0; q < count; q++) {
                 floats query = splat(queries->sources[q][i]);
@@ -63,11 +75,8 @@ INLINE void score(int count, int format, const struct queries *queries) {
 INLINE void mix(int count, int format, const struct queries *queries) {
     const struct attention *attention = queries->attention;
     const struct cache *cache = &attention->pass->cache;
-    const int vectors = tile_vectors(count), size = value_size(cache);
+    const int vectors = tile_vectors(count), size = value_size(cache), layer = attention->op->layer;
     const size_t stride = attention->stride;
-    float totals[TILE] = {0};
-    for (int slot = queries->begin; slot < queries->end; slot++)
-        UNROLL for (int q = 0; q < count; q++) totals[q] += queries->scores[q * stride + slot];
     for (int first = 0; first < cache->head_size; first += vectors * LANES) {
         floats sums[TILE][4];
         int columns[4];
@@ -76,10 +85,16 @@ INLINE void mix(int count, int format, const struct queries *queries) {
             UNROLL for (int q = 0; q < count; q++) sums[q][v] = splat(0);
         }
         for (int slot = queries->begin; slot < queries->end;) {
-            const char *values = value_page(cache, attention->op->layer, queries->head, queries->pages[slot / PAGE]);
+            const char *values = value_page(cache, layer, queries->head, queries->pages[slot / PAGE]);
+            const int later = queries->pages[min(slot / PAGE + PAGES_AHEAD, (queries->end - 1) / PAGE)];
+            const ptrdiff_t ahead = value_page(cache, layer, queries->head, later) - values;
             for (int end = min(slot + PAGE, queries->end); slot < end; slot++, values += size * item_bytes(format)) {
                 floats items[4];
-                UNROLL for (int v = 0; v < vectors; v++) items[v] = load_items(format, values, columns[v]);
+                UNROLL for (int v = 0; v < vectors; v++) {
+                    items[v] = load_items(format, values, columns[v]);
+                    if (v * LANES * item_bytes(format) % LINE == 0)
+                        __builtin_prefetch(values + ahead + columns[v] * item_bytes(format), 0, 3);
+                }
                 UNROLL for (int q = 0; q < count; q++) {
                     floats weight = splat(queries->scores[q * stride + slot]);
                     UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = fused(weight, items[v], sums[q][v]);
@@ -88,7 +103,7 @@ INLINE void mix(int count, int format, const struct queries *queries) {
         }
         UNROLL for (int q = 0; q < count; q++) {
             float mixed[4 * LANES];
-            UNROLL for (int v = 0; v < vectors; v++) store(mixed + v * LANES, sums[q][v] / totals[q]);
+            UNROLL for (int v = 0; v < vectors; v++) store(mixed + v * LANES, sums[q][v] / queries->totals[q]);
             memcpy(queries->results[q] + first, mixed, min(vectors * LANES, cache->head_size - first) * sizeof(float));
         }
     }
@@ -103,8 +118,35 @@ static int last_slot(const struct op *op, const struct segment *segment, int row
     return segment->first_slot + (op->mask == BLOCK_FULL ? segment->rows - 1 : row);
 }
 
-/* Turns one query's scores into weights that are not yet normalized. */
-static void weigh(const struct queries *queries, const struct segment *segment, int row, float *scores) {
+static float largest_score(const float *scores, int begin, int end) {
+    floats lanes[4]; /* one would wait for each comparison */
+    UNROLL for (int v = 0; v < 4; v++) lanes[v] = splat(-INFINITY);
+    for (int slot = begin; slot < end; slot += 4 * LANES)
+        UNROLL for (int v = 0; v < 4; v++) lanes[v] = larger(load(scores + min(slot + v * LANES, end - LANES)), lanes[v]);
+    return largest_lane(larger(larger(lanes[0], lanes[1]), larger(lanes[2], lanes[3])));
+}
+
+/* The sum of the weights up to slot `last`. It has PAGE parts, which take turns by position and never by slot. */
+static float total(const struct queries *queries, const struct segment *segment, const float *weights, int last) {
+    const int trunk = min(segment->trunk, last + 1), nodes = last + 1 - trunk;
+    const int32_t *parents = queries->attention->pass->tables + segment->parents;
+    floats vectors[PAGE / LANES] = {0};
+    int slot = queries->begin, positions[nodes + 1];
+    for (; slot + PAGE <= trunk; slot += PAGE)
+        UNROLL for (int v = 0; v < PAGE / LANES; v++) vectors[v] += load(weights + slot + v * LANES);
+    float parts[PAGE], sum = 0;
+    memcpy(parts, vectors, sizeof parts);
+    for (; slot < trunk; slot++) parts[slot % PAGE] += weights[slot];
+    for (int node = 0; node < nodes; node++) {
+        positions[node] = parents[node] < 0 ? trunk : positions[parents[node]] + 1;
+        parts[positions[node] % PAGE] += weights[trunk + node];
+    }
+    for (int i = 0; i < PAGE; i++) sum += parts[i];
+    return sum;
+}
+
+/* Turns one query's scores into weights that are not yet normalized, and returns their sum. */
+static float weigh(const struct queries *queries, const struct segment *segment, int row, float *scores) {
     const struct op *op = queries->attention->op;
     const struct pass *pass = queries->attention->pass;
     const int earliest = earliest_position(op, pass, segment, row), last = last_slot(op, segment, row);
@@ -117,11 +159,10 @@ static void weigh(const struct queries *queries, const struct segment *segment, 
             if (node == ancestor && position-- >= earliest) ancestor = pass->tables[segment->parents + node];
             else scores[trunk + node] = -INFINITY;
     }
-    floats lanes = splat(-INFINITY);
-    for (int slot = queries->begin; slot < end; slot += LANES) lanes = larger(load(scores + slot), lanes);
-    float largest = largest_lane(lanes);
+    const float largest = largest_score(scores, queries->begin, end);
     for (int slot = queries->begin; slot < end; slot += LANES)
         store(scores + slot, exponential(load(scores + slot) - largest));
+    return total(queries, segment, scores, last);
 }
 
 INLINE int segment_tiles(const struct op *op, const struct pass *pass, const struct segment *segment) {
@@ -156,7 +197,8 @@ static void attention_task(const void *context, int task, int worker) {
     }
     if (pass->cache.format == FLOAT32) WITH_CONSTANT_ROWS(count, score, FLOAT32, &queries)
     else WITH_CONSTANT_ROWS(count, score, FLOAT16, &queries)
-    for (int q = 0; q < count; q++) weigh(&queries, segment, (first + q) / group, queries.scores + q * attention->stride);
+    for (int q = 0; q < count; q++)
+        queries.totals[q] = weigh(&queries, segment, (first + q) / group, queries.scores + q * attention->stride);
     if (pass->cache.format == FLOAT32) WITH_CONSTANT_ROWS(count, mix, FLOAT32, &queries)
     else WITH_CONSTANT_ROWS(count, mix, FLOAT16, &queries)
 }

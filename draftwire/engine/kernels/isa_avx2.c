@@ -17,6 +17,8 @@
 
 INLINE floats splat(float value) { return _mm256_set1_ps(value); }
 INLINE floats fused(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
+INLINE floats smaller(floats a, floats b) { return _mm256_min_ps(a, b); }
 INLINE floats load_halves(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
 INLINE pairs load_byte_pairs(const void *source) { return (pairs)_mm256_cvtepi8_epi16(_mm_loadu_si128(source)); }
 

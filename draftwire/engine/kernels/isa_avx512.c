@@ -17,6 +17,8 @@
 
 INLINE floats splat(float value) { return _mm512_set1_ps(value); }
 INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
 INLINE floats load_halves(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
 INLINE pairs load_byte_pairs(const void *source) { return (pairs)_mm512_cvtepi8_epi16(_mm256_loadu_si256(source)); }
 

@@ -8,6 +8,8 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 typedef int8_t byte_pairs __attribute__((vector_size(2 * LANES)));
 
 INLINE floats splat(float value) { return (floats){value, value, value, value}; }
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+INLINE floats smaller(floats a, floats b) { return choose(a < b, a, b); }
 
 INLINE floats fused(floats a, floats b, floats c) {
     return (floats){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]), fmaf(a[3], b[3], c[3])};

@@ -6,7 +6,7 @@
 
 #include "vector.h"
 
-enum { LINE = 64, HALF = STRIP / 2 };
+enum { HALF = STRIP / 2 };
 
 struct tile {
     float *sums;        /* [rows, STRIP] */

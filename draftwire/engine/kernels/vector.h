@@ -23,6 +23,8 @@
     default: call(TILE, __VA_ARGS__); break;   \
     }
 
+enum { LINE = 64 }; /* bytes in a line of the processor's cache */
+
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
@@ -30,6 +32,8 @@ typedef int16_t pairs __attribute__((vector_size(4 * LANES))); /* two to a lane 
 
 INLINE floats splat(float value);
 INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once */
+INLINE floats larger(floats a, floats b);          /* b, if either is NaN */
+INLINE floats smaller(floats a, floats b);         /* likewise */
 INLINE floats load_halves(const void *source);
 INLINE void store_halves(void *destination, floats values); /* to nearest even; values are in range */
 INLINE pairs load_byte_pairs(const void *source);
@@ -51,11 +55,7 @@ INLINE floats load(const void *source) {
 
 INLINE void store(void *destination, floats values) { memcpy(destination, &values, sizeof values); }
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
-INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
-
-INLINE floats clamp(floats values, float limit) {
-    return choose(values > limit, splat(limit), choose(values < -limit, splat(-limit), values));
-}
+INLINE floats clamp(floats values, float limit) { return smaller(splat(limit), larger(splat(-limit), values)); }
 
 INLINE float largest_lane(floats values) {
     float largest = values[0];
