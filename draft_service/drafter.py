@@ -1,12 +1,13 @@
 """The interface that every drafter has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from draftwire.hidden_states import HiddenStates
 from draftwire.info import DraftInfo, Load
-from draftwire.proposal import Budget, Proposal
+from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.sampling import Opening
+from draftwire.tree import Path
 
 
 class Drafting(Protocol):
@@ -14,6 +15,9 @@ class Drafting(Protocol):
 
     async def advance(self, tokens: Sequence[int], states: Sequence[HiddenStates], budget: Budget) -> Proposal:
         """Take in newly committed tokens and the target's hidden states, and propose within the budget."""
+
+    async def prepare(self, ahead: Ahead) -> Mapping[Path, Proposal]:
+        """While the target verifies a tree: proposals, by the tokens that it must commit for each to apply."""
 
     def close(self) -> None: ...
 

@@ -52,7 +52,8 @@ def load_network_drafter(options: DraftOptions, reporter: Reporter) -> NeuralDra
         )
         return _load_head(spec, checkpoint, target, options)
     model = load_decoder(files, options.device, options.capacity, drafter=True, checkpoint=checkpoint)
-    return NeuralDrafter(DraftInfo("draft_model", model.info), _engine(model.runner, options), ModelDrafting)
+    info = DraftInfo("draft_model", model.info, drafts_ahead=model.runner.capabilities.trees)
+    return NeuralDrafter(info, _engine(model.runner, options), ModelDrafting)
 
 
 def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> NeuralDrafter:

@@ -1,13 +1,18 @@
 """What the drafters that run a network share: an engine that batches their sequences, and the growing of a tree."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from draft_service.agreement import AgreementWatch
+from draft_service.blend import Blend, Rival
 from draft_service.calibration import Calibration
-from draft_service.growth import Growth, Node
+from draft_service.growth import Growth, Guesses, Node
+from draft_service.repeats import Repeats
 from draftwire.engine.engine import Engine
 from draftwire.engine.runner import Logits, Runner
 from draftwire.engine.sampler import Sampler
@@ -15,19 +20,21 @@ from draftwire.engine.scheduler import Job
 from draftwire.hidden_states import HiddenStates
 from draftwire.info import DraftInfo, Load
 from draftwire.limits import MAX_TREE_NODES
-from draftwire.proposal import Budget, Proposal
+from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.sampling import Opening
-from draftwire.tree import TokenTree
+from draftwire.tree import ROOT, Path, TokenTree
+
+T = TypeVar("T")
 
 # Without a budget, a backlog shorter than this waits for the next proposal's pass rather than take one of its own.
 CATCH_UP_ROWS = 16
+MAX_BRANCH_ROWS = 2 * MAX_TREE_NODES
 
 
 def by_depth(logits: Sequence[Logits], nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
     """`extend` for a drafter that guesses every depth at once, whatever the tokens in between."""
     yield from ()
-    depth = len(nodes[0].path)
-    return [logits[depth]] * len(nodes) if depth < len(logits) else []
+    return [logits[len(node.path)] for node in nodes] if all(len(node.path) < len(logits) for node in nodes) else []
 
 
 class NeuralDrafter:
@@ -35,6 +42,8 @@ class NeuralDrafter:
         self.info = info
         self.engine = engine
         self.calibration = Calibration()
+        self.match_calibration = Calibration()  # for suffix matches that no model has seen
+        self.blend = Blend()
         self.agreement = AgreementWatch(info.model.name, is_head=bool(info.hidden_state_indices.taps))
         self._start = start
 
@@ -57,10 +66,15 @@ class NeuralDrafting:
         self.sequence = drafter.engine.open()
         self.sampler = Sampler(opening)
         self.tokens = self.sampler.tokens
+        self.repeats = Repeats(self.tokens)
         self.salt = 0
+        self.rows: dict[Path, int] = {}  # of the paths that this job has put in the runner's branch
+        self.logits: dict[Path, Logits] = {}  # of the token after each path that this job has run
+        self.prepared: Sequence[Growth] = ()  # from the outcomes that were expected
         self._vocab_size = vocab_size
         self._reserved = 0
-        self._growth: Growth | None = None
+        self._growth: Growth | None = None  # from the last committed token
+        self._rivals: dict[Path, Rival] = {}
 
     def receive(self, states: Sequence[HiddenStates]) -> None:
         """Keep the target's hidden states for the next `catch_up`."""
@@ -71,14 +85,14 @@ class NeuralDrafting:
 
     def slots(self, budget: Budget) -> int:
         """The cache that a job may need: the trunk, and every node that it may run."""
-        return len(self.tokens) + min(budget.max_nodes * min(budget.max_children, budget.max_depth), 2 * MAX_TREE_NODES)
+        return len(self.tokens) + min(budget.max_nodes * min(budget.max_children, budget.max_depth), MAX_BRANCH_ROWS)
 
     def catch_up(self, budget: Budget) -> Job[Logits | None]:
         """Bring the cache up to the committed tokens. With a budget, return the next token's logits, if it can."""
         raise NotImplementedError
 
     def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
-        """For each of one level's nodes, the logits of the token after it; or none, when the drafter has no more."""
+        """For each node, the logits of the token after it; or none, when the drafter has no more."""
         raise NotImplementedError
 
     async def advance(self, tokens: Sequence[int], states: Sequence[HiddenStates], budget: Budget) -> Proposal:
@@ -86,47 +100,85 @@ class NeuralDrafting:
             self.sampler.commit(token)
         if len(self.tokens) >= self.drafter.info.model.max_model_len:
             return Proposal()
+        await self.repeats.catch_up()
         self.receive(states)
-        able = self.runner.capabilities
-        if not able.trees:
+        if not self.runner.capabilities.trees:
             budget = replace(budget, max_children=1)
-        self._reserved = min(self.slots(budget), able.sequence_slots or self.runner.total_slots)
-        job = self._propose(tokens, budget)
-        return await self.drafter.engine.run(self.sequence, job, self._reserved, self.reusable_prefix, self.salt)
+        return await self.run(self._propose(tuple(tokens), budget), self.slots(budget))
+
+    async def prepare(self, ahead: Ahead) -> Mapping[Path, Proposal]:
+        """A head has nothing to go on until the target has finished."""
+        return {}
 
     def close(self) -> None:
         self.drafter.engine.release(self.sequence)
+
+    async def run(self, job: Job[T], slots: int) -> T:
+        self._reserved = min(slots, self.runner.capabilities.sequence_slots or self.runner.total_slots)
+        try:
+            return await self.drafter.engine.run(self.sequence, job, self._reserved, self.reusable_prefix, self.salt)
+        finally:
+            self.rows, self.logits = {}, {}
 
     def known(self, tokens: Sequence[int]) -> list[int]:
         """The tokens, with a stand-in for any id that only the target's padded vocabulary has."""
         size = self.drafter.info.model.vocab_size
         return [token if token < size else 0 for token in tokens]
 
-    def as_branch(self, nodes: Sequence[Node]) -> TokenTree | None:
-        """The nodes as the next rows of the runner's branch, unless the cache has no room for them."""
-        first = len(self.runner.branch(self.sequence))
-        if self.runner.length(self.sequence) + first + len(nodes) > self._reserved:
+    def as_branch(self, paths: Sequence[Path]) -> TokenTree | None:
+        """The paths' last tokens as the next rows of the runner's branch, unless the cache has no room for them."""
+        if len(self.tokens) + len(self.rows) + len(paths) > self._reserved:
             return None
-        for row, node in enumerate(nodes, first):
-            node.row = row
-        parents = tuple(node.parent.row for node in nodes if node.parent)
-        return TokenTree(tuple(node.path[-1] for node in nodes), parents)
+        self.rows.update({path: row for row, path in enumerate(paths, len(self.rows))})
+        parents = tuple(self.rows[path[:-1]] if len(path) > 1 else ROOT for path in paths)
+        return TokenTree(tuple(self.known([path[-1] for path in paths])), parents)
 
-    def _propose(self, committed: Sequence[int], budget: Budget) -> Job[Proposal]:
-        if self._growth and committed:
-            self._growth.learn(committed)
-            self.drafter.agreement.observe(self._growth.first_guess == committed[0])
-            self._growth = None
+    def guess(self, count: int, matches: bool, path: Path) -> Guesses | None:
+        """What may follow a path, if it has been run."""
+        if (logits := self.logits.get(path)) is None:
+            return None
+        guesses = self.sampler.guess(self._fitted(logits), path, count)
+        if matches and (copied := self.repeats.guesses(path)):
+            rival = self._rivals[path] = Rival.of(copied[0], guesses)
+            return self.drafter.blend.mix(guesses, rival)
+        return guesses
+
+    def grow(self, growths: Sequence[Growth], budget: Budget, deadline: float = float("inf")) -> Job[int]:
+        """Grow the trees together, and return the number of steps. `deadline` is a `time.monotonic()`."""
+        guess, steps, stepped_at = partial(self.guess, budget.max_children, budget.suffix_matches), 0, time.monotonic()
+        while True:
+            for growth in growths:
+                growth.exhaust(guess, self.drafter.calibration)
+            nodes, now = [node for growth in growths for node in growth.worth_a_step()], time.monotonic()
+            out_of_time = steps and now + (now - stepped_at) > deadline
+            if not nodes or out_of_time or not len(logits := (yield from self.extend(nodes))):
+                break
+            self.logits.update(zip((node.path for node in nodes), logits, strict=True))
+            steps, stepped_at = steps + 1, now
+        if budget.suffix_matches:  # a copied span goes on where the model has stopped
+            for growth in growths:
+                growth.exhaust(self.repeats.guesses, self.drafter.match_calibration)
+        return steps
+
+    def _propose(self, committed: Path, budget: Budget) -> Job[Proposal]:
+        if committed:
+            self._learn(committed)
         root = yield from self.catch_up(budget)
         if root is None or not budget:
             return Proposal()
-        growth = self._growth = Growth(budget, self.drafter.calibration, self.sampler.opening.stop_token_ids)
-        logits: Sequence[Logits] = [root]
-        while len(logits):
-            rows = zip(growth.frontier, logits, strict=True)
-            growth.extend([self.sampler.guess(self._fitted(row), node.path, budget.max_children) for node, row in rows])
-            logits = (yield from self.extend(growth.frontier)) if growth.frontier else ()
-        return growth.proposal()
+        self.logits[()] = root
+        growth = self._growth = Growth(budget, self.sampler.opening.stop_token_ids)
+        return growth.proposal(1 + (yield from self.grow([growth], budget)))
+
+    def _learn(self, committed: Path) -> None:
+        if self._growth:
+            self._growth.learn(committed)
+            self.drafter.agreement.observe(self._growth.first_guess == committed[0])
+        for path, rival in self._rivals.items():
+            if len(path) < len(committed) and path == committed[: len(path)]:
+                self.drafter.blend.observe(rival, committed[len(path)])
+        self._growth = next((growth for growth in self.prepared if growth.assumed == committed), None)
+        self.prepared, self._rivals = (), {}
 
     def _fitted(self, logits: Logits) -> Logits:
         """One logit for each of the target's ids, since either vocabulary may be padded."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -14,11 +14,11 @@ from draftwire.hidden_states import HiddenStates
 from draftwire.limits import MAX_VOCABULARY
 from draftwire.model_service import ModelServicer, read_open, serve_model
 from draftwire.outbox import Outbox
-from draftwire.proposal import Budget, Proposal
+from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.reporting import Reporter
 from draftwire.sampling import Opening
 from draftwire.serving import Context, GrpcServer, errors_as_status
-from draftwire.tree import validate_tokens
+from draftwire.tree import Path, validate_tokens
 from draftwire.v1 import draft_pb2 as pb
 from draftwire.v1 import draft_pb2_grpc
 from draftwire.wire import common
@@ -29,6 +29,7 @@ from draftwire.wire import draft as wire
 class _Round:
     tokens: tuple[int, ...]
     budget: Budget
+    ahead: Ahead | None
     arrived: float
 
 
@@ -90,32 +91,42 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
             require(committed <= opening.max_length, "the committed tokens go past max_length")
             validate_tokens(tokens, vocab_size, "the round")
             budget.validate()
-            inbox.put(_Round(tokens, budget, time.perf_counter()))
+            if ahead := wire.decode_ahead(request.round.ahead) if request.round.HasField("ahead") else None:
+                ahead.validate(vocab_size)
+            inbox.put(_Round(tokens, budget, ahead, time.perf_counter()))
         inbox.close()
 
     async def _answer(
         self, inbox: Outbox[_Round | HiddenStates], context: Context, opening: Opening, vocab_size: int
     ) -> None:
         committed = len(opening.tokens)
+        prepared: Mapping[Path, Proposal] = {}
         with closing(self.model.open(opening, vocab_size)) as drafting:
             await drafting.advance((), (), Budget())
             async for first in inbox:
                 news = [first, *[await anext(inbox) for _ in range(len(inbox))]]
+                states = [item for item in news if isinstance(item, HiddenStates)]
                 rounds = [item for item in news if isinstance(item, _Round)]
-                tokens = [token for item in rounds for token in item.tokens]
+                latest = rounds[-1] if rounds else _Round((), Budget(), None, 0.0)
+                tokens = tuple(token for item in rounds for token in item.tokens)
                 committed += len(tokens)
-                asked = rounds[-1].budget if rounds else Budget()
-                budget = replace(asked, max_depth=min(asked.max_depth, opening.max_length - committed))
-                proposal = await drafting.advance(
-                    tokens, [item for item in news if isinstance(item, HiddenStates)], budget
-                )
+                asked, prepared = Budget() if tokens in prepared else latest.budget, {}
+                proposal = await drafting.advance(tokens, states, asked.within(opening.max_length - committed))
                 if asked:
-                    await self._reply(context, proposal, committed, rounds[-1].arrived)
+                    await self._reply(context, {(): proposal}, committed, latest.arrived)
+                # Another message means that the target has finished, and it is too late.
+                if (ahead := latest.ahead) and not len(inbox):
+                    left_ms = max(ahead.within_ms - 1e3 * (time.perf_counter() - latest.arrived), 1e-3)
+                    prepared = await drafting.prepare(replace(ahead, within_ms=ahead.within_ms and left_ms))
+                    await self._reply(context, prepared, committed, latest.arrived)
 
-    async def _reply(self, context: Context, proposal: Proposal, committed: int, arrived: float) -> None:
+    async def _reply(
+        self, context: Context, proposals: Mapping[Path, Proposal], committed: int, arrived: float
+    ) -> None:
         elapsed_ms = 1e3 * (time.perf_counter() - arrived)
-        self.metrics.record_round(elapsed_ms, len(proposal.tree))
-        await context.write(wire.encode_proposal(proposal, committed, elapsed_ms))
+        self.metrics.record_round(elapsed_ms, sum(len(proposal.tree) for proposal in proposals.values()))
+        for assumed, proposal in proposals.items():
+            await context.write(wire.encode_proposal(proposal, committed, assumed, elapsed_ms))
 
 
 async def serve_drafter(options: DraftOptions, reporter: Reporter) -> None:

@@ -47,6 +47,7 @@ class DraftInfo:
     trained_for: str = ""
     suggested_depth: int = 0
     load: Load = field(default_factory=Load)
+    drafts_ahead: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ MAX_BACKLOG_BYTES = 64 << 20  # hidden states that one stream holds for a slow r
 
 MAX_VOCABULARY = 1 << 22
 MAX_TREE_NODES = 256
+MAX_OUTCOMES = 32  # of one verification, that a drafter prepares proposals for
 MAX_CHARACTERS_PER_TOKEN = 32  # of a prompt, for each token of the context; real text has about 4
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20

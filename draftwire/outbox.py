@@ -1,6 +1,7 @@
 """A queue in front of a reader that may be slow."""
 
 import asyncio
+import time
 from collections import deque
 from typing import Generic, TypeVar
 
@@ -10,11 +11,12 @@ T = TypeVar("T")
 
 
 class Outbox(Generic[T]):
-    """Never makes a writer wait. Past a bound, it forgets the oldest of the items that may be lost."""
+    """Never makes a writer wait. Past a bound on bytes or age, it forgets the oldest items that may be lost."""
 
-    def __init__(self, max_bytes: int = MAX_BACKLOG_BYTES) -> None:
+    def __init__(self, max_bytes: int = MAX_BACKLOG_BYTES, max_seconds: float = float("inf")) -> None:
         self._max_bytes = max_bytes
-        self._items: deque[tuple[T, int]] = deque()
+        self._max_seconds = max_seconds
+        self._items: deque[tuple[T, int, float]] = deque()
         self._bytes = 0
         self._closed = False
         self._changed = asyncio.Event()
@@ -23,11 +25,13 @@ class Outbox(Generic[T]):
         return len(self._items)
 
     def put(self, item: T, droppable_bytes: int = 0) -> None:
-        self._items.append((item, droppable_bytes))
+        self._items.append((item, droppable_bytes, now := time.monotonic()))
         self._bytes += droppable_bytes
-        while self._bytes > self._max_bytes:
-            oldest = next(index for index, (_, size) in enumerate(self._items) if size)
-            self._bytes -= self._items[oldest][1]
+        while self._bytes:
+            oldest, size, since = next((i, size, since) for i, (_, size, since) in enumerate(self._items) if size)
+            if self._bytes <= self._max_bytes and now - since <= self._max_seconds:
+                break
+            self._bytes -= size
             del self._items[oldest]
         self._changed.set()
 
@@ -45,6 +49,6 @@ class Outbox(Generic[T]):
                 raise StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
-        item, size = self._items.popleft()
+        item, size, _ = self._items.popleft()
         self._bytes -= size
         return item

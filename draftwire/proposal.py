@@ -1,11 +1,11 @@
 """What the orchestrator asks of a drafter, and what it gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from draftwire.errors import require
-from draftwire.limits import MAX_TREE_NODES
+from draftwire.limits import MAX_OUTCOMES, MAX_TREE_NODES
 from draftwire.tree import ROOT, TokenTree
 
 RankPath = tuple[int, ...]
@@ -21,6 +21,7 @@ class Budget:
     min_confidences: tuple[float, ...] = ()
     shape: tuple[RankPath, ...] = ()
     min_step_gain: float = 0.0
+    suffix_matches: bool = False
 
     @classmethod
     def fixed(cls, shape: Sequence[Sequence[int]]) -> "Budget":
@@ -34,6 +35,9 @@ class Budget:
 
     def __bool__(self) -> bool:
         return self.max_nodes > 0 and self.max_depth > 0
+
+    def within(self, depth: int) -> "Budget":
+        return replace(self, max_depth=min(self.max_depth, depth))
 
     def min_confidence(self, index: int) -> float:
         """The least path confidence of the tree's `index`-th best node."""
@@ -53,11 +57,28 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class Ahead:
+    """Asks for the next round's proposals while the target verifies `tree`, as in draft.proto."""
+
+    tree: TokenTree
+    budget: Budget
+    outcomes: int
+    within_ms: float = 0.0
+
+    def validate(self, vocab_size: int) -> None:
+        self.tree.validate(vocab_size, MAX_TREE_NODES)
+        self.budget.validate()
+        require(1 <= self.outcomes <= MAX_OUTCOMES, f"the outcomes to draft ahead for must be from 1 to {MAX_OUTCOMES}")
+        require(self.within_ms >= 0, "the time to draft ahead in must be at least 0")
+
+
+@dataclass(frozen=True)
 class Proposal:
     """A tree, with the drafter's estimate for each node that it is accepted if its parent is."""
 
     tree: TokenTree = field(default_factory=TokenTree)
     confidences: tuple[float, ...] = ()
+    steps: int = 0  # of the drafter's model, in making it
 
     @cached_property
     def path_confidences(self) -> list[float]:
@@ -79,7 +100,7 @@ class Proposal:
         return sorted(nodes, key=places.__getitem__)
 
     def subtree(self, nodes: Sequence[int]) -> "Proposal":
-        return Proposal(self.tree.subtree(nodes), tuple(self.confidences[node] for node in nodes))
+        return Proposal(self.tree.subtree(nodes), tuple(self.confidences[node] for node in nodes), self.steps)
 
     def validate(self, vocab_size: int, max_nodes: int) -> None:
         self.tree.validate(vocab_size, max_nodes)

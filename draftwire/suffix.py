@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 _GRAMS = (1, 2, 4, 8)
 _RECENT = 4  # occurrences kept of each gram
-_LONGEST = 32  # a match is measured no further back: beyond this it is no more certain
+LONGEST_MATCH = 32  # a match is measured no further back: beyond this it is no more certain
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class SuffixIndex:
         found = {}
         for key in _keys(tokens, len(tokens)):
             for text, position in self._places.get(key, ()):
-                length, limit = 0, min(_LONGEST, position, len(tokens))
+                length, limit = 0, min(LONGEST_MATCH, position, len(tokens))
                 while length < limit and text[position - 1 - length] == tokens[-1 - length]:
                     length += 1
                 if length:  # two grams may share a hash
@@ -51,18 +51,14 @@ class SuffixIndex:
         return list(found.values())
 
 
-def continuations(matches: Sequence[Match], tokens: Sequence[int], path: Sequence[int]) -> list[tuple[int, float]]:
-    """What the matches say follows `tokens` and then `path`: tokens with confidences, the best first."""
+def continuations(matches: Sequence[Match]) -> list[tuple[int, float]]:
+    """What the matches say comes next: tokens with confidences, the best first."""
     lengths = defaultdict(list)
     for match in matches:
-        ahead = list(match.text[match.position : match.position + len(path) + 1])
-        if match.text is tokens:
-            ahead += path[: len(path) + 1 - len(ahead)]  # a repeat may run on into its own copy
-        if len(ahead) > len(path) and ahead[:-1] == list(path):
-            lengths[ahead[-1]].append(match.length)
+        lengths[match.text[match.position]].append(match.length)
     # A longer match outvotes several shorter ones, and alone it is the more certain the longer it has held.
     votes = {token: sum(length**3 for length in found) for token, found in lengths.items()}
-    held = {token: (max(found) + len(path)) ** 1.5 for token, found in lengths.items()}
+    held = {token: max(found) ** 1.5 for token, found in lengths.items()}
     guesses = [(token, vote / sum(votes.values()) * held[token] / (held[token] + 3)) for token, vote in votes.items()]
     return sorted(guesses, key=lambda guess: -guess[1])
 

@@ -8,6 +8,8 @@ from draftwire.errors import require
 
 ROOT = -1
 
+Path = tuple[int, ...]  # the tokens that lead to a node, its own included
+
 
 @dataclass(frozen=True)
 class TokenTree:
@@ -30,6 +32,13 @@ class TokenTree:
         for parent in self.parents:
             depths.append(1 if parent == ROOT else depths[parent] + 1)
         return depths
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        paths: list[Path] = []
+        for parent, token in zip(self.parents, self.tokens, strict=True):
+            paths.append((token,) if parent == ROOT else (*paths[parent], token))
+        return paths
 
     @cached_property
     def _children(self) -> dict[tuple[int, int], int]:

@@ -29,3 +29,4 @@ class Verdict:
     cached_tokens: int = 0
     queue_ms: float = 0.0
     compute_ms: float = 0.0
+    pass_rows: int = 0

@@ -3,35 +3,42 @@
 import time
 from collections.abc import AsyncGenerator
 
-from draftwire.proposal import Budget
+from draftwire.hidden_states import HiddenStateIndices
+from draftwire.proposal import Budget, Proposal
 from orchestrator.choice import Choice
 from orchestrator.draft_stream import DraftStream
-from orchestrator.planner import Plan
+from orchestrator.planning.plan import Plan, Situation
 from orchestrator.round import Round
 from orchestrator.target_stream import TargetStream
 
 
 async def run_rounds(choice: Choice, plan: Plan, drafter: DraftStream, target: TargetStream) -> AsyncGenerator[Round]:
+    """Without `work_ahead` this is the serial loop, in which the two services take turns."""
     finished = False
     try:
         while not finished:
             committed, started = len(choice.tokens), time.perf_counter()
+            wanted = plan.wants_drafter(streams := target.neighbours)
             # The first round runs the prompt, on both services at once, and its token waits for no proposal.
-            drafting = drafter.ready() and choice.generated > 0
+            info = drafter.info if wanted and drafter.ready() and choice.generated else None
             room = choice.max_length - committed - 1
-            budget = plan.budget(drafter.info, room, target.neighbours) if drafting else Budget()
-            offered = await drafter.propose(budget, plan.timeout)
-            proposal = plan.prune(offered)
+            budget = plan.budget(Situation(info, drafter.round_trip_ms, room, streams)) if info else Budget()
+            offer = await drafter.propose(budget, plan.timeout)
+            proposal = plan.prune(offer.proposal) if offer else Proposal()
+            if ahead := plan.ahead(proposal) if offer else None:
+                drafter.work_ahead(ahead)
             proposed = time.perf_counter()
 
-            verdict = await target.verify(proposal.tree, drafter.indices, drafter.forward)
-            verified = time.perf_counter()
+            indices = drafter.indices if wanted else HiddenStateIndices()
+            verdict = await target.verify(proposal.tree, indices, drafter.forward)
+            times = 1e3 * (proposed - started), 1e3 * (time.perf_counter() - proposed)
             drafter.forward(verdict.hidden_states)
 
             chunk = choice.commit(verdict, len(proposal.tree))
             finished = chunk.finish is not None
-            times = 1e3 * (proposed - started), drafter.compute_ms, 1e3 * (verified - proposed)
-            round = Round(choice.name, committed, budget, offered, proposal, verdict, chunk, *times)
+            round = Round(
+                choice.name, committed, budget, offer, proposal, ahead, verdict, chunk, drafter.late(), *times
+            )
             plan.observe(round)
             yield round
     finally:

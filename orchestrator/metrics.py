@@ -20,6 +20,8 @@ class OrchestratorMetrics(Metrics):
         self._draft_tokens = self.counter("spec_decode_num_draft_tokens", "Proposed tokens that were verified.")
         self._accepted = self.counter("spec_decode_num_accepted_tokens", "Proposed tokens that clients got.")
         self._by_position = self.counter("spec_decode_num_accepted_tokens_per_pos", "The same, by depth.", "position")
+        self._ahead = self.counter("spec_decode_num_drafts_ahead", "Rounds during which the drafter worked ahead.")
+        self._ahead_hits = self.counter("spec_decode_num_drafts_ahead_hits", "Rounds whose proposal came from that.")
         self._prompt_tokens = self.counter("prompt_tokens", "Prompt tokens.")
         self._cached_tokens = self.counter("prefix_cache_hits", "Prompt tokens that a target had cached.")
         self._generated = self.counter("generation_tokens", "Tokens that clients got.")
@@ -38,7 +40,11 @@ class OrchestratorMetrics(Metrics):
             self._verify_time.observe(round.verdict.compute_ms / 1e3)
             for _ in chunk.token_ids:
                 self._between_tokens.observe((round.draft_ms + round.verify_ms) / 1e3 / len(chunk.token_ids))
-        if round.budget:
+        if round.ahead:
+            self._ahead.inc()
+        if round.offer and round.offer.prepared:
+            self._ahead_hits.inc()
+        elif round.offer:
             self._draft_time.observe(round.draft_compute_ms / 1e3)
         if nodes:
             self._drafts.inc()

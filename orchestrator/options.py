@@ -18,6 +18,9 @@ class RoundOptions:
         None, "Wait for a chain of this many in every round. Default: the planner decides.", min=0, max=MAX_TREE_NODES
     )
     speculative_token_tree: str | None = flag(None, "Wait for this tree of rank paths, such as [[0],[1],[0,0]].")
+    draft_ahead: bool | None = flag(
+        None, "Draft during verification. Default: where it pays, unless the shape is fixed."
+    )
     draft_timeout: float | None = flag(None, "Seconds that a round waits for its proposal before going plain.", min=0)
     trace: str | None = flag(None, "Write a JSON line for each verified round to this file.")
     chat_template: str | None = flag(None, "A Jinja chat template, or its file, in place of the model's.")

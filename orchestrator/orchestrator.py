@@ -18,7 +18,7 @@ from orchestrator.loop import run_rounds
 from orchestrator.metrics import OrchestratorMetrics
 from orchestrator.openings import open_choices
 from orchestrator.options import OrchestratorOptions
-from orchestrator.planner import Planner
+from orchestrator.planning.planner import Planner
 from orchestrator.services import ServedModel, Services
 from orchestrator.target_stream import TargetStream
 from orchestrator.trace import Trace
@@ -39,7 +39,7 @@ class Orchestrator:
             options.services, rounds.chat_template and read_template(rounds.chat_template), options.server.supervised
         )
         self.metrics = OrchestratorMetrics()
-        self._planner = Planner(rounds.fixed_budget(), rounds.draft_timeout)
+        self._planner = Planner(rounds)
         self._trace = Trace(rounds.trace) if rounds.trace else None
         self._turns = asyncio.Semaphore(options.services.max_num_seqs)
         self._admitted = self._running = 0
@@ -125,7 +125,7 @@ class Orchestrator:
         async with self._turns:
             self.metrics.queue_time.observe(time.monotonic() - arrived)
             self._running += 1
-            drafter = DraftStream(self.services, choice, model.target, self._planner.drafts)
+            drafter = DraftStream(self.services, choice, model.target)
             rounds = run_rounds(choice, self._planner.plan(model.target), drafter, TargetStream(self.services, choice))
             prompt_length = len(choice.tokens)
             try:

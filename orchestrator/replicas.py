@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -40,6 +41,7 @@ class Replica(Generic[InfoT]):
         self.listed = True  # a name still resolves to it
         self.streams = 0  # ours
         self.other_streams = 0  # other orchestrators', when it was last asked
+        self.round_trip_ms = math.inf
         self.suspected = asyncio.Event()
 
     @property
@@ -54,6 +56,10 @@ class Replica(Generic[InfoT]):
         """Stop using it until it has answered again."""
         self.problem = problem
         self.suspected.set()
+
+    def answered_in(self, ms: float) -> None:
+        """A busy moment on either side only ever adds time, so a longer one is believed by degrees."""
+        self.round_trip_ms = min(ms, 1.5 * self.round_trip_ms + 1)
 
     def describe(self) -> ReplicaInfo:
         model, load = (self.info.model, self.info.load) if self.info else (ModelInfo(), Load())

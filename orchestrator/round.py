@@ -3,8 +3,18 @@
 from dataclasses import dataclass
 
 from draftwire.generation import Chunk
-from draftwire.proposal import Budget, Proposal
+from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A drafter's reply."""
+
+    proposal: Proposal
+    latency_ms: float = 0.0  # from asking
+    compute_ms: float = 0.0  # the part of that which the drafter spent
+    prepared: bool = False  # it was drafted during the previous round's verification
 
 
 @dataclass(frozen=True)
@@ -12,13 +22,18 @@ class Round:
     request: str
     committed: int  # before the round, prompt included
     budget: Budget
-    offered: Proposal  # by the drafter
+    offer: Offer | None  # if one came in time
     proposal: Proposal  # the part of it that was verified
+    ahead: Ahead | None
     verdict: Verdict
     chunk: Chunk
+    late: Offer | None  # one that has come since, for this round or an earlier one
     draft_ms: float  # waiting for the proposal
-    draft_compute_ms: float  # the part of that which the drafter spent
     verify_ms: float
+
+    @property
+    def draft_compute_ms(self) -> float:
+        return self.offer.compute_ms if self.offer else 0.0
 
     @property
     def network_ms(self) -> float:

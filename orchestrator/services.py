@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -106,7 +107,9 @@ class Services:
         return info
 
     async def _inspect_drafter(self, replica: Replica[DraftInfo]) -> DraftInfo:
+        asked = time.perf_counter()
         info = draft_wire.decode_info(await replica.stub.Info(draft_pb2.DraftInfoRequest(), timeout=INFO_TIMEOUT))
+        replica.answered_in(1e3 * (time.perf_counter() - asked))
         if not self.model:
             replica.problem = "it is waiting for a target"
             await self.wait_for(lambda: self.model, None)

@@ -37,7 +37,9 @@ class TargetStream:
     @property
     def neighbours(self) -> int:
         """The streams that share this one's passes, itself included."""
-        return self._replica.load if self._replica else 1
+        if self._replica:
+            return self._replica.load
+        return 1 + min((replica.load for replica in self._services.targets.usable()), default=0)
 
     async def verify(
         self, tree: TokenTree, indices: HiddenStateIndices, on_states: Callable[[HiddenStates], None]

@@ -27,6 +27,7 @@ class Trace:
             "draft_ms": float(f"{round.draft_ms:.3f}"),
             "verify_ms": float(f"{round.verify_ms:.3f}"),
             "network_ms": float(f"{round.network_ms:.3f}"),
+            "drafted_ahead": bool(round.offer and round.offer.prepared),
         }
         try:
             if not self._file.closed:

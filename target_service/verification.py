@@ -110,6 +110,7 @@ class Verification:
             cached_tokens=self._cached_tokens,
             queue_ms=1e3 * (started - arrived),
             compute_ms=1e3 * (time.perf_counter() - started),
+            pass_rows=self._engine.pass_rows,
         )
 
     def _send_in_chunks(self, start: int, states: torch.Tensor, send: Callable[[HiddenStates], object]) -> None:

@@ -15,7 +15,7 @@ from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening
-from draftwire.tree import ROOT
+from draftwire.tree import Path
 
 
 class Eagle:
@@ -58,20 +58,21 @@ class EagleDrafting(FeatureDrafting):
     def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: Projection) -> None:
         super().__init__(drafter, opening, vocab_size, head)
         self._next: Logits | None = None
-        self._outputs: dict[int, torch.Tensor] = {}  # by row of the branch
+        self._outputs: dict[Path, torch.Tensor] = {}
 
     def catch_up(self, budget: Budget) -> Job[Logits | None]:
         if backlog := self.take_backlog(budget):
             wanted = self.caught_up
             output = yield from run_whole(replace(backlog, outputs=int(wanted)))
             if wanted:
-                self._next, self._outputs = output.logits[0], {ROOT: output.states[0]}
+                self._next, self._outputs = output.logits[0], {(): output.states[0]}
         return self._next if self.caught_up else None
 
     def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
-        if not (branch := self.as_branch(nodes)):
+        paths = [node.path for node in nodes]
+        if not (branch := self.as_branch(paths)):
             return []
-        features = torch.stack([self._outputs[node.parent.row] for node in nodes if node.parent])
+        features = torch.stack([self._outputs[path[:-1]] for path in paths])
         output = yield Segment(self.sequence, branch=branch, outputs=len(nodes), features=features)
-        self._outputs.update(zip((node.row for node in nodes), output.states, strict=True))
+        self._outputs.update(zip(paths, output.states, strict=True))
         return list(output.logits)

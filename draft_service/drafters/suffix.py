@@ -1,18 +1,18 @@
 """No model: what followed the last tokens when they occurred before, in this sequence or in an earlier output."""
 
-import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from draft_service.calibration import Calibration
 from draft_service.growth import Growth
+from draft_service.outcomes import start_outcomes
+from draft_service.repeats import Repeats
 from draftwire.hidden_states import HiddenStates
 from draftwire.info import DraftInfo, Load, ModelInfo
-from draftwire.proposal import Budget, Proposal
+from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.sampling import Opening
-from draftwire.suffix import SuffixIndex, continuations
-
-_LONG_BACKLOG = 256  # tokens; indexing more than this would hold up the other streams
+from draftwire.suffix import SuffixIndex
+from draftwire.tree import Path
 
 
 class OutputStore:
@@ -36,7 +36,7 @@ class OutputStore:
 
 
 class SuffixDrafter:
-    info = DraftInfo("suffix", ModelInfo("suffix"))
+    info = DraftInfo("suffix", ModelInfo("suffix"), drafts_ahead=True)
 
     def __init__(self, store_tokens: int) -> None:
         self.store = OutputStore(store_tokens)
@@ -59,25 +59,32 @@ class SuffixDrafting:
         self._drafter = drafter
         self._opening = opening
         self._tokens = list(opening.tokens)
-        self._index = SuffixIndex()
-        self._indexed = 0
+        self._repeats = Repeats(self._tokens, drafter.store.index)
         self._growth: Growth | None = None
+        self._prepared: Sequence[Growth] = ()
 
     async def advance(self, tokens: Sequence[int], states: Sequence[HiddenStates], budget: Budget) -> Proposal:
-        if self._growth and tokens:
-            self._growth.learn(tokens)
+        if tokens:
+            if self._growth:
+                self._growth.learn(tokens)
+            self._growth = next((growth for growth in self._prepared if growth.assumed == tuple(tokens)), None)
+            self._prepared = ()
         self._tokens += tokens
-        if len(self._tokens) - self._indexed > _LONG_BACKLOG:
-            await asyncio.to_thread(self._index.add, self._tokens, self._indexed)
-        else:
-            self._index.add(self._tokens, self._indexed)
-        self._indexed = len(self._tokens)
-        matches = self._index.matches(self._tokens) + self._drafter.store.index.matches(self._tokens)
-        growth = self._growth = Growth(budget, self._drafter.calibration, self._opening.stop_token_ids)
-        while growth.frontier:
-            growth.extend([continuations(matches, self._tokens, node.path) for node in growth.frontier])
-        return growth.proposal()
+        await self._repeats.catch_up()
+        if not budget:
+            return Proposal()
+        self._growth = Growth(budget, self._opening.stop_token_ids)
+        return self._grow(self._growth)
+
+    async def prepare(self, ahead: Ahead) -> Mapping[Path, Proposal]:
+        guess, calibration = self._repeats.guesses, self._drafter.calibration
+        self._prepared = start_outcomes(ahead, guess, calibration, self._opening, len(self._tokens))
+        return {growth.assumed: self._grow(growth) for growth in self._prepared}
 
     def close(self) -> None:
         self._drafter.open_sequences -= 1
         self._drafter.store.add(self._tokens[self._opening.prompt_length :])
+
+    def _grow(self, growth: Growth) -> Proposal:
+        growth.exhaust(self._repeats.guesses, self._drafter.calibration)
+        return growth.proposal()

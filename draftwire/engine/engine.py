@@ -33,6 +33,11 @@ class Engine:
         self._open_sequences = 0
         threading.Thread(target=self._serve, name="engine", daemon=True).start()
 
+    @property
+    def pass_rows(self) -> int:
+        """For a job: the size of the pass that it has just been in."""
+        return self._scheduler.pass_rows
+
     def open(self) -> int:
         self._open_sequences += 1
         return next(self._numbers)

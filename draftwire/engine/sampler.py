@@ -17,6 +17,8 @@ Logits = NDArray[np.float32]
 
 _NEGLIGIBLE = 40.0  # a million tokens this far behind the best weigh under 1e-11 together
 _CONTENDERS = 9.0  # how far behind its best guess a greedy drafter looks for the others
+_DRAFTED_GAP = 12.0  # the same with noise, in units of temperature
+_SHARPNESS = 1.25  # the target's best token is the drafter's more often than the drafter's softmax says
 
 
 class Constraint(Protocol):
@@ -57,7 +59,7 @@ class Sampler:
             raise DraftwireError("the model's logits are not finite, or every token is ruled out")
         if self._params.temperature == 0:
             return best
-        ids, scores = self._perturb(logits, len(self.tokens))
+        ids, scores = self._perturb(logits, len(self.tokens), _NEGLIGIBLE if self._params.top_p < 1 else NOISE_RANGE)
         return int(ids[scores.argmax()])
 
     def guess(self, logits: Logits, assumed: Sequence[int], count: int) -> list[tuple[int, float]]:
@@ -71,10 +73,10 @@ class Sampler:
                 ids = np.flatnonzero(logits >= _kth_largest(logits, count))
             scores = logits[ids].astype(np.float64)
         else:
-            ids, scores = self._perturb(logits, len(self.tokens) + len(assumed))
+            ids, scores = self._perturb(logits, len(self.tokens) + len(assumed), _DRAFTED_GAP)
             # The noise is shared, so the only doubt is how the target's logits differ: that is in units of logits.
             scores *= self._params.temperature
-        weights = np.exp(scores - scores.max())
+        weights = np.exp(_SHARPNESS * (scores - scores.max()))
         order = _largest(scores, count)
         order = order[np.isfinite(scores[order])]
         return list(zip(ids[order].tolist(), (weights[order] / weights.sum()).tolist(), strict=True))
@@ -100,10 +102,10 @@ class Sampler:
             logits[~self._constraint.allowed()] = -np.inf
         return logits
 
-    def _perturb(self, logits: Logits, position: int) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The tokens that could be chosen, by ascending id, and their scores with noise."""
+    def _perturb(self, logits: Logits, position: int, gap: float) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The tokens within `gap` of the best that could be chosen, by ascending id, and their scores with noise."""
         params = self._params
-        gap = min(_NEGLIGIBLE if params.top_p < 1 else NOISE_RANGE, -log(params.min_p) if params.min_p else np.inf)
+        gap = min(gap, -log(params.min_p) if params.min_p else np.inf)
         best = logits.max()
         ids = np.flatnonzero(logits >= best - np.float32(gap * params.temperature))
         scaled = (logits[ids].astype(np.float64) - best) / params.temperature

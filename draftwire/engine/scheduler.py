@@ -58,6 +58,7 @@ class _Resident:
 
 class Scheduler:
     def __init__(self, runner: Runner, max_sequences: int, max_rows: int) -> None:
+        self.pass_rows = 0  # of the latest pass
         self._runner = runner
         self._max_sequences = max_sequences
         self._max_rows = max_rows
@@ -126,6 +127,7 @@ class Scheduler:
                 self._fail(work, DraftwireError(f"the model's pass failed: {error!r}"))
             return
         self._pass_seconds = time.monotonic() - started
+        self.pass_rows = sum(output.rows for output in outputs)
         for (work, _), output in zip(batch, outputs, strict=True):
             self._resume(work, output)
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftwire/v1/draft.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\xa5\x01\n\x0eProposeRequest\x12)\n\x04open\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.ProposeOpenH\x00\x12+\n\x05round\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.ProposeRoundH\x00\x12\x33\n\rhidden_states\x18\x03 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStatesH\x00\x42\x06\n\x04kind\"I\n\x0bProposeOpen\x12&\n\x07opening\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Opening\x12\x12\n\nvocab_size\x18\x02 \x01(\r\"W\n\x0cProposeRound\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12$\n\x06\x62udget\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.Budget\"\x19\n\x08RankPath\x12\r\n\x05ranks\x18\x01 \x03(\r\"\x9b\x01\n\x06\x42udget\x12\x11\n\tmax_nodes\x18\x01 \x01(\r\x12\x11\n\tmax_depth\x18\x02 \x01(\r\x12\x14\n\x0cmax_children\x18\x03 \x01(\r\x12\x17\n\x0fmin_confidences\x18\x04 \x03(\x01\x12%\n\x05shape\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.RankPath\x12\x15\n\rmin_step_gain\x18\x06 \x01(\x01\"\x85\x01\n\x0fProposeResponse\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12\x0f\n\x07\x61ssumed\x18\x02 \x03(\r\x12%\n\x04tree\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x12\x12\n\ncompute_ms\x18\x05 \x01(\x01\"\x12\n\x10\x44raftInfoRequest\"\xdb\x01\n\x11\x44raftInfoResponse\x12\x0e\n\x06method\x18\x01 \x01(\t\x12&\n\x05model\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x13\n\x0btrained_for\x18\x04 \x01(\t\x12\x17\n\x0fsuggested_depth\x18\x05 \x01(\r\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load2\x9c\x01\n\x05\x44raft\x12J\n\x07Propose\x12\x1c.draftwire.v1.ProposeRequest\x1a\x1d.draftwire.v1.ProposeResponse(\x01\x30\x01\x12G\n\x04Info\x12\x1e.draftwire.v1.DraftInfoRequest\x1a\x1f.draftwire.v1.DraftInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftwire/v1/draft.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\xa5\x01\n\x0eProposeRequest\x12)\n\x04open\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.ProposeOpenH\x00\x12+\n\x05round\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.ProposeRoundH\x00\x12\x33\n\rhidden_states\x18\x03 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStatesH\x00\x42\x06\n\x04kind\"I\n\x0bProposeOpen\x12&\n\x07opening\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Opening\x12\x12\n\nvocab_size\x18\x02 \x01(\r\"{\n\x0cProposeRound\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12$\n\x06\x62udget\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.Budget\x12\"\n\x05\x61head\x18\x04 \x01(\x0b\x32\x13.draftwire.v1.Ahead\"y\n\x05\x41head\x12%\n\x04tree\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12$\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.Budget\x12\x10\n\x08outcomes\x18\x03 \x01(\r\x12\x11\n\twithin_ms\x18\x04 \x01(\x01\"\x19\n\x08RankPath\x12\r\n\x05ranks\x18\x01 \x03(\r\"\xb3\x01\n\x06\x42udget\x12\x11\n\tmax_nodes\x18\x01 \x01(\r\x12\x11\n\tmax_depth\x18\x02 \x01(\r\x12\x14\n\x0cmax_children\x18\x03 \x01(\r\x12\x17\n\x0fmin_confidences\x18\x04 \x03(\x01\x12%\n\x05shape\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.RankPath\x12\x15\n\rmin_step_gain\x18\x06 \x01(\x01\x12\x16\n\x0esuffix_matches\x18\x07 \x01(\x08\"\x94\x01\n\x0fProposeResponse\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12\x0f\n\x07\x61ssumed\x18\x02 \x03(\r\x12%\n\x04tree\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x12\x12\n\ncompute_ms\x18\x05 \x01(\x01\x12\r\n\x05steps\x18\x06 \x01(\r\"\x12\n\x10\x44raftInfoRequest\"\xf1\x01\n\x11\x44raftInfoResponse\x12\x0e\n\x06method\x18\x01 \x01(\t\x12&\n\x05model\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x13\n\x0btrained_for\x18\x04 \x01(\t\x12\x17\n\x0fsuggested_depth\x18\x05 \x01(\r\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x14\n\x0c\x64rafts_ahead\x18\x07 \x01(\x08\x32\x9c\x01\n\x05\x44raft\x12J\n\x07Propose\x12\x1c.draftwire.v1.ProposeRequest\x1a\x1d.draftwire.v1.ProposeResponse(\x01\x30\x01\x12G\n\x04Info\x12\x1e.draftwire.v1.DraftInfoRequest\x1a\x1f.draftwire.v1.DraftInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,17 +38,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROPOSEOPEN']._serialized_start=237
   _globals['_PROPOSEOPEN']._serialized_end=310
   _globals['_PROPOSEROUND']._serialized_start=312
-  _globals['_PROPOSEROUND']._serialized_end=399
-  _globals['_RANKPATH']._serialized_start=401
-  _globals['_RANKPATH']._serialized_end=426
-  _globals['_BUDGET']._serialized_start=429
-  _globals['_BUDGET']._serialized_end=584
-  _globals['_PROPOSERESPONSE']._serialized_start=587
-  _globals['_PROPOSERESPONSE']._serialized_end=720
-  _globals['_DRAFTINFOREQUEST']._serialized_start=722
-  _globals['_DRAFTINFOREQUEST']._serialized_end=740
-  _globals['_DRAFTINFORESPONSE']._serialized_start=743
-  _globals['_DRAFTINFORESPONSE']._serialized_end=962
-  _globals['_DRAFT']._serialized_start=965
-  _globals['_DRAFT']._serialized_end=1121
+  _globals['_PROPOSEROUND']._serialized_end=435
+  _globals['_AHEAD']._serialized_start=437
+  _globals['_AHEAD']._serialized_end=558
+  _globals['_RANKPATH']._serialized_start=560
+  _globals['_RANKPATH']._serialized_end=585
+  _globals['_BUDGET']._serialized_start=588
+  _globals['_BUDGET']._serialized_end=767
+  _globals['_PROPOSERESPONSE']._serialized_start=770
+  _globals['_PROPOSERESPONSE']._serialized_end=918
+  _globals['_DRAFTINFOREQUEST']._serialized_start=920
+  _globals['_DRAFTINFOREQUEST']._serialized_end=938
+  _globals['_DRAFTINFORESPONSE']._serialized_start=941
+  _globals['_DRAFTINFORESPONSE']._serialized_end=1182
+  _globals['_DRAFT']._serialized_start=1185
+  _globals['_DRAFT']._serialized_end=1341
 # @@protoc_insertion_point(module_scope)

@@ -94,6 +94,7 @@ class ProposeRound(_message.Message):
     COMMITTED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    AHEAD_FIELD_NUMBER: _builtins.int
     committed: _builtins.int
     """The number of committed tokens, these included. A wrong one ends the stream with FAILED_PRECONDITION."""
     @_builtins.property
@@ -102,7 +103,11 @@ class ProposeRound(_message.Message):
 
     @_builtins.property
     def budget(self) -> Global___Budget:
-        """What to propose. A budget of no nodes gets no reply."""
+        """What to propose. A budget of no nodes gets no reply, and nor does a round whose proposal has been sent ahead."""
+
+    @_builtins.property
+    def ahead(self) -> Global___Ahead:
+        """When set, the drafter then works on the next round, if its Info says that it can."""
 
     def __init__(
         self,
@@ -110,14 +115,55 @@ class ProposeRound(_message.Message):
         committed: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         budget: Global___Budget | None = ...,
+        ahead: Global___Ahead | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "budget", b"budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "committed", b"committed", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "budget", b"budget", "committed", b"committed", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProposeRound: _TypeAlias = ProposeRound  # noqa: Y015
+
+@_typing.final
+class Ahead(_message.Message):
+    """Asks for the next round's proposal while the target is still verifying this one. The drafter replies once for each
+    of the outcomes that it thinks likeliest, and `assumed` in each reply is what the target would commit.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TREE_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    OUTCOMES_FIELD_NUMBER: _builtins.int
+    WITHIN_MS_FIELD_NUMBER: _builtins.int
+    outcomes: _builtins.int
+    """The most replies, from 1 to 32."""
+    within_ms: _builtins.float
+    """The drafter stops growing its trees so as to reply this many milliseconds after the round arrives. 0 is no limit."""
+    @_builtins.property
+    def tree(self) -> _common_pb2.TokenTree:
+        """The tree that is being verified."""
+
+    @_builtins.property
+    def budget(self) -> Global___Budget:
+        """For each proposal."""
+
+    def __init__(
+        self,
+        *,
+        tree: _common_pb2.TokenTree | None = ...,
+        budget: Global___Budget | None = ...,
+        outcomes: _builtins.int = ...,
+        within_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "tree", b"tree"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "outcomes", b"outcomes", "tree", b"tree", "within_ms", b"within_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ahead: _TypeAlias = Ahead  # noqa: Y015
 
 @_typing.final
 class RankPath(_message.Message):
@@ -155,6 +201,7 @@ class Budget(_message.Message):
     MIN_CONFIDENCES_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     MIN_STEP_GAIN_FIELD_NUMBER: _builtins.int
+    SUFFIX_MATCHES_FIELD_NUMBER: _builtins.int
     max_nodes: _builtins.int
     """The most nodes."""
     max_depth: _builtins.int
@@ -163,6 +210,8 @@ class Budget(_message.Message):
     """The most children of a node; 1 gives a chain."""
     min_step_gain: _builtins.float
     """The drafter takes another step only if it expects to gain this many tokens, beyond those least confidences."""
+    suffix_matches: _builtins.bool
+    """A drafter with a model may also propose what followed the same tokens earlier in the sequence."""
     @_builtins.property
     def min_confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Entry i is the least path confidence of the tree's i-th best node. The last entry stands for the rest."""
@@ -180,10 +229,11 @@ class Budget(_message.Message):
         min_confidences: _abc.Iterable[_builtins.float] | None = ...,
         shape: _abc.Iterable[Global___RankPath] | None = ...,
         min_step_gain: _builtins.float = ...,
+        suffix_matches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_children", b"max_children", "max_depth", b"max_depth", "max_nodes", b"max_nodes", "min_confidences", b"min_confidences", "min_step_gain", b"min_step_gain", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_children", b"max_children", "max_depth", b"max_depth", "max_nodes", b"max_nodes", "min_confidences", b"min_confidences", "min_step_gain", b"min_step_gain", "shape", b"shape", "suffix_matches", b"suffix_matches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -200,10 +250,13 @@ class ProposeResponse(_message.Message):
     TREE_FIELD_NUMBER: _builtins.int
     CONFIDENCES_FIELD_NUMBER: _builtins.int
     COMPUTE_MS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     committed: _builtins.int
     """The number of committed tokens that the drafter knew of."""
     compute_ms: _builtins.float
     """Milliseconds from the round's arrival to this reply."""
+    steps: _builtins.int
+    """The steps of its model that the drafter took for this reply."""
     @_builtins.property
     def assumed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that it assumed to follow them. The orchestrator discards a proposal whose base is not the sequence."""
@@ -224,10 +277,11 @@ class ProposeResponse(_message.Message):
         tree: _common_pb2.TokenTree | None = ...,
         confidences: _abc.Iterable[_builtins.float] | None = ...,
         compute_ms: _builtins.float = ...,
+        steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed", b"assumed", "committed", b"committed", "compute_ms", b"compute_ms", "confidences", b"confidences", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed", b"assumed", "committed", b"committed", "compute_ms", b"compute_ms", "confidences", b"confidences", "steps", b"steps", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -262,12 +316,15 @@ class DraftInfoResponse(_message.Message):
     TRAINED_FOR_FIELD_NUMBER: _builtins.int
     SUGGESTED_DEPTH_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     """The method, such as "draft_model" or "suffix"."""
     trained_for: _builtins.str
     """The target that the checkpoint names, if any."""
     suggested_depth: _builtins.int
     """The depth that the checkpoint suggests, or 0."""
+    drafts_ahead: _builtins.bool
+    """Whether it answers `Ahead`."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
         """The model. For a drafter that reads hidden states, vocabulary and width are those it expects of the target."""
@@ -289,10 +346,11 @@ class DraftInfoResponse(_message.Message):
         trained_for: _builtins.str = ...,
         suggested_depth: _builtins.int = ...,
         load: _common_pb2.Load | None = ...,
+        drafts_ahead: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_state_indices", b"hidden_state_indices", "load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_state_indices", b"hidden_state_indices", "load", b"load", "method", b"method", "model", b"model", "suggested_depth", b"suggested_depth", "trained_for", b"trained_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts_ahead", b"drafts_ahead", "hidden_state_indices", b"hidden_state_indices", "load", b"load", "method", b"method", "model", b"model", "suggested_depth", b"suggested_depth", "trained_for", b"trained_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

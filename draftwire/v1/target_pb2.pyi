@@ -158,12 +158,15 @@ class VerifyResult(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     QUEUE_MS_FIELD_NUMBER: _builtins.int
     COMPUTE_MS_FIELD_NUMBER: _builtins.int
+    PASS_ROWS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """How many of the opening's tokens were found in the prefix cache."""
     queue_ms: _builtins.float
     """Milliseconds that the round waited for its turn or for cache memory."""
     compute_ms: _builtins.float
     """Milliseconds from then to the result."""
+    pass_rows: _builtins.int
+    """The rows of the pass that ended the round, other sequences' included."""
     @_builtins.property
     def accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The nodes of the accepted path, from the root down."""
@@ -190,10 +193,11 @@ class VerifyResult(_message.Message):
         cached_tokens: _builtins.int = ...,
         queue_ms: _builtins.float = ...,
         compute_ms: _builtins.float = ...,
+        pass_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "queue_ms", b"queue_ms", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "pass_rows", b"pass_rows", "queue_ms", b"queue_ms", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

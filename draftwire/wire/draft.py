@@ -1,7 +1,8 @@
 """The messages of draft.proto."""
 
 from draftwire.info import DraftInfo, Load, ModelInfo
-from draftwire.proposal import Budget, Proposal
+from draftwire.proposal import Ahead, Budget, Proposal
+from draftwire.tree import Path
 from draftwire.v1 import common_pb2
 from draftwire.v1 import draft_pb2 as pb
 from draftwire.wire import common
@@ -15,6 +16,7 @@ def encode_budget(budget: Budget) -> pb.Budget:
         min_confidences=budget.min_confidences,
         shape=[pb.RankPath(ranks=path) for path in budget.shape],
         min_step_gain=budget.min_step_gain,
+        suffix_matches=budget.suffix_matches,
     )
 
 
@@ -26,20 +28,32 @@ def decode_budget(message: pb.Budget) -> Budget:
         tuple(message.min_confidences),
         tuple(tuple(path.ranks) for path in message.shape),
         message.min_step_gain,
+        message.suffix_matches,
     )
 
 
-def encode_proposal(proposal: Proposal, committed: int, compute_ms: float) -> pb.ProposeResponse:
+def encode_ahead(ahead: Ahead) -> pb.Ahead:
+    tree, budget = common.encode_tree(ahead.tree), encode_budget(ahead.budget)
+    return pb.Ahead(tree=tree, budget=budget, outcomes=ahead.outcomes, within_ms=ahead.within_ms)
+
+
+def decode_ahead(message: pb.Ahead) -> Ahead:
+    return Ahead(common.decode_tree(message.tree), decode_budget(message.budget), message.outcomes, message.within_ms)
+
+
+def encode_proposal(proposal: Proposal, committed: int, assumed: Path, compute_ms: float) -> pb.ProposeResponse:
     return pb.ProposeResponse(
         committed=committed,
+        assumed=assumed,
         tree=common.encode_tree(proposal.tree),
         confidences=proposal.confidences,
         compute_ms=compute_ms,
+        steps=proposal.steps,
     )
 
 
 def decode_proposal(message: pb.ProposeResponse) -> Proposal:
-    return Proposal(common.decode_tree(message.tree), tuple(message.confidences))
+    return Proposal(common.decode_tree(message.tree), tuple(message.confidences), message.steps)
 
 
 def encode_info(info: DraftInfo) -> pb.DraftInfoResponse:
@@ -50,6 +64,7 @@ def encode_info(info: DraftInfo) -> pb.DraftInfoResponse:
         trained_for=info.trained_for,
         suggested_depth=info.suggested_depth,
         load=common_pb2.Load(**vars(info.load)),
+        drafts_ahead=info.drafts_ahead,
     )
 
 
@@ -61,4 +76,5 @@ def decode_info(message: pb.DraftInfoResponse) -> DraftInfo:
         message.trained_for,
         message.suggested_depth,
         common.decode_flat(Load, message.load),
+        message.drafts_ahead,
     )

@@ -19,6 +19,7 @@ def encode_verdict(verdict: Verdict) -> pb.VerifyResult:
         cached_tokens=verdict.cached_tokens,
         queue_ms=verdict.queue_ms,
         compute_ms=verdict.compute_ms,
+        pass_rows=verdict.pass_rows,
     )
 
 
@@ -31,6 +32,7 @@ def decode_verdict(message: pb.VerifyResult) -> Verdict:
         message.cached_tokens,
         message.queue_ms,
         message.compute_ms,
+        message.pass_rows,
     )
 
 

@@ -35,6 +35,12 @@ def round(tokens=(), committed=0, **budget):
     )
 
 
+def ahead(tokens=(), parents=(), **fields):
+    budget = {"max_nodes": 2, "max_depth": 2, "max_children": 1}
+    fields = {"tree": {"tokens": tokens, "parents": parents}, "budget": budget, "outcomes": 4, **fields}
+    return pb.ProposeRequest(round=pb.ProposeRound(committed=len(PROMPT), ahead=fields))
+
+
 @pytest.fixture
 def stub(cluster):
     with grpc.insecure_channel(cluster.drafter(private=True).address) as channel:
@@ -76,6 +82,23 @@ def test_a_budget_of_nothing_gets_no_reply_and_a_later_round_catches_up(stub):
     assert [(reply.committed, reply.tree) for reply in replies] == [(direct.committed, direct.tree)]
 
 
+def test_proposals_sent_ahead_are_those_that_each_outcome_would_get(stub):
+    (first,) = stub.Propose(iter([opening(), round(max_nodes=2)]))
+    chain = list(first.tree.tokens)
+    replies = list(stub.Propose(iter([opening(), ahead(chain, [-1, 0], outcomes=6)])))
+    assert len({tuple(reply.assumed) for reply in replies}) == 6
+    for reply in replies:
+        assert reply.committed == len(PROMPT)
+        assert reply.assumed[:-1] == chain[: len(reply.assumed) - 1] and reply.assumed != chain[: len(reply.assumed)]
+        (serial,) = stub.Propose(iter([opening(), round(reply.assumed, max_nodes=2)]))
+        assert reply.tree == serial.tree
+
+
+def test_trees_sent_ahead_stop_growing_when_the_time_is_up(stub):
+    replies = list(stub.Propose(iter([opening(), ahead(within_ms=1e-6)])))
+    assert [len(reply.tree.tokens) for reply in replies] == [1] * 4
+
+
 @pytest.mark.parametrize(
     ("requests", "status", "cause"),
     [
@@ -86,6 +109,10 @@ def test_a_budget_of_nothing_gets_no_reply_and_a_later_round_catches_up(stub):
         ([opening(), round(min_confidences=[math.nan])], "INVALID_ARGUMENT", "from 0 to 1"),
         ([opening(), round(shape=[{"ranks": [0, 1]}])], "INVALID_ARGUMENT", "without [0]"),
         ([opening(), pb.ProposeRequest(hidden_states={"shape": [1, 1, 32]})], "INVALID_ARGUMENT", "no hidden states"),
+        ([opening(), ahead([1], [0])], "INVALID_ARGUMENT", "not -1 or an earlier node"),
+        ([opening(), ahead(outcomes=33)], "INVALID_ARGUMENT", "from 1 to 32"),
+        ([opening(), ahead(within_ms=math.nan)], "INVALID_ARGUMENT", "at least 0"),
+        ([opening(), ahead(budget={"max_nodes": 9999})], "INVALID_ARGUMENT", "limited to 256"),
         ([opening(), round([1]), round([1])], "FAILED_PRECONDITION", "committed"),
     ],
 )

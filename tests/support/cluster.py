@@ -110,6 +110,9 @@ class ScriptedDrafter:
                     return result
                 return Proposal(TokenTree.chain(result), (1.0,) * len(result))
 
+            async def prepare(self, ahead):
+                return {}
+
             def close(self):
                 pass
 

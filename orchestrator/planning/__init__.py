@@ -1,0 +1,1 @@
+"""Deciding what each round asks of the drafter and of the target."""

@@ -1,0 +1,29 @@
+"""What drafting has yielded and cost lately."""
+
+from dataclasses import dataclass
+
+_OVERCONFIDENT = 0.8  # a drafter that keeps this much of its word is believed
+
+
+@dataclass
+class Experience:
+    """Running means over rounds that had a proposal. Times are in plain rounds, unless they are named otherwise."""
+
+    tokens: float = 2.5
+    verify: float = 1.2
+    wait: float = 0.3  # beyond the round trip to the drafter, so below 0 when drafting ahead hides that
+    step_ms: float = 0.0  # of the drafter
+    right: float = 1.0  # guesses in a round
+    promised: float = 1.0  # the sum of the confidences of the guesses that were put to the test
+
+    def speedup(self, round_trip: float) -> float:
+        return self.tokens / (self.verify + max(self.wait + round_trip, 0.0))
+
+    @property
+    def trust(self) -> float:
+        """What each of the drafter's confidences must be scaled by."""
+        return min(self.right / self.promised / _OVERCONFIDENT, 1.0)
+
+    def update(self, weight: float, **observed: float) -> None:
+        for name, value in observed.items():
+            setattr(self, name, getattr(self, name) + weight * (value - getattr(self, name)))

@@ -1,0 +1,36 @@
+"""Gives each choice its plan."""
+
+from draftwire.errors import ConfigError
+from draftwire.info import TargetInfo
+from orchestrator.options import RoundOptions
+from orchestrator.planning.adaptive import AdaptivePlan, Knowledge
+from orchestrator.planning.ahead import AheadPolicy
+from orchestrator.planning.pass_costs import PassCosts
+from orchestrator.planning.plan import FixedPlan, Plan
+
+_FIXED_TIMEOUT = 10.0
+
+
+class Planner:
+    def __init__(self, options: RoundOptions) -> None:
+        self._options = options
+        self._fixed = options.fixed_budget()
+        self._knowledge: Knowledge | None = None
+
+    def check(self, target: TargetInfo) -> None:
+        if self._fixed and self._fixed.max_nodes > target.max_tree_nodes:
+            raise ConfigError(
+                f"every round is to have {self._fixed.max_nodes} proposed tokens, "
+                f"but the target's --max-speculative-tokens is {target.max_tree_nodes}"
+            )
+        if self._fixed and self._fixed.max_children > 1 and not target.trees:
+            raise ConfigError("--speculative-token-tree branches, but the target verifies only chains")
+
+    def plan(self, target: TargetInfo) -> Plan:
+        timeout, ahead = self._options.draft_timeout, self._options.draft_ahead
+        if self._fixed is not None:
+            return FixedPlan(self._fixed, _FIXED_TIMEOUT if timeout is None else timeout, bool(ahead))
+        if not self._knowledge:
+            policy = None if ahead is False else AheadPolicy(always=bool(ahead))
+            self._knowledge = Knowledge(PassCosts(target.pass_costs), policy)
+        return AdaptivePlan(target, self._knowledge, timeout)
