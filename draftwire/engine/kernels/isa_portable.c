@@ -1,4 +1,8 @@
 /* The kernels for any processor, in 128-bit vectors that the compiler maps to its instructions, such as NEON. */
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 #define RUN run_portable
 #define LANES 4
 #define TILE_VECTORS 4
@@ -15,6 +19,25 @@ INLINE floats fused(floats a, floats b, floats c) {
     return (floats){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]), fmaf(a[3], b[3], c[3])};
 }
 
+INLINE pairs load_byte_pairs(const void *source) {
+    byte_pairs stored;
+    memcpy(&stored, source, sizeof stored);
+    return __builtin_convertvector(stored, pairs);
+}
+
+#if defined(__aarch64__)
+/* Each of these is an instruction or two there, which no compiler finds in the arithmetic below. */
+INLINE floats load_halves(const void *source) { return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source))); }
+
+INLINE void store_halves(void *destination, floats values) {
+    vst1_u16(destination, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)values)));
+}
+
+INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
+    int16x8_t left = (int16x8_t)weights, right = vreinterpretq_s16_s32(vdupq_n_s32(inputs));
+    return sums + (ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+}
+#else
 INLINE floats load_halves(const void *source) {
     halves stored;
     memcpy(&stored, source, sizeof stored);
@@ -35,14 +58,9 @@ INLINE void store_halves(void *destination, floats values) {
     memcpy(destination, &stored, sizeof stored);
 }
 
-INLINE pairs load_byte_pairs(const void *source) {
-    byte_pairs stored;
-    memcpy(&stored, source, sizeof stored);
-    return __builtin_convertvector(stored, pairs);
-}
-
 INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
     return sums + ((ints)((words)weights << 16) >> 16) * (int16_t)inputs + ((ints)weights >> 16) * (inputs >> 16);
 }
+#endif
 
 #include "interpreter.h"

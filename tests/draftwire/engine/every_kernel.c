@@ -1,0 +1,66 @@
+/* Runs every kernel in every format on fixed numbers, and writes the results to stdout. It needs no Python, so it can
+ * be built for another processor. RUN names the instruction set. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "program.h"
+
+enum { HEADS = 4, KV_HEADS = 2, SIZE = 20, WIDTH = HEADS * SIZE, QKV = WIDTH + 2 * KV_HEADS * SIZE, INNER = 50 };
+enum { TRUNK = 37, NODES = 4, ROWS = TRUNK + NODES, PAGES = 3, BUFFERS = 8, ITEMS = 1 << 16 };
+
+static uint32_t random_bits(void) {
+    static uint64_t state = 1;
+    return (state = state * 6364136223846793005u + 1442695040888963407u) >> 32;
+}
+
+static float *random_floats(float scale) {
+    float *values = malloc(ITEMS * sizeof *values);
+    for (int i = 0; i < ITEMS; i++) values[i] = (int32_t)random_bits() * 0x1p-31f * scale;
+    return values;
+}
+
+/* Small and finite numbers are valid weights in any order. Some of the float16 ones are subnormal. */
+static void *random_weights(int format) {
+    if (format == FLOAT32) return random_floats(0.2f);
+    const int levels = GROUP * STRIP / (format == INT8 ? 2 : 4), block = levels + STRIP; /* in 16-bit words */
+    uint16_t *words = malloc(ITEMS * sizeof *words);
+    for (int i = 0; i < ITEMS; i++) {
+        uint32_t bits = random_bits();
+        if (format == BFLOAT16) words[i] = (bits & 0x81ff) + 0x3c80;
+        else if (format == FLOAT16) words[i] = (bits & 0x83ff) | (bits >> 16) % 13 << 10;
+        else words[i] = i % block < levels ? bits : (bits & 0x83ff) | (format == INT8 ? 0x1400 : 0x2400);
+    }
+    return words;
+}
+
+static int run_layer(int format, int rows) {
+    float *buffers[BUFFERS];
+    for (int i = 0; i < BUFFERS; i++) buffers[i] = random_floats(1);
+    const float *norm = random_floats(2), *bias = random_floats(0.1f);
+    const void *weights = random_weights(format);
+    const struct op ops[] = {
+        {NORM, 0, 1, -1, WIDTH, WIDTH, norm, .eps = 1e-5f},
+        {LINEAR, 1, 2, -1, WIDTH, QKV, weights, bias, format},
+        {STORE, 2, 3, -1, QKV, WIDTH, .eps = 1e-5f, .query_norm = norm, .key_norm = norm, .heads = HEADS},
+        {ATTEND, 3, 4, -1, WIDTH, WIDTH, .heads = HEADS, .window = 30},
+        {LINEAR, 4, 5, -1, WIDTH, INNER, weights, NULL, format, .gated = 1},
+        {LINEAR, 5, 6, 0, INNER, WIDTH, weights, NULL, format},
+        {CONCAT, 6, 7, 4, WIDTH, 2 * WIDTH},
+    };
+    const int32_t tables[] = {2, 0, 1, /* parents */ -1, -1, 0, 2}, depths[NODES] = {0, 0, 1, 2};
+    int32_t positions[ROWS];
+    for (int row = 0; row < ROWS; row++) positions[row] = row < TRUNK ? row : TRUNK + depths[row - TRUNK];
+    const struct segment segment = {0, rows, 0, rows < TRUNK ? rows : TRUNK, 0, PAGES};
+    const struct cache cache = {calloc(ITEMS, 4), calloc(ITEMS, 4), format ? FLOAT16 : FLOAT32, KV_HEADS, PAGES, SIZE};
+    const struct pass pass = {pool_create(2), rows, buffers, cache, &segment, 1, tables, positions, random_floats(1)};
+    int failed = RUN(ops, sizeof ops / sizeof *ops, &pass);
+    pool_destroy(pass.pool);
+    return failed || !fwrite(buffers[7], rows * 2 * WIDTH * sizeof(float), 1, stdout);
+}
+
+int main(void) {
+    for (int format = FLOAT32; format <= INT4; format++)
+        for (int rows = 1; rows <= TILE + 1; rows++)
+            if (run_layer(format, rows > TILE ? ROWS : rows)) return 1;
+    return 0;
+}
