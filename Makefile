@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard draftwire/engine/kernels/*.[ch])
 
-.PHONY: run test lint stubs install dev
+.PHONY: run test lint stubs benchmark install dev
 
 run: install
 	@$(BIN)/draftwire generate "$(PROMPT)" --temperature 0 --max-tokens 256 $(FLAGS)
@@ -22,6 +22,9 @@ lint: dev
 stubs: dev
 	$(BIN)/python scripts/generate_stubs.py
 
+benchmark: dev .venv-peer/.installed
+	$(BIN)/python -m benchmarks.report --prompts "$(PROMPTS)" $(FLAGS)
+
 install: $(VENV)/.installed
 dev: $(VENV)/.dev
 
@@ -35,3 +38,9 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+# llama.cpp, compiled for this processor, in an environment of its own.
+.venv-peer/.installed:
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install --constraint constraints.txt llama-cpp-python gguf transformers torch
+	@touch $@

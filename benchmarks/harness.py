@@ -1,7 +1,7 @@
 """Starting the three programs for a benchmark."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -23,11 +23,17 @@ def running(options: StackOptions = UNCACHED, **changes: str) -> Iterator[tuple[
         yield client, stack
 
 
-def memory_mb(stack: Stack, role: str, field: str = "VmRSS") -> float:
+def memory_mb(pid: int, field: str = "VmRSS") -> float:
     """Linux only. `VmHWM` is the peak."""
-    lines = Path(f"/proc/{stack.children[role].pid}/status").read_text().splitlines()
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """In Markdown."""
+    first, *others = (f"| {' | '.join(cells)} |" for cells in (headings, *rows))
+    return "\n".join([first, "|---" * len(headings) + "|", *others])

@@ -1,6 +1,5 @@
 """How the server behaves in use: many streams, a chat's second turn, copied text, and long runs."""
 
-import argparse
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import memory_mb, running
+from benchmarks.harness import memory_mb, running, table
 from draftwire.client import Chat, Client
 from draftwire.options import DeviceOptions
 from orchestrator.bench.command import run_level
@@ -22,8 +21,10 @@ from orchestrator.cli.options import BenchOptions, StackOptions
 PROGRAM = Path(__file__).with_name("inventory.txt").read_text()
 TINY = str(Path(__file__).parents[1] / "tests/fixtures/target")
 
+Results = dict[str, str]
 
-def streams() -> None:
+
+def streams() -> Results:
     """Total decode speed of 8 streams against one, with short prompts and 128 tokens each."""
     short = [prompt for prompt in read_prompts(BUILT_IN) if len(prompt.text) < 200]
     prompts = [short[index % len(short)] for index in range(8)]
@@ -36,20 +37,24 @@ def streams() -> None:
     seconds = max(each.last_at for each in together) - min(each.first_at for each in together)
     overall = sum(each.tokens - each.first_tokens for each in together) / seconds
     same = all(each.token_ids == alone[index % len(short)].token_ids for index, each in enumerate(together))
-    print(f"One stream decodes {one:.1f} tokens a second. The same tokens among 8: {same}")
-    print(f"The 8 streams' decode speeds add up to {summed:.1f}: {summed / one:.2f} times")
-    print(
-        f"From the first token of any to the last of all, 7 prefills included: {overall:.1f}, {overall / one:.2f} times"
-    )
+    if not same:
+        raise SystemExit("a stream's tokens changed among others")
+    return {
+        "8 streams, short prompts, 128 tokens each": (
+            f"Their decode speeds add up to {summed:.1f} tokens a second, against {one:.1f} for one stream: "
+            f"{summed / one:.2f} times. From the first token of any to the last of all, which includes seven "
+            f"prefills, {overall / one:.2f} times."
+        )
+    }
 
 
-def _first_token(client: Client, messages: list[dict[str, str]]) -> tuple[float, str]:
+def _first_token(client: Client, messages: list[dict[str, str]]) -> tuple[float, int]:
     started = time.perf_counter()
     usage = client.complete(Chat(messages), max_tokens=1, temperature=0).finish.usage
-    return time.perf_counter() - started, f"{usage.prompt_tokens} tokens, {usage.cached_tokens} cached"
+    return time.perf_counter() - started, usage.prompt_tokens
 
 
-def second_turn() -> None:
+def second_turn() -> Results:
     """Time to the first token of a 40-token turn on an 800-token chat, warm and cold."""
     question = (
         "Thank you. Now please tell me, in one plain sentence, which of the functions in that program "
@@ -61,36 +66,40 @@ def second_turn() -> None:
         ]
         answer = client.complete(Chat(messages), max_tokens=32, temperature=0).text
         messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
-        warm, warm_usage = _first_token(client, messages)
-        cold, cold_usage = _first_token(client, [{"role": "system", "content": "Answer plainly."}, *messages])
-    print(f"Warm {warm:.2f} s ({warm_usage}), cold {cold:.2f} s ({cold_usage}): {cold / warm:.1f} times sooner")
+        warm, length = _first_token(client, messages)
+        cold, _ = _first_token(client, [{"role": "system", "content": "Answer plainly."}, *messages])
+    result = f"First token in {warm:.2f} s, against {cold:.1f} s cold: {cold / warm:.1f} times sooner"
+    return {f"A short second turn, which brings a chat to {length} tokens": result}
 
 
-def copying() -> None:
-    """The suffix drafter against plain, repeating a 40-line program with one name changed."""
+def copying() -> Results:
+    """The suffix drafter and the default one against plain, repeating a 40-line program with one name changed."""
     request = f"Repeat this program exactly, but rename the variable `shelf` to `stock`.\n\n```python\n{PROGRAM}```"
     results = {}
-    for drafter in ("none", "suffix"):
+    for drafter in ("none", "suffix", ""):
         with running(draft_model=drafter) as (client, _):
             results[drafter] = time_grpc(client, BenchOptions(max_tokens=400), BenchPrompt("copy", request))
-    plain, suffix = (Figures.of([sample]) for sample in results.values())
-    print(
-        f"Plain {plain.decode_tok_s:.1f} tokens a second, suffix {suffix.decode_tok_s:.1f}: "
-        f"{suffix.decode_tok_s / plain.decode_tok_s:.2f} times, at {suffix.tokens_per_chunk:.1f} tokens a round over "
-        f"{suffix.tokens} tokens. The same tokens: {results['none'].token_ids == results['suffix'].token_ids}"
-    )
+    if any(sample.token_ids != results["none"].token_ids for sample in results.values()):
+        raise SystemExit("a drafter changed the tokens")
+    plain, suffix, model = (Figures.of([sample]).decode_tok_s for sample in results.values())
+    return {
+        "Repeating a 40-line program, with a name changed in six places": (
+            f"{suffix / plain:.2f} times plain decoding with the suffix drafter, and {model / plain:.2f} times with "
+            "the default one"
+        )
+    }
 
 
-def long_runs() -> None:
+def long_runs() -> Results:
     """On the tiny fixture: memory over 5,000 requests, and the orchestrator's time per token by output length."""
     small = DeviceOptions(kv_cache_memory_bytes=8 << 20, threads=1)  # so that the prefix cache fills early
     options = replace(StackOptions(target_model=TINY, draft_model=TINY), target=small, draft=small)
     with running(options) as (client, stack), ThreadPoolExecutor(8) as pool:
-        for thousand in range(5):
-            numbers = range(1000 * thousand, 1000 * (thousand + 1))
+        sizes: dict[str, list[str]] = {role: [] for role in stack.children}
+        for numbers in (range(1000), range(1000, 3000), range(3000, 5000)):
             list(pool.map(lambda n: client.complete(f"Request {n}, with some more words", max_tokens=8), numbers))
-            sizes = ", ".join(f"{role} {memory_mb(stack, role):.1f}" for role in stack.children)
-            print(f"MB after {numbers.stop} requests: {sizes}", flush=True)
+            for role, child in stack.children.items():
+                sizes[role].append(f"{memory_mb(child.pid):.1f}")
 
     with running(options, draft_model="none") as (client, stack):
         orchestrator = psutil.Process(stack.children["orchestrator"].pid)
@@ -104,17 +113,15 @@ def long_runs() -> None:
         pairs = [(microseconds_per_token(200), microseconds_per_token(2000)) for _ in range(5)]
     short, long = map(statistics.median, zip(*pairs, strict=True))
     ratio = statistics.median(long / short for short, long in pairs)
-    print(f"Orchestrator CPU per token: {short:.0f} us at 200 tokens, {long:.0f} us at 2,000; median ratio {ratio:.2f}")
+    return {
+        "MB after 1,000, 3,000 and 5,000 requests, on the tiny test model": "; ".join(
+            f"{role} {', '.join(each)}" for role, each in sizes.items()
+        ),
+        "The orchestrator's CPU time for each token, on that model with no drafter": (
+            f"{short:.0f} µs in outputs of 200 tokens, and {long:.0f} µs in outputs of 2,000: {ratio:.2f} times"
+        ),
+    }
 
 
-def main() -> None:
-    benchmarks = {each.__name__: each for each in (streams, second_turn, copying, long_runs)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
-    for name in parser.parse_args().only:
-        print(f"\n{benchmarks[name].__doc__}", flush=True)
-        benchmarks[name]()
-
-
-if __name__ == "__main__":
-    main()
+def report() -> str:
+    return table(["Case", "Result"], (streams() | second_turn() | copying() | long_runs()).items())

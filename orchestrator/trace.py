@@ -26,6 +26,8 @@ class Trace:
             "accepted": round.verdict.accepted[: round.chunk.drafted_tokens],
             "draft_ms": float(f"{round.draft_ms:.3f}"),
             "verify_ms": float(f"{round.verify_ms:.3f}"),
+            "drafter_ms": float(f"{round.draft_compute_ms:.3f}"),
+            "target_ms": float(f"{round.verdict.queue_ms + round.verdict.compute_ms:.3f}"),
             "network_ms": float(f"{round.network_ms:.3f}"),
             "drafted_ahead": bool(round.offer and round.offer.prepared),
         }

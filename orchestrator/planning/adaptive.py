@@ -19,7 +19,7 @@ from orchestrator.planning.plan import Situation
 from orchestrator.round import Offer, Round
 
 _MAX_NODES = 31
-_MAX_CHILDREN = 3
+_MAX_CHILDREN = 4
 _LEAST_CHANCE = 0.04  # even a row that costs nothing is not worth its bookkeeping below this
 _HIGHEST_BAR = 0.9  # for the first node, so that a fast spell in the past cannot rule out all proposals
 _FULL_PASS = 1.7  # when one node for each stream makes a round this much longer, no drafter is good enough
@@ -36,7 +36,7 @@ class Knowledge:
     costs: PassCosts
     ahead: AheadPolicy | None
     experience: Experience = field(default_factory=Experience)
-    probes: Allowance = field(default_factory=lambda: Allowance(_PROBE_SHARE))
+    probes: Allowance = field(default_factory=lambda: Allowance(_PROBE_SHARE, most_rounds=0.25))
     probe_ms: float = 0.0  # the drafter's time for the latest, which may have been the target's too
 
 

@@ -22,7 +22,7 @@ class AheadPolicy:
 
     def __init__(self, always: bool) -> None:
         self._always = always
-        self._allowance = Allowance(_LOSS_SHARE)
+        self._allowance = Allowance(_LOSS_SHARE, most_rounds=3)
         self._wait_ms = 0.0  # for a proposal that was not prepared
         self._waits = 0
 

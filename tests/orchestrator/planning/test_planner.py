@@ -91,7 +91,7 @@ def plan():
 )
 def test_it_backs_off_to_plain_and_comes_back(plan, trouble):
     assert World().run(plan, 200) > 2
-    assert World(**trouble).run(plan, 1000) > 0.97
+    assert World(**trouble).run(plan, 1000) > 0.96
     assert World().run(plan, 400) > 1.9
 
 

@@ -1,0 +1,51 @@
+"""The programs one at a time, so that several set-ups can share a target and take turns."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from draftwire.client import Client
+from draftwire.options import DEFAULT_DRAFT, DEFAULT_TARGET
+
+UNCACHED = "--no-enable-prefix-caching"
+
+
+@dataclass(frozen=True)
+class Service:
+    address: str
+    pid: int
+
+
+class Programs(ExitStack):
+    def target(self, *flags: str, cores: Collection[int] = ()) -> Service:
+        return self._start("target_service", f"--model={DEFAULT_TARGET}", *flags, cores=cores)
+
+    def drafter(self, *flags: str, model: str = DEFAULT_DRAFT, cores: Collection[int] = ()) -> Service:
+        return self._start("draft_service", f"--model={model}", *flags, cores=cores)
+
+    def client(self, target: Service, drafter: str = "", *flags: str) -> Client:
+        """Of a new orchestrator, which has served one short request. `drafter` is an address."""
+        services = [f"--target={target.address}", *[f"--draft={drafter}"] * bool(drafter)]
+        client = self.enter_context(Client(self._start("orchestrator", *services, *flags).address))
+        client.complete("Hello", max_tokens=4)
+        return client
+
+    def _start(self, module: str, *flags: str, cores: Collection[int] = ()) -> Service:
+        quiet = "--listen=127.0.0.1:0", "--supervised", "--log-level=error", "--drain-seconds=0"
+        pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
+        command = [*pinning, sys.executable, "-m", module, "serve", *quiet, *flags]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTWIRE_")}
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        self.enter_context(child)
+        self.callback(child.kill)
+        assert child.stdout
+        heard = {}
+        for kind, detail, *_ in (json.loads(line) for line in child.stdout if line.startswith(b'["')):
+            heard[kind] = detail
+            if kind == "ready":
+                return Service(heard["listening"], child.pid)
+        raise SystemExit(f"{module} did not start: {heard.get('failed')}")
