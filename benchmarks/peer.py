@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 Timing = tuple[float, float, list[int]]  # seconds to the first token, seconds from there to the last, the tokens
 Engine = Callable[[list[int], int, str], Timing]
@@ -66,6 +66,8 @@ def assisted(target_name: str, draft_name: str, precision: str, eos: int) -> Eng
 
 
 def main(kind: str, target: str, draft: str, precision: str) -> None:
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(target)
     engine = {"llama.cpp": llama_cpp, "transformers": assisted}[kind](target, draft, precision, tokenizer.eos_token_id)
     for line in sys.stdin:

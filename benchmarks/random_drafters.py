@@ -24,13 +24,14 @@ def random_model(folder: Path) -> str:
 def random_head(folder: Path) -> str:
     """EAGLE-3, for the default target."""
     config = AutoConfig.from_pretrained(DEFAULT_TARGET, num_hidden_layers=1, tie_word_embeddings=False)
-    width, inner = config.hidden_size, config.intermediate_size
+    width, inner, keys = config.hidden_size, config.intermediate_size, config.num_key_value_heads * config.head_dim
     shapes = {
         "fc": (width, 3 * width),
         "norm": (width,),
         "lm_head": (_DRAFT_VOCABULARY, width),
         **{f"midlayer.{name}": (width,) for name in ("hidden_norm", "input_layernorm", "post_attention_layernorm")},
-        **{f"midlayer.self_attn.{name}_proj": (width, 2 * width) for name in "qkv"},
+        "midlayer.self_attn.q_proj": (width, 2 * width),
+        **{f"midlayer.self_attn.{name}_proj": (keys, 2 * width) for name in "kv"},
         "midlayer.self_attn.o_proj": (width, width),
         **{f"midlayer.mlp.{name}_proj": (inner, width) for name in ("gate", "up")},
         "midlayer.mlp.down_proj": (width, inner),

@@ -157,7 +157,8 @@ class AdaptivePlan:
         tested = {ROOT, *path[: len(tokens) - 1]}
         nodes = zip(offered.tree.parents, offered.confidences, strict=True)
         promised = sum(confidence for parent, confidence in nodes if parent in tested)
-        for experience, weight in zip((self._own, self._shared.experience), weights, strict=True):
+        for experience, least in zip((self._own, self._shared.experience), weights, strict=True):
+            weight = experience.next_weight(least)
             # One stall, as when the drafter was busy with a prompt, must not undo what is known.
             usual_wait = min(wait, 2 * abs(experience.wait) + 2)
             verify = self._round_ms(len(verified.tree)) / plain_ms

@@ -15,6 +15,7 @@ class Experience:
     step_ms: float = 0.0  # of the drafter
     right: float = 1.0  # guesses in a round
     promised: float = 1.0  # the sum of the confidences of the guesses that were put to the test
+    rounds: int = 3  # the first values count as this many
 
     def speedup(self, round_trip: float) -> float:
         return self.tokens / (self.verify + max(self.wait + round_trip, 0.0))
@@ -23,6 +24,11 @@ class Experience:
     def trust(self) -> float:
         """What each of the drafter's confidences must be scaled by."""
         return min(self.right / self.promised / _OVERCONFIDENT, 1.0)
+
+    def next_weight(self, least: float) -> float:
+        """Count one more round, and give its weight: the first few soon outweigh what was only assumed."""
+        self.rounds += 1
+        return max(1 / self.rounds, least)
 
     def update(self, weight: float, **observed: float) -> None:
         for name, value in observed.items():
