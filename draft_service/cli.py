@@ -1,7 +1,8 @@
 """The draftwire-draft command."""
 
+import time
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -35,6 +36,25 @@ class DraftOptions:
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
     drafter: DrafterOptions = field(default_factory=DrafterOptions)
     server: ServerOptions = field(default_factory=ServerOptions)
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    target_model: str | None = flag(None, "The model to draft for, as a hub name or a folder. Required.")
+    output: str | None = flag(None, "The folder for the head. An interrupted run there is resumed. Required.")
+    method: Literal["eagle3", "medusa"] = flag("eagle3", "The kind of head.")
+    prompts: str | None = flag(None, "JSONL, or a prompt on each line. Default: the target invents them.")
+    minutes: float = flag(30.0, "The time for everything, over all attempts.")
+    max_texts: int | None = flag(None, "Stop writing at this many texts, if there is time left.", min=2)
+    max_epochs: int = flag(20, "Stop training after this many passes over them, if there is time left.", min=1)
+    max_disk_gb: float = flag(20.0, "Stop writing when the texts' hidden states take this much.")
+    max_model_len: int = flag(512, "The longest text: up to half is the prompt, and half the answer.", min=16)
+    draft_vocab_size: int = flag(8192, "The head guesses among this many of the commonest tokens.", min=2)
+    seed: int = flag(0, "Decides the texts and the first weights.", min=0, max=(1 << 32) - 1)
+    target_revision: str | None = flag(None, "The target's branch, tag or commit on the Hub.")
+    device: str = flag("auto", "cpu, cuda, cuda:1, mps or another torch device; auto is the best present.")
+    threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
+    max_num_seqs: int = flag(64, "The most texts that are written at once.", min=1)
 
 
 @app.command()
@@ -79,6 +99,21 @@ def inspect(
         facts = inspection.inspect(path, revision, target, overrides, reporter.progress)
     for label, text in facts:
         print(f"{label + ':':<12}{text}")
+
+
+@app.command()
+@with_groups
+def train(options: TrainOptions) -> None:
+    """Train an EAGLE-3 or Medusa head for a target, on text that the target writes."""
+    started = time.monotonic()  # importing torch takes seconds of the budget
+    from draft_service.training.command import train_head
+    from draftwire.program import errors_as_exit
+    from draftwire.reporting import Reporter, configure_logging
+
+    configure_logging("train", "info")
+    with errors_as_exit(reporter := Reporter()):
+        acceptance = train_head(options, reporter, started)
+    print(f"Saved the head in {options.output}. Held out, {acceptance}")
 
 
 def main() -> None:

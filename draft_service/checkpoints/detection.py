@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from draft_service.checkpoints import flat, medusa, speculators
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.checkpoints.spec import NORM_FLAGS, HeadSpec
 from draftwire.engine.checkpoint import Checkpoint
 from draftwire.engine.settings import Settings
 from draftwire.errors import ConfigError
@@ -91,7 +91,7 @@ def _override(spec: HeadSpec, overrides: HeadOptions, checkpoint: Checkpoint | N
     if spec.aux_count:
         applicable |= {"aux_layers"}
     if spec.method in ("eagle3", "peagle"):
-        applicable |= {"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"}
+        applicable |= set(NORM_FLAGS)
     for name, value in vars(overrides).items():
         if value is None:
             continue

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 from draft_service.checkpoints.spec import HeadSpec
 from draftwire.engine.settings import Settings
@@ -30,3 +31,19 @@ def read(config: Settings, tensors: Collection[str] | None, name: str) -> HeadSp
     if tensors is None:
         spec.notes.append("the weights may hold more heads than the config says")
     return spec
+
+
+def vllm_config(spec: HeadSpec) -> dict[str, Any]:
+    """The config.json for heads that have biases and share one output matrix."""
+    return {
+        "architectures": ["MedusaModel"],
+        "model_type": "medusa",
+        "base_model_name_or_path": spec.trained_for,
+        "hidden_size": spec.width,
+        "vocab_size": spec.vocab_size,
+        "truncated_vocab_size": spec.draft_vocab_size,
+        "num_heads": spec.heads,
+        "num_hidden_layers": spec.layers,
+        "medusa_fc_bias": True,
+        "original_lm_head": True,
+    }

@@ -10,6 +10,8 @@ from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, Rows
 
 Method = Literal["eagle", "eagle3", "peagle", "dflash", "medusa"]
 
+NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+
 
 @dataclass
 class HeadSpec:
@@ -72,7 +74,7 @@ def read_layer_fields(spec: HeadSpec, config: Settings) -> HeadSpec:
     spec.vocab_size = spec.layer.size("vocab_size")
     spec.draft_vocab_size = config.size("draft_vocab_size", spec.vocab_size)
     if spec.method in ("eagle3", "peagle"):
-        for name in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"):
+        for name in NORM_FLAGS:
             setattr(spec, name, config.get(name, bool, getattr(spec, name)))
     if spec.method == "dflash":
         spec.block_size = config.size("block_size", 8)

@@ -1,8 +1,8 @@
 """The speculators format: an envelope around any of four methods."""
 
-from typing import cast
+from typing import Any, cast
 
-from draft_service.checkpoints.spec import HeadSpec, Method, read_layer_fields
+from draft_service.checkpoints.spec import NORM_FLAGS, HeadSpec, Method, read_layer_fields
 from draftwire.engine.settings import Settings
 
 _TYPES = ("eagle", "eagle3", "peagle", "dflash")
@@ -43,3 +43,23 @@ def _read_envelope(spec: HeadSpec, envelope: Settings) -> None:
         raise envelope.error("default_proposal_method", f"'{default}' is not among the proposal_methods")
     if chosen and "speculative_tokens" in chosen:
         spec.suggested_depth = min(chosen.size("speculative_tokens"), 256)
+
+
+def eagle3_config(spec: HeadSpec, target_architectures: list[str]) -> dict[str, Any]:
+    """The config.json from which `read` gives this head."""
+    proposal = {"proposal_type": "greedy", "speculative_tokens": spec.suggested_depth}
+    return {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [proposal],
+            "verifier": {"name_or_path": spec.trained_for, "architectures": target_architectures},
+        },
+        "transformer_layer_config": spec.layer.values,
+        "draft_vocab_size": spec.draft_vocab_size,
+        "eagle_aux_hidden_state_layer_ids": list(spec.aux_layers),
+        "tie_word_embeddings": False,
+        **{name: getattr(spec, name) for name in NORM_FLAGS},
+    }

@@ -1,0 +1,1 @@
+"""Training a draft head on text that its target writes."""

@@ -1,0 +1,51 @@
+"""Training Medusa: a few residual blocks for each offset, before one shared output matrix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from draft_service.checkpoints.borrowing import TargetParts
+from draft_service.checkpoints.medusa import vllm_config
+from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.medusa import Medusa
+from draft_service.head_parts import HeadParts
+from draft_service.training.student import Method, Tensors
+from draft_service.training.texts import Batch
+from draftwire.engine.runners.torch import TorchOps
+from draftwire.engine.settings import Settings
+
+_BLOCKS = 2
+
+
+class MedusaMethod(Method):
+    depth = 3
+    learning_rate = 2e-3
+    writing_share = 0.65
+
+    @classmethod
+    def for_target(cls, target: TargetParts, name: str, vocabulary: int, longest: int) -> Method:
+        spec = HeadSpec("medusa", "vLLM", Settings({}, "the head's config"), layers=_BLOCKS, heads=cls.depth)
+        spec.trained_for, spec.draft_vocab_size = name, min(vocabulary, target.config.size("vocab_size"))
+        target.fit(spec, "the head")
+        return cls(target, spec)
+
+    def config(self) -> dict[str, Any]:
+        return vllm_config(self.spec)
+
+    def fixed_tensors(self, ids: torch.Tensor) -> Tensors:
+        return super().fixed_tensors(ids) | ({"token_map": ids} if len(ids) < self.spec.vocab_size else {})
+
+    def initial_tensors(self, generator: torch.Generator) -> Tensors:
+        """Zeros, with which every head starts as the target's own."""
+        width = self.spec.width
+        return {
+            f"blocks.{head}.layers.{block}.{name}": torch.zeros(shape)
+            for head in range(self.spec.heads)
+            for block in range(self.spec.layers)
+            for name, shape in (("weight", (width, width)), ("bias", (width,)))
+        }
+
+    def states(self, parts: HeadParts, batch: Batch) -> Sequence[torch.Tensor]:
+        head = Medusa(parts)
+        return head.run(TorchOps(), head.project(batch.states[:, -1]))
