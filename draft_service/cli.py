@@ -1,5 +1,6 @@
 """The draftwire-draft command."""
 
+import os
 import time
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -53,6 +54,7 @@ class TrainOptions:
     seed: int = flag(0, "Decides the texts and the first weights.", min=0, max=(1 << 32) - 1)
     target_revision: str | None = flag(None, "The target's branch, tag or commit on the Hub.")
     device: str = flag("auto", "cpu, cuda, cuda:1, mps or another torch device; auto is the best present.")
+    quantization: Literal["none", "int8", "int4"] = flag("none", "Of the target while it writes, on the CPU.")
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
     max_num_seqs: int = flag(64, "The most texts that are written at once.", min=1)
 
@@ -106,6 +108,8 @@ def inspect(
 def train(options: TrainOptions) -> None:
     """Train an EAGLE-3 or Medusa head for a target, on text that the target writes."""
     started = time.monotonic()  # importing torch takes seconds of the budget
+    # Torch's idle threads spin, which slows a step several times over when another program wants the cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from draft_service.training.command import train_head
     from draftwire.program import errors_as_exit
     from draftwire.reporting import Reporter, configure_logging

@@ -22,7 +22,7 @@ class Acceptance:
 @torch.no_grad()
 def guesses(student: Student, text: Text) -> torch.Tensor:
     """[depth, rows]: the head's best token at each depth, given the text's own tokens before it."""
-    states = student.states(Batch([text], student.device))
+    states = student.states(Batch([text], student.device), student.method.depth)
     return torch.stack([student.ids[(each @ student.output.T).argmax(1)] for each in states]).cpu()
 
 

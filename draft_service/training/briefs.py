@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 _MARK = "DraftwireUserTurn"
 _HELD_OUT_EVERY = 8
 _MOST_HELD_OUT = 32
+_SHORTEST_PROMPT = 4  # tokens, when it is invented
 _TEMPERATURES = (0.0, 0.6, 0.9)  # of answers: clients ask for all of these
 _MIN_P = 0.02  # keeps a small model from wandering into noise
+_PROMPT_MIN_P = 0.001  # looser, for a variety of subjects
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,13 @@ class Briefs:
         turns = []
         if not self._prompts:
             given = self._after
-            ends = self._eos | frozenset(given[:1])
-            opening = self._before or tuple(sorted(self._eos))[:1] or self._encode("\n")
-            inventing = SamplingParams(min_p=_MIN_P / 4, seed=seed, min_tokens=min(4, self._prompt_room))
-            turns.append(Turn(opening, inventing, ends, self._prompt_room + len(self._before) - len(opening)))
+            # Without a BOS, a text starts where another has ended.
+            opening = self._before or tuple(sorted(self._eos))[:1] or self._encode("\n")[:1]
+            room = self._prompt_room + len(self._before) - len(opening)
+            # Where nothing marks the end of a prompt, it is a few tokens for the answer to continue.
+            most = room if given else min(room, _SHORTEST_PROMPT)
+            inventing = SamplingParams(min_p=_PROMPT_MIN_P, seed=seed, min_tokens=_SHORTEST_PROMPT)
+            turns.append(Turn(opening, inventing, self._eos | frozenset(given[:1]), most))
         elif held_out:
             given = self._prompt(self._prompts[group])
         else:

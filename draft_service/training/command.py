@@ -6,6 +6,7 @@ import logging
 import math
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,10 @@ def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acc
             raise ConfigError(f"--{name.replace('_', '-')} must be above 0, not {value:g}")
     prompts = _read_prompts(options.prompts) if options.prompts is not None else []
     # Neuron runs compiled models, and is no torch device to train on: `drafter` keeps auto from choosing it.
-    place = choose_device(DeviceOptions(device=options.device), drafter=True)
-    device = DeviceOptions(options.target_revision, place, threads=options.threads)
-    open_device(place, device, "")
+    place = choose_device(DeviceOptions(device=options.device, quantization=options.quantization), drafter=True)
+    for_torch = DeviceOptions(options.target_revision, place, threads=options.threads)
+    device = replace(for_torch, quantization=options.quantization)
+    open_device(place, for_torch, "")
 
     files = ModelFiles(options.target_model, options.target_revision, reporter.progress)
     longest = min(options.max_model_len, DecoderConfig.parse(files.config).max_positions)
@@ -67,7 +69,7 @@ def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acc
             if run.fitting_since is None:
                 _write(run, options, method, files, device, prompts, longest, reporter)
                 gc.collect()  # the target's memory is the head's from here on
-                open_device(place, device, "")  # the native kernels left torch one thread
+                open_device(place, for_torch, "")  # the native kernels left torch one thread
             return _fit(run, options, method, torch.device(place))
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"{place} has too little memory to train this head: {first_line(error)}") from None
@@ -165,7 +167,8 @@ def _fit(run: Run, options: TrainOptions, method: Method, device: torch.device) 
         if run.progress >= 1 or available <= 0:
             break
         steps += 1
-        distillation.step(batch, method.learning_rate * min(steps / _WARM_UP_STEPS, 1, (1 - run.progress) / 0.7))
+        depth = 1 if run.progress < method.shallow_share else method.depth
+        distillation.step(batch, depth, method.learning_rate * min(steps / _WARM_UP_STEPS, 1, (1 - run.progress) / 0.7))
         # Whichever limit is nearer sets the pace, so the learning rate has always run down by the end.
         by_time = start + (1 - start) * (run.seconds - began) * (1 + 1 / steps) / available
         by_epochs = start + steps * rows / (options.max_epochs * tokens)

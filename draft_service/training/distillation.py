@@ -24,8 +24,8 @@ class Distillation:
             torch.optim.AdamW(vectors, betas=(0.9, 0.95), weight_decay=0),
         ]
 
-    def step(self, batch: Batch, learning_rate: float) -> None:
-        states = self._student.states(batch)
+    def step(self, batch: Batch, depth: int, learning_rate: float) -> None:
+        states = self._student.states(batch, depth)
         torch.autograd.backward(list(states), self._gradients(batch, torch.stack(list(states)).detach()))
         if not torch.nn.utils.clip_grad_norm_(self._student.trained.values(), 1.0).isfinite():
             raise DraftwireError("training diverged: the gradients are not finite")

@@ -24,6 +24,7 @@ class Eagle3Method(Method):
     depth = 3
     learning_rate = 3e-3
     writing_share = 0.5
+    shallow_share = 0.6  # such steps cost a third as much, and unrolling teaches little until the first guess is good
 
     @classmethod
     def for_target(cls, target: TargetParts, name: str, vocabulary: int, longest: int) -> Method:
@@ -86,13 +87,13 @@ class Eagle3Method(Method):
             for name, shape in matrices.items()
         }
 
-    def states(self, parts: HeadParts, batch: Batch) -> Sequence[torch.Tensor]:
+    def states(self, parts: HeadParts, batch: Batch, depth: int) -> Sequence[torch.Tensor]:
         head, embed = Eagle3(parts), parts.embedding()
         chains = _Chains(batch.lengths, head.cache_shape.rope, batch.states.device)
         outputs = [head.project(batch.states[:, :-1].flatten(1))]
-        for depth in range(self.depth):
+        for step in range(depth):
             chains.advance()
-            outputs += head.run(TorchOps(chains), embed(batch.following.roll(-depth).tolist()), outputs[-1])
+            outputs += head.run(TorchOps(chains), embed(batch.following.roll(-step).tolist()), outputs[-1])
         return outputs[1:]
 
 

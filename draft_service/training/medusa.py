@@ -46,6 +46,6 @@ class MedusaMethod(Method):
             for name, shape in (("weight", (width, width)), ("bias", (width,)))
         }
 
-    def states(self, parts: HeadParts, batch: Batch) -> Sequence[torch.Tensor]:
+    def states(self, parts: HeadParts, batch: Batch, depth: int) -> Sequence[torch.Tensor]:
         head = Medusa(parts)
-        return head.run(TorchOps(), head.project(batch.states[:, -1]))
+        return head.run(TorchOps(), head.project(batch.states[:, -1]))[:depth]

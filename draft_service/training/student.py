@@ -26,6 +26,7 @@ class Method:
     depth: ClassVar[int]  # how many tokens ahead it learns to guess
     learning_rate: ClassVar[float]
     writing_share: ClassVar[float]  # of the time
+    shallow_share: ClassVar[float] = 0.0  # of the training, in which it learns only the first guess
 
     target: TargetParts
     spec: HeadSpec
@@ -50,8 +51,8 @@ class Method:
     def initial_tensors(self, generator: torch.Generator) -> Tensors:
         raise NotImplementedError
 
-    def states(self, parts: HeadParts, batch: Batch) -> Sequence[torch.Tensor]:
-        """For each depth, [rows, width]: what the output matrix turns into logits."""
+    def states(self, parts: HeadParts, batch: Batch, depth: int) -> Sequence[torch.Tensor]:
+        """For each of the first `depth` guesses, [rows, width]: what the output matrix turns into logits."""
         raise NotImplementedError
 
 
@@ -68,10 +69,10 @@ class Student:
         }
         self.output = self._fixed[OUTPUT]  # [vocabulary, width]: the target's own rows
 
-    def states(self, batch: Batch) -> Sequence[torch.Tensor]:
+    def states(self, batch: Batch, depth: int) -> Sequence[torch.Tensor]:
         # Loading stacks and converts the weights, and gradients flow back through that, so every step loads anew.
         weights, backend = _Weights(self._fixed | self.trained), _Backend(self.dtype, str(self.device))
-        return self.method.states(HeadParts(self.method.spec, weights, self.method.target, backend), batch)
+        return self.method.states(HeadParts(self.method.spec, weights, self.method.target, backend), batch, depth)
 
     def checkpoint(self) -> Tensors:
         """In the target's type."""

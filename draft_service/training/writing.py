@@ -32,9 +32,9 @@ class Writer:
         while True:
             stopping = must_stop()
             for number, (brief, work, draft) in list(running.items()):
+                if work.result.done() and (error := work.result.exception()):
+                    raise error
                 if stopping or work.result.done():
-                    if work.result.done():
-                        work.result.result()
                     scheduler.remove(number)
                     del running[number]
                     if text := draft.text():
@@ -62,12 +62,11 @@ class Writer:
             is_answer = turn is brief.turns[-1]
             draft.answer = len(tokens) if is_answer else None
             sampler = Sampler(Opening(tuple(tokens), len(tokens), turn.sampling, turn.stop_ids, len(tokens) + turn.most))
+            shortest = len(tokens) + turn.sampling.min_tokens  # below that, the host must rule out the stop ids
             while not sampler.finished:
-                on_device = self._runner.capabilities.sampling and not turn.sampling.min_tokens
+                on_device = self._runner.capabilities.sampling and len(sampler.tokens) >= shortest
                 draw = Draw(turn.sampling, [len(tokens)]) if on_device else None
                 fresh = tokens[self._runner.length(sequence) :]
-                if not fresh:  # the last turn ended at a stop id, and nothing stands between it and this one
-                    return
                 output = yield from run_whole(Segment(sequence, fresh, outputs=1, taps=self._taps, draw=draw), keep)
                 if (token := output.tokens[0] if output.tokens else sampler.sample(output.logits[0])) < 0:
                     raise DraftwireError("the target's logits are not finite")
