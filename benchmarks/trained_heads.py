@@ -86,7 +86,9 @@ def compare_guesses(student: Student, texts: Sequence[Text], requests: Sequence[
             if len(each["tokens"]) > depth and len(each["accepted"]) >= depth and each["committed"] + depth <= len(text)
         ]
     served, trainer, wanted = torch.tensor(triples).T
-    return Agreement(len(wanted), *(int((a == b).sum()) for a, b in ((served, trainer), (served, wanted), (trainer, wanted))))
+    return Agreement(
+        len(wanted), *(int((a == b).sum()) for a, b in ((served, trainer), (served, wanted), (trainer, wanted)))
+    )
 
 
 def read_requests(trace: Path) -> list[Rounds]:
@@ -122,10 +124,14 @@ def _measure(head: Path, model: LoadedModel, prompts: Sequence[BenchPrompt], pla
         )
 
     vocabulary = Vocabulary(model.tokenizer)
-    ids = [vocabulary.encode(Chat([{"role": "user", "content": each.text}]), model.info.max_model_len) for each in prompts]
+    ids = [
+        vocabulary.encode(Chat([{"role": "user", "content": each.text}]), model.info.max_model_len) for each in prompts
+    ]
     written = write_texts(model, student.method.taps, ids, most)
     texts = [text[: sample.prompt_tokens + sample.tokens - 1] for text, sample in zip(written, plain, strict=True)]
-    same = all(text.following[text.answered].tolist() == each.token_ids for text, each in zip(texts, plain, strict=True))
+    same = all(
+        text.following[text.answered].tolist() == each.token_ids for text, each in zip(texts, plain, strict=True)
+    )
     counts = compare_guesses(student, texts, requests["chain of 3"])
     print(
         f"The trainer wrote the same texts: {same}. In the chain's {counts.guesses} rounds, the first guess was right "
@@ -149,7 +155,9 @@ def main() -> None:
     target, prompts = targets.pop(), read_prompts(arguments.prompts, arguments.num_prompts)
     plain, _ = _serve(target, "none", RoundOptions(), prompts, arguments.max_tokens)
     print(f"Plain: {Figures.of(plain).decode_tok_s} tokens a second, over {Figures.of(plain).tokens} tokens")
-    model = load_decoder(ModelFiles(target), DeviceOptions(), CapacityOptions(enable_prefix_caching=False), drafter=False)
+    model = load_decoder(
+        ModelFiles(target), DeviceOptions(), CapacityOptions(enable_prefix_caching=False), drafter=False
+    )
     for head in arguments.heads:
         _measure(head, model, prompts, plain, arguments.max_tokens)
 

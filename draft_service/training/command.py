@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 METHODS: dict[str, type[Method]] = {"eagle3": Eagle3Method, "medusa": MedusaMethod}
 
+_WRITING_SHARE = 0.5  # of the time
 _BATCH_ROWS = 2048
 _WARM_UP_STEPS = 20  # also after resuming, since the optimizers' state is not kept
 _SAVE_SECONDS = 30.0
@@ -115,7 +116,7 @@ def _write(
     began = reported = run.seconds
     # Loading is shared out like the rest, but a resumed run has used part of its share.
     unshared = 0 if len(texts) else began
-    deadline = unshared + (60 * options.minutes - unshared) * method.writing_share
+    deadline = unshared + (60 * options.minutes - unshared) * _WRITING_SHARE
     first = texts.next_number
     numbers = range(first, first + options.max_texts - len(texts)) if options.max_texts else itertools.count(first)
     log.info("the target writes until minute %.1f of %g, at the latest", deadline / 60, options.minutes)
@@ -127,7 +128,13 @@ def _write(
             reported = run.seconds
             run.record()
             speed = writer.tokens / (reported - began)
-            log.info("minute %.1f: %d texts, %.2f GB, %.0f tokens a second", reported / 60, len(texts), texts.bytes / 1e9, speed)
+            log.info(
+                "minute %.1f: %d texts, %.2f GB, %.0f tokens a second",
+                reported / 60,
+                len(texts),
+                texts.bytes / 1e9,
+                speed,
+            )
     if not texts.training or not texts.held_out:
         run.record()
         raise ConfigError(
@@ -145,8 +152,12 @@ def _fit(run: Run, options: TrainOptions, method: Method, device: torch.device) 
     # Among tokens that never occurred, low ids win: a tokenizer learns its commonest first.
     ids = counts.argsort(descending=True, stable=True)[: method.spec.draft_vocab_size].sort().values
     coverage = 100 * int(counts[ids].sum()) / tokens
-    log.info("training on %d tokens in %d texts; the head's vocabulary covers %.1f%%", tokens, len(texts.training), coverage)
-    weights = read_tensors(saved) if saved.exists() else method.initial_tensors(torch.Generator().manual_seed(options.seed))
+    log.info(
+        "training on %d tokens in %d texts; the head's vocabulary covers %.1f%%", tokens, len(texts.training), coverage
+    )
+    weights = (
+        read_tensors(saved) if saved.exists() else method.initial_tensors(torch.Generator().manual_seed(options.seed))
+    )
     run.progress = run.progress if saved.exists() else 0.0
     student = Student(method, ids, weights, device)
     distillation = Distillation(student)

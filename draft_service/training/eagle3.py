@@ -23,7 +23,6 @@ from draftwire.engine.settings import Settings
 class Eagle3Method(Method):
     depth = 3
     learning_rate = 3e-3
-    writing_share = 0.5
     shallow_share = 0.6  # such steps cost a third as much, and unrolling teaches little until the first guess is good
 
     @classmethod
@@ -60,7 +59,9 @@ class Eagle3Method(Method):
 
     def fixed_tensors(self, ids: torch.Tensor) -> Tensors:
         spec = self.spec
-        tensors = super().fixed_tensors(ids) | {"embed_tokens.weight": self.target.embedding(spec.vocab_size, spec.width)}
+        tensors = super().fixed_tensors(ids) | {
+            "embed_tokens.weight": self.target.embedding(spec.vocab_size, spec.width)
+        }
         if len(ids) < spec.vocab_size:
             tensors["d2t"] = ids - torch.arange(len(ids))
             tensors["t2d"] = torch.zeros(spec.vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
@@ -82,10 +83,14 @@ class Eagle3Method(Method):
         }
         norms = ["norm", *(f"fc_norm.{index}" for index in range(self.spec.aux_count))]
         norms += [f"layers.0.{name}" for name in ("hidden_norm", "input_layernorm", "post_attention_layernorm")]
-        return {f"{name}.weight": torch.ones(width) for name in norms} | {
-            f"{name}.weight": torch.randn(shape, generator=generator) * shape[1] ** -0.5
-            for name, shape in matrices.items()
+        tensors = {name: torch.ones(width) for name in norms}
+        tensors |= {
+            name: torch.randn(shape, generator=generator) / (4 * shape[1]) ** 0.5 for name, shape in matrices.items()
         }
+        # The layer starts close to passing its input on, and the logits close to undecided.
+        for name in ("layers.0.self_attn.o_proj", "layers.0.mlp.down_proj", "norm"):
+            tensors[name] *= 0.3
+        return {f"{name}.weight": each for name, each in tensors.items()}
 
     def states(self, parts: HeadParts, batch: Batch, depth: int) -> Sequence[torch.Tensor]:
         head, embed = Eagle3(parts), parts.embedding()

@@ -15,13 +15,12 @@ from draft_service.training.texts import Batch
 from draftwire.engine.runners.torch import TorchOps
 from draftwire.engine.settings import Settings
 
-_BLOCKS = 2
+_BLOCKS = 3
 
 
 class MedusaMethod(Method):
     depth = 3
-    learning_rate = 2e-3
-    writing_share = 0.65
+    learning_rate = 4e-3
 
     @classmethod
     def for_target(cls, target: TargetParts, name: str, vocabulary: int, longest: int) -> Method:

@@ -25,7 +25,6 @@ class Method:
 
     depth: ClassVar[int]  # how many tokens ahead it learns to guess
     learning_rate: ClassVar[float]
-    writing_share: ClassVar[float]  # of the time
     shallow_share: ClassVar[float] = 0.0  # of the training, in which it learns only the first guess
 
     target: TargetParts
@@ -62,7 +61,9 @@ class Student:
         self.device = device
         self.dtype = torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
         self.ids = ids.to(device)
-        self.trained = {name: each.to(device, torch.float32, copy=True).requires_grad_() for name, each in trained.items()}
+        self.trained = {
+            name: each.to(device, torch.float32, copy=True).requires_grad_() for name, each in trained.items()
+        }
         self._fixed = {
             name: each.to(device, self.dtype) if each.is_floating_point() else each
             for name, each in method.fixed_tensors(ids).items()

@@ -61,7 +61,9 @@ class Writer:
             tokens += turn.given
             is_answer = turn is brief.turns[-1]
             draft.answer = len(tokens) if is_answer else None
-            sampler = Sampler(Opening(tuple(tokens), len(tokens), turn.sampling, turn.stop_ids, len(tokens) + turn.most))
+            sampler = Sampler(
+                Opening(tuple(tokens), len(tokens), turn.sampling, turn.stop_ids, len(tokens) + turn.most)
+            )
             shortest = len(tokens) + turn.sampling.min_tokens  # below that, the host must rule out the stop ids
             while not sampler.finished:
                 on_device = self._runner.capabilities.sampling and len(sampler.tokens) >= shortest

@@ -148,7 +148,11 @@ def test_the_command_saves_each_method_in_its_format(options, tmp_path):
     assert re.search(r"acceptance by position is [\d.]+%, [\d.]+%, [\d.]+%", result.stdout), result.stderr
     train(options, method="medusa", output=str(tmp_path / "medusa"), draft_vocab_size=1000)
     for head, key, kind in (("head", "speculators_model_type", "eagle3"), ("medusa", "model_type", "medusa")):
-        assert {path.name for path in (tmp_path / head).iterdir()} == {"config.json", "model.safetensors", "training.json"}
+        assert {path.name for path in (tmp_path / head).iterdir()} == {
+            "config.json",
+            "model.safetensors",
+            "training.json",
+        }
         assert json.loads((tmp_path / head / "config.json").read_text())[key] == kind
 
 
@@ -167,7 +171,10 @@ def test_invented_prompts_are_user_turns_and_answers_follow_the_template(options
     interrupt(monkeypatch, options, Distillation, "step", 1)
     tokenizer = Tokenizer.from_file(f"{TARGET}/tokenizer.json")
     user, assistant = map(tokenizer.token_to_id, ("<|user|>", "<|assistant|>"))
-    prompts = [text.following[~text.answered].tolist() for text in read_texts(Texts(Path(options.output, "unfinished")).training)]
+    prompts = [
+        text.following[~text.answered].tolist()
+        for text in read_texts(Texts(Path(options.output, "unfinished")).training)
+    ]
     assert all(prompt[0] == user and prompt[-2:] == [EOS, assistant] and prompt.count(EOS) == 1 for prompt in prompts)
     assert len(set(map(tuple, prompts))) == len(prompts) > 8
 
