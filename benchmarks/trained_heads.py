@@ -19,7 +19,7 @@ from draft_service.training.command import METHODS
 from draft_service.training.folder import read_tensors
 from draft_service.training.student import Student
 from draft_service.training.texts import Text
-from draft_service.training.writing import Writer
+from draft_service.training.writer import Writer
 from draftwire.client import Chat
 from draftwire.engine.hub import ModelFiles
 from draftwire.engine.loading import LoadedModel, load_decoder
@@ -67,7 +67,7 @@ def load_student(head: Path) -> Student:
     return Student(method, ids, trained, torch.device("cpu"))
 
 
-def write_texts(model: LoadedModel, taps: tuple[int, ...], prompts: Sequence[Sequence[int]], most: int) -> list[Text]:
+def greedy_texts(model: LoadedModel, taps: tuple[int, ...], prompts: Sequence[Sequence[int]], most: int) -> list[Text]:
     """The trainer's own greedy answers, which go on past the end of a turn."""
     briefs = (Brief((Turn(tuple(prompt), SamplingParams(0), frozenset(), most),)) for prompt in prompts)
     writer = Writer(model.runner, taps, getattr(torch, model.info.dtype), len(prompts))
@@ -127,7 +127,7 @@ def _measure(head: Path, model: LoadedModel, prompts: Sequence[BenchPrompt], pla
     ids = [
         vocabulary.encode(Chat([{"role": "user", "content": each.text}]), model.info.max_model_len) for each in prompts
     ]
-    written = write_texts(model, student.method.taps, ids, most)
+    written = greedy_texts(model, student.method.taps, ids, most)
     texts = [text[: sample.prompt_tokens + sample.tokens - 1] for text, sample in zip(written, plain, strict=True)]
     same = all(
         text.following[text.answered].tolist() == each.token_ids for text, each in zip(texts, plain, strict=True)

@@ -17,7 +17,7 @@ class Distillation:
         tensors = list(student.trained.values())
         matrices, vectors = ([each for each in tensors if each.dim() == dim] for dim in (2, 1))
         # Muon learns more from each token, but it computes in bfloat16 whatever the device.
-        self._optimizers = [
+        self._optimizers: list[torch.optim.Optimizer] = [
             torch.optim.Muon(matrices, weight_decay=_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")
             if student.dtype == torch.bfloat16
             else torch.optim.AdamW(matrices, betas=(0.9, 0.95), weight_decay=_WEIGHT_DECAY),

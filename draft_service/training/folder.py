@@ -18,6 +18,7 @@ from draftwire.engine.settings import Settings
 from draftwire.errors import ConfigError, first_line
 
 _RECORD = "training.json"
+_RECORD_SECONDS = 30.0  # about the most work that an interruption loses
 _PARTIAL = ".partial"
 
 
@@ -31,17 +32,23 @@ class Run:
         self._recipe = dict(recipe)
         record = self._read_record()
         self.resumed = bool(record.values)
-        self.fitting_since = record.optional("fitting_since", float)  # in `seconds`; None while text is written
+        self.written = record.get("written", bool, False)  # all the texts are there
         self.progress = record.get("progress", float, 0.0)  # of the fitting, from 0 to 1
         self._origin = started - record.get("seconds", float, 0.0)
+        self._recorded_at = self.seconds
 
     @property
     def seconds(self) -> float:
         """The time used, in this attempt and those before it."""
         return time.monotonic() - self._origin
 
+    @property
+    def record_is_due(self) -> bool:
+        return self.seconds >= self._recorded_at + _RECORD_SECONDS
+
     def record(self, **results: Any) -> None:
-        state = {"seconds": round(self.seconds, 1), "fitting_since": self.fitting_since, "progress": self.progress}
+        self._recorded_at = self.seconds
+        state = {"seconds": round(self.seconds, 1), "written": self.written, "progress": self.progress}
         _write_json(self.folder / _RECORD, {"recipe": self._recipe, **state, **results})
         self.scratch.mkdir(exist_ok=True)
 

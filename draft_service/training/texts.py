@@ -49,6 +49,10 @@ class Texts:
     def next_number(self) -> int:
         return max((int(path.stem.partition("-")[2]) + 1 for path in self.training + self.held_out), default=0)
 
+    @property
+    def suffice(self) -> bool:
+        return bool(self.training and self.held_out)
+
     def __len__(self) -> int:
         return len(self.training) + len(self.held_out)
 

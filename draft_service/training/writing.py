@@ -1,93 +1,51 @@
-"""The target writes texts, many at once, through the scheduler that serves it."""
+"""The first part of a run: filling its folder with the target's texts, until time or room runs out."""
 
-from collections.abc import Callable, Iterator
+import itertools
+import logging
+import shutil
 
 import torch
 
-from draft_service.training.briefs import Brief
-from draft_service.training.texts import Text
-from draftwire.engine.runner import Draw, Output, Runner, Segment
-from draftwire.engine.sampler import Sampler
-from draftwire.engine.scheduler import Job, Scheduler, Work, run_whole
-from draftwire.errors import DraftwireError
-from draftwire.sampling import Opening
+from draft_service.cli import TrainOptions
+from draft_service.training.briefs import Briefs
+from draft_service.training.folder import Run
+from draft_service.training.texts import Texts
+from draft_service.training.writer import Writer
+from draftwire.engine.loading import LoadedModel
+from draftwire.errors import ConfigError
 
-_PASS_ROWS = 2048  # beside running texts, prompts get an eighth of this
+log = logging.getLogger(__name__)
+
+_SHARE = 0.5  # of the time
 
 
-class Writer:
-    def __init__(self, runner: Runner, taps: tuple[int, ...], dtype: torch.dtype, at_once: int) -> None:
-        self.tokens = 0  # run so far
-        self._runner = runner
-        self._taps = taps
-        self._dtype = dtype
-        self._at_once = at_once
+def write_texts(run: Run, options: TrainOptions, model: LoadedModel, prompts: list[str], taps: tuple[int, ...]) -> None:
+    briefs = Briefs(model.tokenizer, prompts, model.info.max_model_len, options.seed)
+    run.record()
+    texts, began = Texts(run.scratch), run.seconds
+    # A slow download must not take the whole of this part's share.
+    loading = 0 if len(texts) else began
+    deadline = loading + (60 * options.minutes - loading) * _SHARE
+    room = min(options.max_disk_gb * 1e9, texts.bytes + shutil.disk_usage(run.scratch).free / 2)
+    first = texts.next_number
+    numbers = range(first, first + options.max_texts - len(texts)) if options.max_texts else itertools.count(first)
 
-    def write(
-        self, briefs: Iterator[tuple[int, Brief]], must_stop: Callable[[], bool]
-    ) -> Iterator[tuple[int, Brief, Text]]:
-        """Each numbered brief with its text. Once it must stop, it gives the texts as far as they have come."""
-        scheduler = Scheduler(self._runner, self._at_once, _PASS_ROWS)
-        running: dict[int, tuple[Brief, Work, _Draft]] = {}
-        while True:
-            stopping = must_stop()
-            for number, (brief, work, draft) in list(running.items()):
-                if work.result.done() and (error := work.result.exception()):
-                    raise error
-                if stopping or work.result.done():
-                    scheduler.remove(number)
-                    del running[number]
-                    if text := draft.text():
-                        yield number, brief, text
-            while not stopping and len(running) < self._at_once and (numbered := next(briefs, None)):
-                number, brief = numbered
-                slots = sum(len(turn.given) + turn.most for turn in brief.turns)
-                work = Work(number, self._job(number, brief, draft := _Draft()), slots, tuple)
-                running[number] = brief, work, draft
-                scheduler.add(work)
-            if not running:
-                return
-            scheduler.admit()
-            scheduler.step()
-
-    def _job(self, sequence: int, brief: Brief, draft: "_Draft") -> Job[None]:
-        def keep(output: Output) -> None:
-            assert output.taps is not None
-            draft.states.append(output.taps.to("cpu", self._dtype, copy=True))
-            self.tokens += output.rows
-
-        tokens = draft.tokens
-        for turn in brief.turns:
-            tokens += turn.given
-            is_answer = turn is brief.turns[-1]
-            draft.answer = len(tokens) if is_answer else None
-            sampler = Sampler(
-                Opening(tuple(tokens), len(tokens), turn.sampling, turn.stop_ids, len(tokens) + turn.most)
+    log.info("the target writes until minute %.1f of %g, at the latest", deadline / 60, options.minutes)
+    writer = Writer(model.runner, taps, getattr(torch, model.info.dtype), options.max_num_seqs)
+    for number, brief, text in writer.write(
+        ((number, briefs[number]) for number in numbers), lambda: run.seconds >= deadline or texts.bytes >= room
+    ):
+        texts.add(number, text, held_out=brief.held_out)
+        if run.record_is_due:
+            run.record()
+            minute, speed = run.seconds / 60, writer.tokens / (run.seconds - began)
+            log.info(
+                "minute %.1f: %d texts, %.2f GB, %.0f tokens a second", minute, len(texts), texts.bytes / 1e9, speed
             )
-            shortest = len(tokens) + turn.sampling.min_tokens  # below that, the host must rule out the stop ids
-            while not sampler.finished:
-                on_device = self._runner.capabilities.sampling and len(sampler.tokens) >= shortest
-                draw = Draw(turn.sampling, [len(tokens)]) if on_device else None
-                fresh = tokens[self._runner.length(sequence) :]
-                output = yield from run_whole(Segment(sequence, fresh, outputs=1, taps=self._taps, draw=draw), keep)
-                if (token := output.tokens[0] if output.tokens else sampler.sample(output.logits[0])) < 0:
-                    raise DraftwireError("the target's logits are not finite")
-                sampler.commit(token)
-                if is_answer or token not in turn.stop_ids:
-                    tokens.append(token)
-
-
-class _Draft:
-    """A text while it is written."""
-
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.states: list[torch.Tensor] = []
-        self.answer: int | None = None  # where it starts
-
-    def text(self) -> Text | None:
-        """None unless the answer has a token to guess, which its first is not."""
-        if self.answer is None or len(self.tokens) < self.answer + 2:
-            return None
-        following = torch.tensor(self.tokens[1:])
-        return Text(torch.cat(self.states), following, torch.arange(1, len(self.tokens)) >= self.answer)
+    run.written = texts.suffice
+    run.record()
+    if not texts.suffice:
+        raise ConfigError(
+            f"the target wrote {len(texts)} usable texts, too few to train on and to hold out: "
+            "raise --minutes, or --max-texts or --max-disk-gb if you set them"
+        )

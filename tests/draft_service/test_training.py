@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from benchmarks.trained_heads import compare_guesses, load_student, read_requests, write_texts
+from benchmarks.trained_heads import compare_guesses, greedy_texts, load_student, read_requests
 from draft_service.cli import TrainOptions
 from draft_service.training import folder, student
 from draft_service.training.briefs import Briefs
@@ -109,7 +109,7 @@ def test_training_raises_served_acceptance_and_serving_guesses_as_the_trainer(
     trained = load_student(Path(options.output))
     capacity = CapacityOptions(enable_prefix_caching=False)
     model = load_decoder(ModelFiles(target), DeviceOptions(device="cpu", threads=1), capacity, drafter=False)
-    texts = write_texts(model, trained.method.taps, PROMPTS, 32)
+    texts = greedy_texts(model, trained.method.taps, PROMPTS, 32)
     assert [text.following[text.answered].tolist() for text in texts] == after
     for depth in range(3):  # these texts outgrow EAGLE-3's window
         counts = compare_guesses(trained, texts, read_requests(tmp_path / "trace"), depth)
@@ -295,9 +295,20 @@ def test_bad_flags_are_refused_by_name(options, changes, cause):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("same\nsame\n", "two different prompts"), ('{"prompt": "a"}\n{"text": "b"}', "line 2")]
+    ("text", "cause"),
+    [
+        ("same\nsame\n", "two different prompts"),
+        ('{"prompt": "a"}\n{"text": "b"}', "line 2"),
+        ('{"prompt": "a"}\n{"prompt": "cut \\ud83d"}', "lone surrogate"),
+    ],
 )
-def test_a_bad_prompt_file_ends_the_command_before_it_makes_a_folder(options, tmp_path, text, cause):
+def test_a_bad_prompt_file_is_refused_before_a_folder_is_made(options, tmp_path, text, cause):
     (path := tmp_path / "prompts").write_text(text)
-    result = run("draftwire-draft", "train", "--target-model", TARGET, "--output", options.output, "--prompts", path)
-    assert cause in error_line(result) and not Path(options.output).exists()
+    with pytest.raises(ConfigError, match=cause):
+        train(options, prompts=str(path))
+    assert not Path(options.output).exists()
+
+
+def test_the_command_fails_with_one_line(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    assert "is not empty" in error_line(run("draftwire-draft", "train", "--target-model", TARGET, "--output", tmp_path))
