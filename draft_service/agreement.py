@@ -4,8 +4,7 @@ import logging
 
 log = logging.getLogger(__name__)
 
-_WINDOW = 32
-_HOPELESS = 1  # right at most this often in a window; a drafter that is right 30% of the time does so once in 6,000
+_HOPELESS = 32  # rounds for each right guess, over all of them: a weak head has long bad spells
 
 _MODEL_CAUSES = "it is a poor match for the target, or the prompts lack the chat template"
 _HEAD_CAUSES = (
@@ -25,10 +24,7 @@ class AgreementWatch:
     def observe(self, right: bool) -> None:
         self._rounds += 1
         self._right += right
-        if self._rounds < _WINDOW:
-            return
-        if self._right <= _HOPELESS and not self._warned:
+        if self._rounds >= _HOPELESS * max(self._right, 1) and not self._warned:
             self._warned = True
-            message = "first-position acceptance of %s is near zero (%d of the last %d). Likely causes: %s"
+            message = "first-position acceptance of %s is near zero (%d of %d). Likely causes: %s"
             log.warning(message, self._name, self._right, self._rounds, self._causes)
-        self._rounds = self._right = 0
