@@ -31,12 +31,6 @@ CATCH_UP_ROWS = 16
 MAX_BRANCH_ROWS = 2 * MAX_TREE_NODES
 
 
-def by_depth(logits: Sequence[Logits], nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
-    """`extend` for a drafter that guesses every depth at once, whatever the tokens in between."""
-    yield from ()
-    return [logits[len(node.path)] for node in nodes] if all(len(node.path) < len(logits) for node in nodes) else []
-
-
 class NeuralDrafter:
     def __init__(self, info: DraftInfo, engine: Engine, start: Callable[..., "NeuralDrafting"]) -> None:
         self.info = info
@@ -58,7 +52,7 @@ class NeuralDrafter:
 
 
 class NeuralDrafting:
-    """One sequence. A method supplies `catch_up` and `extend`, which are jobs for the scheduler."""
+    """One sequence. A method supplies `catch_up`, and `extend` unless it guesses every depth at once."""
 
     def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int) -> None:
         self.drafter = drafter
@@ -70,6 +64,7 @@ class NeuralDrafting:
         self.salt = 0
         self.rows: dict[Path, int] = {}  # of the paths that this job has put in the runner's branch
         self.logits: dict[Path, Logits] = {}  # of the token after each path that this job has run
+        self.by_depth: Sequence[Logits] = ()  # from a method that guesses whatever the tokens in between
         self.prepared: Sequence[Growth] = ()  # from the outcomes that were expected
         self._vocab_size = vocab_size
         self._reserved = 0
@@ -93,7 +88,8 @@ class NeuralDrafting:
 
     def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
         """For each node, the logits of the token after it; or none, when the drafter has no more."""
-        raise NotImplementedError
+        yield from ()
+        return []
 
     async def advance(self, tokens: Sequence[int], states: Sequence[HiddenStates], budget: Budget) -> Proposal:
         for token in tokens:
@@ -135,7 +131,8 @@ class NeuralDrafting:
 
     def guess(self, count: int, matches: bool, path: Path) -> Guesses | None:
         """What may follow a path, if it has been run."""
-        if (logits := self.logits.get(path)) is None:
+        logits = self.by_depth[len(path)] if len(path) < len(self.by_depth) else self.logits.get(path)
+        if logits is None:
             return None
         guesses = self.sampler.guess(self._fitted(logits), path, count)
         if matches and (copied := self.repeats.guesses(path)):

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from draft_service.features import FeatureDrafting
-from draft_service.growth import Node
 from draft_service.head_parts import HeadParts
-from draft_service.neural import NeuralDrafter, by_depth
+from draft_service.neural import NeuralDrafter
 from draftwire.engine.layer import Layer
 from draftwire.engine.ops import Layout, Mask, Ops, Rows
 from draftwire.engine.runner import Logits, Segment
@@ -71,7 +70,6 @@ class DFlashDrafting(FeatureDrafting):
     def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: DFlash) -> None:
         super().__init__(drafter, opening, vocab_size, head)
         self._head = head
-        self._logits: Sequence[Logits] = ()  # by depth
 
     def slots(self, budget: Budget) -> int:
         return len(self.tokens) + len(self._head.masks)
@@ -83,8 +81,5 @@ class DFlashDrafting(FeatureDrafting):
             return None
         # The whole block runs however few tokens are wanted, because its slots see each other.
         block = TokenTree.chain([*self.known(self.tokens[-1:]), *self._head.masks])
-        self._logits = list((yield Segment(self.sequence, branch=block, outputs=self._head.predictions)).logits)
-        return self._logits[0]
-
-    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
-        return by_depth(self._logits, nodes)
+        self.by_depth = list((yield Segment(self.sequence, branch=block, outputs=self._head.predictions)).logits)
+        return self.by_depth[0]

@@ -5,9 +5,8 @@ from functools import cache
 
 import torch
 
-from draft_service.growth import Node
 from draft_service.head_parts import HeadParts, OutputHead
-from draft_service.neural import NeuralDrafter, NeuralDrafting, by_depth
+from draft_service.neural import NeuralDrafter, NeuralDrafting
 from draftwire.engine.ops import CacheShape, Layout, Matrix, Ops, Rows
 from draftwire.engine.rope import Rope
 from draftwire.engine.runner import Logits, Segment
@@ -89,7 +88,6 @@ class MedusaDrafting(NeuralDrafting):
         super().__init__(drafter, opening, vocab_size)
         self._head = head
         self._latest: HiddenStates | None = None
-        self._logits: Sequence[Logits] = ()  # by depth
 
     def receive(self, states: Sequence[HiddenStates]) -> None:
         self._latest = states[-1] if states else self._latest
@@ -104,8 +102,5 @@ class MedusaDrafting(NeuralDrafting):
             return None
         state = self._head.project(unpack_states(self._latest)[-1:])
         output = yield Segment(self.sequence, branch=TokenTree.chain([0]), outputs=1, features=state)
-        self._logits = list(output.logits.reshape(self._head.heads, -1))
-        return self._logits[0]
-
-    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
-        return by_depth(self._logits, nodes)
+        self.by_depth = list(output.logits.reshape(self._head.heads, -1))
+        return self.by_depth[0]

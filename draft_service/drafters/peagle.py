@@ -1,14 +1,12 @@
 """P-EAGLE: EAGLE-3's layers, with masks in place of the later tokens, so that one pass proposes them all."""
 
-from collections.abc import Sequence
 
 import torch
 
 from draft_service.drafters.eagle3 import Eagle3
 from draft_service.features import FeatureDrafting
-from draft_service.growth import Node
 from draft_service.head_parts import HeadParts
-from draft_service.neural import NeuralDrafter, by_depth
+from draft_service.neural import NeuralDrafter
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Budget
@@ -33,7 +31,6 @@ class ParallelEagleDrafting(FeatureDrafting):
     def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: ParallelEagle) -> None:
         super().__init__(drafter, opening, vocab_size, head)
         self._head = head
-        self._logits: Sequence[Logits] = ()  # by depth
 
     def slots(self, budget: Budget) -> int:
         return len(self.tokens) + budget.max_depth
@@ -47,10 +44,7 @@ class ParallelEagleDrafting(FeatureDrafting):
             features = torch.cat([backlog.features, self._head.mask_feature.expand(masks, -1)])
             branch = TokenTree.chain([self._head.mask_token] * masks)
             output = yield from run_whole(Segment(self.sequence, backlog.trunk, branch, 1 + masks, features))
-            self._logits = list(output.logits)
+            self.by_depth = list(output.logits)
         elif backlog:
             yield from run_whole(backlog)
-        return self._logits[0] if self.caught_up and self._logits else None
-
-    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
-        return by_depth(self._logits, nodes)
+        return self.by_depth[0] if self.caught_up and self.by_depth else None
