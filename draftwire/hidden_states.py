@@ -1,5 +1,6 @@
 """Which hidden states a drafter wants, and the form in which they travel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from math import prod
@@ -41,6 +42,13 @@ class HiddenStates:
     shape: tuple[int, ...]  # rows, taps, width
     dtype: str
     data: bytes
+
+    @classmethod
+    def joined(cls, parts: Sequence["HiddenStates"]) -> "HiddenStates":
+        """Each part starts where the one before it ends."""
+        first = parts[0]
+        shape = parts[-1].end - first.start, *first.shape[1:]
+        return cls(first.start, shape, first.dtype, b"".join(part.data for part in parts))
 
     @property
     def end(self) -> int:

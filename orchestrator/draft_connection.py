@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from draftwire.hidden_states import HiddenStates
+from draftwire.hidden_states import HiddenStates, Rows
 from draftwire.info import DraftInfo
 from draftwire.limits import MAX_OUTCOMES
 from draftwire.outbox import Outbox
@@ -22,6 +22,7 @@ from orchestrator.replicas import Replica
 log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 5.0
+_HELD_ROWS = 8
 _STATES_SECONDS = 2.0  # hidden states that the link has not taken by then would only keep the drafter behind
 
 _farewells: set[asyncio.Task[None]] = set()  # the loop holds only weak references to tasks
@@ -40,6 +41,7 @@ class DraftConnection:
         self._prepared: dict[Path, pb.ProposeResponse] = {}  # what it sent then, by the tokens assumed
         self._sent = len(choice.tokens)
         self._states_end = 0
+        self._held: list[HiddenStates] = []  # consecutive
         self._choice = choice
         self._outbox = Outbox[pb.ProposeRequest](max_seconds=_STATES_SECONDS)
         opening = common.encode_opening(choice.opening())
@@ -65,10 +67,17 @@ class DraftConnection:
         self._send_round(ahead=wire.encode_ahead(ahead))
 
     def send_states(self, states: HiddenStates) -> None:
+        """A few rows wait for the next round's message, so that plain rounds do not each pay for one."""
+        if self.info.hidden_state_indices.rows == Rows.LAST:
+            self._held.clear()
         # A target that has taken over runs the prompt again, and the drafter has had those positions.
         if fresh := states.after(self._states_end):
-            self._outbox.put(pb.ProposeRequest(hidden_states=common.encode_states(fresh)), len(fresh.data))
+            if self._held and self._held[-1].end < fresh.start:
+                self._send_held()
+            self._held.append(fresh)
             self._states_end = fresh.end
+            if self._states_end - self._held[0].start >= _HELD_ROWS:
+                self._send_held()
 
     def finish(self) -> None:
         """Tell the drafter how the sequence ended, which serves it in later ones, without waiting for it."""
@@ -80,10 +89,16 @@ class DraftConnection:
         self.reader.add_done_callback(lambda _: timer.cancel())
 
     def _send_round(self, budget: pb.Budget | None = None, ahead: pb.Ahead | None = None) -> None:
+        self._send_held()
         tokens = self._choice.tokens
         round = pb.ProposeRound(committed=len(tokens), tokens=tokens[self._sent :], budget=budget, ahead=ahead)
         self._outbox.put(pb.ProposeRequest(round=round))
         self._sent = len(tokens)
+
+    def _send_held(self) -> None:
+        if self._held:
+            states, self._held = HiddenStates.joined(self._held), []
+            self._outbox.put(pb.ProposeRequest(hidden_states=common.encode_states(states)), len(states.data))
 
     def _look_in_prepared(self) -> None:
         if self._prepared and (reply := self._prepared.get(tuple(self._choice.tokens[self._ahead : self._asked]))):

@@ -91,7 +91,8 @@ class Orchestrator:
             async with aclosing(self._run(choice, model, arrived)) as own:
                 async for chunk in own:
                     prompt_cached.set()
-                    events.put_nowait(chunk)
+                    # A turn later, so that the next round's request leaves before this chunk does.
+                    asyncio.get_running_loop().call_soon(events.put_nowait, chunk)
                     await _take(space)
 
         def ended(task: asyncio.Task[None]) -> None:

@@ -23,8 +23,8 @@ _MAX_CHILDREN = 4
 _LEAST_CHANCE = 0.04  # even a row that costs nothing is not worth its bookkeeping below this
 _HIGHEST_BAR = 0.9  # for the first node, so that a fast spell in the past cannot rule out all proposals
 _FULL_PASS = 1.7  # when one node for each stream makes a round this much longer, no drafter is good enough
-_OVERHEAD_MS = 1.0  # of a round, outside the services
 _JITTER_MS = 20.0
+_RPC_MS = 1.5  # of processor time, for a request and its reply
 _PROBE_SHARE = 0.015
 _OWN_WEIGHT, _SHARED_WEIGHT, _PROBE_WEIGHT = 0.12, 0.04, 0.3
 
@@ -37,6 +37,7 @@ class Knowledge:
     ahead: AheadPolicy | None
     experience: Experience = field(default_factory=Experience)
     probes: Allowance = field(default_factory=lambda: Allowance(_PROBE_SHARE, most_rounds=0.25))
+    overhead_ms: float = 1.0  # of a round, on the way to the target and back
     probe_ms: float = 0.0  # the drafter's time for the latest, which may have been the target's too
 
 
@@ -106,6 +107,8 @@ class AdaptivePlan:
         if shared.ahead:
             shared.ahead.observe(round, shared.costs(rows))
         shared.costs.observe(rows, verdict.compute_ms, 1 / self._situation.streams)
+        overhead_ms = max(round.verify_ms - verdict.queue_ms - verdict.compute_ms, 0.0)
+        shared.overhead_ms += _SHARED_WEIGHT * (min(overhead_ms, 2 * shared.overhead_ms + 1) - shared.overhead_ms)
         shared.probes.pass_round(self._round_ms(0))
         if round.offer:
             self._probe = None
@@ -145,7 +148,7 @@ class AdaptivePlan:
         proposal = self.prune(offer.proposal)
         if (accepted := len(proposal.tree.follow(probe.tokens))) < len(probe.tokens):
             self._probe = None
-            self._shared.probe_ms = min(offer.compute_ms, 4 * self._round_ms(0))
+            self._shared.probe_ms = min(offer.compute_ms, 4 * self._round_ms(0)) + _RPC_MS
             weight = _PROBE_WEIGHT if self.timeout == 0 else _OWN_WEIGHT
             self._learn(offer, proposal, probe.tokens[: accepted + 1], offer.latency_ms, weight, weight)
 
@@ -171,4 +174,4 @@ class AdaptivePlan:
 
     def _round_ms(self, nodes: int) -> float:
         """A round without its drafting, if every stream on the target has this many nodes."""
-        return self._shared.costs(self._situation.streams * (1 + nodes)) + _OVERHEAD_MS
+        return self._shared.costs(self._situation.streams * (1 + nodes)) + self._shared.overhead_ms

@@ -14,7 +14,7 @@
 enum {
     LINE = 64,
     SPINS_PER_YIELD = 128,
-    LINGER_NS = 1000000, /* bridges the gap between two draft steps */
+    LINGER_NS = 4000000, /* bridges a step's gap and the RPCs after it: a core that has halted is slow to wake */
 };
 
 struct worker {
