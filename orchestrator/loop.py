@@ -18,7 +18,7 @@ async def run_rounds(choice: Choice, plan: Plan, drafter: DraftStream, target: T
     try:
         while not finished:
             committed, started = len(choice.tokens), time.perf_counter()
-            wanted = plan.wants_drafter(streams := target.neighbours)
+            wanted = plan.wants_drafter(streams := target.neighbours, connected=bool(drafter.info))
             # The first round runs the prompt, on both services at once, and its token waits for no proposal.
             info = drafter.info if wanted and drafter.ready() and choice.generated else None
             room = choice.max_length - committed - 1

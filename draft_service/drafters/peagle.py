@@ -1,6 +1,5 @@
 """P-EAGLE: EAGLE-3's layers, with masks in place of the later tokens, so that one pass proposes them all."""
 
-
 import torch
 
 from draft_service.drafters.eagle3 import Eagle3

@@ -23,6 +23,7 @@ _MAX_CHILDREN = 4
 _LEAST_CHANCE = 0.04  # even a row that costs nothing is not worth its bookkeeping below this
 _HIGHEST_BAR = 0.9  # for the first node, so that a fast spell in the past cannot rule out all proposals
 _FULL_PASS = 1.7  # when one node for each stream makes a round this much longer, no drafter is good enough
+_LEAST_SHARED_SPEEDUP = 1.1  # nearer to 1, streams take turns at drafting, and each turn holds up all the others
 _JITTER_MS = 20.0
 _RPC_MS = 1.5  # of processor time, for a request and its reply
 _PROBE_SHARE = 0.015
@@ -37,6 +38,7 @@ class Knowledge:
     ahead: AheadPolicy | None
     experience: Experience = field(default_factory=Experience)
     probes: Allowance = field(default_factory=lambda: Allowance(_PROBE_SHARE, most_rounds=0.25))
+    late_starter: bool = False  # the drafter was not ready with the latest prompt when the target was
     overhead_ms: float = 1.0  # of a round, on the way to the target and back
     probe_ms: float = 0.0  # the drafter's time for the latest, which may have been the target's too
 
@@ -60,25 +62,25 @@ class AdaptivePlan:
         self._asked = Budget()
         self._probe: _Probe | None = None
         self._prefilled = False
+        self._answered = False
 
-    def wants_drafter(self, streams: int) -> bool:
+    def wants_drafter(self, streams: int, connected: bool) -> bool:
         self._situation = replace(self._situation, streams=streams)
-        return self._target.max_tree_nodes > 0 and self._round_ms(1) < _FULL_PASS * self._round_ms(0)
+        if not self._target.max_tree_nodes or self._round_ms(1) >= _FULL_PASS * self._round_ms(0):
+            return False
+        # Under load, the drafter runs a prompt only for a stream that is about to ask it for something.
+        return connected or streams == 1 or self._pays or (self._prefilled and bool(self._shared.probes))
 
     def budget(self, situation: Situation) -> Budget:
         self._situation = situation
-        plain_ms, experience = self._round_ms(0), self._experience
-        speedup = experience.speedup(situation.round_trip_ms / plain_ms)
-        if speedup >= 1:
-            usual_ms = situation.round_trip_ms + max(experience.wait, 0.0) * plain_ms
-            patience = (2 * (usual_ms + plain_ms) + _JITTER_MS) / 1e3
-            self.timeout = patience if self._fixed_timeout is None else self._fixed_timeout
+        if self._pays:
+            self.timeout = 0.0 if self._shared.late_starter and not self._asked else self._patience
         elif self._shared.probes and not (self._probe and self._probe.offer):
             self._shared.probes.settle(-self._shared.probe_ms)
             self.timeout = 0.0
         else:
             return Budget()
-        self._asked = self._budget_at(max(speedup, 1.0) / plain_ms)
+        self._asked = self._budget_at(max(self._speedup, 1.0) / self._round_ms(0))
         return self._asked
 
     def prune(self, offered: Proposal) -> Proposal:
@@ -102,14 +104,18 @@ class AdaptivePlan:
         if not self._prefilled:  # a prompt's time says nothing about a round's
             self._prefilled = True
             return
-        shared, verdict = self._shared, round.verdict
+        shared, verdict, streams = self._shared, round.verdict, self._situation.streams
         rows = verdict.pass_rows or 1 + len(round.proposal.tree)
         if shared.ahead:
-            shared.ahead.observe(round, shared.costs(rows))
-        shared.costs.observe(rows, verdict.compute_ms, 1 / self._situation.streams)
+            shared.ahead.observe(round, shared.costs(rows), streams)
+        shared.costs.observe(rows, verdict.compute_ms, 1 / streams)
         overhead_ms = max(round.verify_ms - verdict.queue_ms - verdict.compute_ms, 0.0)
         shared.overhead_ms += _SHARED_WEIGHT * (min(overhead_ms, 2 * shared.overhead_ms + 1) - shared.overhead_ms)
-        shared.probes.pass_round(self._round_ms(0))
+        shared.probes.pass_round(self._round_ms(0), streams)
+        if not self._answered and (round.budget or round.late):
+            first = round.offer or round.late
+            shared.late_starter = not first or first.latency_ms > 1e3 * self._patience
+            self._answered = bool(first)
         if round.offer:
             self._probe = None
             # Under load, a pass waits for the stream whose proposal comes last.
@@ -124,6 +130,20 @@ class AdaptivePlan:
     def _experience(self) -> Experience:
         """Streams that share a pass also share the wait for their proposals, so they must decide alike."""
         return self._own if self._situation.streams == 1 else self._shared.experience
+
+    @property
+    def _speedup(self) -> float:
+        return self._experience.speedup(self._situation.round_trip_ms / self._round_ms(0))
+
+    @property
+    def _pays(self) -> bool:
+        return self._speedup >= (1.0 if self._situation.streams == 1 else _LEAST_SHARED_SPEEDUP)
+
+    @property
+    def _patience(self) -> float:
+        plain_ms = self._round_ms(0)
+        usual_ms = self._situation.round_trip_ms + max(self._experience.wait, 0.0) * plain_ms
+        return (2 * (usual_ms + plain_ms) + _JITTER_MS) / 1e3 if self._fixed_timeout is None else self._fixed_timeout
 
     def _budget_at(self, tokens_per_ms: float) -> Budget:
         bars: list[float] = []

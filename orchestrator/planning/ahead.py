@@ -38,7 +38,7 @@ class AheadPolicy:
         outcomes = min(max(affordable, LEAST_OUTCOMES), _MOST_OUTCOMES)
         return Ahead(tree, replace(budget, min_step_gain=0.0), outcomes, within_ms)
 
-    def observe(self, round: Round, expected_pass_ms: float) -> None:
+    def observe(self, round: Round, expected_pass_ms: float, streams: int) -> None:
         if round.offer and round.offer.prepared:
             self._allowance.settle(self._wait_ms - round.draft_ms)
         elif round.offer:
@@ -47,4 +47,4 @@ class AheadPolicy:
         if round.ahead:
             slowed_ms = round.verdict.compute_ms - expected_pass_ms
             self._allowance.settle(-min(slowed_ms, expected_pass_ms))
-        self._allowance.pass_round(expected_pass_ms)
+        self._allowance.pass_round(expected_pass_ms, streams)

@@ -16,8 +16,9 @@ class Allowance:
     def __bool__(self) -> bool:
         return self._ms >= 0
 
-    def pass_round(self, round_ms: float) -> None:
-        self._ms = min(self._ms + self._share * round_ms, self._most_rounds * round_ms)
+    def pass_round(self, round_ms: float, streams: int) -> None:
+        """Each of the streams in a pass reports it, and its time counts once."""
+        self._ms = min(self._ms + self._share * round_ms / streams, self._most_rounds * round_ms)
 
     def settle(self, gain_ms: float) -> None:
         self._ms += gain_ms

@@ -22,7 +22,7 @@ class Plan(Protocol):
 
     timeout: float  # seconds to wait for the latest budget's proposal
 
-    def wants_drafter(self, streams: int) -> bool: ...
+    def wants_drafter(self, streams: int, connected: bool) -> bool: ...
 
     def budget(self, situation: Situation) -> Budget: ...
 
@@ -40,7 +40,7 @@ class FixedPlan:
         self._drafts_ahead = drafts_ahead
         self._drafter_is_able = False
 
-    def wants_drafter(self, streams: int) -> bool:
+    def wants_drafter(self, streams: int, connected: bool) -> bool:
         return bool(self._budget)
 
     def budget(self, situation: Situation) -> Budget:

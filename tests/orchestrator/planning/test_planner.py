@@ -30,6 +30,7 @@ class World:
     agreement: float = 0.8
     claimed: float | None = None
     link_ms: float = 1.0
+    prompt_ms: float = 0.0  # before the first proposal
     streams: int = 1
     shared_cores: bool = True
     rng: random.Random = field(default_factory=lambda: random.Random(0))
@@ -41,13 +42,14 @@ class World:
             depth += 1
         tree = TokenTree.chain([int(self.rng.random() > self.agreement) for _ in range(depth)])
         steps = max(depth, 1)
-        return Offer(Proposal(tree, (confidence,) * depth, steps), STEP_MS * steps + self.link_ms, STEP_MS * steps)
+        compute_ms, self.prompt_ms = STEP_MS * steps + self.prompt_ms, 0.0
+        return Offer(Proposal(tree, (confidence,) * depth, steps), compute_ms + self.link_ms, compute_ms)
 
     def run(self, plan, rounds):
         """Tokens in the time of a plain round."""
         now, owed, ahead = 0.0, None, None
         for _ in range(rounds):
-            asking = plan.wants_drafter(self.streams) and not owed
+            asking = plan.wants_drafter(self.streams, connected=True) and not owed and self.rounds
             budget = plan.budget(Situation(DRAFTER, self.link_ms, 999, self.streams)) if asking else Budget()
             offer, wait_ms, stolen_ms = self.draft(budget) if budget else None, 0.0, 0.0
             if offer and ahead and self.rng.random() < HIT_RATE:
@@ -111,7 +113,33 @@ def test_a_fast_spell_alone_does_not_rule_out_drafting_under_load(plan):
 
 
 def test_the_drafter_is_left_alone_when_the_streams_fill_the_pass(plan):
-    assert plan.wants_drafter(2) and not plan.wants_drafter(32)
+    assert plan.wants_drafter(2, connected=False) and not plan.wants_drafter(32, connected=True)
+
+
+def test_probes_cost_no_more_with_more_streams():
+    def probes(streams):
+        world = World(agreement=0.01, streams=streams)
+        world.run(new_plan(), 2000)
+        return streams * sum(bool(round.late) for round in world.rounds)
+
+    assert 0 < probes(4) < 1.5 * probes(1)
+
+
+def test_under_load_a_drafter_that_does_not_pay_is_given_no_more_prompts():
+    planner = Planner(RoundOptions())
+    World(agreement=0.01, streams=4).run(planner.plan(TARGET), 200)
+    assert not planner.plan(TARGET).wants_drafter(4, connected=False)
+    assert planner.plan(TARGET).wants_drafter(1, connected=False)
+
+
+def test_a_drafter_that_is_slow_with_prompts_is_waited_for_in_only_one_request():
+    def first_wait(prompt_ms):
+        world = World(prompt_ms=prompt_ms)
+        world.run(planner.plan(TARGET), 40)
+        return world.rounds[1].draft_ms
+
+    planner = Planner(RoundOptions())
+    assert [first_wait(ms) > 0 for ms in (900, 900, 900, 0, 0)] == [True, False, False, False, True]
 
 
 def test_drafting_ahead_hides_a_link_and_turns_itself_off_on_shared_cores():
