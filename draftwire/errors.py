@@ -47,7 +47,8 @@ class DeadlineError(DraftwireError):
 
 def error_for_status(status: str, message: str) -> DraftwireError:
     """The exception that a gRPC status name stands for."""
-    kinds = {kind.status: kind for kind in DraftwireError.__subclasses__()}
+    # A subclass that only inherits its status, which any module may add, does not stand for it.
+    kinds = {kind.status: kind for kind in DraftwireError.__subclasses__() if "status" in vars(kind)}
     return kinds.get(status, DraftwireError)(message)
 
 
