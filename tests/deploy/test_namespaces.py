@@ -9,6 +9,7 @@ import pytest
 from tests.deploy.compose import compose_config
 from tests.deploy.hosts import Network
 from tests.faults.streams import seeded_request
+from tests.support.brake import Brake
 from tests.support.cluster import eventually
 from tests.support.models import TARGET
 
@@ -48,19 +49,23 @@ def wait_until_in_use(orchestrator, services, times=1):
         eventually(host.is_healthy)
 
 
-def test_the_compose_services_ride_out_a_partition(network, cluster):
-    orchestrator, target, draft = network.up(compose_config(**MODELS), ["orchestrator", "target", "draft"])
+def test_the_compose_services_ride_out_a_partition(network, cluster, tmp_path):
+    config, brake = compose_config(**MODELS), Brake(tmp_path / "brake")
+    config["services"]["target"]["command"] = brake.around(config["services"]["target"]["command"])
+    orchestrator, target, draft = network.up(config, ["orchestrator", "target", "draft"])
     wait_until_in_use(orchestrator, [target, draft])
     assert "0.0.0.0:8000 can be reached from other hosts" in orchestrator.log.read_text()
 
-    prompt, options = request = seeded_request(1, 20, 1200)
+    prompt, options = request = seeded_request(1, 20, 400)
+    brake.stop_at(60)
     with orchestrator.threads() as threads:
         streaming = threads.submit(stream_into, tokens := [], "http://127.0.0.1:8000", request)
         eventually(lambda: tokens)
         draft.cut_off()
-        before = len(tokens)
-        eventually(lambda: len(tokens) > before + 20)
+        brake.stop_at(250)
+        eventually(lambda: len(tokens) > 200)
         target.cut_off()
+        brake.release()
         eventually(lambda: all(f"lost {role}" in orchestrator.log.read_text() for role in ("target", "drafter")))
         eventually(lambda: not orchestrator.is_healthy())
         assert not streaming.done()

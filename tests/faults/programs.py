@@ -42,12 +42,14 @@ def is_serving(address):
 
 
 class Program:
-    def __init__(self, log, executable, *flags, load=None):
+    def __init__(self, log, executable, *flags, load=None, brake=None):
         self.address = free_address()
         self.log = log
         self.process = None
         self.frozen = False
         self._command = command(executable, "serve", "--listen", self.address, *flags)
+        if brake:
+            self._command = brake.around(self._command)
         self._load = load
 
     @property
@@ -83,12 +85,12 @@ class Program:
         return self._load(self)
 
 
-def target_program(log, *flags):
-    return Program(log, "draftwire-target", "--model", TARGET, "--threads", 1, *flags, load=target_load)
+def target_program(log, *flags, brake=None):
+    return Program(log, "draftwire-target", "--model", TARGET, "--threads", 1, *flags, load=target_load, brake=brake)
 
 
-def draft_program(log, kind, *flags):
-    return Program(log, "draftwire-draft", *DRAFTERS[kind], "--threads", 1, *flags, load=drafter_load)
+def draft_program(log, kind, *flags, brake=None):
+    return Program(log, "draftwire-draft", *DRAFTERS[kind], "--threads", 1, *flags, load=drafter_load, brake=brake)
 
 
 def orchestrator_program(log, targets, drafters, *flags):

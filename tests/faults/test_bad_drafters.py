@@ -12,6 +12,7 @@ from draftwire.errors import ConfigError
 from draftwire.v1 import common_pb2 as common
 from draftwire.v1 import draft_pb2 as pb
 from orchestrator import draft_stream
+from target_service import verification
 from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import eventually, read_trace
 
@@ -118,14 +119,18 @@ def test_a_drafter_whose_info_is_nonsense_is_refused(cluster, raw_drafter, cause
         cluster.client(drafter=drafter)
 
 
-def test_speculation_resumes_in_mid_stream_when_a_late_drafter_catches_up(cluster, tmp_path):
-    caught_up = threading.Event()
+def test_speculation_resumes_in_mid_stream_when_a_late_drafter_catches_up(cluster, tmp_path, monkeypatch):
+    caught_up, walk = threading.Event(), verification.walk
+
+    def walk_and_free_the_drafter_after_a_while(tree, logits, sampler, drawn):
+        if len(sampler.tokens) > 8 + 5:
+            caught_up.set()
+        return walk(tree, logits, sampler, drawn)
+
+    monkeypatch.setattr(verification, "walk", walk_and_free_the_drafter_after_a_while)
     drafter = cluster.scripted(lambda tokens, budget: caught_up.wait(60) and [1])
     client = cluster.client(drafter=drafter, num_speculative_tokens=1, draft_timeout=0.2, trace=str(tmp_path / "trace"))
-    stream = Stream(client, seeded_request(2, 8, 400))
-    eventually(lambda: len(stream.tokens) > 5)
-    caught_up.set()
-    stream.assert_undisturbed(cluster.client())
+    Stream(client, seeded_request(2, 8, 400)).wait().assert_undisturbed(cluster.client())
     proposed = [bool(round["tokens"]) for round in read_trace(tmp_path / "trace")]
     assert not any(proposed[:5]) and any(proposed)
 

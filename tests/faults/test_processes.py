@@ -12,9 +12,10 @@ from draftwire.client import Client
 from draftwire.errors import UnavailableError
 from tests.faults.programs import DRAFTERS, bring_up, draft_program, orchestrator_program, target_program
 from tests.faults.streams import Stream, seeded_request
+from tests.support.brake import Brake
 from tests.support.cluster import eventually, is_empty
 
-SLOW_PREFILL = ("--max-num-batched-tokens", 1)  # a pass for each token of a prompt
+SMALL_PASSES = ("--max-num-batched-tokens", 32)  # so that a prefill can be stopped part of the way
 seeds = itertools.count()
 
 
@@ -23,8 +24,11 @@ class Fleet:
 
     def __init__(self, logs):
         self.logs = logs
-        self.target, self.spare = (target_program(logs / f"target-{n}.log", *SLOW_PREFILL) for n in range(2))
-        self.drafters = [draft_program(logs / f"draft-{kind}.log", kind, *SLOW_PREFILL) for kind in DRAFTERS]
+        self.brake = brake = Brake(logs / "brake")
+        self.target, self.spare = (target_program(logs / f"target-{n}.log", *SMALL_PASSES, brake=brake) for n in "01")
+        self.drafters = [
+            draft_program(logs / f"draft-{each}.log", each, *SMALL_PASSES, brake=brake) for each in DRAFTERS
+        ]
         flags = "--num-speculative-tokens", 2, "--draft-timeout", 0.5, "--startup-timeout", 0, "--target-grace", 100
         self.orchestrators = [
             orchestrator_program(logs / f"orchestrator-{kind}.log", [self.target, self.spare], [drafter], *flags)
@@ -33,6 +37,7 @@ class Fleet:
         self.clients = [Client(each.address) for each in self.orchestrators]
 
     def restore(self):
+        self.brake.release()
         self.spare.kill()
         bring_up([*self.orchestrators, *self.drafters, self.target])
         for client in self.clients:
@@ -44,14 +49,16 @@ class Fleet:
 
     def strike(self, fault, victims):
         """Returns the streams that the fault met."""
-        decoding = [Stream(client, seeded_request(next(seeds), 8, 300)) for client in self.clients]
+        self.brake.stop_at(64)
+        decoding = [Stream(client, seeded_request(next(seeds), 8, 120)) for client in self.clients]
         eventually(lambda: all(len(stream.chunks) > 2 for stream in decoding))
-        prefilling = [Stream(client, seeded_request(next(seeds), 500, 20)) for client in self.clients]
+        prefilling = [Stream(client, seeded_request(next(seeds), 200, 20)) for client in self.clients]
         eventually(lambda: [each.load().open_sequences for each in (self.target, *self.drafters)] == [4, 2, 2])
         for victim in victims:
             getattr(victim, fault)()
         assert not any(stream.chunks for stream in prefilling), "the fault came after the prefill"
         assert not any(stream.chunks[-1].finish for stream in decoding), "the fault came after the last token"
+        self.brake.release()
         return decoding + prefilling
 
     def assert_no_cache_is_held(self):
@@ -87,7 +94,7 @@ def shared_fleet(tmp_path_factory):
 def fleet(shared_fleet):
     shared_fleet.restore()
     yield shared_fleet
-    for log in shared_fleet.logs.iterdir():
+    for log in shared_fleet.logs.glob("*.log"):
         assert "Traceback" not in log.read_text()
 
 
