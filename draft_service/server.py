@@ -54,15 +54,13 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
             opening.validate(vocab_size)
             # Reading goes on while the drafter works, so that one that lags skips to the latest round.
             inbox = Outbox[_Round | HiddenStates]()
-            tasks = [
-                asyncio.create_task(self._read(requests, inbox, opening, vocab_size)),
-                asyncio.create_task(self._answer(inbox, context, opening, vocab_size)),
-            ]
+            reader = asyncio.create_task(self._read(requests, inbox, opening, vocab_size))
+            reader.add_done_callback(lambda _: inbox.close())
             try:
-                await asyncio.gather(*tasks)
+                await self._answer(inbox, context, opening, vocab_size)
+                await reader  # its error comes last, since gRPC loses a status that overtakes a reply
             finally:
-                for task in tasks:
-                    task.cancel()
+                reader.cancel()
 
     async def _read(
         self,
@@ -94,7 +92,6 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
             if ahead := wire.decode_ahead(request.round.ahead) if request.round.HasField("ahead") else None:
                 ahead.validate(vocab_size)
             inbox.put(_Round(tokens, budget, ahead, time.perf_counter()))
-        inbox.close()
 
     async def _answer(
         self, inbox: Outbox[_Round | HiddenStates], context: Context, opening: Opening, vocab_size: int

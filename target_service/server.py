@@ -72,13 +72,14 @@ async def _verify(verification: "Verification", request: pb.VerifyRound, context
 
     sender = asyncio.create_task(send())
     try:
-        verdict = await run(lambda states: loop.call_soon_threadsafe(outbox.put, states, len(states.data)))
+        return await run(lambda states: loop.call_soon_threadsafe(outbox.put, states, len(states.data)))
+    except asyncio.CancelledError:
+        sender.cancel()
+        raise
+    finally:
         give_up_at = time.monotonic() + _STATES_GRACE_SECONDS
         outbox.close()
-        await sender
-        return verdict
-    finally:
-        sender.cancel()
+        await sender  # also before an error, since gRPC loses a status that overtakes a message
 
 
 async def serve_target(options: TargetOptions, reporter: Reporter) -> None:

@@ -1,5 +1,6 @@
 """The draft-model drafter and the Draft service, through its generated stubs."""
 
+import asyncio
 import math
 from pathlib import Path
 from queue import Queue
@@ -9,9 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from draft_service.server import DraftServicer
 from draftwire.v1 import common_pb2 as common
 from draftwire.v1 import draft_pb2 as pb
 from draftwire.v1.draft_pb2_grpc import DraftStub
+from draftwire.wire import draft as wire
 from tests.support.models import TARGET, VOCAB, copy_model, reference_model
 
 PROMPT = list(b"Hello there")
@@ -155,3 +158,22 @@ def test_a_drafter_with_a_shorter_context_stops_drafting_and_nothing_else(cluste
     drafted = cluster.client(drafter=short, num_speculative_tokens=4).complete(PROMPT, **options)
     assert drafted.token_ids == cluster.client().complete(PROMPT, **options).token_ids
     assert 35 < drafted.finish.acceptance.accepted_tokens < 64
+
+
+def test_a_refusal_is_not_lost_when_it_meets_the_first_reply(stub, monkeypatch):
+    replying, read, encode_proposal = asyncio.Event(), DraftServicer._read, wire.encode_proposal
+
+    async def read_once_a_reply_is_leaving(self, requests, *arguments):
+        async def timed():
+            good, bad = await anext(requests), await anext(requests)
+            yield good
+            await replying.wait()
+            yield bad
+
+        await read(self, timed(), *arguments)
+
+    monkeypatch.setattr(DraftServicer, "_read", read_once_a_reply_is_leaving)
+    monkeypatch.setattr(wire, "encode_proposal", lambda *arguments: replying.set() or encode_proposal(*arguments))
+    with pytest.raises(grpc.RpcError) as caught:
+        list(stub.Propose(iter([opening(), round(), round([VOCAB])]), timeout=10))
+    assert caught.value.code().name == "INVALID_ARGUMENT"
