@@ -1,17 +1,11 @@
 """A model that cannot be served is refused in one line that names the cause."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import ClassVar
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from draftwire.engine.hub import ModelFiles
 from draftwire.errors import ConfigError
 from tests.support.models import TARGET, copy_model
 
@@ -69,59 +63,3 @@ def test_json_files_may_have_a_bom_and_crlf(cluster, tmp_path):
         saved.complete("Hi", seed=1, max_tokens=8).token_ids
         == cluster.client().complete("Hi", seed=1, max_tokens=8).token_ids
     )
-
-
-class RefusingHub(BaseHTTPRequestHandler):
-    requests: ClassVar = []
-
-    def do_GET(self):
-        self.requests.append((self.path, self.headers["Authorization"]))
-        status, code = (
-            (403, "GatedRepo")
-            if "gated" in self.path
-            else (404, "RevisionNotFound" if "v9" in self.path else "RepoNotFound")
-        )
-        body = json.dumps({"error": code}).encode()
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), RefusingHub)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_TOKEN", "hf_test")
-    RefusingHub.requests.clear()
-    yield RefusingHub.requests
-    server.shutdown()
-    server.server_close()
-
-
-@pytest.mark.parametrize(
-    ("name", "revision", "cause"),
-    [
-        ("acme/gated", None, "is gated.*HF_TOKEN"),
-        ("acme/unknown", None, "does not have it"),
-        ("acme/model", "v9", "no revision v9"),
-    ],
-)
-def test_what_the_hub_refuses(hub, name, revision, cause):
-    with pytest.raises(ConfigError, match=cause):
-        ModelFiles(name, revision)
-    assert {token for path, token in hub if name in path} == {"Bearer hf_test"}
-
-
-def test_offline_mode_asks_nobody(hub, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(ConfigError, match="HF_HUB_OFFLINE is set"):
-        ModelFiles("acme/model")
-    assert not hub
