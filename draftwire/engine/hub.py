@@ -112,7 +112,7 @@ def _reporting_bar(progress: Progress, label: str) -> Any:
             super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
 
         def display(self, msg: str | None = None, pos: int | None = None) -> None:
-            if self._counts_bytes and (self.total or 0) > 1e6:
+            if self._counts_bytes and self.total and self.total > 1e6:
                 progress(label, int(self.n), int(self.total))
 
     return Bar

@@ -7,6 +7,7 @@ rounds go plain, and now and then a *probe* asks for a proposal without waiting 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from draftwire.info import DraftInfo, ModelInfo, TargetInfo
 from draftwire.proposal import Ahead, Budget, Proposal
@@ -147,8 +148,8 @@ class AdaptivePlan:
 
     def _budget_at(self, tokens_per_ms: float) -> Budget:
         bars: list[float] = []
-        for nodes in range(1, min(_MAX_NODES, self._target.max_tree_nodes) + 1):
-            bar = (self._round_ms(nodes) - self._round_ms(nodes - 1)) * tokens_per_ms
+        for without, with_it in pairwise(map(self._round_ms, range(min(_MAX_NODES, self._target.max_tree_nodes) + 1))):
+            bar = (with_it - without) * tokens_per_ms
             if bar >= 1 and bars:
                 break
             bars.append(max(bar if bars else min(bar, _HIGHEST_BAR), _LEAST_CHANCE))
