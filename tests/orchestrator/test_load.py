@@ -30,21 +30,28 @@ MIXED = [
 ]
 
 
+def ask_mixed(client, index):
+    result = client.complete(f"{index % 5} {'word ' * (index % 11)}", seed=index, max_tokens=40, **MIXED[index % 8])
+    return result.token_ids, result.text, result.logprobs
+
+
+@pytest.fixture(scope="module")
+def mixed_alone(shared_cluster):
+    plain = shared_cluster.client()
+    return [ask_mixed(plain, index) for index in range(32)]
+
+
 @pytest.mark.parametrize("tokens", [65536, 256])
 @pytest.mark.parametrize("draft_model", [TARGET, str(FIXTURES / "speculators-eagle3-a")])
-def test_32_mixed_requests_get_what_they_get_alone(cluster, tokens, draft_model):
+def test_32_mixed_requests_get_what_they_get_alone(cluster, mixed_alone, tokens, draft_model):
     flags = {"private": True, "kv_cache_memory_bytes": tokens * TOKEN_BYTES, "max_num_batched_tokens": 32}
     target = cluster.target(**flags)
     drafter = cluster.drafter(draft_model, **{**flags, "kv_cache_memory_bytes": tokens * TOKEN_BYTES // 2})
 
-    def ask(client, index):
-        result = client.complete(f"{index % 5} {'word ' * (index % 11)}", seed=index, max_tokens=40, **MIXED[index % 8])
-        return result.token_ids, result.text, result.logprobs
-
-    loaded, plain = cluster.client(target, drafter, speculative_token_tree="[[0], [1], [0, 0]]"), cluster.client()
+    loaded = cluster.client(target, drafter, speculative_token_tree="[[0], [1], [0, 0]]")
     with ThreadPoolExecutor(32) as pool:
-        together = list(pool.map(lambda index: ask(loaded, index), range(32)))
-    assert together == [ask(plain, index) for index in range(32)]
+        together = list(pool.map(lambda index: ask_mixed(loaded, index), range(32)))
+    assert together == mixed_alone
     assert (target_load(target).preemptions > 0) == (tokens == 256)
     eventually(lambda: is_empty(target_load(target)) and is_empty(drafter_load(drafter)))
 
