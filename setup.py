@@ -13,7 +13,8 @@ kernels = Extension(
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
     # A multiply and an add are fused only where the source says so, or results would depend on the compiler.
-    extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-pthread"],
+    # On Zen 3, a four-row tile takes up to a fifth longer when its loop is not aligned.
+    extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-falign-loops=64", "-pthread"],
     extra_link_args=["-pthread"],
     libraries=["m"],
     # Without a compiler the install still succeeds, and the services run on torch.
