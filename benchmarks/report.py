@@ -35,11 +35,19 @@ def side_by_side(questions: SpecBench, peer_python: str) -> Sections:
     }
 
 
+def tuning_alone(questions: SpecBench, peer_python: str) -> Sections:
+    (result,), _ = compare.compare([questions.take(TUNING)], peer_python)
+    return {
+        "ratios": table(["Draftwire's speed", "Tuning prompts"], compare.ratios(result).items()),
+        "tuning": compare.speed_table(result),
+        "round": table(["A mean round", "Tuning prompts"], compare.round_times(result).items()),
+    }
+
+
 def write(sections: Sections) -> None:
     """Each result stands between two comments that name it."""
     page = PAGE.read_text()
     for name, text in sections.items():
-        print(f"{text}\n", flush=True)
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
         if not (old := re.search(f"{start}.*{end}", page, re.DOTALL)):
             raise SystemExit(f"{PAGE} has lost its {start}")
@@ -49,7 +57,7 @@ def write(sections: Sections) -> None:
 
 def main() -> None:
     benchmarks: dict[str, Callable[[], Sections]] = {
-        "compare": lambda: side_by_side(questions, args.peer_python),
+        "compare": lambda: (tuning_alone if args.quick else side_by_side)(questions, args.peer_python),
         "perplexity": lambda: {"perplexity": accuracy.report(questions.take(SUMMARIZATION))},
         "floors": lambda: {"floors": adversity.floors(tuning, questions.take(SHORT), tuning[2])},
         "ahead": lambda: {"ahead": adversity.drafting_ahead(tuning)},
@@ -60,6 +68,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, required=True, help="Spec-Bench's question.jsonl")
     parser.add_argument("--peer-python", default=".venv-peer/bin/python", help="one that has llama-cpp-python and gguf")
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
+    parser.add_argument("--quick", action="store_true", help="skip the held-out prompts, and leave the page as it is")
     args = parser.parse_args()
     if not args.prompts.is_file():
         parser.error(f"{args.prompts} is not a file")
@@ -69,7 +78,10 @@ def main() -> None:
     tuning = questions.take(TUNING)
     for name in args.only:
         say(f"Benchmark: {name}")
-        write(benchmarks[name]())
+        sections = benchmarks[name]()
+        print(*sections.values(), sep="\n\n", end="\n\n", flush=True)
+        if not args.quick:
+            write(sections)
 
 
 if __name__ == "__main__":
