@@ -10,7 +10,12 @@
 #include "program.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+/* Given a count, clang unrolls before it knows the loop's length, and a tile's sums then stay in memory. */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 /* Calls `call` with a constant row count first, so that each count gets its own register allocation. */
 #define WITH_CONSTANT_ROWS(rows, call, ...)    \
