@@ -13,6 +13,7 @@
 #define RUN run_avx2
 #define LANES 8
 #define TILE_VECTORS 2
+#define TILE_STEPS 8
 #include "vector.h"
 
 INLINE floats splat(float value) { return _mm256_set1_ps(value); }

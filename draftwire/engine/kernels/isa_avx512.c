@@ -13,6 +13,7 @@
 #define RUN run_avx512
 #define LANES 16
 #define TILE_VECTORS 4
+#define TILE_STEPS 1
 #include "vector.h"
 
 INLINE floats splat(float value) { return _mm512_set1_ps(value); }

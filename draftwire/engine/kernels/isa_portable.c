@@ -6,6 +6,7 @@
 #define RUN run_portable
 #define LANES 4
 #define TILE_VECTORS 4
+#define TILE_STEPS 1
 #include "vector.h"
 
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));

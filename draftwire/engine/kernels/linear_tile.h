@@ -49,21 +49,33 @@ INLINE const char *prefetch(int format, int rows, int vectors, const char *ahead
     return ahead + step;
 }
 
+INLINE void float_step(int rows, int vectors, int format, floats sums[][4], const float *inputs, const char *step,
+                       int first) {
+    floats weights[4];
+    UNROLL for (int v = 0; v < vectors; v++) weights[v] = load_weights(format, step, first, v);
+    UNROLL for (int r = 0; r < rows; r++) {
+        floats input = splat(inputs[r * block_inputs(format)]);
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = fused(input, weights[v], sums[r][v]);
+    }
+}
+
 INLINE void float_tile(int rows, int vectors, int format, struct tile *tile, int first) {
     floats sums[TILE][4];
-    const float *inputs = (const float *)tile->inputs;
+    const float *inputs = (const float *)tile->inputs, *end = inputs + tile->depth;
     const char *step = tile->weights, *ahead = tile->ahead;
     const int ahead_step = tile->ahead_step;
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = load(tile->sums + r * STRIP + column(first, v));
-    for (const float *end = inputs + tile->depth; inputs < end; inputs++, step += step_bytes(format)) {
-        floats weights[4];
+    /* A full tile is bound by its instructions. Where a step reads half a line, every other prefetch can go too. */
+    if (TILE_STEPS > 1 && rows == TILE && 2 * step_bytes(format) * vectors * LANES == LINE * STRIP)
+        for (; end - inputs >= TILE_STEPS; inputs += TILE_STEPS, step += TILE_STEPS * step_bytes(format))
+            UNROLL for (int i = 0; i < TILE_STEPS; i++) {
+                if (i % 2 == 0) ahead = prefetch(format, rows, vectors, ahead, 2 * ahead_step);
+                float_step(rows, vectors, format, sums, inputs + i, step + i * step_bytes(format), first);
+            }
+    for (; inputs < end; inputs++, step += step_bytes(format)) {
         ahead = prefetch(format, rows, vectors, ahead, ahead_step);
-        UNROLL for (int v = 0; v < vectors; v++) weights[v] = load_weights(format, step, first, v);
-        UNROLL for (int r = 0; r < rows; r++) {
-            floats input = splat(inputs[r * block_inputs(format)]);
-            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = fused(input, weights[v], sums[r][v]);
-        }
+        float_step(rows, vectors, format, sums, inputs, step, first);
     }
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) store(tile->sums + r * STRIP + column(first, v), sums[r][v]);

@@ -1,7 +1,8 @@
 /* Vectors of LANES floats, and the arithmetic that every instruction set shares.
  *
  * Lanes hold different outputs, never parts of one sum, so the width of a vector cannot change a result.
- * Before including this, an isa_*.c file defines LANES and TILE_VECTORS; after it, the functions declared here. */
+ * Before including this, an isa_*.c file defines LANES, TILE_VECTORS and TILE_STEPS (how far a product's loop is
+ * unrolled); after it, the functions declared here. */
 #pragma once
 
 #include <math.h>
