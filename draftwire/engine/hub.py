@@ -98,7 +98,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         problem = "is not a folder or in the cache, and HF_HUB_OFFLINE is set"
     except Exception as error:  # each release of huggingface_hub has its own HTTP library's errors
         cause = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
-        problem = f"is not a folder or in the cache, and the Hub did not give it ({first_line(cause or error)})"
+        problem = f"is not a folder or in the cache, and could not be downloaded: {first_line(cause or error)}"
     raise ConfigError(f"model {name} {problem}")
 
 
