@@ -39,6 +39,7 @@ class GrpcServer:
         grpc_options: Sequence[tuple[str, int]],
         api_key: str | None = None,
     ) -> None:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._service = service
         self._drain_seconds = options.drain_seconds
         self._health = health.HealthServicer()
@@ -70,6 +71,15 @@ class GrpcServer:
         await self._health.enter_graceful_shutdown()
         for server in self._servers:
             await server.stop(self._drain_seconds if server is self.grpc else 0)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A send can fail just before gRPC learns that its caller has left, and gRPC then logs it with a traceback.
+
+    A handler cannot catch them all: gRPC sends the last reply and the status itself.
+    """
+    error = record.exc_info and record.exc_info[1]
+    return not (isinstance(error, grpc.aio.InternalError) and str(error).startswith('Failed "execute_batch"'))
 
 
 def _bind(server: grpc.aio.Server, listen: str, credentials: grpc.ServerCredentials | None) -> Address:
