@@ -77,10 +77,10 @@ class Pool(Generic[InfoT]):
         stub: Callable[[Any], Any],
         inspect: Callable[[Replica[InfoT]], Awaitable[InfoT]],
         changed: asyncio.Condition,
+        supervised: bool,
     ) -> None:
         self.role = role
         self.starting = True
-        self.supervised = False
         self.names = list(dict.fromkeys(Address.parse(part) for name in names for part in name.split(",")))
         self.replicas: dict[Address, Replica[InfoT]] = {}
         self._records: dict[Address, set[Address]] = {name: set() for name in self.names}
@@ -88,6 +88,7 @@ class Pool(Generic[InfoT]):
         self._stub = stub
         self._inspect: Callable[[Replica[InfoT]], Awaitable[InfoT]] = inspect
         self._changed = changed
+        self._supervised = supervised
 
     def usable(self) -> list[Replica[InfoT]]:
         return [replica for replica in self.replicas.values() if replica.usable]
@@ -141,7 +142,7 @@ class Pool(Generic[InfoT]):
                 replica.suspected.clear()
                 was_usable = not replica.problem
                 await self._poll(replica)
-                if self.starting and (replica.refused or self.supervised):
+                if self.starting and (replica.refused or self._supervised):
                     pass  # start-up fails with a refusal as its error, and a parent reports on its own children
                 elif replica.problem:
                     level = logging.INFO if "loading" in replica.problem else logging.WARNING

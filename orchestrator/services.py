@@ -44,11 +44,12 @@ class Services:
         self.model: ServedModel | None = None
         self._chat_template = chat_template
         self._changed = changed = asyncio.Condition()
-        self.targets = Pool("target", options.target, tls, target_pb2_grpc.TargetStub, self._inspect_target, changed)
-        self.drafters = Pool(
-            "draft", options.draft or (), tls, draft_pb2_grpc.DraftStub, self._inspect_drafter, changed
+        self.targets = Pool(
+            "target", options.target, tls, target_pb2_grpc.TargetStub, self._inspect_target, changed, supervised
         )
-        self.targets.supervised = self.drafters.supervised = supervised
+        self.drafters = Pool(
+            "draft", options.draft or (), tls, draft_pb2_grpc.DraftStub, self._inspect_drafter, changed, supervised
+        )
         self._target_router, self._draft_router = Router(), Router()
 
     async def watch(self) -> None:
