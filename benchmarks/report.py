@@ -15,32 +15,28 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 Sections = Mapping[str, str]
 
 
-def side_by_side(questions: SpecBench, peer_python: str) -> Sections:
-    tuning = questions.take(TUNING)
-    results, peak_mb = compare.compare([tuning, questions.take(HELD_OUT)], peer_python)
-    names = "Tuning prompts", "Held-out prompts"
-    compare.draw_chart(dict(zip(names, results, strict=True)), PAGE.with_suffix(".svg"))
+def side_by_side(questions: SpecBench, peer_python: str, quick: bool) -> Sections:
+    prompts = {"Tuning prompts": questions.take(TUNING)}
+    if not quick:
+        prompts["Held-out prompts"] = questions.take(HELD_OUT)
+    results, peak_mb = compare.compare(list(prompts.values()), peer_python)
 
-    def both(heading: str, figures: Callable[[compare.Comparison], Mapping[str, str]]) -> str:
-        first, second = map(figures, results)
-        return table([heading, *names], ([name, first[name], second[name]] for name in first))
+    def by_set(heading: str, figures: Callable[[compare.Comparison], Mapping[str, str]]) -> str:
+        columns = [figures(result) for result in results]
+        return table([heading, *prompts], ([name, *(column[name] for column in columns)] for name in columns[0]))
 
-    checks = accuracy.against_transformers(tuning, results[0].samples[compare.OURS], peak_mb)
-    return {
-        "ratios": both("Draftwire's speed", compare.ratios),
+    sections = {
+        "ratios": by_set("Draftwire's speed", compare.ratios),
         "tuning": compare.speed_table(results[0]),
+        "round": by_set("A mean round", compare.round_times),
+    }
+    if quick:
+        return sections
+    compare.draw_chart(dict(zip(prompts, results, strict=True)), PAGE.with_suffix(".svg"))
+    checks = accuracy.against_transformers(prompts["Tuning prompts"], results[0].samples[compare.OURS], peak_mb)
+    return sections | {
         "held-out": compare.speed_table(results[1]),
         "checks": table(["Check", "Result"], checks.items()),
-        "round": both("A mean round", compare.round_times),
-    }
-
-
-def tuning_alone(questions: SpecBench, peer_python: str) -> Sections:
-    (result,), _ = compare.compare([questions.take(TUNING)], peer_python)
-    return {
-        "ratios": table(["Draftwire's speed", "Tuning prompts"], compare.ratios(result).items()),
-        "tuning": compare.speed_table(result),
-        "round": table(["A mean round", "Tuning prompts"], compare.round_times(result).items()),
     }
 
 
@@ -57,7 +53,7 @@ def write(sections: Sections) -> None:
 
 def main() -> None:
     benchmarks: dict[str, Callable[[], Sections]] = {
-        "compare": lambda: (tuning_alone if args.quick else side_by_side)(questions, args.peer_python),
+        "compare": lambda: side_by_side(questions, args.peer_python, args.quick),
         "perplexity": lambda: {"perplexity": accuracy.report(questions.take(SUMMARIZATION))},
         "floors": lambda: {"floors": adversity.floors(tuning, questions.take(SHORT), tuning[2])},
         "ahead": lambda: {"ahead": adversity.drafting_ahead(tuning)},
