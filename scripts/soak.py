@@ -137,9 +137,11 @@ def main() -> None:
     print(f"{len(soak.streams)} requests, {sum(len(stream.tokens) for stream in soak.streams)} tokens")
     print(f"a stream lost its target {log.count('lost target')} times, and its drafter {log.count('lost drafter')}")
     print(f"failed requests: {failures.total()} {dict(failures) or ''}")
+    tracebacks = [each.log.stem for each in soak.programs if "Traceback" in each.log.read_text()]
+    print(f"logs with a traceback: {len(tracebacks)} {tracebacks or ''}")
     print(f"services still holding cache: {len(holding)} {holding or ''}", flush=True)
     print(f"requests with a wrong token: {(wrong := count_wrong(soak.streams))}")
-    raise SystemExit(bool(failures or holding or wrong))
+    raise SystemExit(bool(failures or tracebacks or holding or wrong))
 
 
 if __name__ == "__main__":
