@@ -1,5 +1,6 @@
 """Real processes that can be killed, frozen and started again at the same address."""
 
+import os
 import random
 import signal
 import socket
@@ -18,8 +19,11 @@ DRAFTERS = {
     "eagle3": ("--model", FIXTURES / "speculators-eagle3-a", "--target-model", TARGET),
 }
 
-# Below the range that connections take their own ports from, so none is stolen while its program is down.
-_ports = iter(random.SystemRandom().sample(range(20000, 30000), 2000))
+# A port must not be stolen while its program is down. So these are below the range that connections take their own
+# from, and no two pytest workers have one in common.
+_WORKER, _WORKERS = int(os.getenv("PYTEST_XDIST_WORKER", "gw0")[2:]), int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1"))
+_OWN_PORTS = range(20000 + _WORKER, 30000, _WORKERS)
+_ports = iter(random.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS)))
 
 
 def free_port():

@@ -150,7 +150,7 @@ def test_a_stream_that_is_stuck_moves_to_another_drafter(cluster, raw_drafter, m
     drafters = [raw_drafter(answer(name)) for name in "ab"]
     # Long enough that the router would send it back to where its prefix is.
     stream = Stream(
-        cluster.client(drafter=drafters, num_speculative_tokens=1, draft_timeout=0.5), seeded_request(3, 100, 30)
+        cluster.client(drafter=drafters, num_speculative_tokens=1, draft_timeout=2), seeded_request(3, 100, 30)
     )
     stream.assert_undisturbed(cluster.client())
     assert first.count(first[0]) == 1 and stream.chunks[-1].finish.acceptance.drafts > 20

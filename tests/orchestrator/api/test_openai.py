@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire.client import Chat, Client
+from tests.faults.programs import free_address
 from tests.support.cluster import eventually, is_empty, read_trace, target_load
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -243,8 +244,7 @@ def test_a_disconnect_cancels_the_request(cluster, tmp_path, stream):
 
 
 def test_metrics_of_all_three_programs(cluster):
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (one, other)]
+    addresses = free_address(), free_address()
     target, drafter = (
         cluster.target(private=True, metrics_listen=addresses[0]),
         cluster.drafter(private=True, metrics_listen=addresses[1]),

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from draftwire.client import Chat, Client
+from tests.faults.programs import free_address
 from tests.support.cluster import eventually, read_trace
 from tests.support.models import FIXTURES, TARGET, copy_model
 from tests.support.processes import command, error_line, is_gone, run, serving
@@ -101,8 +102,7 @@ def test_a_parent_that_ends_during_start_up_leaves_no_child(number):
 
 
 def test_serve_waits_for_its_target_says_so_and_exits_cleanly(cluster, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+    address = free_address()
     arguments = command("draftwire", "serve", "--listen", "127.0.0.1:0", "--target", address)
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as serve:
         try:
