@@ -17,15 +17,13 @@ from draftwire.v1 import draft_pb2 as pb
 from draftwire.wire import common
 from draftwire.wire import draft as wire
 from orchestrator.choice import Choice
+from orchestrator.farewell import let_finish
 from orchestrator.replicas import Replica
 
 log = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 5.0
 _HELD_ROWS = 8
 _STATES_SECONDS = 2.0  # hidden states that the link has not taken by then would only keep the drafter behind
-
-_farewells: set[asyncio.Task[None]] = set()  # the loop holds only weak references to tasks
 
 
 class DraftConnection:
@@ -83,10 +81,7 @@ class DraftConnection:
         """Tell the drafter how the sequence ended, which serves it in later ones, without waiting for it."""
         self._send_round()
         self._outbox.close()
-        timer = asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self.reader.cancel)
-        _farewells.add(self.reader)
-        self.reader.add_done_callback(_farewells.discard)
-        self.reader.add_done_callback(lambda _: timer.cancel())
+        let_finish(self.reader)
 
     def _send_round(self, budget: pb.Budget | None = None, ahead: pb.Ahead | None = None) -> None:
         self._send_held()

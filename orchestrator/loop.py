@@ -42,5 +42,5 @@ async def run_rounds(choice: Choice, plan: Plan, drafter: DraftStream, target: T
             plan.observe(round)
             yield round
     finally:
-        target.close()
+        target.close(finished)
         drafter.close(finished)

@@ -18,6 +18,7 @@ from draftwire.verdict import Verdict
 from draftwire.wire import common
 from draftwire.wire import target as wire
 from orchestrator.choice import Choice
+from orchestrator.farewell import let_finish
 from orchestrator.replicas import Replica
 from orchestrator.services import Services
 
@@ -66,14 +67,18 @@ class TargetStream:
                 "request %s lost target %s, and will resume: %s", self._choice.name, self._replica.address, details
             )
             self._replica.suspect(details or status)
-            self.close()
+            self.close(finished=False)
         raise UnavailableError(f"the target was lost {_MAX_ATTEMPTS} times in one round")
 
-    def close(self) -> None:
-        if self._replica:
+    def close(self, finished: bool) -> None:
+        if not self._replica:
+            return
+        if finished:
+            let_finish(asyncio.create_task(_hang_up(self._call)))
+        else:
             self._call.cancel()
-            self._replica.streams -= 1
-            self._replica = None
+        self._replica.streams -= 1
+        self._replica = None
 
     async def _connect(self) -> pb.VerifyRequest:
         model = await self._services.require_target(self._services.options.target_grace)
@@ -95,3 +100,13 @@ class TargetStream:
                     return wire.decode_verdict(response.result)
                 on_states(common.decode_states(response.hidden_states))
         return None
+
+
+async def _hang_up(call: Any) -> None:
+    """Better than cancelling, which proxies count as an error, and which leaks 96 bytes in a gRPC 1.86 server."""
+    try:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):
+            await call.done_writing()
+            await call.code()
+    finally:
+        call.cancel()

@@ -12,6 +12,7 @@ from draftwire.errors import DeadlineError, OverloadedError
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.generation_pb2_grpc import GenerationStub
 from orchestrator import orchestrator
+from orchestrator.target_stream import TargetStream
 from tests.support.cluster import drafter_load, eventually, is_empty, target_load
 from tests.support.models import EOS, FIXTURES, TARGET
 from tests.support.processes import serving
@@ -114,6 +115,14 @@ def test_no_cache_is_left_held_however_requests_end(cluster, tmp_path):
         eventually(both_empty)
     log = (tmp_path / "log").read_text()
     assert "request " in log and "private words" not in log and "Traceback" not in log
+
+
+def test_a_finished_request_does_not_cancel_its_call_to_the_target(cluster, monkeypatch):
+    calls, close = [], TargetStream.close
+    monkeypatch.setattr(TargetStream, "close", lambda self, finished: calls.append(self._call) or close(self, finished))
+    cluster.client().complete("Hi", max_tokens=2)
+    eventually(lambda: calls and calls[0].done())
+    assert not calls[0].cancelled()
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_given_up(cluster, monkeypatch):
