@@ -1,6 +1,7 @@
 """The Target service, through its generated stubs."""
 
 import math
+import threading
 
 import grpc
 import numpy as np
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from draftwire.v1 import common_pb2 as common
 from draftwire.v1 import target_pb2 as pb
 from draftwire.v1.target_pb2_grpc import TargetStub
+from draftwire.wire import common as wire
 from target_service import verification
 from tests.support.cluster import eventually, is_empty, target_load
 from tests.support.models import TARGET, reference_model
@@ -122,6 +124,17 @@ def test_a_repeated_stale_or_misdirected_round_commits_nothing(verify, requests,
         received.extend(verify(*requests))
     assert caught.value.code() == grpc.StatusCode.FAILED_PRECONDITION
     assert len(received) == replies
+
+
+def test_an_error_is_not_lost_when_it_meets_the_prompts_hidden_states(verify, monkeypatch):
+    sending, encode_states = threading.Event(), wire.encode_states
+    monkeypatch.setattr(wire, "encode_states", lambda states: sending.set() or encode_states(states))
+    monkeypatch.setattr(verification, "walk", lambda *arguments: sending.wait(20) / 0)
+    received = []
+    with pytest.raises(grpc.RpcError) as caught:
+        received.extend(verify(opening(), round(layers=[1], rows=common.HIDDEN_STATE_ROWS_ALL)))
+    assert caught.value.code() == grpc.StatusCode.INTERNAL
+    assert [reply.HasField("hidden_states") for reply in received] == [True]
 
 
 def test_all_three_have_health_and_reflection(cluster):
