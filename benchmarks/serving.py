@@ -17,6 +17,7 @@ from orchestrator.bench.figures import Figures
 from orchestrator.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
 from orchestrator.bench.timing import time_grpc
 from orchestrator.cli.options import BenchOptions, StackOptions
+from orchestrator.options import RoundOptions
 
 PROGRAM = Path(__file__).with_name("inventory.txt").read_text()
 TINY = str(Path(__file__).parents[1] / "tests/fixtures/target")
@@ -92,9 +93,10 @@ def copying() -> Results:
 
 def long_runs() -> Results:
     """On the tiny fixture: memory over 5,000 requests, and the orchestrator's time per token by output length."""
-    small = DeviceOptions(kv_cache_memory_bytes=8 << 20, threads=1)  # so that the prefix cache fills early
+    small = DeviceOptions(kv_cache_memory_bytes=1 << 20, threads=1)  # so that the prefix cache fills early
     options = replace(StackOptions(target_model=TINY, draft_model=TINY), target=small, draft=small)
-    with running(options) as (client, stack), ThreadPoolExecutor(8) as pool:
+    drafting = RoundOptions(num_speculative_tokens=3)  # the planner would leave the drafter idle under this load
+    with running(replace(options, rounds=drafting)) as (client, stack), ThreadPoolExecutor(8) as pool:
         sizes: dict[str, list[str]] = {role: [] for role in stack.children}
         for numbers in (range(1000), range(1000, 3000), range(3000, 5000)):
             list(pool.map(lambda n: client.complete(f"Request {n}, with some more words", max_tokens=8), numbers))
