@@ -91,10 +91,13 @@ def copying() -> Results:
     }
 
 
-def long_runs() -> Results:
-    """On the tiny fixture: memory over 5,000 requests, and the orchestrator's time per token by output length."""
-    small = DeviceOptions(kv_cache_memory_bytes=1 << 20, threads=1)  # so that the prefix cache fills early
-    options = replace(StackOptions(target_model=TINY, draft_model=TINY), target=small, draft=small)
+def _tiny(device: DeviceOptions) -> StackOptions:
+    return StackOptions(target_model=TINY, draft_model=TINY, target=device, draft=device)
+
+
+def memory() -> Results:
+    """Each program's memory over 5,000 requests."""
+    options = _tiny(DeviceOptions(kv_cache_memory_bytes=1 << 20, threads=1))  # so that the prefix cache fills early
     drafting = RoundOptions(num_speculative_tokens=3)  # the planner would leave the drafter idle under this load
     with running(replace(options, rounds=drafting)) as (client, stack), ThreadPoolExecutor(8) as pool:
         sizes: dict[str, list[str]] = {role: [] for role in stack.children}
@@ -102,23 +105,30 @@ def long_runs() -> Results:
             list(pool.map(lambda n: client.complete(f"Request {n}, with some more words", max_tokens=8), numbers))
             for role, child in stack.children.items():
                 sizes[role].append(f"{memory_mb(child.pid):.1f}")
+    return {
+        "MB after 1,000, 3,000 and 5,000 requests, on the tiny test model": "; ".join(
+            f"{role} {', '.join(each)}" for role, each in sizes.items()
+        )
+    }
 
-    with running(options, draft_model="none") as (client, stack):
+
+def long_outputs() -> Results:
+    """The orchestrator's time per token, by the length of the output."""
+    with running(_tiny(DeviceOptions(threads=1)), draft_model="none") as (client, stack):
         orchestrator = psutil.Process(stack.children["orchestrator"].pid)
 
         def microseconds_per_token(length: int) -> float:
             before = sum(orchestrator.cpu_times()[:2])
             for seed in range(2000 // length):
-                client.complete("Hi", max_tokens=length, seed=seed, ignore_eos=True, stop="never said")
+                answer = client.complete("Hi", max_tokens=length, seed=seed, ignore_eos=True, stop="never said")
+                if len(answer.token_ids) != length:
+                    raise SystemExit(f"an output of {length} tokens ended after {len(answer.token_ids)}")
             return 1e6 * (sum(orchestrator.cpu_times()[:2]) - before) / 2000
 
         pairs = [(microseconds_per_token(200), microseconds_per_token(2000)) for _ in range(5)]
     short, long = map(statistics.median, zip(*pairs, strict=True))
     ratio = statistics.median(long / short for short, long in pairs)
     return {
-        "MB after 1,000, 3,000 and 5,000 requests, on the tiny test model": "; ".join(
-            f"{role} {', '.join(each)}" for role, each in sizes.items()
-        ),
         "The orchestrator's CPU time for each token, on that model with no drafter": (
             f"{short:.0f} µs in outputs of 200 tokens, and {long:.0f} µs in outputs of 2,000: {ratio:.2f} times"
         ),
@@ -126,4 +136,4 @@ def long_runs() -> Results:
 
 
 def report() -> str:
-    return table(["Case", "Result"], (streams() | second_turn() | copying() | long_runs()).items())
+    return table(["Case", "Result"], (streams() | second_turn() | copying() | memory() | long_outputs()).items())
