@@ -43,7 +43,7 @@ class Briefs:
     """A brief depends only on its number, so a resumed run goes on with new ones."""
 
     def __init__(self, bundle: TokenizerBundle, prompts: Sequence[str], longest: int, seed: int) -> None:
-        self._tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        self._tokenizer = PreTrainedTokenizerFast(
             tokenizer_object=Tokenizer.from_str(bundle.tokenizer_json), **bundle.special_tokens
         )
         self._template = bundle.chat_templates.get("default")

@@ -21,7 +21,7 @@ def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
     from transformers import AutoTokenizer
     from transformers.utils import logging
 
-    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    logging.set_verbosity_error()
     if not any((files.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise ConfigError(f"{files.name} has no tokenizer.json")
     try:

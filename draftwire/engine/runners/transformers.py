@@ -49,7 +49,7 @@ class TransformersModel:
     """A loaded model, and what trying it has shown about its cache."""
 
     def __init__(self, files: ModelFiles, config: Any, dtype: torch.dtype, device: str) -> None:
-        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        transformers.utils.logging.disable_progress_bar()
         loader: Any = transformers.AutoModelForCausalLM
         try:
             model, report = loader.from_pretrained(
