@@ -41,7 +41,7 @@ COPY constraints.txt .
 RUN pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} ${TORCH:---constraint constraints.txt torch}
 COPY --from=wheel /wheel /wheel
 # The kernels are optional in a pip install, but an image without them would be slow for no visible reason.
-RUN pip install /wheel/*.whl && python -I -c 'import draftwire.engine.kernels._native'
+RUN pip install /wheel/*.whl && python -I -c 'import draftwire.engine.backends.cpu.kernels._native'
 
 FROM base AS orchestrator
 COPY --from=orchestrator-packages /opt/draftwire /opt/draftwire

@@ -2,7 +2,7 @@ PYTHON ?= python3
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it briefly.
 VENV := .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard draftwire/engine/kernels/*.[ch])
+BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard draftwire/engine/backends/cpu/kernels/*.[ch])
 
 .PHONY: run test lint stubs benchmark install dev
 
@@ -16,6 +16,7 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint protos
 	$(BIN)/python scripts/generate_stubs.py --check
 

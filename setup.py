@@ -4,10 +4,10 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("draftwire/engine/kernels")
+SOURCES = Path("draftwire/engine/backends/cpu/kernels")
 
 kernels = Extension(
-    "draftwire.engine.kernels._native",
+    "draftwire.engine.backends.cpu.kernels._native",
     sources=sorted(map(str, SOURCES.glob("*.c"))),
     depends=sorted(map(str, SOURCES.glob("*.h"))),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],

@@ -15,13 +15,13 @@ from typing import Literal
 import torch
 from safetensors.torch import save_file
 
-from draftwire.engine.hub import ModelFiles
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Draw, Runner, Segment
-from draftwire.flags import flag, new_app, with_groups
-from draftwire.options import CapacityOptions, DeviceOptions
-from draftwire.program import errors_as_exit
-from draftwire.reporting import Reporter, configure_logging
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.process.flags import flag, new_app, with_groups
+from draftwire.process.options import CapacityOptions, DeviceOptions
+from draftwire.process.program import errors_as_exit
+from draftwire.process.reporting import Reporter, configure_logging
 from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
 

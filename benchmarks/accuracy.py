@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.harness import say
-from draftwire.engine.hub import ModelFiles
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Segment
-from draftwire.options import DEFAULT_TARGET, CapacityOptions, DeviceOptions
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.process.options import DEFAULT_TARGET, CapacityOptions, DeviceOptions
 from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample
 

@@ -13,12 +13,12 @@ from benchmarks.link import link
 from benchmarks.programs import UNCACHED, Programs
 from benchmarks.random_drafters import random_head, random_model
 from draftwire.client import Client
-from draftwire.options import DEFAULT_TARGET
-from orchestrator.bench.command import run_level
+from draftwire.process.options import DEFAULT_TARGET
 from orchestrator.bench.figures import Figures, Level
+from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample, time_grpc
-from orchestrator.cli.options import BenchOptions
+from orchestrator.cli.bench import run_level
 
 PAIRS = 5
 NARROW_BYTES_PER_SECOND = 250_000

@@ -12,11 +12,11 @@ from typing import Any
 
 from benchmarks.harness import memory_mb, say, table
 from benchmarks.programs import UNCACHED, Programs
-from draftwire.options import DEFAULT_DRAFT, DEFAULT_TARGET
+from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET
 from orchestrator.bench.figures import Figures
+from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample, time_grpc
-from orchestrator.cli.options import BenchOptions
 
 GREEDY, WARM = BenchOptions(), BenchOptions(temperature=0.7)
 LLAMA_SETUPS = ("5:0.4", "7:0.5")

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from draftwire.client import Client
-from draftwire.options import CapacityOptions
-from draftwire.reporting import Reporter
+from draftwire.process.options import CapacityOptions
+from draftwire.process.reporting import Reporter
 from orchestrator.cli.connection import private_stack
 from orchestrator.cli.options import StackOptions
 from orchestrator.cli.stack import Stack

@@ -11,15 +11,14 @@ import torch
 
 from benchmarks.harness import table
 from benchmarks.machine import Machine
-from draftwire.engine.config import DecoderConfig
-from draftwire.engine.devices import usable_cores
-from draftwire.engine.hub import ModelFiles
+from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
+from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.loading import load_decoder
-from draftwire.engine.ops import Attention, CacheShape, Layout, Span
-from draftwire.engine.pages import pages_for
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.layers.ops import Attention, CacheShape, Layout, Span, pages_for
 from draftwire.engine.runner import Segment
-from draftwire.engine.runners.cpu import CpuBackend
-from draftwire.options import DEFAULT_DRAFT, DEFAULT_TARGET, CapacityOptions, DeviceOptions
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, CapacityOptions, DeviceOptions
 from draftwire.tree import TokenTree
 
 LONG_CONTEXT = 8000

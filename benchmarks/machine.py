@@ -9,8 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from draftwire.engine.devices import usable_cores
-from draftwire.engine.runners.cpu_memory import WeightArena
+from draftwire.engine.backends.cpu.cpu_memory import WeightArena
+from draftwire.engine.backends.devices import usable_cores
 
 _BYTES = 2 << 30  # far more than any cache
 _STEPS = 20_000_000

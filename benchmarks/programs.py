@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from draftwire.client import Client
-from draftwire.options import DEFAULT_DRAFT, DEFAULT_TARGET
+from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET
 
 UNCACHED = "--no-enable-prefix-caching"
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from draftwire.options import DEFAULT_DRAFT, DEFAULT_TARGET
+from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET
 
 _DRAFT_VOCABULARY = 8192
 

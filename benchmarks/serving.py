@@ -11,12 +11,13 @@ import psutil
 
 from benchmarks.harness import memory_mb, running, table
 from draftwire.client import Chat, Client
-from draftwire.options import DeviceOptions
-from orchestrator.bench.command import run_level
+from draftwire.process.options import DeviceOptions
 from orchestrator.bench.figures import Figures
+from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
 from orchestrator.bench.timing import time_grpc
-from orchestrator.cli.options import BenchOptions, StackOptions
+from orchestrator.cli.bench import run_level
+from orchestrator.cli.options import StackOptions
 from orchestrator.options import RoundOptions
 
 PROGRAM = Path(__file__).with_name("inventory.txt").read_text()

@@ -21,17 +21,17 @@ from draft_service.training.student import Student
 from draft_service.training.texts import Text
 from draft_service.training.writer import Writer
 from draftwire.client import Chat
-from draftwire.engine.hub import ModelFiles
 from draftwire.engine.loading import LoadedModel, load_decoder
-from draftwire.options import CapacityOptions, DeviceOptions
-from draftwire.progress import no_progress
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.process.options import CapacityOptions, DeviceOptions
+from draftwire.process.progress import no_progress
 from draftwire.sampling import SamplingParams
 from orchestrator.bench.figures import Figures
+from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt, read_prompts
 from orchestrator.bench.timing import Sample, time_grpc
-from orchestrator.cli.options import BenchOptions
 from orchestrator.options import RoundOptions
-from orchestrator.vocabulary import Vocabulary
+from orchestrator.text.vocabulary import Vocabulary
 
 Rounds = list[dict[str, Any]]  # one request's lines of a trace
 

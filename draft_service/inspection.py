@@ -6,14 +6,14 @@ from pathlib import Path
 from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
 from draft_service.checkpoints.detection import read_head
 from draft_service.checkpoints.spec import HeadSpec
-from draft_service.cli import TargetChoice
-from draftwire.engine.checkpoint import Checkpoint, NoWeightsError
-from draftwire.engine.config import DecoderConfig
-from draftwire.engine.hub import ModelFiles
-from draftwire.engine.settings import Settings
+from draft_service.options import TargetChoice
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.weights.checkpoint import Checkpoint, NoWeightsError
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
-from draftwire.options import HeadOptions
-from draftwire.progress import Progress
+from draftwire.process.options import HeadOptions
+from draftwire.process.progress import Progress
 
 Facts = list[tuple[str, str]]
 

@@ -9,25 +9,26 @@ import torch
 from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
 from draft_service.checkpoints.detection import read_head
 from draft_service.checkpoints.spec import HeadSpec, Method
-from draft_service.cli import DraftOptions
+from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.neural import NeuralDrafter
 from draft_service.drafters.dflash import DFlash, DFlashDrafting
 from draft_service.drafters.draft_model import ModelDrafting
 from draft_service.drafters.eagle import Eagle, EagleDrafting
 from draft_service.drafters.eagle3 import Eagle3
 from draft_service.drafters.medusa import Medusa, MedusaDrafting
 from draft_service.drafters.peagle import ParallelEagle, ParallelEagleDrafting
-from draft_service.head_parts import HeadParts
-from draft_service.neural import NeuralDrafter
-from draftwire.engine.backends import build_runner, choose_backend
-from draftwire.engine.checkpoint import Checkpoint
+from draft_service.options import DraftOptions
+from draftwire.engine.backends.selection import choose_backend
 from draftwire.engine.engine import Engine
-from draftwire.engine.hub import ModelFiles
 from draftwire.engine.loading import dtype_name, load_decoder
 from draftwire.engine.runner import Runner
+from draftwire.engine.runners.sizing import build_runner
 from draftwire.engine.runners.torch_runner import TorchRunner
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
 from draftwire.info import DraftInfo, ModelInfo
-from draftwire.reporting import Reporter
+from draftwire.process.reporting import Reporter
 
 log = logging.getLogger(__name__)
 

@@ -6,18 +6,18 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from draft_service.cli import DraftOptions
-from draft_service.drafter import Drafter
-from draft_service.loading import load_drafter
+from draft_service.drafters.base.drafter import Drafter
+from draft_service.options import DraftOptions
+from draft_service.selection import load_drafter
 from draftwire.errors import OutOfStepError, require
 from draftwire.hidden_states import HiddenStates
 from draftwire.limits import MAX_VOCABULARY
-from draftwire.model_service import ModelServicer, read_open, serve_model
-from draftwire.outbox import Outbox
+from draftwire.process.reporting import Reporter
 from draftwire.proposal import Ahead, Budget, Proposal
-from draftwire.reporting import Reporter
+from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
+from draftwire.rpc.outbox import Outbox
+from draftwire.rpc.serving import Context, GrpcServer, errors_as_status
 from draftwire.sampling import Opening
-from draftwire.serving import Context, GrpcServer, errors_as_status
 from draftwire.tree import Path, validate_tokens
 from draftwire.v1 import draft_pb2 as pb
 from draftwire.v1 import draft_pb2_grpc

@@ -7,13 +7,13 @@ from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from draftwire.address import Address
-from draftwire.channels import error_from_rpc, open_channel
 from draftwire.errors import require
 from draftwire.generation import Chat, Chunk, Finish, Prompt, Request, ServerInfo
-from draftwire.options import ORCHESTRATOR_ADDRESS
+from draftwire.process.options import ORCHESTRATOR_ADDRESS
+from draftwire.rpc.address import Address
+from draftwire.rpc.channels import error_from_rpc, open_channel
+from draftwire.rpc.security import ClientTls
 from draftwire.sampling import SamplingOptions
-from draftwire.security import ClientTls
 from draftwire.v1.generation_pb2 import GenerationInfoRequest
 from draftwire.v1.generation_pb2_grpc import GenerationStub
 from draftwire.verdict import TokenLogprobs

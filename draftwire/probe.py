@@ -6,9 +6,9 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from draftwire.address import Address
-from draftwire.channels import error_from_rpc, open_channel
 from draftwire.errors import DraftwireError, UnavailableError
+from draftwire.rpc.address import Address
+from draftwire.rpc.channels import error_from_rpc, open_channel
 
 _TIMEOUT = 5.0
 

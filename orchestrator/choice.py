@@ -6,8 +6,9 @@ from dataclasses import replace
 from draftwire.generation import Acceptance, Chunk, Finish, FinishReason, Usage
 from draftwire.sampling import Opening
 from draftwire.verdict import Logprob, TokenLogprobs, Verdict
-from orchestrator.text import Detokenizer, StopStrings
-from orchestrator.vocabulary import Vocabulary
+from orchestrator.text.detokenizer import Detokenizer
+from orchestrator.text.stops import StopStrings
+from orchestrator.text.vocabulary import Vocabulary
 
 
 class Choice:

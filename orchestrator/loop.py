@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator
 from draftwire.hidden_states import HiddenStateIndices
 from draftwire.proposal import Budget, Proposal
 from orchestrator.choice import Choice
-from orchestrator.draft_stream import DraftStream
 from orchestrator.planning.plan import Plan, Situation
 from orchestrator.round import Round
-from orchestrator.target_stream import TargetStream
+from orchestrator.streams.draft_stream import DraftStream
+from orchestrator.streams.target_stream import TargetStream
 
 
 async def run_rounds(choice: Choice, plan: Plan, drafter: DraftStream, target: TargetStream) -> AsyncGenerator[Round]:

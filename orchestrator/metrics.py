@@ -1,7 +1,7 @@
 """The orchestrator's Prometheus metrics, named as vLLM names them."""
 
 from draftwire.generation import Acceptance
-from draftwire.service_metrics import Metrics
+from draftwire.process.service_metrics import Metrics
 from orchestrator.round import Round
 
 

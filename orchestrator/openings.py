@@ -10,7 +10,7 @@ from draftwire.generation import Request
 from draftwire.info import ModelInfo
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
 from orchestrator.choice import Choice
-from orchestrator.vocabulary import Vocabulary
+from orchestrator.text.vocabulary import Vocabulary
 
 
 def open_choices(requests: Sequence[Request], name: str, vocabulary: Vocabulary, model: ModelInfo) -> list[Choice]:

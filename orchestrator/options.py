@@ -4,9 +4,9 @@ import ast
 from dataclasses import dataclass, field
 
 from draftwire.errors import ConfigError, InvalidRequestError
-from draftwire.flags import flag
 from draftwire.limits import MAX_TREE_NODES
-from draftwire.options import ORCHESTRATOR_ADDRESS, ServerOptions
+from draftwire.process.flags import flag
+from draftwire.process.options import ORCHESTRATOR_ADDRESS, ServerOptions
 from draftwire.proposal import Budget
 
 
@@ -77,3 +77,15 @@ class OrchestratorOptions:
     front: FrontOptions = field(default_factory=FrontOptions)
     rounds: RoundOptions = field(default_factory=RoundOptions)
     server: ServerOptions = field(default_factory=ServerOptions)
+
+
+@dataclass(frozen=True)
+class ServerChoice:
+    """A server that is already running."""
+
+    server: str | None = flag(None, "The gRPC address of a running orchestrator.")
+    api_key: str | None = flag(None, "Its API key.")
+    tls: bool = flag(False, "Reach it over TLS.")
+    tls_ca_certs: str | None = flag(None, "Reach it over TLS, trusting these authorities.")
+    tls_certfile: str | None = flag(None, "The certificate to present to it.")
+    tls_keyfile: str | None = flag(None, "That certificate's private key.")

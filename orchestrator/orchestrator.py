@@ -11,16 +11,16 @@ from dataclasses import replace
 from draftwire.errors import DeadlineError, OverloadedError
 from draftwire.generation import Chunk, Request, ServerInfo
 from draftwire.info import Load, ModelInfo
-from orchestrator.chat_template import read_template
 from orchestrator.choice import Choice
-from orchestrator.draft_stream import DraftStream
 from orchestrator.loop import run_rounds
 from orchestrator.metrics import OrchestratorMetrics
 from orchestrator.openings import open_choices
 from orchestrator.options import OrchestratorOptions
 from orchestrator.planning.planner import Planner
-from orchestrator.services import ServedModel, Services
-from orchestrator.target_stream import TargetStream
+from orchestrator.replicas.services import ServedModel, Services
+from orchestrator.streams.draft_stream import DraftStream
+from orchestrator.streams.target_stream import TargetStream
+from orchestrator.text.chat_template import read_template
 from orchestrator.trace import Trace
 
 log = logging.getLogger(__name__)

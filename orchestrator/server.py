@@ -4,8 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 
 from draftwire.limits import MAX_REQUEST_BYTES
-from draftwire.reporting import Reporter
-from draftwire.serving import GrpcServer
+from draftwire.process.reporting import Reporter
+from draftwire.rpc.serving import GrpcServer
 from draftwire.v1.generation_pb2_grpc import add_GenerationServicer_to_server
 from orchestrator.api.grpc_service import GenerationServicer
 from orchestrator.options import OrchestratorOptions

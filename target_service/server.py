@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 from draftwire.errors import OutOfStepError, require
 from draftwire.hidden_states import HiddenStates, Rows
-from draftwire.model_service import ModelServicer, read_open, serve_model
-from draftwire.outbox import Outbox
-from draftwire.reporting import Reporter
-from draftwire.serving import Context, GrpcServer, errors_as_status
+from draftwire.process.reporting import Reporter
+from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
+from draftwire.rpc.outbox import Outbox
+from draftwire.rpc.serving import Context, GrpcServer, errors_as_status
 from draftwire.v1 import target_pb2 as pb
 from draftwire.v1 import target_pb2_grpc
 from draftwire.verdict import Verdict
 from draftwire.wire import common
 from draftwire.wire import target as wire
-from target_service.cli import TargetOptions
+from target_service.options import TargetOptions
 
 if TYPE_CHECKING:
     from target_service.target import Target

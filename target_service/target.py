@@ -7,18 +7,18 @@ from dataclasses import replace
 from itertools import accumulate
 
 from draftwire.engine.engine import Engine
-from draftwire.engine.grammar import Grammars
-from draftwire.engine.hub import ModelFiles
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Draw, Runner, Segment
-from draftwire.engine.sampler import Sampler
+from draftwire.engine.sampling.grammar import Grammars
+from draftwire.engine.sampling.sampler import Sampler
+from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import require
 from draftwire.info import Load, TargetInfo
 from draftwire.limits import MAX_TREE_NODES
-from draftwire.progress import Progress
+from draftwire.process.progress import Progress
 from draftwire.sampling import Opening, SamplingParams
 from draftwire.tree import TokenTree
-from target_service.cli import TargetOptions
+from target_service.options import TargetOptions
 from target_service.verification import Verification
 
 

@@ -8,9 +8,9 @@ import torch
 
 from draftwire.engine.engine import Engine
 from draftwire.engine.runner import Draw, Output, Segment
-from draftwire.engine.sampler import Logits, Sampler, token_logprobs
+from draftwire.engine.sampling.sampler import Logits, Sampler, token_logprobs
 from draftwire.engine.scheduler import Job, run_whole
-from draftwire.engine.tensors import pack_states
+from draftwire.engine.state_packing import pack_states
 from draftwire.errors import DraftwireError, OutOfStepError, require
 from draftwire.hidden_states import ITEM_BYTES, HiddenStateIndices, HiddenStates, Rows
 from draftwire.info import TargetInfo

@@ -5,12 +5,12 @@ from functools import cached_property
 import torch
 
 from draft_service.checkpoints.spec import HeadSpec
-from draftwire.engine.checkpoint import Checkpoint
-from draftwire.engine.decoder import EMBEDDING, HEAD
-from draftwire.engine.hub import ModelFiles
-from draftwire.engine.settings import Settings
+from draftwire.engine.models.decoder import EMBEDDING, HEAD
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
-from draftwire.progress import Progress
+from draftwire.process.progress import Progress
 
 
 class TargetParts:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from draft_service.checkpoints import flat, medusa, speculators
 from draft_service.checkpoints.spec import NORM_FLAGS, HeadSpec
-from draftwire.engine.checkpoint import Checkpoint
-from draftwire.engine.settings import Settings
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
-from draftwire.options import HeadOptions
+from draftwire.process.options import HeadOptions
 
 _EAGLE_NAMES = {
     r"^model\.": "",

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from draft_service.checkpoints.spec import HeadSpec, Method, read_layer_fields
-from draftwire.engine.settings import Settings
+from draftwire.engine.weights.settings import Settings
 
 _AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from draft_service.checkpoints.spec import HeadSpec
-from draftwire.engine.settings import Settings
+from draftwire.engine.weights.settings import Settings
 
 _TO_VLLM_NAMES = {
     r"^medusa_heads?\.": "",

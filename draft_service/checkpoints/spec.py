@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from draftwire.engine.config import DecoderConfig
-from draftwire.engine.settings import Settings
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, Rows
 

@@ -3,7 +3,7 @@
 from typing import Any, cast
 
 from draft_service.checkpoints.spec import NORM_FLAGS, HeadSpec, Method, read_layer_fields
-from draftwire.engine.settings import Settings
+from draftwire.engine.weights.settings import Settings
 
 _TYPES = ("eagle", "eagle3", "peagle", "dflash")
 _LEGACY_EAGLE_NAMES = {r"^fusion_fc\.": "fc.", r"^transformer\.": "layers.0."}

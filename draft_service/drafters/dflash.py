@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from draft_service.features import FeatureDrafting
-from draft_service.head_parts import HeadParts
-from draft_service.neural import NeuralDrafter
-from draftwire.engine.layer import Layer
-from draftwire.engine.ops import Layout, Mask, Ops, Rows
+from draft_service.drafters.base.features import FeatureDrafting
+from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.neural import NeuralDrafter
+from draftwire.engine.models.layers.layer import Layer
+from draftwire.engine.models.layers.ops import Layout, Mask, Ops, Rows
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Budget

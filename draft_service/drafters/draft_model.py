@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from draft_service.growth import Node
-from draft_service.neural import CATCH_UP_ROWS, MAX_BRANCH_ROWS, NeuralDrafter, NeuralDrafting
-from draft_service.outcomes import start_outcomes
+from draft_service.drafters.base.neural import CATCH_UP_ROWS, MAX_BRANCH_ROWS, NeuralDrafter, NeuralDrafting
+from draft_service.tree.growth import Node
+from draft_service.tree.outcomes import start_outcomes
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Ahead, Budget, Proposal

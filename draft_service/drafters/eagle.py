@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from draft_service.features import FeatureDrafting, Projection
-from draft_service.growth import Node
-from draft_service.head_parts import HeadParts
-from draft_service.neural import NeuralDrafter
-from draftwire.engine.layer import Layer, optional_norm
-from draftwire.engine.ops import Layout, Ops, Rows
+from draft_service.drafters.base.features import FeatureDrafting, Projection
+from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.neural import NeuralDrafter
+from draft_service.tree.growth import Node
+from draftwire.engine.models.layers.layer import Layer, optional_norm
+from draftwire.engine.models.layers.ops import Layout, Ops, Rows
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Budget

@@ -5,9 +5,9 @@ from functools import reduce
 
 import torch
 
-from draft_service.head_parts import HeadParts
-from draftwire.engine.layer import Layer, optional_norm
-from draftwire.engine.ops import Layout, Ops, Rows
+from draft_service.drafters.base.head_parts import HeadParts
+from draftwire.engine.models.layers.layer import Layer, optional_norm
+from draftwire.engine.models.layers.ops import Layout, Ops, Rows
 
 
 class Eagle3:

@@ -5,13 +5,13 @@ from functools import cache
 
 import torch
 
-from draft_service.head_parts import HeadParts, OutputHead
-from draft_service.neural import NeuralDrafter, NeuralDrafting
-from draftwire.engine.ops import CacheShape, Layout, Matrix, Ops, Rows
-from draftwire.engine.rope import Rope
+from draft_service.drafters.base.head_parts import HeadParts, OutputHead
+from draft_service.drafters.base.neural import NeuralDrafter, NeuralDrafting
+from draftwire.engine.models.layers.ops import CacheShape, Layout, Matrix, Ops, Rows
+from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job
-from draftwire.engine.tensors import unpack_states
+from draftwire.engine.state_packing import unpack_states
 from draftwire.hidden_states import HiddenStates
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening

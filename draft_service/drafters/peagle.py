@@ -2,10 +2,10 @@
 
 import torch
 
+from draft_service.drafters.base.features import FeatureDrafting
+from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.neural import NeuralDrafter
 from draft_service.drafters.eagle3 import Eagle3
-from draft_service.features import FeatureDrafting
-from draft_service.head_parts import HeadParts
-from draft_service.neural import NeuralDrafter
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Budget

@@ -3,15 +3,15 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from draft_service.calibration import Calibration
-from draft_service.growth import Growth
-from draft_service.outcomes import start_outcomes
-from draft_service.repeats import Repeats
+from draft_service.tree.calibration import Calibration
+from draft_service.tree.growth import Growth
+from draft_service.tree.outcomes import start_outcomes
+from draft_service.tree.repeats import Repeats
+from draft_service.tree.suffix_index import SuffixIndex
 from draftwire.hidden_states import HiddenStates
 from draftwire.info import DraftInfo, Load, ModelInfo
 from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.sampling import Opening
-from draftwire.suffix import SuffixIndex
 from draftwire.tree import Path
 
 

@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from draft_service.checkpoints.borrowing import TargetParts
-from draft_service.cli import TrainOptions
+from draft_service.options import TrainOptions
 from draft_service.training.acceptance import Acceptance
 from draft_service.training.eagle3 import Eagle3Method
 from draft_service.training.fitting import fit_head
@@ -21,14 +21,14 @@ from draft_service.training.medusa import MedusaMethod
 from draft_service.training.student import Method
 from draft_service.training.texts import Texts
 from draft_service.training.writing import write_texts
-from draftwire.engine.config import DecoderConfig
-from draftwire.engine.devices import choose_device, open_device
-from draftwire.engine.hub import ModelFiles
+from draftwire.engine.backends.devices import choose_device, open_device
 from draftwire.engine.loading import load_decoder
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
-from draftwire.options import CapacityOptions, DeviceOptions
-from draftwire.prompt_file import read_prompts
-from draftwire.reporting import Reporter
+from draftwire.process.options import CapacityOptions, DeviceOptions
+from draftwire.process.prompt_file import read_prompts
+from draftwire.process.reporting import Reporter
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ import torch
 from draft_service.checkpoints.borrowing import TargetParts
 from draft_service.checkpoints.spec import HeadSpec
 from draft_service.checkpoints.speculators import eagle3_config
+from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.eagle3 import Eagle3
-from draft_service.head_parts import HeadParts
 from draft_service.training.student import Method, Tensors
 from draft_service.training.texts import Batch
-from draftwire.engine.config import DecoderConfig
-from draftwire.engine.ops import Attention
-from draftwire.engine.rope import Rope
-from draftwire.engine.runners.torch import TorchOps
-from draftwire.engine.runners.torch_cache import masked_attention
-from draftwire.engine.settings import Settings
+from draftwire.engine.backends.torch.torch_backend import TorchOps
+from draftwire.engine.backends.torch.torch_cache import masked_attention
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.layers.ops import Attention
+from draftwire.engine.models.layers.rope import Rope
+from draftwire.engine.weights.settings import Settings
 
 
 class Eagle3Method(Method):

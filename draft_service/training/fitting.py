@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from draft_service.cli import TrainOptions
+from draft_service.options import TrainOptions
 from draft_service.training.acceptance import Acceptance, measure_acceptance
 from draft_service.training.distillation import Distillation
 from draft_service.training.folder import Run, read_tensors, write_tensors

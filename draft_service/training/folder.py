@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from draftwire.engine.settings import Settings
+from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError, first_line
 
 _RECORD = "training.json"

@@ -8,12 +8,12 @@ import torch
 from draft_service.checkpoints.borrowing import TargetParts
 from draft_service.checkpoints.medusa import vllm_config
 from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.medusa import Medusa
-from draft_service.head_parts import HeadParts
 from draft_service.training.student import Method, Tensors
 from draft_service.training.texts import Batch
-from draftwire.engine.runners.torch import TorchOps
-from draftwire.engine.settings import Settings
+from draftwire.engine.backends.torch.torch_backend import TorchOps
+from draftwire.engine.weights.settings import Settings
 
 _BLOCKS = 3
 

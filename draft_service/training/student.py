@@ -8,10 +8,10 @@ import torch
 
 from draft_service.checkpoints.borrowing import TargetParts
 from draft_service.checkpoints.spec import HeadSpec
-from draft_service.head_parts import HeadParts
+from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.training.texts import Batch
-from draftwire.engine.checkpoint import Checkpoint
-from draftwire.engine.runners.torch import TorchBackend, TorchMatrix
+from draftwire.engine.backends.torch.torch_backend import TorchBackend, TorchMatrix
+from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.hidden_states import FINAL_NORM
 
 Tensors = dict[str, torch.Tensor]

@@ -7,7 +7,7 @@ import torch
 from draft_service.training.briefs import Brief
 from draft_service.training.texts import Text
 from draftwire.engine.runner import Draw, Output, Runner, Segment
-from draftwire.engine.sampler import Sampler
+from draftwire.engine.sampling.sampler import Sampler
 from draftwire.engine.scheduler import Job, Scheduler, Work, run_whole
 from draftwire.errors import DraftwireError
 from draftwire.sampling import Opening

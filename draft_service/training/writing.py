@@ -6,7 +6,7 @@ import shutil
 
 import torch
 
-from draft_service.cli import TrainOptions
+from draft_service.options import TrainOptions
 from draft_service.training.briefs import Briefs
 from draft_service.training.folder import Run
 from draft_service.training.texts import Texts

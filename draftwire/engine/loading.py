@@ -7,21 +7,22 @@ from dataclasses import dataclass
 import torch
 import xxhash
 
-from draftwire.engine.backends import build_runner, choose_backend, wants_neuron
-from draftwire.engine.checkpoint import Checkpoint
-from draftwire.engine.config import FAMILIES, DecoderConfig
-from draftwire.engine.decoder import EMBEDDING, Decoder
-from draftwire.engine.devices import cache_slots, choose_device, choose_dtype, open_device
-from draftwire.engine.hub import ModelFiles
-from draftwire.engine.pages import PAGE
-from draftwire.engine.parallel.loading import load_parallel
+from draftwire.engine.backends.devices import cache_slots, choose_device, choose_dtype, open_device
+from draftwire.engine.backends.selection import choose_backend, wants_neuron
+from draftwire.engine.models.config import FAMILIES, DecoderConfig
+from draftwire.engine.models.decoder import EMBEDDING, Decoder
+from draftwire.engine.models.layers.ops import PAGE
 from draftwire.engine.runner import Runner
+from draftwire.engine.runners.parallel.launch import load_parallel
+from draftwire.engine.runners.sizing import build_runner
 from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape
-from draftwire.engine.tokenizer import load_tokenizer, vocabulary_fingerprint
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_fingerprint
 from draftwire.errors import ConfigError, first_line
 from draftwire.info import ModelInfo, TokenizerBundle
-from draftwire.options import CapacityOptions, DeviceOptions
+from draftwire.process.options import CapacityOptions, DeviceOptions
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def load_decoder(
         device.runner != "auto" or files.config.get("model_type", str) in FAMILIES
     )
     if wants_neuron(device, choose_device(device, drafter=drafter)):
-        from draftwire.engine.neuron.loading import load_neuron
+        from draftwire.engine.runners.neuron.compilation import load_neuron
 
         load = load_neuron
     elif device.override_neuron_config or device.neuron_aux_layers:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 import xxhash
 
-from draftwire.engine.checkpoint import Checkpoint
-from draftwire.engine.config import DecoderConfig
-from draftwire.engine.hub import ModelFiles
+from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.runner import Runner
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
-from draftwire.options import CapacityOptions, DeviceOptions
+from draftwire.process.options import CapacityOptions, DeviceOptions
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from contextlib import aclosing
 
-from draftwire.serving import Context, errors_as_status
+from draftwire.rpc.serving import Context, errors_as_status
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1 import generation_pb2_grpc
 from draftwire.wire import generation as wire

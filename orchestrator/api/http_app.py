@@ -17,10 +17,10 @@ from starlette.types import Receive, Scope, Send
 from draftwire.errors import DraftwireError, UnauthenticatedError, UnavailableError
 from draftwire.generation import Chunk, Request
 from draftwire.limits import MAX_REQUEST_BYTES
-from draftwire.security import WRONG_KEY, presents_key
-from orchestrator.api.messages import chat_request
-from orchestrator.api.replies import ChatReply, CompletionReply, Json, Reply
-from orchestrator.api.schemas import Body, ChatBody, CompletionBody, parse_body
+from draftwire.rpc.security import WRONG_KEY, presents_key
+from orchestrator.api.openai.messages import chat_request
+from orchestrator.api.openai.replies import ChatReply, CompletionReply, Json, Reply
+from orchestrator.api.openai.schemas import Body, ChatBody, CompletionBody, parse_body
 from orchestrator.orchestrator import Orchestrator
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}

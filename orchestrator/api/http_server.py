@@ -12,9 +12,9 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
-from draftwire.address import Address
 from draftwire.errors import DraftwireError, UnavailableError
-from draftwire.security import warn_if_exposed
+from draftwire.rpc.address import Address
+from draftwire.rpc.security import warn_if_exposed
 from orchestrator.api.http_app import build_app
 from orchestrator.orchestrator import Orchestrator
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from draftwire.prompt_file import FilePrompt as BenchPrompt
-from draftwire.prompt_file import read_prompts
+from draftwire.process.prompt_file import FilePrompt as BenchPrompt
+from draftwire.process.prompt_file import read_prompts
 
 __all__ = ["BUILT_IN", "BenchPrompt", "read_prompts"]
 

@@ -12,8 +12,9 @@ import httpx
 
 from draftwire.client import Chat, Client
 from draftwire.errors import ConfigError, DraftwireError, UnavailableError
+from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt
-from orchestrator.cli.options import BenchOptions, ServerChoice
+from orchestrator.options import ServerChoice
 
 
 @dataclass

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 from draftwire.client import Client, ClientTls
 from draftwire.errors import ConfigError
-from draftwire.flags import typed_flags
-from draftwire.options import ORCHESTRATOR_ADDRESS, ServerOptions
-from draftwire.reporting import Reporter
-from orchestrator.cli.options import ServerChoice, StackOptions
+from draftwire.process.flags import typed_flags
+from draftwire.process.options import ORCHESTRATOR_ADDRESS, ServerOptions
+from draftwire.process.reporting import Reporter
+from orchestrator.cli.options import StackOptions
 from orchestrator.cli.stack import Stack
-from orchestrator.options import FrontOptions
+from orchestrator.options import FrontOptions, ServerChoice
 
 
 def client_for(choice: ServerChoice) -> Client:

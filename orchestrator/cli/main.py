@@ -11,18 +11,19 @@ from typing import Annotated
 import typer
 
 from draftwire.errors import require
-from draftwire.flags import new_app, with_groups
-from draftwire.options import ServerOptions
-from draftwire.reporting import Reporter, configure_logging
-from orchestrator.cli.options import BenchOptions, OutputFlags, ServerChoice, StackOptions
-from orchestrator.options import FrontOptions, OrchestratorOptions
+from draftwire.process.flags import new_app, with_groups
+from draftwire.process.options import ServerOptions
+from draftwire.process.reporting import Reporter, configure_logging
+from orchestrator.bench.options import BenchOptions
+from orchestrator.cli.options import OutputFlags, StackOptions
+from orchestrator.options import FrontOptions, OrchestratorOptions, ServerChoice
 
 app = new_app("Speculative decoding as gRPC services. Any flag can also be set as DRAFTWIRE_<FLAG>.")
 
 
 @contextmanager
 def _command(log_level: str = "info", quiet_seconds: float = 45) -> Iterator[Reporter]:
-    from draftwire.program import errors_as_exit
+    from draftwire.process.program import errors_as_exit
 
     configure_logging("draftwire", log_level)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -87,7 +88,7 @@ def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
 @with_groups
 def serve(options: OrchestratorOptions) -> None:
     """Run the orchestrator alone, in front of services that run elsewhere."""
-    from draftwire.program import run_server
+    from draftwire.process.program import run_server
     from orchestrator.server import serve_orchestrator
 
     run_server("orchestrator", options.server, lambda reporter: serve_orchestrator(options, reporter))
@@ -110,7 +111,7 @@ def status(server: ServerChoice) -> None:
 @with_groups
 def bench(options: BenchOptions, server: ServerChoice, stack: StackOptions) -> None:
     """Measure speed at the client: of --server, of any OpenAI-compatible --url, or of the three programs."""
-    from orchestrator.bench.command import run_bench
+    from orchestrator.cli.bench import run_bench
 
     with _command() as reporter:
         run_bench(options, server, stack, reporter)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from draftwire.errors import ConfigError
-from draftwire.options import DeviceOptions
+from draftwire.process.options import DeviceOptions
 
 _VISIBLE = "NEURON_RT_VISIBLE_CORES"
 

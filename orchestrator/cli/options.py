@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, cast
 
-from draftwire.flags import flag
-from draftwire.options import (
+from draftwire.process.flags import flag
+from draftwire.process.options import (
     DEFAULT_TARGET,
     CapacityOptions,
     DeviceOptions,
@@ -36,18 +36,6 @@ class StackOptions:
 
 
 @dataclass(frozen=True)
-class ServerChoice:
-    """A server that is already running."""
-
-    server: str | None = flag(None, "The gRPC address of a running orchestrator.")
-    api_key: str | None = flag(None, "Its API key.")
-    tls: bool = flag(False, "Reach it over TLS.")
-    tls_ca_certs: str | None = flag(None, "Reach it over TLS, trusting these authorities.")
-    tls_certfile: str | None = flag(None, "The certificate to present to it.")
-    tls_keyfile: str | None = flag(None, "That certificate's private key.")
-
-
-@dataclass(frozen=True)
 class SamplingFlags:
     """Unset ones take the model's defaults."""
 
@@ -73,19 +61,3 @@ class OutputFlags:
     ignore_eos: bool = flag(False, "Go on past the end-of-sequence token.")
     system: str | None = flag(None, "A system message.")
     sampling: SamplingFlags = field(default_factory=SamplingFlags)
-
-
-@dataclass(frozen=True)
-class BenchOptions:
-    prompts: str | None = flag(None, "Spec-Bench style JSONL, or a prompt on each line. Default: six of our own.")
-    num_prompts: int | None = flag(None, "Use this many, spread evenly over the file.", min=1)
-    concurrency: str = flag("1", "Streams at once. A list such as 1,4,8 runs each.")
-    max_tokens: int = flag(64, "The most tokens in each answer.", min=1)
-    ignore_eos: bool = flag(False, "Make every answer that long.")
-    temperature: float = flag(0.0, "0 is greedy.")
-    seed: int = flag(0, "The seed of every request.")
-    raw: bool = flag(False, "Send the prompts as text to continue, not as chats.")
-    url: str | None = flag(None, "The base URL of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1.")
-    model: str | None = flag(None, "The model to ask that server for. Default: the first that it lists.")
-    json: str | None = flag(None, "Write every figure to this file, or - for stdout.")
-    chart: str | None = flag(None, "Draw a chart in this .png or .svg file.")

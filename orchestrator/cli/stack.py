@@ -12,9 +12,9 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from draftwire.errors import DraftwireError
-from draftwire.flags import ENVIRONMENT_PREFIX, to_arguments
-from draftwire.options import DEFAULT_DRAFT, DEFAULT_TARGET, ServerOptions
-from draftwire.reporting import Reporter
+from draftwire.process.flags import ENVIRONMENT_PREFIX, to_arguments
+from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, ServerOptions
+from draftwire.process.reporting import Reporter
 from orchestrator.cli.neuron_cores import divide_cores
 from orchestrator.cli.options import StackOptions
 from orchestrator.options import FrontOptions, ServiceOptions

@@ -10,12 +10,12 @@ import pytest
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from draftwire.address import Address
-from draftwire.channels import open_channel
 from draftwire.client import Client, ClientTls
 from draftwire.errors import ConfigError, UnavailableError
-from draftwire.options import TlsOptions
-from draftwire.security import warn_if_exposed
+from draftwire.process.options import TlsOptions
+from draftwire.rpc.address import Address
+from draftwire.rpc.channels import open_channel
+from draftwire.rpc.security import warn_if_exposed
 from draftwire.v1 import draft_pb2, generation_pb2, target_pb2
 from orchestrator.api import http_server
 from tests.faults.programs import free_address, is_serving

@@ -11,7 +11,7 @@ import pytest
 from draftwire.errors import ConfigError
 from draftwire.v1 import common_pb2 as common
 from draftwire.v1 import draft_pb2 as pb
-from orchestrator import draft_stream
+from orchestrator.streams import draft_stream
 from target_service import verification
 from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import eventually, read_trace

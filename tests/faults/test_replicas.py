@@ -11,7 +11,7 @@ from draftwire.client import Client
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.errors import DeadlineError, DraftwireError, UnavailableError
 from orchestrator import orchestrator as orchestrator_module
-from orchestrator import replicas
+from orchestrator.replicas import pool as replicas
 from tests.faults.programs import free_address, free_port, is_serving
 from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import ANY_PORT, drafter_load, eventually, is_empty, target_load

@@ -12,7 +12,7 @@ from draftwire.errors import DeadlineError, OverloadedError
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.generation_pb2_grpc import GenerationStub
 from orchestrator import orchestrator
-from orchestrator.target_stream import TargetStream
+from orchestrator.streams.target_stream import TargetStream
 from tests.support.cluster import drafter_load, eventually, is_empty, target_load
 from tests.support.models import EOS, FIXTURES, TARGET
 from tests.support.processes import serving

@@ -10,19 +10,19 @@ from contextlib import suppress
 
 import grpc
 
-from draft_service.cli import DraftOptions
+from draft_service.options import DraftOptions
 from draft_service.server import DraftServicer, serve_drafter
 from draftwire.client import Client
 from draftwire.info import DraftInfo, Load, ModelInfo
-from draftwire.model_service import serve_model
-from draftwire.options import ServerOptions
+from draftwire.process.options import ServerOptions
+from draftwire.process.reporting import Reporter
 from draftwire.proposal import Proposal
-from draftwire.reporting import Reporter
+from draftwire.rpc.model_service import serve_model
 from draftwire.tree import TokenTree
 from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
 from orchestrator.options import OrchestratorOptions
 from orchestrator.server import serve_orchestrator
-from target_service.cli import TargetOptions
+from target_service.options import TargetOptions
 from target_service.server import serve_target
 from tests.support.models import TARGET, VOCAB
 

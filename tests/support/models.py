@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 import transformers
 
-from draftwire.engine.checkpoint import Checkpoint
-from draftwire.engine.config import DecoderConfig
-from draftwire.engine.decoder import Decoder
-from draftwire.engine.hub import ModelFiles
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.runners.paged import PagedRunner
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.hub import ModelFiles
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TARGET = str(FIXTURES / "target")

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from draftwire.engine import backends
-from draftwire.engine.hub import ModelFiles
+from draftwire.engine.backends import selection
 from draftwire.engine.loading import load_decoder
-from draftwire.options import CapacityOptions, DeviceOptions
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.process.options import CapacityOptions, DeviceOptions
 from tests.support import neuron_sources, neuron_stand_in
 from tests.support.frozen_graph import FrozenGraph
 
@@ -35,7 +35,7 @@ def neuron_flags(kind, monkeypatch, cache, **overrides):
 
 
 def freeze_graphs(monkeypatch):
-    monkeypatch.setattr(backends, "choose_recorder", lambda options, device: FrozenGraph)
+    monkeypatch.setattr(selection, "choose_recorder", lambda options, device: FrozenGraph)
 
 
 def load(folder, longest=128, sequences=4, drafter=False, **flags):

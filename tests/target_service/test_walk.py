@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from draftwire.engine.sampler import Sampler
+from draftwire.engine.sampling.sampler import Sampler
 from draftwire.sampling import Opening, SamplingParams
 from draftwire.tree import TokenTree
 from target_service.verification import walk

@@ -6,10 +6,10 @@ from itertools import accumulate
 
 import torch
 
-from draftwire.engine.network import Network
-from draftwire.engine.ops import Backend, Layout, Span
-from draftwire.engine.pages import PAGE, PagePool, page_key, pages_for
+from draftwire.engine.models.layers.ops import PAGE, Backend, Layout, Span, pages_for
+from draftwire.engine.models.network import Network
 from draftwire.engine.runner import NO_LOGITS, Capabilities, Output, Segment
+from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.tree import TokenTree
 
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from draftwire.engine.device_sampler import draw_tokens
-from draftwire.engine.network import Network
-from draftwire.engine.ops import Layout, Span
-from draftwire.engine.pages import PAGE, pages_for
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
+from draftwire.engine.backends.torch.transfer import download, upload
+from draftwire.engine.models.layers.ops import PAGE, Layout, Span, pages_for
+from draftwire.engine.models.network import Network
 from draftwire.engine.runner import NO_LOGITS, Output, Segment
 from draftwire.engine.runners.paged import PagedRunner
-from draftwire.engine.runners.torch import TorchBackend
-from draftwire.engine.transfer import download, upload
+from draftwire.engine.sampling.device_sampler import draw_tokens
 
 
 class TorchRunner(PagedRunner):

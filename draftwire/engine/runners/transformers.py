@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import transformers
 
-from draftwire.engine.config import refuse_quantized
-from draftwire.engine.hub import ModelFiles
+from draftwire.engine.backends.torch.torch_cache import ancestry
+from draftwire.engine.models.config import refuse_quantized
 from draftwire.engine.runner import Capabilities, Output, Segment
-from draftwire.engine.runners.torch_cache import ancestry
 from draftwire.engine.runners.unpaged import Held, UnpagedRunner
+from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
 from draftwire.hidden_states import FINAL_NORM
 from draftwire.tree import TokenTree

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from draftwire.engine import scheduler as scheduling
+from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.runner import Segment
-from draftwire.engine.runners.cpu import CpuBackend
 from draftwire.engine.scheduler import Scheduler, Work, run_whole
 from tests.support.models import TARGET, load_runner
 

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.api.tool_calls import ToolCall, ToolCallReader
+from orchestrator.api.openai.tool_calls import ToolCall, ToolCallReader
 
 A, B = ToolCall("a", '{"x": "é"}'), ToolCall("b", "{}")
 HERMES_A = '<tool_call>\n{"name": "a", "arguments": {"x": "é"}}\n</tool_call>'

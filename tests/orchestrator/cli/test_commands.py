@@ -147,7 +147,7 @@ def test_each_mistake_gets_one_line():
     [
         ("orchestrator.cli.main, target_service.cli, draft_service.cli", {"grpc", "numpy", "torch", "fastapi"}),
         (
-            "orchestrator.server, orchestrator.bench.command",
+            "orchestrator.server, orchestrator.cli.bench",
             {"torch", "numpy", "draftwire.engine", "target_service", "draft_service"},
         ),
         ("draftwire.client", {"torch", "numpy", "orchestrator"}),

@@ -5,7 +5,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from draftwire.errors import ConfigError
-from draftwire.options import DeviceOptions
+from draftwire.process.options import DeviceOptions
 from orchestrator.cli.neuron_cores import divide_cores
 
 VISIBLE = "NEURON_RT_VISIBLE_CORES"

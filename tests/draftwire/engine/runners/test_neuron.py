@@ -131,7 +131,7 @@ def test_a_field_that_neuron_config_lacks_is_refused(cluster, neuron):
 
 
 def test_a_model_is_compiled_once_for_each_configuration(stand_in, monkeypatch):
-    monkeypatch.setattr("draftwire.engine.neuron.loading.configure_logging", lambda name, level: None)
+    monkeypatch.setattr("draftwire.engine.runners.neuron.compilation.configure_logging", lambda name, level: None)
     cache = stand_in["neuron_cache_dir"]
     result = CliRunner().invoke(
         app, ["compile", "--model", TARGET, "--max-model-len=128", f"--neuron-cache-dir={cache}"]

@@ -9,10 +9,10 @@ import psutil
 import pytest
 import torch
 
-from draftwire.engine.checkpoint import Checkpoint
-from draftwire.engine.config import DecoderConfig
-from draftwire.engine.hub import ModelFiles
-from draftwire.engine.parallel.shards import Shard, ShardBackend, ShardDecoder
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
 from tests.support.cluster import eventually
 from tests.support.models import FIXTURES, TARGET, make_model

@@ -8,18 +8,18 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from draftwire.engine.device_sampler import draw_tokens
-from draftwire.engine.devices import cache_slots, choose_device
-from draftwire.engine.pages import PagePool
+from draftwire.engine.backends.devices import cache_slots, choose_device
+from draftwire.engine.backends.torch import torch_cache
+from draftwire.engine.backends.torch.torch_backend import TorchBackend, TorchMatrix, TorchOps
 from draftwire.engine.runner import Draw, Segment
-from draftwire.engine.runners import torch_cache
-from draftwire.engine.runners.torch import TorchBackend, TorchMatrix, TorchOps
+from draftwire.engine.runners.pages import PagePool
 from draftwire.engine.runners.torch_runner import TorchRunner
-from draftwire.engine.sampler import Sampler
-from draftwire.engine.tensors import pack_states
+from draftwire.engine.sampling.device_sampler import draw_tokens
+from draftwire.engine.sampling.sampler import Sampler
+from draftwire.engine.state_packing import pack_states
 from draftwire.errors import ConfigError
 from draftwire.hidden_states import FINAL_NORM
-from draftwire.options import DeviceOptions
+from draftwire.process.options import DeviceOptions
 from draftwire.sampling import Opening, SamplingParams
 from draftwire.tree import TokenTree
 from tests.support.frozen_graph import FrozenGraph
@@ -174,7 +174,7 @@ def test_the_device_draws_the_hosts_tokens(batch, seed):
     "draft", ["target", "speculators-eagle3-a", "speculators-dflash", "speculators-peagle", "medusa-vllm"]
 )
 def test_replayed_services_give_the_native_runners_tokens_and_acceptance(cluster, monkeypatch, draft):
-    monkeypatch.setattr("draftwire.engine.runners.torch_steps._RECORDED_ROWS", (6,))  # a shorter warm-up
+    monkeypatch.setattr("draftwire.engine.backends.torch.torch_steps._RECORDED_ROWS", (6,))  # a shorter warm-up
     freeze_graphs(monkeypatch)
     flags = {"runner": "torch", "device": "cpu", "private": True, "max_model_len": 100, "max_num_seqs": 2}
     drafter = {"model": str(FIXTURES / draft), "target_model": TARGET}

@@ -1,0 +1,1 @@
+"""What the drafters have in common."""

@@ -1,0 +1,1 @@
+"""The operations, carried out. A back end knows no model family."""

@@ -1,0 +1,1 @@
+"""The native back end, which is exact to the bit."""

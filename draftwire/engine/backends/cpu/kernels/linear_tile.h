@@ -1,0 +1,118 @@
+/* The innermost loops of a matrix product: up to TILE rows times a few vectors of outputs, over one block of inputs.
+ *
+ * Every output is one chain of fused multiply-adds in input order, whatever the tile's shape. The layouts of the
+ * weights are described in cpu_matrix.py. */
+#pragma once
+
+#include "vector.h"
+
+enum { HALF = STRIP / 2 };
+
+struct tile {
+    float *sums;        /* [rows, STRIP] */
+    const char *inputs; /* [rows, block_inputs(format)] */
+    const char *weights;
+    int depth;          /* inputs in this block */
+    const char *ahead;  /* the next address to prefetch */
+    int ahead_step;     /* bytes for each step of the loop */
+};
+
+INLINE int is_quantized(int format) { return format >= INT8; }
+INLINE int block_inputs(int format) { return is_quantized(format) ? GROUP : 128; }
+
+/* One step of the loop takes one input, or two when quantized. */
+INLINE int step_bytes(int format) { return format == FLOAT32 ? 4 * STRIP : format == INT4 ? STRIP : 2 * STRIP; }
+
+/* Even vectors lie in the strip's first half and odd ones in its second: bfloat16 and int4 store them together. */
+INLINE int column(int first, int vector) { return first + vector / 2 * LANES + vector % 2 * HALF; }
+
+INLINE floats load_weights(int format, const char *step, int first, int vector) {
+    if (format == FLOAT32) return load(step + 4 * column(first, vector));
+    if (format == FLOAT16) return load_halves(step + 2 * column(first, vector));
+    words both = (words)load(step + 4 * column(first, vector & ~1));
+    return (floats)(vector % 2 ? both & 0xffff0000u : both << 16);
+}
+
+INLINE pairs load_levels(int format, const char *step, int first, int vector) {
+    if (format == INT8) return load_byte_pairs(step + 2 * column(first, vector));
+    pairs both = load_byte_pairs(step + 2 * column(first, vector & ~1));
+    return vector % 2 ? both >> 4 : (pairs)(((words)both & 0x000f000fu) << 12) >> 12;
+}
+
+/* The first-level cache is the better place, unless a large block must stay there for other tiles. */
+INLINE const char *prefetch(int format, int rows, int vectors, const char *ahead, int step) {
+    UNROLL for (int line = 0; line < divide_up(step_bytes(format) * vectors * LANES / STRIP, LINE); line++)
+        if (is_quantized(format) || (vectors * LANES == STRIP && rows < TILE))
+            __builtin_prefetch(ahead + line * LINE, 0, 3);
+        else
+            __builtin_prefetch(ahead + line * LINE, 0, 2);
+    return ahead + step;
+}
+
+INLINE void float_step(int rows, int vectors, int format, floats sums[][4], const float *inputs, const char *step,
+                       int first) {
+    floats weights[4];
+    UNROLL for (int v = 0; v < vectors; v++) weights[v] = load_weights(format, step, first, v);
+    UNROLL for (int r = 0; r < rows; r++) {
+        floats input = splat(inputs[r * block_inputs(format)]);
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = fused(input, weights[v], sums[r][v]);
+    }
+}
+
+INLINE void float_tile(int rows, int vectors, int format, struct tile *tile, int first) {
+    floats sums[TILE][4];
+    const float *inputs = (const float *)tile->inputs, *end = inputs + tile->depth;
+    const char *step = tile->weights, *ahead = tile->ahead;
+    const int ahead_step = tile->ahead_step;
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = load(tile->sums + r * STRIP + column(first, v));
+    /* A full tile is bound by its instructions. Where a step reads half a line, every other prefetch can go too. */
+    if (TILE_STEPS > 1 && rows == TILE && 2 * step_bytes(format) * vectors * LANES == LINE * STRIP)
+        for (; end - inputs >= TILE_STEPS; inputs += TILE_STEPS, step += TILE_STEPS * step_bytes(format))
+            UNROLL for (int i = 0; i < TILE_STEPS; i++) {
+                if (i % 2 == 0) ahead = prefetch(format, rows, vectors, ahead, 2 * ahead_step);
+                float_step(rows, vectors, format, sums, inputs + i, step + i * step_bytes(format), first);
+            }
+    for (; inputs < end; inputs++, step += step_bytes(format)) {
+        ahead = prefetch(format, rows, vectors, ahead, ahead_step);
+        float_step(rows, vectors, format, sums, inputs, step, first);
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) store(tile->sums + r * STRIP + column(first, v), sums[r][v]);
+    tile->ahead = ahead;
+}
+
+/* A group's integer sum is exact: 64 products of an 8-bit and a 16-bit number fit in 32 bits. */
+INLINE void integer_tile(int rows, int vectors, int format, struct tile *tile, int first) {
+    ints sums[TILE][4];
+    const char *inputs = tile->inputs, *step = tile->weights, *ahead = tile->ahead;
+    const int ahead_step = tile->ahead_step;
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (ints){0};
+    for (const char *end = inputs + 2 * tile->depth; inputs < end; inputs += 4, step += step_bytes(format)) {
+        pairs levels[4];
+        ahead = prefetch(format, rows, vectors, ahead, ahead_step);
+        UNROLL for (int v = 0; v < vectors; v++) levels[v] = load_levels(format, step, first, v);
+        UNROLL for (int r = 0; r < rows; r++) {
+            int32_t pair;
+            memcpy(&pair, inputs + r * 2 * GROUP, sizeof pair);
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], levels[v], pair);
+        }
+    }
+    UNROLL for (int v = 0; v < vectors; v++) {
+        floats scales = load_halves(step + 2 * column(first, v));
+        UNROLL for (int r = 0; r < rows; r++) {
+            float *total = tile->sums + r * STRIP + column(first, v);
+            store(total, fused(__builtin_convertvector(sums[r][v], floats), scales, load(total)));
+        }
+    }
+    tile->ahead = ahead;
+}
+
+INLINE int tiles_per_strip(int rows) { return STRIP / (tile_vectors(rows) * LANES); }
+
+INLINE void multiply_tiles(int rows, int format, struct tile *tile) {
+    const int vectors = tile_vectors(rows);
+    for (int first = 0; first < HALF; first += vectors / 2 * LANES)
+        if (is_quantized(format)) integer_tile(rows, vectors, format, tile, first);
+        else float_tile(rows, vectors, format, tile, first);
+}

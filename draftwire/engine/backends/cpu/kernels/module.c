@@ -1,0 +1,121 @@
+/* The Python face of the kernels. It takes raw addresses, so its one caller, cpu_program.py, checks shapes. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "program.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+typedef unsigned long long address;
+#define POINTER(value) ((void *)(uintptr_t)(value))
+
+struct instruction_set {
+    const char *name;
+    int (*run)(const struct op *, size_t, const struct pass *);
+};
+
+static struct instruction_set supported[3]; /* the fastest first */
+static int supported_count;
+
+static void detect(void) {
+    supported_count = 0;
+#if defined(__x86_64__)
+    unsigned eax, ebx, ecx = 0, edx;
+    __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && ecx & bit_F16C) {
+        if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
+            supported[supported_count++] = (struct instruction_set){"avx512", run_avx512};
+        supported[supported_count++] = (struct instruction_set){"avx2", run_avx2};
+    }
+#endif
+    supported[supported_count++] = (struct instruction_set){"portable", run_portable};
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    PyObject *names = PyList_New(supported_count);
+    for (int i = 0; names && i < supported_count; i++) PyList_SetItem(names, i, PyUnicode_FromString(supported[i].name));
+    return names;
+}
+
+static void close_pool(PyObject *capsule) { pool_destroy(PyCapsule_GetPointer(capsule, "pool")); }
+
+static PyObject *create_pool(PyObject *module, PyObject *args) {
+    int threads;
+    if (!PyArg_ParseTuple(args, "i", &threads)) return NULL;
+    if (threads < 1) return PyErr_Format(PyExc_ValueError, "a pool needs at least one thread, not %d", threads);
+    struct pool *pool = pool_create(threads);
+    return pool ? PyCapsule_New(pool, "pool", close_pool) : PyErr_NoMemory();
+}
+
+static PyObject *encode(PyObject *module, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"kind", "source", "result", "other", "inputs", "outputs", "weights", "bias", "format",
+                            "gated", "eps", "query_norm", "key_norm", "layer", "heads", "window", "mask", NULL};
+    struct op op = {0};
+    int kind;
+    address weights = 0, bias = 0, query_norm = 0, key_norm = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiiii|KKipfKKiiii", names, &kind, &op.source, &op.result,
+                                     &op.other, &op.inputs, &op.outputs, &weights, &bias, &op.format, &op.gated,
+                                     &op.eps, &query_norm, &key_norm, &op.layer, &op.heads, &op.window, &op.mask))
+        return NULL;
+    op.kind = kind;
+    op.weights = POINTER(weights);
+    op.bias = POINTER(bias);
+    op.query_norm = POINTER(query_norm);
+    op.key_norm = POINTER(key_norm);
+    return PyBytes_FromStringAndSize((const char *)&op, sizeof op);
+}
+
+static PyObject *run(PyObject *module, PyObject *args) {
+    struct pass pass = {0};
+    PyObject *pool;
+    int set, failed;
+    const char *program;
+    Py_ssize_t program_bytes;
+    address buffers, keys = 0, values = 0, segments = 0, tables = 0, positions = 0, rotations = 0;
+    if (!PyArg_ParseTuple(args, "Oiy#iK|(KKiiii)(KiKKK)", &pool, &set, &program, &program_bytes, &pass.rows, &buffers,
+                          &keys, &values, &pass.cache.format, &pass.cache.heads, &pass.cache.pages,
+                          &pass.cache.head_size, &segments, &pass.segment_count, &tables, &positions, &rotations))
+        return NULL;
+    if (!(pass.pool = PyCapsule_GetPointer(pool, "pool"))) return NULL;
+    if (set < 0 || set >= supported_count) return PyErr_Format(PyExc_ValueError, "no instruction set %d", set);
+    if (pass.rows < 1) Py_RETURN_NONE;
+    pass.buffers = POINTER(buffers);
+    pass.cache.keys = POINTER(keys);
+    pass.cache.values = POINTER(values);
+    pass.segments = POINTER(segments);
+    pass.tables = POINTER(tables);
+    pass.positions = POINTER(positions);
+    pass.rotations = POINTER(rotations);
+    Py_BEGIN_ALLOW_THREADS
+    pool_lock(pass.pool);
+    failed = supported[set].run((const struct op *)program, program_bytes / sizeof(struct op), &pass);
+    pool_unlock(pass.pool);
+    Py_END_ALLOW_THREADS
+    if (failed) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"create_pool", create_pool, METH_VARARGS, NULL},
+    {"encode", (PyCFunction)(void (*)(void))encode, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"run", run, METH_VARARGS, NULL},
+    {0},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    detect();
+    PyObject *module = PyModule_Create(&definition);
+#define EXPORT(name) (PyModule_AddIntConstant(module, #name, name) == 0)
+    if (module && !(EXPORT(STRIP) && EXPORT(GROUP) && EXPORT(PAGE) && EXPORT(FLOAT32) && EXPORT(FLOAT16) &&
+                    EXPORT(BFLOAT16) && EXPORT(INT8) && EXPORT(INT4) && EXPORT(CAUSAL) && EXPORT(BLOCK_CAUSAL) &&
+                    EXPORT(BLOCK_FULL) && EXPORT(LINEAR) && EXPORT(NORM) && EXPORT(CONCAT) && EXPORT(STORE) &&
+                    EXPORT(ATTEND)))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,89 @@
+"""Which device a model runs on, in what type, and how much of its memory the cache gets."""
+
+import importlib
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from draftwire.errors import ConfigError, first_line
+from draftwire.process.options import DeviceOptions
+
+_PLUGINS = {"npu": "torch_npu", "neuron": "torch_neuronx"}  # importing one teaches torch its device
+_CACHE_BYTES = 4 << 30
+_TARGET_SHARE = 0.85  # of a GPU, for weights and cache
+_DRAFT_CACHE_SHARE = 0.05  # small, because the drafter may have the target beside it
+_FREE_SHARE = 0.9  # of the memory that is free, at most: passes need the rest
+
+
+def choose_device(options: DeviceOptions, *, drafter: bool) -> str:
+    if options.device != "auto":
+        return options.device
+    if options.runner in ("cpu", "neuron"):
+        return options.runner
+    if options.quantization in ("int8", "int4") or options.kernels != "auto":
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    # NeuronCores cannot be shared, and the target has first claim on them.
+    if not drafter and Path("/dev/neuron0").exists():
+        return "neuron"
+    if find_spec("torch_npu") and importlib.import_module("torch_npu").npu.is_available():
+        return "npu"
+    # Not MPS, which shares the CPU's memory bandwidth and would give up the native kernels' exact bits.
+    return "cpu"
+
+
+def open_device(device: str, options: DeviceOptions, obstacle: str) -> None:
+    """Check that torch can compute there. `obstacle` says why the native kernels are not used."""
+    if options.runner == "cpu" or options.quantization in ("int8", "int4"):
+        wish = "--runner cpu" if options.runner == "cpu" else f"--quantization {options.quantization}"
+        raise ConfigError(f"{wish} needs the native CPU runner, but {obstacle}")
+    try:
+        if plugin := _PLUGINS.get(device.partition(":")[0]):
+            importlib.import_module(plugin)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ConfigError(f"cannot use --device {device}: {first_line(error)}") from None
+    # cuDNN's attention builds a plan for each new shape, and may not take keys that are shared by a stride of zero.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.set_num_threads(options.threads or usable_cores())
+
+
+def choose_dtype(options: DeviceOptions, stored: torch.dtype) -> torch.dtype:
+    if options.dtype == "auto":
+        return stored if stored.itemsize == 2 else torch.float32
+    named: torch.dtype = getattr(torch, options.dtype)
+    return named
+
+
+def cache_slots(options: DeviceOptions, device: torch.device, slot_bytes: int, least: int, *, drafter: bool) -> int:
+    """How many tokens the cache can hold, now that the weights are loaded."""
+    budget = options.kv_cache_memory_bytes or _CACHE_BYTES
+    problem = f"--kv-cache-memory-bytes must be at least {least * slot_bytes}, which holds {least} tokens"
+    if device.type == "cuda" and not options.kv_cache_memory_bytes:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        if drafter and options.gpu_memory_utilization is None:
+            allowed = total * _DRAFT_CACHE_SHARE
+        else:
+            share = _TARGET_SHARE if options.gpu_memory_utilization is None else options.gpu_memory_utilization
+            allowed = total * share - torch.cuda.memory_reserved(device)
+        budget = int(min(allowed, free * _FREE_SHARE))
+        problem = f"the weights leave no room for a cache on {device}: raise --gpu-memory-utilization, or free memory"
+    if budget < least * slot_bytes:
+        raise ConfigError(problem)
+    return budget // max(slot_bytes, 1)
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's CPU limit."""
+    cores = torch.get_num_interop_threads()  # torch starts this at the number of physical cores
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, quota // period))

@@ -1,0 +1,62 @@
+"""The choice between the native kernels and torch."""
+
+import logging
+import platform
+
+import torch
+
+from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
+from draftwire.engine.backends.torch.torch_steps import CudaGraphs, Recorder
+from draftwire.engine.models.layers.ops import Backend
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.errors import ConfigError
+from draftwire.process.options import DeviceOptions
+
+log = logging.getLogger(__name__)
+
+_WORTH_QUANTIZING = 32 << 20  # smaller weights stay in the processor's cache, where quantizing gains nothing
+
+
+def choose_backend(options: DeviceOptions, checkpoint: Checkpoint, stored: torch.dtype, *, drafter: bool) -> Backend:
+    dtype, device = choose_dtype(options, stored), choose_device(options, drafter=drafter)
+    if options.runner == "transformers" or wants_neuron(options, device):
+        raise ConfigError(f"{checkpoint.name} is a draft head, which needs the cpu or torch runner: use --device cpu")
+    obstacle = "--runner torch was asked for" if options.runner == "torch" else _native_obstacle(options, device)
+    if not obstacle:
+        from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
+
+        automatic = "int8" if drafter and checkpoint.bytes > _WORTH_QUANTIZING else "none"
+        quantization = automatic if options.quantization == "auto" else options.quantization
+        torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
+        return CpuBackend(dtype, quantization, options.threads or usable_cores(), options.kernels)
+    open_device(device, options, obstacle)
+    if options.runner == "auto" and device == "cpu":
+        log.warning(
+            "running on torch, because %s. Drafting then gains little or nothing, and can change a token whose "
+            "logit nearly ties with another",
+            obstacle,
+        )
+    return TorchBackend(dtype, device, choose_recorder(options, device))
+
+
+def wants_neuron(options: DeviceOptions, device: str) -> bool:
+    """NxD Inference, as opposed to a Neuron device that torch drives itself."""
+    return options.runner == "neuron" or (options.runner == "auto" and device == "neuron")
+
+
+def choose_recorder(options: DeviceOptions, device: str) -> Recorder | None:
+    return CudaGraphs(torch.device(device)) if device.startswith("cuda") and not options.enforce_eager else None
+
+
+def _native_obstacle(options: DeviceOptions, device: str) -> str | None:
+    if device != "cpu":
+        return f"the device is {device}"
+    try:
+        from draftwire.engine.backends.cpu.kernels import _native
+    except ImportError:
+        return "the native kernels were not built (install gcc or clang, then install Draftwire again)"
+    # Without FMA instructions, the portable kernels emulate them, far more slowly than torch runs.
+    if options.kernels == "auto" and platform.machine() == "x86_64" and _native.instruction_sets() == ["portable"]:
+        return "this processor lacks AVX2"
+    return None

@@ -1,0 +1,124 @@
+"""The torch backend's KV cache, and attention that reads it where it lies.
+
+Every row of a pass attends to the same leading slots of the cache, its *extent*, and a mask hides what is not the
+row's own. So no sequence's pages are gathered, and a pass's shapes depend on nothing but its rows and its extent.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from draftwire.engine.backends.torch.transfer import upload
+from draftwire.engine.models.layers.ops import PAGE, Attention, CacheShape, Layout, Mask, Span
+from draftwire.tree import ROOT
+
+
+class TorchCache:
+    def __init__(self, shape: CacheShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape = shape
+        self.slots = pages * PAGE  # one more takes what padding rows write
+        size = (shape.layers, 2, self.slots + 1, shape.kv_heads, shape.head_size)
+        self.items = torch.empty(size, dtype=dtype, device=device)
+        self._cleared = 0
+
+    def clear_up_to(self, extent: int) -> None:
+        """A mask does not hide a NaN. Clearing as late as this leaves the host's memory untouched until it is used."""
+        if extent > self._cleared:
+            self.items[:, :, self._cleared : extent].zero_()
+            self._cleared = extent
+
+    def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        origins, ends = upload(torch.tensor([sources, destinations]), self.items.device)
+        self.items.index_copy_(2, ends, self.items.index_select(2, origins))
+
+
+class PagedContext:
+    """For passes of one shape. `place` refills the same tensors, so a recorded graph sees each new layout."""
+
+    def __init__(self, cache: TorchCache, rows: int, extent: int) -> None:
+        self._cache = cache
+        self._device = cache.items.device
+        self._shape = rows, extent
+        self.rotations = torch.zeros(rows, cache.shape.head_size, device=self._device)
+        self._written = torch.zeros(rows, dtype=torch.int64, device=self._device)
+        self._masks: dict[tuple[int, Mask], torch.Tensor] = {}
+        self._biases: dict[tuple[int, Mask], torch.Tensor] = {}
+        self._spans: list[tuple[Span, NDArray[np.intp]]] = []
+
+    def place(self, layout: Layout) -> None:
+        self._cache.clear_up_to(self._shape[1])
+        self._spans = [(span, _slots(span)) for span in layout.spans]
+        padding = self._shape[0] - len(layout.positions)
+        written = [slots[span.first_slot :] for span, slots in self._spans]
+        self._written.copy_(self._upload(np.concatenate([*written, np.full(padding, self._cache.slots)])))
+        self.rotations.copy_(self._upload(self._cache.shape.rope.rotations([*layout.positions, *[0] * padding])))
+        for kind, mask in self._masks.items():
+            mask.copy_(self._mask(*kind))
+
+    def end_pass(self) -> None:
+        self._biases.clear()
+
+    def store(self, attention: Attention, keys: torch.Tensor, values: torch.Tensor) -> None:
+        # One sequence's overflow must not reach the others, which read its slots with a weight of zero.
+        for items, new in zip(self._cache.items[attention.layer], (keys, values), strict=True):
+            items.index_copy_(0, self._written, new.nan_to_num(0.0, 0.0, 0.0))
+
+    def attend(self, attention: Attention, queries: torch.Tensor) -> torch.Tensor:
+        if (kind := (attention.window, attention.mask)) not in self._masks:
+            self._masks[kind] = self._mask(*kind)
+        if kind not in self._biases:  # given a boolean mask, attention would do this again in every layer
+            self._biases[kind] = queries.new_full(self._shape, -torch.inf).masked_fill_(self._masks[kind], 0)
+        keys, values = self._cache.items[attention.layer, :, : self._shape[1]]
+        return masked_attention(queries, keys, values, self._biases[kind])
+
+    def _mask(self, window: int, mask: Mask) -> torch.Tensor:
+        visible, first = np.zeros(self._shape, bool), 0
+        for span, slots in self._spans:
+            visible[first : (first := first + span.rows), slots] = _visible(span, window, mask)
+        visible[first:, 0] = True  # a padding row that saw nothing would divide by zero
+        return self._upload(visible)
+
+    def _upload(self, values: NDArray[np.generic]) -> torch.Tensor:
+        return upload(torch.from_numpy(values), self._device)
+
+
+def masked_attention(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """Queries are [rows, heads, head_size], keys and values [slots, kv_heads, head_size], the mask [rows, slots]."""
+    # Each KV head is a batch entry, whose group of queries shares it by a stride of zero: the fused kernel that takes
+    # a mask on CUDA has no grouped-query mode, and the fallback would copy the cache.
+    q = queries.unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
+    k, v = (part.transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for part in (keys, values))
+    return functional.scaled_dot_product_attention(q, k, v, mask).permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _slots(span: Span) -> NDArray[np.intp]:
+    slots = np.array(span.pages, np.intp)[:, None] * PAGE + np.arange(PAGE)
+    return slots.ravel()[: span.first_slot + span.rows]
+
+
+def _visible(span: Span, window: int, mask: Mask) -> NDArray[np.bool_]:
+    """[rows, slots]: what each row sees."""
+    slots = np.arange(span.first_slot + span.rows)
+    positions = slots.copy()
+    for node, parent in enumerate(span.parents):
+        positions[span.trunk + node] = span.trunk if parent == ROOT else positions[span.trunk + parent] + 1
+    visible = slots <= slots[span.first_slot :, None]
+    if nodes := min(span.rows, len(span.parents)):
+        visible[-nodes:, span.trunk :] = True if mask is Mask.BLOCK_FULL else ancestry(span.parents)[-nodes:]
+    if window:
+        visible &= positions >= (positions[span.first_slot :, None] + 1 if mask is Mask.CAUSAL else span.trunk) - window
+    return visible
+
+
+def ancestry(parents: Sequence[int]) -> NDArray[np.bool_]:
+    """[nodes, nodes]: for each node of a tree, itself and its ancestors."""
+    ancestors = np.eye(len(parents), dtype=bool)
+    for node, parent in enumerate(parents):
+        if parent != ROOT:
+            ancestors[node] |= ancestors[parent]
+    return ancestors

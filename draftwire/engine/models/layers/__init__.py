@@ -1,0 +1,1 @@
+"""What families are built of, and the operations that those parts are written in."""

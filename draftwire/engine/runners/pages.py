@@ -1,0 +1,66 @@
+"""Who holds which page of the KV cache, and which full pages can be found again by their tokens."""
+
+import hashlib
+import heapq
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a page by its tokens and, through the previous page's key, all that came before them."""
+    return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """Every page is held, cached or blank. A cached page has no holder, and is reused when no blank one is left."""
+
+    def __init__(self, total: int, cacheable: int | None = None) -> None:
+        """With `cacheable`, only the pages below it outlive their holders, and are reused before any above it."""
+        self.total = total
+        self._cacheable = total if cacheable is None else cacheable
+        self._blank = list(range(total))  # a heap: low pages first keeps the memory in use small and contiguous
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self._holders: dict[int, int] = {}
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._cached)
+
+    def take(self) -> int:
+        if self._blank and (self._blank[0] < self._cacheable or not self._cached):
+            page = heapq.heappop(self._blank)
+        else:
+            page, _ = self._cached.popitem(last=False)
+            del self._page_by_key[self._key_by_page.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def share(self, key: bytes) -> int | None:
+        """Hold the page published under `key`, if there is one."""
+        page = self._page_by_key.get(key)
+        if page is not None:
+            self._cached.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a full page, which must never be written again, for sharing."""
+        if self._page_by_key.setdefault(key, page) == page:
+            self._key_by_page[page] = key
+
+    def give_back(self, pages: Sequence[int]) -> None:
+        # A sequence's last page goes first, and so is reused first: its earlier ones are of use without it.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page >= self._cacheable and page in self._key_by_page:
+                del self._page_by_key[self._key_by_page.pop(page)]
+            if page in self._key_by_page:
+                self._cached[page] = None
+            else:
+                heapq.heappush(self._blank, page)

@@ -1,0 +1,71 @@
+"""Loading one rank's shard, together with the other ranks."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+import torch
+from torch.distributed import Store  # type: ignore[attr-defined]
+
+from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
+from draftwire.engine.backends.selection import choose_recorder
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.decoder import EMBEDDING
+from draftwire.engine.runners.parallel.group import Group, end_service, place, start_followers
+from draftwire.engine.runners.parallel.leader import LeaderRunner
+from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
+from draftwire.engine.runners.sizing import paged_slots
+from draftwire.engine.runners.torch_runner import TorchRunner
+from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape
+from draftwire.errors import ConfigError
+from draftwire.process.ranks import under_torchrun
+
+
+def load_parallel(order: Order) -> Running:
+    """As rank 0."""
+
+    def meet() -> Store | None:
+        if under_torchrun():
+            return None
+        settings = json.dumps([asdict(order.options), asdict(order.capacity), order.drafter])
+        return start_followers(order.options.tensor_parallel_size, [str(order.files.folder), settings])
+
+    running, group = load_shard(order, meet, end_service)
+    return replace(running, runner=LeaderRunner(running.runner, group))
+
+
+def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable[[str], None]) -> tuple[Running, Group]:
+    """`meet` is called only once this rank's own checks have passed, and the weights are on its disk."""
+    ranks = order.options.tensor_parallel_size
+    options = replace(order.options, threads=order.options.threads or max(usable_cores() // ranks, 1))
+    rank, local_rank = place(ranks)
+    config = DecoderConfig.parse(order.files.config)
+    shard, longest = Shard(config, rank, ranks), order.longest(config.max_positions)
+    device = _own_device(choose_device(options, drafter=order.drafter), local_rank)
+    open_device(device, options, "--tensor-parallel-size runs on torch")
+    if device != "cpu":
+        torch.accelerator.set_device_index(device)
+    checkpoint = order.checkpoint()
+    backend = ShardBackend(
+        choose_dtype(options, checkpoint.peek(EMBEDDING).dtype), device, choose_recorder(options, device)
+    )
+
+    group = Group(rank, ranks, device, meet(), on_loss)
+    decoder = ShardDecoder(shard, checkpoint, backend)
+    slots = paged_slots(decoder, backend, options, order.capacity, longest, drafter=order.drafter)
+    settings = config, backend.dtype, options.enforce_eager, order.capacity
+    hashes, affordable, theirs = zip(*group.gather((checkpoint.finish(), slots, settings)), strict=True)
+    if any(other != settings for other in theirs):
+        raise ConfigError("the ranks were started with different models or flags")
+    runner = TorchRunner(decoder, backend, min(affordable), prefix_reuse=order.capacity.enable_prefix_caching)
+    runner.warm_up()
+    fingerprint = decoder_fingerprint(" ".join(hashes), config)
+    return Running(runner, backend.name, backend.dtype, fingerprint, longest, decoder_shape(config)), group
+
+
+def _own_device(device: str, local_rank: int) -> str:
+    """A host's ranks take consecutive devices, from the one that is named."""
+    kind, _, first = device.partition(":")
+    if first and not first.isdecimal():
+        raise ConfigError(f"cannot use --device {device}: what follows the colon must be a number")
+    return device if kind == "cpu" else f"{kind}:{int(first or 0) + local_rank}"

@@ -1,0 +1,1 @@
+"""From logits to a token: the sampler, its noise, and grammars."""

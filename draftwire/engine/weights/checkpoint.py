@@ -1,0 +1,134 @@
+"""A checkpoint's tensors, read one at a time so that loading takes little more memory than the result."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.errors import ConfigError, first_line
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "medusa_lm_head.safetensors", "medusa_lm_head.pt")
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_RECOMPUTED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+
+
+class Checkpoint:
+    """Keeps track of what was taken, because a tensor left over means that the model was misread."""
+
+    def __init__(self, files: ModelFiles, only: tuple[str, ...] = ()) -> None:
+        """With `only`, fetch just the shards that hold those tensors."""
+        self.name = files.name
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._readers: dict[str, Callable[[], torch.Tensor]] = {}
+        self._digests: dict[str, bytes] = {}
+        self._progress = files.progress
+        self._partial = bool(only)
+        self._taken_bytes = 0
+        paths = _weight_files(files, only)
+        self.bytes = sum(path.stat().st_size for path in paths)
+        for path in paths:
+            self._index(path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self:
+            raise ConfigError(f"{self.name} lacks the tensor {name}")
+        return self.shapes[name]
+
+    def peek(self, name: str) -> torch.Tensor:
+        """A tensor of any type, which does not count as used."""
+        self.shape(name)
+        return self._readers[name]()
+
+    def take(self, name: str, *shape: int, floating: bool = True, part: tuple[slice, ...] = ()) -> torch.Tensor:
+        """A tensor, or only a `part` of it. It may be a view of the file: copy what is to be kept."""
+        if self.shape(name) != shape:
+            raise ConfigError(f"{self.name}: {name} has shape {list(self.shapes[name])}, but {list(shape)} is expected")
+        whole = self.peek(name)
+        tensor = whole[part].contiguous()
+        if floating and tensor.dtype not in _FLOATS:
+            raise ConfigError(f"{self.name}: {name} is quantized to {tensor.dtype}, which Draftwire does not read")
+        self._digests[name] = xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        self._taken_bytes += whole.nbytes
+        if not self._partial:
+            self._progress(f"Loading {self.name}", min(self._taken_bytes, self.bytes - 1), self.bytes)
+        return tensor
+
+    def take_optional(self, name: str, *shape: int) -> torch.Tensor | None:
+        return self.take(name, *shape) if name in self else None
+
+    def skip(self, name: str) -> None:
+        """Leave a tensor out on purpose."""
+        self.shapes.pop(name, None)
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        """Bring one publisher's tensor names to the form that a model reads."""
+        for name in list(self.shapes):
+            if (renamed := re.sub(pattern, replacement, name)) != name:
+                if renamed in self:
+                    raise ConfigError(f"{self.name} has both {name} and {renamed}, which mean the same")
+                self.shapes[renamed], self._readers[renamed] = self.shapes.pop(name), self._readers.pop(name)
+
+    def finish(self) -> str:
+        """Check that every tensor was used, and return a hash of them all."""
+        if unused := sorted(name for name in self.shapes.keys() - self._digests.keys() if not _RECOMPUTED.search(name)):
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+            raise ConfigError(f"{self.name} has tensors that its model does not use: {', '.join(unused[:3])}{more}")
+        self._readers.clear()
+        self._progress(f"Loading {self.name}", self.bytes, self.bytes)
+        return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
+
+    def _index(self, path: Path) -> None:
+        if path.suffix != ".safetensors":
+            for name, tensor in _unpickle(path).items():
+                self.shapes[name], self._readers[name] = tuple(tensor.shape), tensor.detach().contiguous
+            return
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self._readers[name] = partial(_read, path, name)
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"{path} is truncated or damaged: {first_line(error)}") from None
+
+
+def _read(path: Path, name: str) -> torch.Tensor:
+    # A mapping of its own, whose pages stop counting as ours when the tensor is dropped.
+    with safe_open(path, "pt") as file:
+        tensor: torch.Tensor = file.get_tensor(name)
+    return tensor
+
+
+def _unpickle(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle raises nearly anything
+        problem = "holds more than tensors, and its code is never run" if "weights_only" in str(error) else None
+        raise ConfigError(f"{path} {problem or f'is truncated or damaged: {first_line(error)}'}") from None
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
+        raise ConfigError(f"{path} does not hold a dictionary of tensors")
+    return tensors
+
+
+class NoWeightsError(ConfigError):
+    pass
+
+
+def _weight_files(files: ModelFiles, only: tuple[str, ...]) -> list[Path]:
+    for filename in _WEIGHT_FILES:
+        if index := files.settings(f"{filename}.index.json").section("weight_map").values:
+            shards = sorted({str(shard) for tensor, shard in index.items() if not only or tensor in only})
+            paths = files.fetch(shards)
+            if missing := sorted(set(shards) - {path.name for path in paths}):
+                raise ConfigError(f"{files.name} lacks {missing[0]}, which its index lists")
+            return paths
+        if paths := files.fetch([filename]):
+            return paths
+    raise NoWeightsError(f"{files.name} has no weights: neither model.safetensors nor pytorch_model.bin is there")

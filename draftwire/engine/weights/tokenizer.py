@@ -1,0 +1,91 @@
+"""A model's tokenizer, chat templates and generation defaults, in the form that the orchestrator receives."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.errors import ConfigError, InvalidRequestError, first_line
+from draftwire.info import TokenizerBundle
+from draftwire.sampling import SamplingOptions, validate_ranges
+
+_DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
+
+
+def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
+    # transformers adjusts tokenizer.json by model class and tokenizer_config.json, and its ids are the reference.
+    from transformers import AutoTokenizer
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    if not any((files.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise ConfigError(f"{files.name} has no tokenizer.json")
+    try:
+        with _as_plain_utf8(files.folder) as folder:
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise ConfigError(f"cannot load the tokenizer of {files.name}: {first_line(error)}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    templates = tokenizer.chat_template or {}
+    generation = files.settings("generation_config.json")
+    eos = generation.ids("eos_token_id") or files.config.ids("eos_token_id")
+    return TokenizerBundle(
+        tokenizer_json=backend.to_str(),
+        chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        # A chat model's turn ends with the tokenizer's EOS, which its generation_config.json sometimes leaves out.
+        eos_token_ids=tuple(sorted({*eos, tokenizer.eos_token_id} - {None})),
+        sampling_defaults=_sampling_defaults(files),
+        max_tokens=generation.size("max_new_tokens") if "max_new_tokens" in generation else None,
+    )
+
+
+def vocabulary_fingerprint(bundle: TokenizerBundle, vocab_size: int) -> str:
+    """Equal for two tokenizers in which each of the models' ids means the same text."""
+    from tokenizers import Tokenizer
+
+    vocabulary = Tokenizer.from_str(bundle.tokenizer_json).get_vocab(with_added_tokens=True)
+    pairs = sorted((token, text) for text, token in vocabulary.items() if token < vocab_size)
+    return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _as_plain_utf8(folder: Path) -> Iterator[Path]:
+    """transformers rejects a file that an editor saved with a BOM, so it is shown a copy without one."""
+    encodings = {}
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        with path.open("rb") as file:
+            if (encoding := json.detect_encoding(file.read(4))) != "utf-8":
+                encodings[path] = encoding
+    if not encodings:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path in folder.iterdir():
+            if path in encodings:
+                Path(copy, path.name).write_text(path.read_text(encodings[path]), "utf-8")
+            else:
+                Path(copy, path.name).symlink_to(path.resolve())
+        yield Path(copy)
+
+
+def _sampling_defaults(files: ModelFiles) -> SamplingOptions:
+    generation = files.settings("generation_config.json")
+    defaults: dict[str, Any] = {
+        name: generation.get(name, kind) for name, kind in _DEFAULTS.items() if name in generation
+    }
+    if defaults.get("top_k") == -1:
+        del defaults["top_k"]
+    if generation.optional("do_sample", bool) is False:
+        defaults["temperature"] = 0.0
+    try:
+        validate_ranges(defaults)
+    except InvalidRequestError as error:
+        raise ConfigError(f"{generation.source}: {error}") from None
+    return cast(SamplingOptions, defaults)

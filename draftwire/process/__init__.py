@@ -1,0 +1,1 @@
+"""Being a program: flags, signals, logs, progress and metrics."""

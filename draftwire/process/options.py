@@ -1,0 +1,98 @@
+"""The flags that more than one program takes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from draftwire.limits import MAX_TREE_NODES
+from draftwire.process.flags import flag
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+ORCHESTRATOR_ADDRESS = "127.0.0.1:50050"
+TARGET_ADDRESS = "127.0.0.1:50051"
+DRAFT_ADDRESS = "127.0.0.1:50052"
+
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    """Where and how one model runs."""
+
+    revision: str | None = flag(None, "The model's branch, tag or commit on the Hub.")
+    device: str = flag("auto", "cpu, cuda, cuda:1, mps, npu, neuron or another torch device; auto is the best present.")
+    runner: Literal["auto", "cpu", "torch", "transformers", "neuron"] = flag(
+        "auto", "cpu is the native kernels; auto goes by the device and the architecture."
+    )
+    kernels: Literal["auto", "avx512", "avx2", "portable"] = flag("auto", "The native kernels' instruction set.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto is as stored.")
+    quantization: Literal["auto", "none", "int8", "int4"] = flag(
+        "auto", "auto is none for a target, int8 for a drafter."
+    )
+    threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
+    kv_cache_memory_bytes: int | None = flag(
+        None, "The most memory for the KV cache. Default: 4 GiB, or on CUDA by --gpu-memory-utilization.", min=1
+    )
+    gpu_memory_utilization: float | None = flag(
+        None,
+        "The share of a CUDA device for weights and cache. Default: 0.85; for a drafter, its weights and 0.05.",
+        min=0,
+        max=1,
+    )
+    enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
+    tensor_parallel_size: int = flag(1, "Split the model over this many devices.", min=1)
+    max_num_batched_tokens: int = flag(264, "The most prompt tokens in one pass.", min=1, max=65536)
+    override_neuron_config: str | None = flag(None, 'Fields of NeuronConfig as JSON, such as {"fused_qkv": true}.')
+    neuron_aux_layers: str | None = flag(None, "The layers whose inputs a Neuron target returns, such as 2,16,29.")
+    neuron_cache_dir: str = flag("~/.cache/draftwire/neuron", "Where compiled Neuron models are kept.")
+
+
+@dataclass(frozen=True)
+class CapacityOptions:
+    max_model_len: int | None = flag(
+        None, "The longest sequence. Default: the model's, or what the cache holds.", min=2
+    )
+    max_num_seqs: int = flag(64, "The most sequences that run at once.", min=1)
+    enable_prefix_caching: bool = flag(True, "Reuse the cache of prompts that begin alike.")
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    max_speculative_tokens: int | None = flag(
+        None, f"The most nodes in a proposal. Default: {MAX_TREE_NODES}, or 5 on Neuron.", min=0, max=MAX_TREE_NODES
+    )
+
+
+@dataclass(frozen=True)
+class HeadOptions:
+    """Corrections to what a draft head's checkpoint says."""
+
+    aux_layers: str | None = flag(None, "The target layers whose inputs a head reads, such as 2,16,29.")
+    rope_theta: float | None = flag(None, "A head's RoPE base.", min=1)
+    norm_before_residual: bool | None = flag(None, "EAGLE-3: the first residual is the normed feature.")
+    norm_before_fc: bool | None = flag(None, "EAGLE-3: norm the joined hidden states.")
+    fc_norm: bool | None = flag(None, "EAGLE-3: norm each layer's hidden state.")
+    norm_output: bool | None = flag(None, "EAGLE-3: feed back the normed output.")
+
+
+@dataclass(frozen=True)
+class DrafterOptions:
+    head: HeadOptions = field(default_factory=HeadOptions)
+    suffix_store_tokens: int = flag(0, "Tokens of earlier outputs that the suffix drafter keeps to match.", min=0)
+
+
+@dataclass(frozen=True)
+class TlsOptions:
+    ssl_certfile: str | None = flag(None, "A PEM certificate chain, to serve over TLS.")
+    ssl_keyfile: str | None = flag(None, "Its private key.")
+    ssl_ca_certs: str | None = flag(None, "Admit only clients with a certificate from these authorities.")
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    tls: TlsOptions = field(default_factory=TlsOptions)
+    health_listen: str | None = flag(None, "A second address, with gRPC health alone and no TLS, for probes.")
+    drain_seconds: float = flag(20.0, "How long SIGTERM waits for open streams.", min=0)
+    log_level: LogLevel = flag("info", "The least severe messages to log.")
+    supervised: bool = flag(False, "Report to the parent on stdout, and exit when stdin closes.", hidden=True)

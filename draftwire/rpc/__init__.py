@@ -1,0 +1,1 @@
+"""Talking over gRPC: addresses, channels, TLS and keys, health, and serving a stream."""

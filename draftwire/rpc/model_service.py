@@ -1,0 +1,79 @@
+"""What the target and draft services have in common: listen, load, serve and drain."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from draftwire.errors import UnavailableError, require
+from draftwire.info import Load
+from draftwire.limits import MAX_MESSAGE_BYTES
+from draftwire.process.options import ServerOptions
+from draftwire.process.program import in_background
+from draftwire.process.reporting import Reporter
+from draftwire.process.service_metrics import ServiceMetrics
+from draftwire.rpc.channels import KEEPALIVE
+from draftwire.rpc.serving import GrpcServer
+
+
+class Model(Protocol):
+    def load(self) -> Load: ...
+
+    def close(self) -> None: ...
+
+
+M = TypeVar("M", bound=Model)
+
+
+class ModelServicer(Generic[M]):
+    """Answers UNAVAILABLE until its model has loaded."""
+
+    service: ClassVar[str]
+
+    def __init__(self) -> None:
+        self.loaded: M | None = None
+        self.metrics = ServiceMetrics(lambda: self.loaded.load() if self.loaded else Load())
+
+    @property
+    def model(self) -> M:
+        if self.loaded is None:
+            raise UnavailableError("it is loading its model")
+        return self.loaded
+
+    def add_to(self, server: GrpcServer) -> None:
+        raise NotImplementedError
+
+
+async def read_open(requests: AsyncIterator[Any]) -> Any:
+    """The `open` with which a Verify or Propose stream must begin."""
+    first = await anext(requests, None)
+    require(first is not None and first.HasField("open"), "a stream must begin with an `open` message")
+    return getattr(first, "open")  # noqa: B009
+
+
+async def serve_model(
+    servicer: ModelServicer[M],
+    load: Callable[[], M],
+    name: str,
+    listen: str,
+    metrics_listen: str | None,
+    options: ServerOptions,
+    reporter: Reporter,
+) -> None:
+    """Serve until cancelled."""
+    grpc_options = (*KEEPALIVE, ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES))
+    server = GrpcServer(servicer.service, listen, options, grpc_options)
+    servicer.add_to(server)
+    with ExitStack() as cleanup:
+        if metrics_listen:
+            cleanup.enter_context(servicer.metrics.served(metrics_listen, options.tls))
+        await server.start()
+        try:
+            reporter.listening(str(server.address))
+            servicer.loaded = await in_background(load)
+            cleanup.callback(servicer.loaded.close)
+            await server.set_serving(True)
+            reporter.ready(f"serving {name} on {server.address}")
+            await asyncio.Future()
+        finally:
+            await server.drain()

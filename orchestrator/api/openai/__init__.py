@@ -1,0 +1,1 @@
+"""OpenAI's dialect: its requests and its replies."""

@@ -1,0 +1,1 @@
+"""The targets and drafters behind an orchestrator: finding, judging and choosing them."""

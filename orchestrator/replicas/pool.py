@@ -1,0 +1,202 @@
+"""A pool of replicas of one service: finding them, watching them, and knowing which can be used."""
+
+import asyncio
+import logging
+import math
+import socket
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from draftwire.errors import ConfigError, first_line
+from draftwire.generation import ReplicaInfo
+from draftwire.info import DraftInfo, Load, ModelInfo, TargetInfo
+from draftwire.rpc.address import Address
+from draftwire.rpc.channels import KEEPALIVE, error_from_rpc, open_channel
+from draftwire.rpc.security import ClientTls
+
+log = logging.getLogger(__name__)
+
+InfoT = TypeVar("InfoT", TargetInfo, DraftInfo)
+
+INFO_TIMEOUT = 5.0
+_HEALTHY_POLL_SECONDS = 1.0
+_UNHEALTHY_POLL_SECONDS = 0.2
+_RESOLVE_SECONDS = 3.0
+_REMINDER_SECONDS = 30.0
+
+
+class Replica(Generic[InfoT]):
+    def __init__(self, name: Address, address: Address, tls: ClientTls | None, stub: Callable[[Any], Any]) -> None:
+        self.address = str(address)
+        # A certificate is for the name that was configured, whichever of its records this is.
+        self.channel = open_channel(grpc.aio, self.address, tls, *KEEPALIVE, ("grpc.default_authority", str(name)))
+        self.stub = stub(self.channel)
+        self.info: InfoT | None = None
+        self.problem = "it has not answered yet"
+        self.refused = False
+        self.listed = True  # a name still resolves to it
+        self.streams = 0  # ours
+        self.other_streams = 0  # other orchestrators', when it was last asked
+        self.round_trip_ms = math.inf
+        self.suspected = asyncio.Event()
+
+    @property
+    def usable(self) -> bool:
+        return self.listed and not self.problem
+
+    @property
+    def load(self) -> int:
+        return self.streams + self.other_streams
+
+    def suspect(self, problem: str) -> None:
+        """Stop using it until it has answered again."""
+        self.problem = problem
+        self.suspected.set()
+
+    def answered_in(self, ms: float) -> None:
+        """A busy moment on either side only ever adds time, so a longer one is believed by degrees."""
+        self.round_trip_ms = min(ms, 1.5 * self.round_trip_ms + 1)
+
+    def describe(self) -> ReplicaInfo:
+        model, load = (self.info.model, self.info.load) if self.info else (ModelInfo(), Load())
+        return ReplicaInfo(self.address, self.problem, model, load)
+
+
+class Pool(Generic[InfoT]):
+    """`inspect` asks a replica for its Info, and raises ConfigError if it must not be used."""
+
+    def __init__(
+        self,
+        role: str,
+        names: Sequence[str],
+        tls: ClientTls | None,
+        stub: Callable[[Any], Any],
+        inspect: Callable[[Replica[InfoT]], Awaitable[InfoT]],
+        changed: asyncio.Condition,
+        supervised: bool,
+    ) -> None:
+        self.role = role
+        self.starting = True
+        self.names = list(dict.fromkeys(Address.parse(part) for name in names for part in name.split(",")))
+        self.replicas: dict[Address, Replica[InfoT]] = {}
+        self._records: dict[Address, set[Address]] = {name: set() for name in self.names}
+        self._tls = tls
+        self._stub = stub
+        self._inspect: Callable[[Replica[InfoT]], Awaitable[InfoT]] = inspect
+        self._changed = changed
+        self._supervised = supervised
+
+    def usable(self) -> list[Replica[InfoT]]:
+        return [replica for replica in self.replicas.values() if replica.usable]
+
+    def end_start_up(self) -> None:
+        self.starting = False
+        for replica in self.usable():
+            self._announce(replica)
+
+    def _announce(self, replica: Replica[InfoT]) -> None:
+        if not self.starting:  # start-up may yet fail, and then its error stands alone
+            log.info("%s %s is in use", self.role, replica.address)
+
+    def all_answered(self) -> bool:
+        answered = {address for address, replica in self.replicas.items() if replica.info}
+        return all(addresses & answered for addresses in self._records.values())
+
+    def problems(self) -> str:
+        found = [f"{replica.address}: {replica.problem}" for replica in self.replicas.values() if replica.problem]
+        return "; ".join(found) or f"{', '.join(map(str, self.names))} does not resolve"
+
+    async def watch(self) -> None:
+        """Run until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            for name in self.names:
+                tasks.create_task(self._follow_name(name, tasks))
+
+    async def _follow_name(self, name: Address, tasks: asyncio.TaskGroup) -> None:
+        reminder = _Reminder()
+        while True:
+            try:
+                addresses = await _resolve(name)
+            except (OSError, UnicodeError) as error:
+                # The replicas that it had stay, since a failing resolver says nothing about them.
+                reminder.log(logging.WARNING, f"{self.role} {name} does not resolve, retrying: {error}")
+            else:
+                for address in addresses - self.replicas.keys():
+                    self.replicas[address] = Replica(name, address, self._tls, self._stub)
+                    tasks.create_task(self._watch_replica(address))
+                self._records[name] = addresses
+                for address, replica in self.replicas.items():
+                    replica.listed = any(address in records for records in self._records.values())
+                if addresses == {name}:
+                    return
+            await asyncio.sleep(_RESOLVE_SECONDS if self.usable() else 1.0)
+
+    async def _watch_replica(self, address: Address) -> None:
+        replica, reminder = self.replicas[address], _Reminder()
+        try:
+            while replica.listed or replica.streams:
+                replica.suspected.clear()
+                was_usable = not replica.problem
+                await self._poll(replica)
+                if self.starting and (replica.refused or self._supervised):
+                    pass  # start-up fails with a refusal as its error, and a parent reports on its own children
+                elif replica.problem:
+                    level = logging.INFO if "loading" in replica.problem else logging.WARNING
+                    action = "is refused" if replica.refused else "is not available, retrying"
+                    reminder.log(level, f"{self.role} {address} {action}: {replica.problem}")
+                elif not was_usable:
+                    reminder = _Reminder()
+                    self._announce(replica)
+                async with self._changed:
+                    self._changed.notify_all()
+                await asyncio.sleep(_UNHEALTHY_POLL_SECONDS)
+                if not replica.problem or replica.refused:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(replica.suspected.wait(), _HEALTHY_POLL_SECONDS)
+            log.info("%s %s has left", self.role, address)
+        finally:
+            del self.replicas[address]
+            await replica.channel.close()
+
+    async def _poll(self, replica: Replica[InfoT]) -> None:
+        streams = replica.streams
+        try:
+            info = await self._inspect(replica)
+        except ConfigError as error:
+            replica.problem, replica.refused = str(error), True
+        except grpc.RpcError as error:
+            replica.refused = error.code() == grpc.StatusCode.UNIMPLEMENTED
+            cause = str(error_from_rpc(error, replica.address)).removeprefix(f"cannot reach {replica.address}: ")
+            replica.problem = f"it is not a Draftwire {self.role} service" if replica.refused else cause
+        except Exception as error:
+            # What one replica sends must not stop the watch over the others.
+            log.debug("inspecting %s failed", replica.address, exc_info=True)
+            replica.problem, replica.refused = f"its answer cannot be used: {first_line(error)}", True
+        else:
+            replica.info, replica.problem, replica.refused = info, "", False
+            replica.other_streams = max(info.load.open_sequences - max(streams, replica.streams), 0)
+
+
+class _Reminder:
+    """Logs a lasting problem when it changes, and now and then while it does not."""
+
+    def __init__(self) -> None:
+        self._last = "", 0.0
+
+    def log(self, level: int, message: str) -> None:
+        if message != self._last[0] or time.monotonic() > self._last[1] + _REMINDER_SECONDS:
+            self._last = message, time.monotonic()
+            log.log(level, "%s", message)
+
+
+async def _resolve(name: Address) -> set[Address]:
+    if name.host == "localhost":
+        return {name}
+    records = await asyncio.get_running_loop().getaddrinfo(name.host, name.port, type=socket.SOCK_STREAM)
+    # A host with addresses of both families is one replica.
+    chosen = [record for record in records if record[0] == socket.AF_INET] or records
+    return {Address(str(record[4][0]), name.port) for record in chosen}

@@ -1,0 +1,1 @@
+"""One choice's streams to the two services."""

@@ -1,0 +1,114 @@
+"""One choice's Propose stream. Whatever the drafter does, the worst that comes of it is no proposal."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from draftwire.errors import InvalidRequestError, require
+from draftwire.hidden_states import HiddenStateIndices, HiddenStates
+from draftwire.info import DraftInfo, TargetInfo
+from draftwire.proposal import Ahead, Budget
+from draftwire.wire import draft as wire
+from orchestrator.choice import Choice
+from orchestrator.replicas.services import Services
+from orchestrator.round import Offer
+from orchestrator.streams.draft_connection import DraftConnection
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+_STUCK_SECONDS = 15.0  # a stream that has owed a proposal for this long is given up, though its drafter looks healthy
+
+
+class DraftStream:
+    def __init__(self, services: Services, choice: Choice, target: TargetInfo) -> None:
+        self._services = services
+        self._choice = choice
+        self._target = target
+        self._connection: DraftConnection | None = None
+        self._retry_at = 0.0
+        self._owed = Budget()  # the budget whose proposal has not been handed on yet
+        self._patience = _STUCK_SECONDS
+        self._failed = ""  # the address of the drafter that was last given up
+
+    @property
+    def info(self) -> DraftInfo | None:
+        return self._connection.info if self._connection else None
+
+    @property
+    def round_trip_ms(self) -> float:
+        return self._connection.replica.round_trip_ms if self._connection else 0.0
+
+    @property
+    def indices(self) -> HiddenStateIndices:
+        return self.info.hidden_state_indices if self.info else HiddenStateIndices()
+
+    def ready(self) -> bool:
+        """Connect if need be, and say whether a proposal can be asked for. One that is still owed rules that out."""
+        if connection := self._connection:
+            if connection.reader.done() or (connection.overdue and connection.replica.problem):
+                self._drop()
+            elif connection.overdue and time.monotonic() > connection.asked_at + self._patience:
+                log.warning("request %s gave up waiting for drafter %s", self._choice.name, connection.replica.address)
+                self._patience *= 2  # it may only be slow at a long prompt, which it must now begin again
+                self._drop()
+        if (
+            not self._connection
+            and time.monotonic() >= self._retry_at
+            and (replica := self._services.choose_drafter(self._choice.tokens, self._failed))
+        ):
+            self._connection = DraftConnection(replica, self._choice, self._target.model.vocab_size)
+        return self._connection is not None and not self._connection.overdue
+
+    def forward(self, states: HiddenStates | None) -> None:
+        if states and self._connection:
+            self._connection.send_states(states)
+
+    async def propose(self, budget: Budget, seconds: float) -> Offer | None:
+        if not (connection := self._connection) or not budget:
+            return None
+        self._owed = budget
+        connection.ask(budget)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while connection.overdue and not connection.reader.done():
+                    connection.replied.clear()
+                    await connection.replied.wait()
+        return self._take_offer()
+
+    def late(self) -> Offer | None:
+        """The proposal that `propose` did not wait for, once, when it has come."""
+        return self._take_offer() if self._owed else None
+
+    def work_ahead(self, ahead: Ahead) -> None:
+        if self._connection:
+            self._connection.work_ahead(ahead)
+
+    def close(self, finished: bool) -> None:
+        if self._connection and finished and not self._connection.reader.done():
+            self._connection.finish()
+        else:
+            self._drop()
+
+    def _take_offer(self) -> Offer | None:
+        if not (connection := self._connection) or not (reply := connection.reply):
+            return None
+        proposal, budget, self._owed = wire.decode_proposal(reply), self._owed, Budget()
+        try:
+            proposal.validate(self._target.model.vocab_size, self._target.max_tree_nodes)
+            require(self._target.trees or proposal.tree.is_chain, "the target verifies only chains")
+        except InvalidRequestError as error:
+            log.warning("request %s got nonsense from its drafter: %s", self._choice.name, error)
+            self._drop()
+            return None
+        latency_ms, prepared = 1e3 * (connection.replied_at - connection.asked_at), bool(reply.assumed)
+        compute_ms = min(reply.compute_ms, latency_ms) if reply.compute_ms >= 0 and not prepared else 0.0
+        within = [node for node, depth in enumerate(proposal.tree.depths) if depth <= budget.max_depth]
+        return Offer(proposal.subtree(within[: budget.max_nodes]), latency_ms, compute_ms, prepared)
+
+    def _drop(self) -> None:
+        if self._connection:
+            self._connection.reader.cancel()
+            self._failed = self._connection.replica.address
+            self._connection, self._retry_at = None, time.monotonic() + _RETRY_SECONDS

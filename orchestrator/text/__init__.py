@@ -1,0 +1,1 @@
+"""Between text and tokens: templates, the vocabulary, and stop strings."""

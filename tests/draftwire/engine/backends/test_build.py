@@ -1,0 +1,60 @@
+"""The kernels give the same bits from either compiler, and the product runs without them."""
+
+import importlib.util
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from draftwire.engine.backends.cpu import cpu_backend, cpu_program, kernels
+from draftwire.engine.runner import Segment
+from draftwire.errors import ConfigError
+from tests.support.models import TARGET, load_runner, start_sequence
+
+ROOT = Path(__file__).parents[4]
+
+
+def build(folder, compiler, flags=""):
+    command = [sys.executable, "setup.py", "-q", "build_ext", f"--build-lib={folder}", f"--build-temp={folder}"]
+    subprocess.run(command, cwd=ROOT, check=True, env={**os.environ, "CC": compiler, "CFLAGS": flags})
+    return next(folder.rglob("_native*.so"), None)
+
+
+def logits(dtype, quantization, instruction_set):
+    runner = load_runner(TARGET, cpu_backend.CpuBackend(dtype, quantization, 2, instruction_set))
+    return runner.run([Segment(start_sequence(runner), range(50), outputs=50)])[0].logits
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
+def test_clang_builds_kernels_with_the_same_bits(tmp_path, monkeypatch):
+    formats = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "int8"), (torch.float16, "int4")]
+    expected = [logits(*format, "auto") for format in formats]
+    spec = importlib.util.spec_from_file_location("_native", build(tmp_path, "clang", "-Wall -Werror"))
+    module = importlib.util.module_from_spec(spec)
+    for user in (cpu_backend, cpu_program):
+        monkeypatch.setattr(user, "_native", module)
+    for instruction_set in module.instruction_sets():
+        np.testing.assert_array_equal([logits(*format, instruction_set) for format in formats], expected)
+
+
+def test_the_build_succeeds_without_a_compiler(tmp_path):
+    assert build(tmp_path, "false") is None
+
+
+def test_without_the_kernels_it_runs_on_torch_and_says_what_that_costs(cluster, monkeypatch, caplog):
+    expected = cluster.client().complete("Hello", temperature=0, max_tokens=16).token_ids
+    monkeypatch.delattr(kernels, "_native")
+    monkeypatch.setitem(sys.modules, "draftwire.engine.backends.cpu.kernels._native", None)
+    with caplog.at_level(logging.WARNING):
+        client = cluster.client(cluster.target(private=True), cluster.drafter(private=True), num_speculative_tokens=3)
+    assert client.info().model.runner == "torch"
+    assert "were not built" in caplog.text and "gains little" in caplog.text
+    assert client.complete("Hello", temperature=0, max_tokens=16).token_ids == expected
+    with pytest.raises(ConfigError, match="int8 needs the native CPU runner"):
+        cluster.target(private=True, quantization="int8")

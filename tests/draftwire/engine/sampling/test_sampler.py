@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import generation
+
+from draftwire.engine.sampling.noise import NOISE_RANGE, gumbel
+from draftwire.engine.sampling.sampler import Sampler, token_logprobs
+from draftwire.errors import DraftwireError
+from draftwire.sampling import Opening, SamplingParams
+
+
+def sampler(tokens=(1, 2), prompt_length=None, stop=(), **params):
+    return Sampler(Opening(tuple(tokens), prompt_length or len(tokens), SamplingParams(**params), frozenset(stop), 999))
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+@given(
+    st.integers(0, 2**64 - 1),
+    st.sampled_from([0.3, 1.0, 2.0]),
+    st.sampled_from([0, 1, 5, 400]),
+    st.sampled_from([1.0, 0.95, 0.3]),
+    st.sampled_from([0.0, 0.05]),
+    st.sampled_from([1.0, 1.4]),
+)
+def test_the_token_is_the_argmax_of_transformers_scores_plus_noise(seed, temperature, top_k, top_p, min_p, penalty):
+    logits = np.random.default_rng(seed).normal(0, 4, 300).astype(np.float32)
+    history = np.argsort(-logits)[:3].tolist()
+    scores = torch.tensor(logits[None]).double()
+    for processor in [
+        generation.RepetitionPenaltyLogitsProcessor(penalty),
+        generation.TemperatureLogitsWarper(temperature),
+        generation.MinPLogitsWarper(min_p),
+        generation.TopKLogitsWarper(top_k or 300),
+        generation.TopPLogitsWarper(top_p),
+    ]:
+        scores = processor(torch.tensor([history]), scores)
+    expected = np.argmax(scores[0].numpy() + gumbel(seed, 3, np.arange(300)))
+    ours = sampler(
+        history, seed=seed, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=penalty
+    )
+    assert ours.sample(logits) == expected
+    assert ours.guess(logits, (), 2)[0][0] == expected
+
+
+def test_noise_is_gumbel_bounded_and_independent_between_neighbours():
+    ids = np.arange(200_000)
+    noise = gumbel(7, 3, ids)
+    assert noise.mean() == pytest.approx(np.euler_gamma, abs=0.01)
+    assert noise.var() == pytest.approx(np.pi**2 / 6, abs=0.03)
+    assert noise.max() - noise.min() < NOISE_RANGE
+    for other in (gumbel(8, 3, ids), gumbel(7, 4, ids), gumbel(8, 2, ids), gumbel(7, 3, ids + 1)):
+        assert abs(np.corrcoef(noise, other)[0, 1]) < 0.01
+
+
+@pytest.mark.parametrize("params", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}])
+def test_ties_take_the_lowest_id(params):
+    assert {sampler(seed=seed, **params).sample(floats(0, 3, 3, 3)) for seed in range(20)} == {1}
+
+
+@pytest.mark.parametrize("temperature", [1e-7, 1e-300])
+def test_a_tiny_temperature_is_greedy(temperature):
+    assert sampler(temperature=temperature, top_p=0.9).sample(floats(30, 30.01, -50)) == 1
+
+
+def test_frequency_and_presence_count_the_output_alone():
+    logits = floats(1.0, 0.6, 0.3)
+    assert sampler([0, 0], temperature=0, frequency_penalty=2).sample(logits) == 0
+    assert sampler([2, 0, 0], 1, temperature=0, presence_penalty=0.3).sample(logits) == 0
+    assert sampler([2, 0, 0], 1, temperature=0, frequency_penalty=0.3).sample(logits) == 1
+    assert sampler([2, 0], 1, temperature=0, frequency_penalty=0.3).guess(logits, [0], 1)[0][0] == 1
+
+
+def test_bias_and_min_tokens():
+    assert sampler(temperature=0, logit_bias={2: 5}).sample(floats(1, 2, 0)) == 2
+    assert sampler([0, 0], 1, stop=[1], temperature=0, min_tokens=2).sample(floats(1, 2, 0)) == 0
+    assert sampler([0, 0, 0], 1, stop=[1], temperature=0, min_tokens=2).sample(floats(1, 2, 0)) == 1
+
+
+def test_logprobs_are_the_log_softmax():
+    logits = floats(0, 2, 1, -3)
+    result, expected = token_logprobs(logits, 3, 2), torch.tensor(logits).log_softmax(0).tolist()
+    assert result.chosen.logprob == pytest.approx(expected[3])
+    assert [(top.token_id, top.logprob) for top in result.top] == [(i, pytest.approx(expected[i])) for i in (1, 2)]
+
+
+def test_logits_that_are_not_finite_are_an_error():
+    with pytest.raises(DraftwireError, match="not finite"):
+        sampler().sample(floats(1, np.nan, 0))

@@ -1,0 +1,119 @@
+"""Downloading, from a stand-in for the Hub that has what every mirror has: a model's facts, and its files by name."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants, file_download, hf_hub_download
+
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.errors import ConfigError
+
+COMMIT = "c" * 40
+FILES = {
+    "config.json": b'{"model_type": "llama"}',
+    "generation_config.json": b'{"eos_token_id": 7}',
+    "model.safetensors": bytes(2_000_000),
+    "onnx/model.onnx": b"not wanted",
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.path, self.headers["Authorization"]))
+        status, body, headers = self._answer()
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *arguments):
+        pass
+
+    def _answer(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        if self.server.down:
+            return 403, b"{}", {}
+        if path in ("/api/models/acme/model", "/api/models/acme/gated"):
+            siblings = [{"rfilename": name} for name in files]
+            return 200, json.dumps({"id": "acme/model", "sha": COMMIT, "siblings": siblings}).encode(), {}
+        if path.startswith("/acme/model/resolve/"):
+            body = files[path.split("/", 5)[-1]]
+            return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
+        if "gated" in path:
+            return 403, b"{}", {"X-Error-Code": "GatedRepo"}
+        return 404, b"{}", {"X-Error-Code": "RevisionNotFound" if "v9" in path else "RepoNotFound"}
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests, server.files, server.down = [], dict(FILES), False
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (constants, file_download):  # before 1.0, huggingface_hub reads the second
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", "hf_test")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_settings_come_at_once_and_weights_when_asked_for(hub):
+    reports = []
+    files = ModelFiles("acme/model", progress=lambda *report: reports.append(report))
+    assert sorted(path.name for path in files.folder.iterdir()) == ["config.json", "generation_config.json"]
+    (weights,) = files.fetch(["model.safetensors", "pytorch_model.bin"])
+    assert weights.read_bytes() == FILES["model.safetensors"]
+    assert reports[-1] == ("Downloading acme/model/model.safetensors", 2_000_000, 2_000_000)
+
+
+def test_a_cache_that_another_program_left_partial_is_completed(hub):
+    hf_hub_download("acme/model", "config.json")
+    assert ModelFiles("acme/model").settings("generation_config.json").values == {"eos_token_id": 7}
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_cached_model_opens_without_the_hub(hub, monkeypatch, offline):
+    weights = ModelFiles("acme/model").fetch(["model.safetensors"])
+    hub.down = True
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert ModelFiles("acme/model").fetch(["model.safetensors"]) == weights
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "cause"),
+    [
+        ("acme/gated", None, "is gated.*HF_TOKEN"),
+        ("acme/unknown", None, "does not have it"),
+        ("acme/model", "v9", "no revision v9"),
+    ],
+)
+def test_what_the_hub_refuses(hub, name, revision, cause):
+    with pytest.raises(ConfigError, match=cause):
+        ModelFiles(name, revision)
+    assert {token for path, token in hub.requests if name in path} == {"Bearer hf_test"}
+
+
+def test_a_repository_of_another_format_is_refused(hub):
+    del hub.files["config.json"]
+    with pytest.raises(ConfigError, match="not GGUF or ONNX"):
+        ModelFiles("acme/model")
+
+
+def test_offline_mode_asks_nobody(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConfigError, match="HF_HUB_OFFLINE is set"):
+        ModelFiles("acme/model")
+    assert not hub.requests
