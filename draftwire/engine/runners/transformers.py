@@ -60,6 +60,10 @@ class TransformersModel:
             raise ConfigError(f"transformers cannot load {files.name}: {first_line(error)}") from None
         if report["missing_keys"]:  # transformers fills these with random numbers
             raise ConfigError(f"{files.name} lacks the tensor {min(report['missing_keys'])}")
+        if report["unexpected_keys"]:  # it leaves out those that the architecture knows to be spare
+            raise ConfigError(
+                f"{files.name} has a tensor that its model does not use: {min(report['unexpected_keys'])}"
+            )
         self.config = config.get_text_config()
         self.arguments = set(inspect.signature(model.forward).parameters)
         with torch.no_grad():

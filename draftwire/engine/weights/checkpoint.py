@@ -1,7 +1,7 @@
 """A checkpoint's tensors, read one at a time so that loading takes little more memory than the result."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "medusa_lm_head.safetensors", "medusa_lm_head.pt")
+_INDEX = ".index.json"
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _RECOMPUTED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
@@ -21,7 +22,7 @@ class Checkpoint:
     """Keeps track of what was taken, because a tensor left over means that the model was misread."""
 
     def __init__(self, files: ModelFiles, only: tuple[str, ...] = ()) -> None:
-        """With `only`, fetch just the shards that hold those tensors."""
+        """With `only`, fetch just the shards that hold tensors whose names end so."""
         self.name = files.name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], torch.Tensor]] = {}
@@ -88,15 +89,19 @@ class Checkpoint:
     def _index(self, path: Path) -> None:
         if path.suffix != ".safetensors":
             for name, tensor in _unpickle(path).items():
-                self.shapes[name], self._readers[name] = tuple(tensor.shape), tensor.detach().contiguous
+                self._add(name, tensor.shape, tensor.detach().contiguous)
             return
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                    self._readers[name] = partial(_read, path, name)
+                    self._add(name, file.get_slice(name).get_shape(), partial(_read, path, name))
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"{path} is truncated or damaged: {first_line(error)}") from None
+
+    def _add(self, name: str, shape: Sequence[int], reader: Callable[[], torch.Tensor]) -> None:
+        if name in self:
+            raise ConfigError(f"{self.name} has {name} in two of its shards, which may be from different saves")
+        self.shapes[name], self._readers[name] = tuple(shape), reader
 
 
 def _read(path: Path, name: str) -> torch.Tensor:
@@ -122,13 +127,18 @@ class NoWeightsError(ConfigError):
 
 
 def _weight_files(files: ModelFiles, only: tuple[str, ...]) -> list[Path]:
-    for filename in _WEIGHT_FILES:
-        if index := files.settings(f"{filename}.index.json").section("weight_map").values:
-            shards = sorted({str(shard) for tensor, shard in index.items() if not only or tensor in only})
-            paths = files.fetch(shards)
-            if missing := sorted(set(shards) - {path.name for path in paths}):
-                raise ConfigError(f"{files.name} lacks {missing[0]}, which its index lists")
-            return paths
-        if paths := files.fetch([filename]):
-            return paths
-    raise NoWeightsError(f"{files.name} has no weights: neither model.safetensors nor pytorch_model.bin is there")
+    """Those that transformers would take: the one that the config names, or else a whole file before its index."""
+    named = files.config.optional("transformers_weights", str)
+    choices = [named] if named else [name + ending for name in _WEIGHT_FILES for ending in ("", _INDEX)]
+    chosen = next(filter(files.has, choices), None)
+    if named and not chosen:
+        raise files.config.error("transformers_weights", f"names {named}, which is not there")
+    if not chosen:
+        raise NoWeightsError(f"{files.name} has no weights: neither model.safetensors nor pytorch_model.bin is there")
+    if not chosen.endswith(_INDEX):
+        return files.fetch([chosen])
+    index = files.settings(chosen).get("weight_map", dict)
+    shards = sorted({str(shard) for tensor, shard in index.items() if not only or tensor.endswith(only)})
+    if missing := next((shard for shard in shards if not files.has(shard)), None):
+        raise ConfigError(f"{files.name} lacks {missing}, which its index lists")
+    return files.fetch(shards)

@@ -4,10 +4,12 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
 
+from draftwire.engine.weights import retries
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
 
@@ -39,6 +41,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def _answer(self):
         path, files = self.path.partition("?")[0], self.server.files
+        if busy := self.server.busy(path):
+            return busy
         if self.server.down:
             return 403, b"{}", {}
         if path in ("/api/models/acme/model", "/api/models/acme/gated"):
@@ -56,6 +60,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.requests, server.files, server.down = [], dict(FILES), False
+    server.busy = lambda path: None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -117,3 +122,53 @@ def test_offline_mode_asks_nobody(hub, monkeypatch):
     with pytest.raises(ConfigError, match="HF_HUB_OFFLINE is set"):
         ModelFiles("acme/model")
     assert not hub.requests
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again_when_it_says(hub, monkeypatch, status):
+    pauses, seen = [], set()
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
+
+    def once_for_each_path(path):
+        if path not in seen:
+            seen.add(path)
+            return status, b"{}", {"Retry-After": "7" if "/api/" in path else "0"}
+        return None
+
+    hub.busy = once_for_each_path
+    (weights,) = ModelFiles("acme/model").fetch(["model.safetensors"])
+    assert weights.read_bytes() == FILES["model.safetensors"] and pauses[0] == 7
+
+
+def test_a_hub_that_stays_busy_is_given_up(hub, monkeypatch):
+    monkeypatch.setattr(retries, "_PAUSES", (0, 0))
+    hub.busy = lambda path: (503, b"{}", {})
+    with pytest.raises(ConfigError, match="503"):
+        ModelFiles("acme/model")
+
+
+def test_shards_download_side_by_side(hub):
+    shards = {f"model-{index}.safetensors": bytes([index]) for index in range(3)}
+    hub.files |= shards
+    files, together = ModelFiles("acme/model"), threading.Barrier(len(shards), timeout=20)
+
+    def once_all_have_asked(path):
+        together.wait()
+
+    hub.busy = once_all_have_asked
+    assert [path.read_bytes() for path in files.fetch(list(shards))] == list(shards.values())
+
+
+def test_a_token_that_cannot_be_read_costs_only_the_gated_models(hub, monkeypatch, tmp_path, caplog):
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path))  # a folder, since root can read any file
+    assert ModelFiles("acme/model").fetch(["model.safetensors"])
+    assert "make that file readable by user" in caplog.text
+    with pytest.raises(ConfigError, match=r"is gated.*make that file readable"):
+        ModelFiles("acme/gated")
+
+
+def test_an_adapter_on_the_hub_is_refused(hub):
+    hub.files = {"adapter_config.json": b"{}"}
+    with pytest.raises(ConfigError, match="does not apply adapters"):
+        ModelFiles("acme/model")
