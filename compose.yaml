@@ -53,6 +53,7 @@ services:
   target:
     <<: *model-service
     command: [draftwire-target, serve]
+    stop_grace_period: 610s # a target waits longer for its streams
     environment:
       <<: *model-environment
       DRAFTWIRE_LISTEN: 0.0.0.0:50051

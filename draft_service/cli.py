@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from draft_service.options import DraftOptions, TargetChoice, TrainOptions
+from draftwire.process.escaping import one_line
 from draftwire.process.flags import new_app, with_groups
 from draftwire.process.options import (
     HeadOptions,
@@ -56,7 +57,7 @@ def inspect(
     with errors_as_exit(reporter := Reporter()):
         facts = inspection.inspect(path, revision, target, overrides, reporter.progress)
     for label, text in facts:
-        print(f"{label + ':':<12}{text}")
+        print(f"{label + ':':<12}{one_line(text)}")
 
 
 @app.command()

@@ -20,6 +20,7 @@ from draft_service.drafters.peagle import ParallelEagle, ParallelEagleDrafting
 from draft_service.options import DraftOptions
 from draftwire.engine.backends.selection import choose_backend
 from draftwire.engine.engine import Engine
+from draftwire.engine.health import require_finite_logits
 from draftwire.engine.loading import dtype_name, load_decoder
 from draftwire.engine.runner import Runner
 from draftwire.engine.runners.sizing import build_runner
@@ -53,8 +54,9 @@ def load_network_drafter(options: DraftOptions, reporter: Reporter) -> NeuralDra
         )
         return _load_head(spec, checkpoint, target, options)
     model = load_decoder(files, options.device, options.capacity, drafter=True, checkpoint=checkpoint)
+    require_finite_logits(model.runner, files)
     info = DraftInfo("draft_model", model.info, drafts_ahead=model.runner.capabilities.trees)
-    return NeuralDrafter(info, _engine(model.runner, options), ModelDrafting)
+    return NeuralDrafter(info, _engine(model.runner, options), ModelDrafting, options.device.pass_timeout)
 
 
 def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> NeuralDrafter:
@@ -92,7 +94,9 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     for note in spec.notes:
         log.info("%s", note)
     info = DraftInfo(spec.method, model, spec.indices, spec.trained_for, spec.suggested_depth)
-    return NeuralDrafter(info, _engine(runner, options), partial(drafting_type, head=network))
+    return NeuralDrafter(
+        info, _engine(runner, options), partial(drafting_type, head=network), options.device.pass_timeout
+    )
 
 
 def _engine(runner: Runner, options: DraftOptions) -> Engine:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from draft_service.drafters.base.drafter import Drafter
 from draft_service.options import DraftOptions
 from draft_service.selection import load_drafter
-from draftwire.errors import OutOfStepError, require
+from draftwire.errors import OutOfStepError, require, require_at_most
 from draftwire.hidden_states import HiddenStates
-from draftwire.limits import MAX_VOCABULARY
+from draftwire.limits import MAX_SEQUENCE_TOKENS, MAX_VOCABULARY
 from draftwire.process.reporting import Reporter
 from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
@@ -38,6 +38,10 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
 
     def add_to(self, server: GrpcServer) -> None:
         draft_pb2_grpc.add_DraftServicer_to_server(self, server.grpc)
+
+    def problems(self) -> AsyncIterator[str] | None:
+        watchdog = getattr(self.loaded, "watchdog", None)  # a drafter without a model has none
+        return watchdog.problems() if watchdog else None
 
     async def Info(self, request: pb.DraftInfoRequest, context: Context) -> pb.DraftInfoResponse:
         async with errors_as_status(context):
@@ -81,6 +85,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
                 inbox.put(states, len(states.data))
                 continue
             require(request.HasField("round"), "only the first message may be an `open`, and none may be empty")
+            require_at_most(MAX_SEQUENCE_TOKENS - committed, request.round.tokens, "the round", "tokens")
             tokens, budget = tuple(request.round.tokens), wire.decode_budget(request.round.budget)
             if (committed := committed + len(tokens)) != request.round.committed:
                 raise OutOfStepError(

@@ -1,5 +1,7 @@
 """Failures that are reported by their message alone, with no traceback."""
 
+from collections.abc import Sized
+
 
 class DraftwireError(Exception):
     """`status` names the gRPC status that carries the error, and `http_status` is its HTTP counterpart."""
@@ -45,6 +47,13 @@ class DeadlineError(DraftwireError):
     http_status = 504
 
 
+class FatalRequestError(DraftwireError):
+    """A request that takes targets down. Clients retry a 5xx by themselves, so this is not one."""
+
+    status = "ABORTED"
+    http_status = 422
+
+
 def error_for_status(status: str, message: str) -> DraftwireError:
     """The exception that a gRPC status name stands for."""
     # A subclass that only inherits its status, which any module may add, does not stand for it.
@@ -56,6 +65,12 @@ def require(condition: object, message: str) -> None:
     """Refuse a request unless `condition` holds."""
     if not condition:
         raise InvalidRequestError(message)
+
+
+def require_at_most(limit: int, items: Sized, what: str, unit: str = "entries") -> None:
+    """For use before the items are copied or looked at."""
+    if len(items) > limit:
+        raise InvalidRequestError(f"{what} has {len(items)} {unit}; the limit is {limit}")
 
 
 def first_line(error: BaseException) -> str:

@@ -94,3 +94,4 @@ class ServerInfo:
     running: int
     waiting: int
     acceptance: Acceptance
+    generated_tokens: int = 0

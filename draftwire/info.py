@@ -19,6 +19,11 @@ class ModelInfo:
     hidden_size: int = 0
     layers: int = 0
 
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """All that decides a target's text."""
+        return self.weights_fingerprint, self.tokenizer_fingerprint, self.dtype, self.quantization, self.runner
+
 
 @dataclass(frozen=True)
 class Load:
@@ -37,6 +42,8 @@ class TargetInfo:
     trees: bool
     pass_costs: tuple[tuple[int, float], ...]  # rows, milliseconds
     load: Load = field(default_factory=Load)
+    uptime_seconds: float = 0.0
+    isolates_suspects: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 MAX_REQUEST_BYTES = 4 << 20  # a client's gRPC message or HTTP body
 MAX_MESSAGE_BYTES = 64 << 20  # between the services, where a deep path's hidden states are the largest message
+MAX_VERIFY_BYTES = 8 << 20  # a message to the target, where the longest opening is the largest
 CHUNK_BYTES = 1 << 20  # one piece of a tokenizer, or of a prompt's hidden states
 MAX_BACKLOG_BYTES = 64 << 20  # hidden states that one stream holds for a slow reader
 
 MAX_VOCABULARY = 1 << 22
+MAX_SEQUENCE_TOKENS = 1 << 21
+MAX_TAPS = 1024
 MAX_TREE_NODES = 256
 MAX_OUTCOMES = 32  # of one verification, that a drafter prepares proposals for
 MAX_CHARACTERS_PER_TOKEN = 32  # of a prompt, for each token of the context; real text has about 4
@@ -17,3 +20,12 @@ MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_REFERENCES = 512  # in one chain, each inside what the last refers to
+MAX_GRAMMAR_SECONDS = 5.0  # of processor time, to build a schema's grammar or to find the tokens that it allows next
+MAX_GRAMMAR_BYTES = 128 << 20
+
+MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
+MAX_CHAT_VALUES = 200_000  # in all that a chat template is given
+MAX_CHAT_DEPTH = 128
+MAX_BRACKETS = 500_000  # in a request's JSON: a million empty lists take Python a second to make

@@ -1,12 +1,12 @@
 """The parameters that decide a sequence's tokens."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from draftwire import limits
-from draftwire.errors import InvalidRequestError, require
+from draftwire.errors import require, require_at_most
+from draftwire.json_limits import validate_schema
 from draftwire.tree import validate_tokens
 
 SEEDS = 1 << 64
@@ -64,14 +64,11 @@ class SamplingParams:
 
     def validate(self, vocab_size: int) -> None:
         validate_ranges(vars(self))
-        require(
-            len(self.logit_bias) <= limits.MAX_LOGIT_BIASES,
-            f"logit_bias has {len(self.logit_bias)} entries; the limit is {limits.MAX_LOGIT_BIASES}",
-        )
+        require_at_most(limits.MAX_LOGIT_BIASES, self.logit_bias, "logit_bias")
         validate_tokens(self.logit_bias, vocab_size, "logit_bias")
         require(all(-100 <= bias <= 100 for bias in self.logit_bias.values()), "logit_bias must be from -100 to 100")
         if self.json_schema is not None:
-            _validate_schema(self.json_schema)
+            validate_schema(self.json_schema)
 
 
 @dataclass(frozen=True)
@@ -90,10 +87,7 @@ class Opening:
         require(1 <= self.prompt_length <= length, f"prompt_length must be from 1 to the {length} tokens given")
         require(length < self.max_length, f"max_length {self.max_length} leaves no room after {length} tokens")
         validate_tokens(self.tokens, vocab_size, "the prompt")
-        require(
-            len(self.stop_token_ids) <= limits.MAX_STOP_TOKENS,
-            f"stop_token_ids has {len(self.stop_token_ids)} entries; the limit is {limits.MAX_STOP_TOKENS}",
-        )
+        require_at_most(limits.MAX_STOP_TOKENS, self.stop_token_ids, "stop_token_ids")
         validate_tokens(self.stop_token_ids, vocab_size, "stop_token_ids")
         self.sampling.validate(vocab_size)
 
@@ -103,19 +97,3 @@ def validate_ranges(options: Mapping[str, Any]) -> None:
         value = options.get(name)
         # Written so that NaN fails.
         require(value is None or low <= value <= high, f"{name} must be from {low} to {high}, not {value}")
-
-
-def _validate_schema(text: str) -> None:
-    require(len(text.encode()) <= limits.MAX_SCHEMA_BYTES, f"the JSON schema is over {limits.MAX_SCHEMA_BYTES} bytes")
-    too_deep = f"the JSON schema is nested more than {limits.MAX_SCHEMA_DEPTH} levels deep"
-    try:
-        level = [json.loads(text)]
-    except RecursionError:
-        raise InvalidRequestError(too_deep) from None
-    except ValueError as error:
-        raise InvalidRequestError(f"the JSON schema is not JSON: {error}") from None
-    require(isinstance(level[0], dict), "the JSON schema must be an object")
-    for _ in range(limits.MAX_SCHEMA_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    require(not level, too_deep)

@@ -9,6 +9,7 @@ class OrchestratorMetrics(Metrics):
     def __init__(self) -> None:
         super().__init__()
         self.acceptance = Acceptance()
+        self.generated_tokens = 0
         self.queue_time = self.seconds("request_queue_time", "From a choice's arrival to its start.")
         self._first_token = self.seconds("time_to_first_token", "From a choice's arrival to its first token.")
         self._between_tokens = self.seconds("inter_token_latency", "A later round's time, divided among its tokens.")
@@ -16,6 +17,7 @@ class OrchestratorMetrics(Metrics):
         self._draft_time = self.seconds("spec_decode_draft_time", "The drafter's own time for a proposal.")
         self._verify_time = self.seconds("spec_decode_verify_time", "The target's own time for a later round.")
         self._network_time = self.seconds("spec_decode_network_time", "A round's time outside the two services.")
+        self._rounds = self.counter("num_rounds", "All rounds, with a proposal or without.")
         self._drafts = self.counter("spec_decode_num_drafts", "Rounds that had a proposal.")
         self._draft_tokens = self.counter("spec_decode_num_draft_tokens", "Proposed tokens that were verified.")
         self._accepted = self.counter("spec_decode_num_accepted_tokens", "Proposed tokens that clients got.")
@@ -30,7 +32,9 @@ class OrchestratorMetrics(Metrics):
     def record(self, round: Round, first: bool, age_seconds: float) -> None:
         chunk, nodes = round.chunk, len(round.proposal.tree)
         self.acceptance.add_round(nodes, chunk.drafted_tokens)
+        self.generated_tokens += len(chunk.token_ids)
         self._generated.inc(len(chunk.token_ids))
+        self._rounds.inc()
         self._network_time.observe(round.network_ms / 1e3)
         if first:
             self._first_token.observe(age_seconds)

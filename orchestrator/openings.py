@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from draftwire import limits
-from draftwire.errors import require
+from draftwire.errors import require, require_at_most
 from draftwire.generation import Request
 from draftwire.info import ModelInfo
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
@@ -14,6 +14,9 @@ from orchestrator.text.vocabulary import Vocabulary
 
 
 def open_choices(requests: Sequence[Request], name: str, vocabulary: Vocabulary, model: ModelInfo) -> list[Choice]:
+    for request in requests:  # before any of them is tokenized
+        _validate(request)
+        vocabulary.require_plausible(request.prompt, model.max_model_len)
     pairs = [(opening, request.stop) for request in requests for opening in _openings(request, vocabulary, model)]
     return [
         Choice(f"{name}-{index}" if len(pairs) > 1 else name, index, opening, stops, vocabulary)
@@ -22,7 +25,6 @@ def open_choices(requests: Sequence[Request], name: str, vocabulary: Vocabulary,
 
 
 def _openings(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[Opening]:
-    _validate(request)
     defaults = vocabulary.bundle
     tokens = vocabulary.encode(request.prompt, model.max_model_len)
     require(
@@ -53,10 +55,7 @@ def _validate(request: Request) -> None:
         request.max_tokens is None or request.max_tokens >= 1,
         f"max_tokens must be at least 1, not {request.max_tokens}",
     )
-    require(
-        len(request.stop) <= limits.MAX_STOP_STRINGS,
-        f"stop has {len(request.stop)} strings; the limit is {limits.MAX_STOP_STRINGS}",
-    )
+    require_at_most(limits.MAX_STOP_STRINGS, request.stop, "stop", "strings")
     require(
         all(0 < len(stop) <= limits.MAX_STOP_CHARACTERS for stop in request.stop),
         f"each stop string must have from 1 to {limits.MAX_STOP_CHARACTERS} characters",

@@ -4,22 +4,24 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from draftwire.errors import DeadlineError, OverloadedError
+from draftwire.errors import DeadlineError, FatalRequestError, OverloadedError
 from draftwire.generation import Chunk, Request, ServerInfo
 from draftwire.info import Load, ModelInfo
 from orchestrator.choice import Choice
+from orchestrator.fatal_requests import FatalRequests
 from orchestrator.loop import run_rounds
 from orchestrator.metrics import OrchestratorMetrics
 from orchestrator.openings import open_choices
 from orchestrator.options import OrchestratorOptions
 from orchestrator.planning.planner import Planner
-from orchestrator.replicas.services import ServedModel, Services
+from orchestrator.replicas.identities import ServedModel
+from orchestrator.replicas.services import Services
 from orchestrator.streams.draft_stream import DraftStream
-from orchestrator.streams.target_stream import TargetStream
+from orchestrator.streams.target_stream import ModelReplacedError, TargetStream
 from orchestrator.text.chat_template import read_template
 from orchestrator.trace import Trace
 
@@ -35,11 +37,11 @@ class Orchestrator:
         rounds = options.rounds
         self.options = options
         self.ready = False
-        self.services = Services(
-            options.services, rounds.chat_template and read_template(rounds.chat_template), options.server.supervised
-        )
-        self.metrics = OrchestratorMetrics()
         self._planner = Planner(rounds)
+        template = rounds.chat_template and read_template(rounds.chat_template)
+        self.services = Services(options.services, template, options.server.supervised, self._planner.check)
+        self.metrics = OrchestratorMetrics()
+        self._fatal = FatalRequests()
         self._trace = Trace(rounds.trace) if rounds.trace else None
         self._turns = asyncio.Semaphore(options.services.max_num_seqs)
         self._admitted = self._running = 0
@@ -53,13 +55,15 @@ class Orchestrator:
 
     @property
     def model_name(self) -> str:
-        model = self.services.model
-        return self.options.front.served_model_name or (model.target.model.name if model else "")
+        return self._name_of(self.services.model)
+
+    def answers_to(self, name: str) -> bool:
+        """A replaced model's name stays good, or a rollout would fail the clients that send it."""
+        served = self.options.front.served_model_name
+        return name == served if served else name in self.services.identities.names
 
     async def start(self) -> None:
         await self.services.started()
-        assert self.services.model
-        self._planner.check(self.services.model.target)
         self.ready = True
 
     def info(self) -> ServerInfo:
@@ -72,15 +76,45 @@ class Orchestrator:
             self._running,
             self._admitted - self._running,
             self.metrics.acceptance,
+            self.metrics.generated_tokens,
         )
 
-    async def generate(self, requests: Sequence[Request], name: str = "") -> AsyncGenerator[Chunk]:
-        """The chunks of all the choices, numbered across the requests, as they come. Closing this cancels them."""
+    async def generate(
+        self, requests: Sequence[Request], name: str = "", on_model: Callable[[str], None] = lambda name: None
+    ) -> AsyncGenerator[Chunk]:
+        """The chunks of all the choices, numbered across the requests, as they come. Closing this cancels them.
+
+        All come from one model, whose name `on_model` is told before the first.
+        """
         name, arrived = name or secrets.token_hex(8), time.monotonic()
-        self._require_room(1)
-        model = await self.services.require_target(_ADMISSION_SECONDS if self.services.model else 0)
-        choices = await asyncio.to_thread(open_choices, requests, name, model.vocabulary, model.target.model)
-        self._require_room(len(choices))
+        while True:
+            self._require_room(1)
+            model = await self.services.require_target(_ADMISSION_SECONDS if self.services.model else 0)
+            on_model(self._name_of(model))
+            choices = await asyncio.to_thread(self._open, requests, name, model)
+            self._require_room(len(choices))
+            with suppress(ModelReplacedError):
+                async with aclosing(self._run_all(choices, name, model, arrived)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                return
+
+    def close(self) -> None:
+        if self._trace:
+            self._trace.close()
+
+    def _name_of(self, model: ServedModel | None) -> str:
+        return self.options.front.served_model_name or (model.target.model.name if model else "")
+
+    def _open(self, requests: Sequence[Request], name: str, model: ServedModel) -> list[Choice]:
+        choices = open_choices(requests, name, model.vocabulary, model.target.model)
+        for choice in choices:
+            self._fatal.check(choice)
+        return choices
+
+    async def _run_all(
+        self, choices: Sequence[Choice], name: str, model: ServedModel, arrived: float
+    ) -> AsyncGenerator[Chunk]:
         prompt_cached = asyncio.Event()
         events: asyncio.Queue[Chunk | BaseException] = asyncio.Queue()
         space = asyncio.Semaphore(_BUFFERED_CHUNKS)
@@ -88,7 +122,7 @@ class Orchestrator:
         async def produce(choice: Choice) -> None:
             if choice is not choices[0]:
                 await prompt_cached.wait()  # the other choices find the prompt in the first one's cache
-            async with aclosing(self._run(choice, model, arrived)) as own:
+            async with aclosing(self._run(choice, model, arrived, choice is choices[0])) as own:
                 async for chunk in own:
                     prompt_cached.set()
                     # A turn later, so that the next round's request leaves before this chunk does.
@@ -118,16 +152,13 @@ class Orchestrator:
                 for task in tasks:
                     task.cancel()
 
-    def close(self) -> None:
-        if self._trace:
-            self._trace.close()
-
-    async def _run(self, choice: Choice, model: ServedModel, arrived: float) -> AsyncGenerator[Chunk]:
+    async def _run(self, choice: Choice, model: ServedModel, arrived: float, leading: bool) -> AsyncGenerator[Chunk]:
         async with self._turns:
             self.metrics.queue_time.observe(time.monotonic() - arrived)
             self._running += 1
             drafter = DraftStream(self.services, choice, model.target)
-            rounds = run_rounds(choice, self._planner.plan(model.target), drafter, TargetStream(self.services, choice))
+            target = TargetStream(self.services, choice, model, leading=leading)
+            rounds = run_rounds(choice, self._planner.plan(model.target), drafter, target)
             prompt_length = len(choice.tokens)
             try:
                 async for round in rounds:
@@ -139,6 +170,9 @@ class Orchestrator:
                         counts = prompt_length, choice.generated, finish.acceptance.rounds, age, finish.reason
                         log.info("request %s: %d prompt tokens, %d new in %d rounds, %.2f s, %s", choice.name, *counts)
                     yield round.chunk
+            except FatalRequestError:
+                self._fatal.add(choice)
+                raise
             finally:
                 self._running -= 1
                 await rounds.aclose()

@@ -14,6 +14,12 @@ from draftwire.process.options import (
 
 
 @dataclass(frozen=True)
+class TargetServerOptions(ServerOptions):
+    # The last replica of a model that is being replaced is the only place where its streams can finish.
+    drain_seconds: float = flag(600.0, "How long SIGTERM waits for open streams.", min=0)
+
+
+@dataclass(frozen=True)
 class TargetOptions:
     model: str = flag(DEFAULT_TARGET, "A hub name or a folder.")
     listen: str = flag(TARGET_ADDRESS, "The gRPC address.")
@@ -21,4 +27,4 @@ class TargetOptions:
     device: DeviceOptions = field(default_factory=DeviceOptions)
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
     verify: VerifyOptions = field(default_factory=VerifyOptions)
-    server: ServerOptions = field(default_factory=ServerOptions)
+    server: TargetServerOptions = field(default_factory=TargetServerOptions)

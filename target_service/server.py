@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from draftwire.errors import OutOfStepError, require
+from draftwire.errors import DraftwireError, OutOfStepError, require
 from draftwire.hidden_states import HiddenStates, Rows
+from draftwire.limits import MAX_VERIFY_BYTES
 from draftwire.process.reporting import Reporter
 from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
 from draftwire.rpc.outbox import Outbox
@@ -19,16 +20,26 @@ from draftwire.verdict import Verdict
 from draftwire.wire import common
 from draftwire.wire import target as wire
 from target_service.options import TargetOptions
+from target_service.quarantine import Quarantine
 
 if TYPE_CHECKING:
     from target_service.target import Target
     from target_service.verification import Verification
 
 _STATES_GRACE_SECONDS = 0.5  # how long a finished round's tokens wait behind the prompt's hidden states
+_SUSPECT_SECONDS = 10.0  # how long new sequences may be held up for a round that has not come
 
 
 class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
     service = "draftwire.v1.Target"
+    max_message_bytes = MAX_VERIFY_BYTES
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._quarantine = Quarantine()
+
+    def problems(self) -> AsyncIterator[str]:
+        return self.model.watchdog.problems()
 
     def add_to(self, server: GrpcServer) -> None:
         target_pb2_grpc.add_TargetServicer_to_server(self, server.grpc)
@@ -47,12 +58,44 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
             first: pb.VerifyOpen = await read_open(requests := aiter(requests))
             if first.output_fingerprint not in ("", self.model.info().output_fingerprint):
                 raise OutOfStepError("this target is not the one that the sequence began on, and would change its text")
-            with closing(await self.model.open(common.decode_opening(first.opening))) as verification:
+            opening = common.decode_opening(first.opening)
+            with ExitStack() as cleanup:
+                async with self._first_round(first.suspect, requests, context) as request:
+                    verification = cleanup.enter_context(closing(await self.model.open(opening)))
+                    if request is not None:
+                        await self._answer(verification, request, context)
                 async for request in requests:
-                    require(request.HasField("round"), "every message after the first must be a `round`")
-                    verdict = await _verify(verification, request.round, context)
-                    self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(request.round.tree.tokens))
-                    await context.write(pb.VerifyResponse(result=wire.encode_verdict(verdict)))
+                    await self._answer(verification, request, context)
+
+    @asynccontextmanager
+    async def _first_round(
+        self, suspect: bool, requests: AsyncIterator[pb.VerifyRequest], context: Context
+    ) -> AsyncIterator[pb.VerifyRequest | None]:
+        if not suspect:
+            request = await anext(requests, None)
+            async with self._quarantine.with_others():
+                yield request
+            return
+        async with self._quarantine.alone():
+            self.model.watchdog.require_working()  # or this suspect would be blamed for what the last one did
+            await context.write(pb.VerifyResponse(admitted=True))
+            try:
+                request = await asyncio.wait_for(anext(requests, None), _SUSPECT_SECONDS)
+            except TimeoutError:
+                raise OutOfStepError("a suspect's first round did not come in time") from None
+            yield request
+
+    async def _answer(self, verification: "Verification", request: pb.VerifyRequest, context: Context) -> None:
+        require(request.HasField("round"), "every message after the first must be a `round`")
+        try:
+            verdict = await _verify(verification, request.round, context)
+        except DraftwireError as error:
+            if error.status == "INTERNAL":  # if the model is to blame, another replica can finish the request
+                await self.model.watchdog.trial()
+                self.model.watchdog.require_working()
+            raise
+        self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(request.round.tree.tokens))
+        await context.write(pb.VerifyResponse(result=wire.encode_verdict(verdict)))
 
 
 async def _verify(verification: "Verification", request: pb.VerifyRound, context: Context) -> Verdict:

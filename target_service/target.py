@@ -3,13 +3,15 @@
 import asyncio
 import hashlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import accumulate
 
 from draftwire.engine.engine import Engine
+from draftwire.engine.health import Watchdog, require_finite_logits
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Draw, Runner, Segment
-from draftwire.engine.sampling.grammar import Grammars
+from draftwire.engine.sampling.isolated_grammar import IsolatedGrammars
 from draftwire.engine.sampling.sampler import Sampler
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import require
@@ -28,20 +30,25 @@ class Target:
         nodes = options.verify.max_speculative_tokens
         loaded = load_decoder(files, options.device, options.capacity, drafter=False, max_nodes=nodes)
         model, runner = loaded.info, loaded.runner
+        require_finite_logits(runner, files)
         self.tokenizer = loaded.tokenizer
-        identity = model.weights_fingerprint, model.tokenizer_fingerprint, model.dtype, model.quantization, model.runner
         self._info = TargetInfo(
             model,
-            hashlib.sha256(repr(identity).encode()).hexdigest()[:32],
+            hashlib.sha256(repr(model.identity).encode()).hexdigest()[:32],
             min(limit for limit in (nodes, runner.capabilities.max_nodes, MAX_TREE_NODES) if limit is not None),
             runner.capabilities.trees,
             _measure_passes(runner),
+            isolates_suspects=True,
         )
-        self._grammars = Grammars(self.tokenizer, model.vocab_size)
+        self._grammars = IsolatedGrammars(self.tokenizer, model.vocab_size)
         self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
+        self.watchdog = Watchdog(self._engine, options.device.pass_timeout)
+        # A thread for each sequence that waits for its grammar, so that a slow one holds up no other.
+        self._grammar_threads = ThreadPoolExecutor(options.capacity.max_num_seqs, "grammar")
+        self._started = time.monotonic()
 
     def info(self) -> TargetInfo:
-        return replace(self._info, load=self.load())
+        return replace(self._info, load=self.load(), uptime_seconds=time.monotonic() - self._started)
 
     def load(self) -> Load:
         return self._engine.load()
@@ -55,13 +62,23 @@ class Target:
         )
         opening.validate(model.vocab_size)
         if schema := opening.sampling.json_schema:
-            sampler = await asyncio.to_thread(lambda: Sampler(opening, self._grammars.for_schema(schema)))
+            sampler = await asyncio.wrap_future(
+                self._grammar_threads.submit(self._constrained_sampler, opening, schema)
+            )
         else:
             sampler = Sampler(opening)
-        return Verification(self._engine, self._info, sampler)
+        return Verification(self._engine, self._info, sampler, self._grammar_threads)
 
     def close(self) -> None:
         self._engine.close()
+        self._grammars.close()
+        self._grammar_threads.shutdown(wait=False)
+
+    def _constrained_sampler(self, opening: Opening, schema: str) -> Sampler:
+        grammar = self._grammars.for_schema(schema)
+        sampler = Sampler(opening, grammar)
+        grammar.allowed()  # a schema that cannot be followed is refused before its prompt runs
+        return sampler
 
 
 def _measure_passes(runner: Runner) -> tuple[tuple[int, float], ...]:

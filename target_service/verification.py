@@ -1,7 +1,9 @@
 """One sequence on the target: running its proposals, and walking them with the sampler."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import torch
@@ -41,9 +43,14 @@ def walk(tree: TokenTree, logits: Logits, sampler: Sampler, drawn: Sequence[int]
 
 
 class Verification:
-    """Between rounds, the cache holds every committed token but the last, or else nothing."""
+    """Between rounds, the cache holds every committed token but the last, or else nothing.
 
-    def __init__(self, engine: Engine, info: TargetInfo, sampler: Sampler) -> None:
+    A sequence with a grammar is walked off the engine's thread, and its path is committed by its next round.
+    """
+
+    def __init__(self, engine: Engine, info: TargetInfo, sampler: Sampler, threads: Executor | None = None) -> None:
+        """`threads` are for walking under a grammar, which can take seconds."""
+        self._threads = threads
         self._engine = engine
         self._info = info
         self._sampler = sampler
@@ -67,17 +74,21 @@ class Verification:
         nodes = _usable_nodes(tree, self._sampler.opening, committed, slots)
         job = self._verify(tree.subtree(nodes), indices, on_states, time.perf_counter())
         verdict = await self._engine.run(self._sequence, job, committed + len(nodes), lambda: tokens[:-1])
+        if not isinstance(verdict, Verdict):
+            verdict = await asyncio.get_running_loop().run_in_executor(self._threads, verdict)
         return replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted))
 
     def close(self) -> None:
         self._engine.release(self._sequence)
+        self._sampler.constraint = None  # ends its process now, and not at some later collection of garbage
 
     def _verify(
         self, tree: TokenTree, indices: HiddenStateIndices, on_states: Callable[[HiddenStates], object], arrived: float
-    ) -> Job[Verdict]:
+    ) -> Job[Verdict | Callable[[], Verdict]]:
         started = time.perf_counter()
         runner, tokens = self._engine.runner, self._sampler.tokens
         root = len(tokens) - 1
+        self._commit()
         position = runner.length(self._sequence)
         # After a pre-emption the prefill runs again, but its hidden states have been sent.
         send_prefill = indices.rows == Rows.ALL and self._cached_tokens is None
@@ -95,23 +106,39 @@ class Verification:
         output = yield from run_whole(
             Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps, draw=draw), on_output
         )
-        verdict = walk(tree, output.logits, self._sampler, output.tokens)
-        path = verdict.accepted[: len(verdict.tokens) - 1]
-        runner.commit(self._sequence, path)
+        pass_rows = self._engine.pass_rows
 
-        states = None
-        if output.taps is not None:
-            rows = [node - len(tree) for node in (ROOT, *path)]
-            rows = rows[-1:] if indices.rows == Rows.LAST else rows
-            states = pack_states(len(tokens) - 1 - len(rows), output.taps[rows], self._info.model.dtype)
-        return replace(
-            verdict,
-            hidden_states=states,
-            cached_tokens=self._cached_tokens,
-            queue_ms=1e3 * (started - arrived),
-            compute_ms=1e3 * (time.perf_counter() - started),
-            pass_rows=self._engine.pass_rows,
-        )
+        def conclude() -> Verdict:
+            verdict = walk(tree, output.logits, self._sampler, output.tokens)
+            return replace(
+                verdict,
+                hidden_states=self._accepted_states(tree, verdict, output, indices),
+                cached_tokens=self._cached_tokens or 0,
+                queue_ms=1e3 * (started - arrived),
+                compute_ms=1e3 * (time.perf_counter() - started),
+                pass_rows=pass_rows,
+            )
+
+        if self._sampler.constraint:
+            return conclude
+        verdict = conclude()
+        self._commit()
+        return verdict
+
+    def _commit(self) -> None:
+        """Keep the nodes that the walk accepted, but for one that holds the last token."""
+        runner, sequence = self._engine.runner, self._sequence
+        if branch := runner.branch(sequence):
+            runner.commit(sequence, branch.follow(self._sampler.tokens[runner.length(sequence) : -1]))
+
+    def _accepted_states(
+        self, tree: TokenTree, verdict: Verdict, output: Output, indices: HiddenStateIndices
+    ) -> HiddenStates | None:
+        if output.taps is None:
+            return None
+        rows = [node - len(tree) for node in (ROOT, *verdict.accepted[: len(verdict.tokens) - 1])]
+        rows = rows[-1:] if indices.rows == Rows.LAST else rows
+        return pack_states(len(self._sampler.tokens) - 1 - len(rows), output.taps[rows], self._info.model.dtype)
 
     def _send_in_chunks(self, start: int, states: torch.Tensor, send: Callable[[HiddenStates], object]) -> None:
         dtype = self._info.model.dtype

@@ -88,6 +88,9 @@ class Briefs:
 
     def _prompt(self, text: str) -> tuple[int, ...]:
         tokens, room = self._encode(self._render(text)), len(self._before) + self._prompt_room
+        as_text = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        if self._template and as_text != self._tokenizer.encode(text, add_special_tokens=False):
+            tokens = (*self._before, *as_text, *self._after)  # as in serving, a special token's spelling stays text
         if len(tokens) <= room + len(self._after):
             return tokens
         if not self._told_of_cut:

@@ -7,6 +7,7 @@ from draft_service.tree.suffix_index import LONGEST_MATCH, SuffixIndex, continua
 from draftwire.tree import Path
 
 _LONG_BACKLOG = 256  # tokens; indexing more than this would hold up the other streams
+_LONGEST_BACKLOG = 1 << 17  # of which only this much is indexed, at nearly a kilobyte for each token
 
 
 class Repeats:
@@ -19,7 +20,8 @@ class Repeats:
 
     async def catch_up(self) -> None:
         if len(self._tokens) - self._indexed > _LONG_BACKLOG:
-            await asyncio.to_thread(self._indexes[0].add, self._tokens, self._indexed)
+            start = max(self._indexed, len(self._tokens) - _LONGEST_BACKLOG)
+            await asyncio.to_thread(self._indexes[0].add, self._tokens, start)
         else:
             self._indexes[0].add(self._tokens, self._indexed)
         self._indexed = len(self._tokens)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from draftwire.engine.runner import Output, Runner, Segment
-from draftwire.errors import DraftwireError
+from draftwire.errors import DraftwireError, UnavailableError
 from draftwire.info import Load
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,8 @@ class _Resident:
 
 class Scheduler:
     def __init__(self, runner: Runner, max_sequences: int, max_rows: int) -> None:
-        self.pass_rows = 0  # of the latest pass
+        self.pass_rows = 0  # of the latest pass, or of the one that is running
+        self.fastest_pass_seconds = 0.0
         self._runner = runner
         self._max_sequences = max_sequences
         self._max_rows = max_rows
@@ -118,16 +119,19 @@ class Scheduler:
     def step(self) -> None:
         """Run one pass."""
         batch = self._next_batch()
+        self.pass_rows = sum(segment.rows for _, segment in batch)
         started = time.monotonic()
         try:
             outputs = self._runner.run([segment for _, segment in batch])
         except Exception as error:
             log.exception("a pass failed")
+            # Any one of them may be the cause, so those that shared the pass are told to try again.
+            kind = UnavailableError if len(batch) > 1 else DraftwireError
             for work, _ in batch:
-                self._fail(work, DraftwireError(f"the model's pass failed: {error!r}"))
+                self._fail(work, kind(f"the model's pass failed: {error!r}"))
             return
         self._pass_seconds = time.monotonic() - started
-        self.pass_rows = sum(output.rows for output in outputs)
+        self.fastest_pass_seconds = min(self.fastest_pass_seconds or self._pass_seconds, self._pass_seconds)
         for (work, _), output in zip(batch, outputs, strict=True):
             self._resume(work, output)
 

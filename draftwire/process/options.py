@@ -46,6 +46,9 @@ class DeviceOptions:
     override_neuron_config: str | None = flag(None, 'Fields of NeuronConfig as JSON, such as {"fused_qkv": true}.')
     neuron_aux_layers: str | None = flag(None, "The layers whose inputs a Neuron target returns, such as 2,16,29.")
     neuron_cache_dir: str = flag("~/.cache/draftwire/neuron", "Where compiled Neuron models are kept.")
+    pass_timeout: float | None = flag(
+        None, "Seconds after which a pass counts as stuck. Default: 30, and more for a slow model.", min=0.1
+    )
 
 
 @dataclass(frozen=True)

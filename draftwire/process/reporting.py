@@ -7,6 +7,8 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from draftwire.process.escaping import as_prose, one_line
+
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
@@ -52,7 +54,7 @@ class Reporter:
 
     def failed(self, message: str) -> None:
         self.clear()
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {one_line(message)}", file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         with self._lock:
@@ -74,7 +76,7 @@ class Reporter:
             self._bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._bars.start()
         if label not in self._tasks:
-            self._tasks[label] = self._bars.add_task(label, total=total, size="")
+            self._tasks[label] = self._bars.add_task(one_line(label), total=total, size="")
         self._bars.update(self._tasks[label], completed=done, total=total, size=_size(done, total) if total else "")
 
 
@@ -115,9 +117,21 @@ class _CurrentStderr:
         sys.stderr.flush()
 
 
+class _OneLineFormatter(logging.Formatter):
+    """Only a record's first line starts in the first column, whatever its message or traceback quotes."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return one_line(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        return as_prose(super().format(record)).replace("\n", "\n  ")
+
+
 def configure_logging(program: str, level: str) -> None:
     pattern = f"%(asctime)s %(levelname)s {program}: %(message)s"
-    logging.basicConfig(stream=_CurrentStderr(), format=pattern, datefmt="%Y-%m-%d %H:%M:%S", level=logging.WARNING)
+    handler = logging.StreamHandler(_CurrentStderr())
+    handler.setFormatter(_OneLineFormatter(pattern, "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
     for package in ("draftwire", "draft_service", "target_service", "orchestrator"):
         logging.getLogger(package).setLevel(level.upper())
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

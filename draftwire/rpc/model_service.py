@@ -1,6 +1,7 @@
 """What the target and draft services have in common: listen, load, serve and drain."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -15,6 +16,8 @@ from draftwire.process.service_metrics import ServiceMetrics
 from draftwire.rpc.channels import KEEPALIVE
 from draftwire.rpc.serving import GrpcServer
 
+log = logging.getLogger(__name__)
+
 
 class Model(Protocol):
     def load(self) -> Load: ...
@@ -26,22 +29,30 @@ M = TypeVar("M", bound=Model)
 
 
 class ModelServicer(Generic[M]):
-    """Answers UNAVAILABLE until its model has loaded."""
+    """Answers UNAVAILABLE until its model has loaded, and while no tokens come out of it."""
 
     service: ClassVar[str]
+    max_message_bytes: ClassVar[int] = MAX_MESSAGE_BYTES
 
     def __init__(self) -> None:
         self.loaded: M | None = None
+        self.problem = ""
         self.metrics = ServiceMetrics(lambda: self.loaded.load() if self.loaded else Load())
 
     @property
     def model(self) -> M:
         if self.loaded is None:
             raise UnavailableError("it is loading its model")
+        if self.problem:
+            raise UnavailableError(self.problem)
         return self.loaded
 
     def add_to(self, server: GrpcServer) -> None:
         raise NotImplementedError
+
+    def problems(self) -> AsyncIterator[str] | None:
+        """Each change in what keeps the loaded model from working, if anything can."""
+        return None
 
 
 async def read_open(requests: AsyncIterator[Any]) -> Any:
@@ -61,7 +72,7 @@ async def serve_model(
     reporter: Reporter,
 ) -> None:
     """Serve until cancelled."""
-    grpc_options = (*KEEPALIVE, ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES))
+    grpc_options = (*KEEPALIVE, ("grpc.max_receive_message_length", servicer.max_message_bytes))
     server = GrpcServer(servicer.service, listen, options, grpc_options)
     servicer.add_to(server)
     with ExitStack() as cleanup:
@@ -74,6 +85,18 @@ async def serve_model(
             cleanup.callback(servicer.loaded.close)
             await server.set_serving(True)
             reporter.ready(f"serving {name} on {server.address}")
-            await asyncio.Future()
+            await _report_health(servicer, server)
         finally:
             await server.drain()
+
+
+async def _report_health(servicer: ModelServicer[M], server: GrpcServer) -> None:
+    if problems := servicer.problems():
+        async for problem in problems:
+            servicer.problem = problem
+            await server.set_serving(not problem)
+            if problem:
+                log.error("not serving: %s", problem)
+            else:
+                log.info("the model works again")
+    await asyncio.Future()

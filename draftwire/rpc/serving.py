@@ -100,7 +100,8 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         yield
     except DraftwireError as error:
         # A status travels in a header, whose size clients limit.
-        await context.abort(grpc.StatusCode[error.status], str(error)[:1000], (OWN_STATUS,))
+        details = str(error).encode(errors="replace")[:1000].decode(errors="ignore")
+        await context.abort(grpc.StatusCode[error.status], details, (OWN_STATUS,))
     except (grpc.aio.BaseError, grpc.RpcError):
         raise
     except Exception as error:

@@ -425,12 +425,15 @@ class GenerationInfoResponse(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     ACCEPTANCE_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     has_chat_template: _builtins.bool
     """Whether chat prompts can be served."""
     running: _builtins.int
     """Choices being generated."""
     waiting: _builtins.int
     """Choices waiting for their turn."""
+    generated_tokens: _builtins.int
+    """Tokens that clients got from all those rounds."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
         """The target model, under the name that clients use. Unset until a target has answered."""
@@ -457,10 +460,11 @@ class GenerationInfoResponse(_message.Message):
         running: _builtins.int = ...,
         waiting: _builtins.int = ...,
         acceptance: Global___Acceptance | None = ...,
+        generated_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "drafters", b"drafters", "has_chat_template", b"has_chat_template", "model", b"model", "running", b"running", "targets", b"targets", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "drafters", b"drafters", "generated_tokens", b"generated_tokens", "has_chat_template", b"has_chat_template", "model", b"model", "running", b"running", "targets", b"targets", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,7 +29,7 @@ class VerifyRequest(_message.Message):
     ROUND_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> Global___VerifyOpen:
-        """Starts the sequence. It gets no reply; the first round runs the prompt."""
+        """Starts the sequence. It gets no reply, unless it is a suspect's; the first round runs the prompt."""
 
     @_builtins.property
     def round(self) -> Global___VerifyRound:
@@ -59,8 +59,14 @@ class VerifyOpen(_message.Message):
 
     OPENING_FIELD_NUMBER: _builtins.int
     OUTPUT_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SUSPECT_FIELD_NUMBER: _builtins.int
     output_fingerprint: _builtins.str
     """When set, a target whose `output_fingerprint` differs refuses the stream with FAILED_PRECONDITION."""
+    suspect: _builtins.bool
+    """The sequence's last target failed during the round that comes first here. If its Info says `isolates_suspects`,
+    the target waits until no other sequence is in its first round, replies `admitted`, and starts no other until
+    this one's is over. So if it fails after `admitted`, this sequence is the cause.
+    """
     @_builtins.property
     def opening(self) -> _common_pb2.Opening:
         """The sequence so far, and how it is sampled."""
@@ -70,10 +76,11 @@ class VerifyOpen(_message.Message):
         *,
         opening: _common_pb2.Opening | None = ...,
         output_fingerprint: _builtins.str = ...,
+        suspect: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening", "output_fingerprint", b"output_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening", "output_fingerprint", b"output_fingerprint", "suspect", b"suspect"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,6 +128,9 @@ class VerifyResponse(_message.Message):
 
     RESULT_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    ADMITTED_FIELD_NUMBER: _builtins.int
+    admitted: _builtins.bool
+    """The reply to a suspect's opening: its first round is now to be sent, within ten seconds."""
     @_builtins.property
     def result(self) -> Global___VerifyResult:
         """The outcome of a round."""
@@ -134,12 +144,13 @@ class VerifyResponse(_message.Message):
         *,
         result: Global___VerifyResult | None = ...,
         hidden_states: _common_pb2.HiddenStates | None = ...,
+        admitted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "hidden_states", b"hidden_states", "kind", b"kind", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "hidden_states", b"hidden_states", "kind", b"kind", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["result", "hidden_states"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["result", "hidden_states", "admitted"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -258,12 +269,18 @@ class TargetInfoResponse(_message.Message):
     TREES_FIELD_NUMBER: _builtins.int
     PASS_COSTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
+    ISOLATES_SUSPECTS_FIELD_NUMBER: _builtins.int
     output_fingerprint: _builtins.str
     """Equal for targets that give the same text: it covers weights, tokenizer, type, quantization and runner."""
     max_tree_nodes: _builtins.int
     """The most nodes in a proposal."""
     trees: _builtins.bool
     """Whether a proposal may branch. If not, only chains are accepted."""
+    uptime_seconds: _builtins.float
+    """How long it has been serving, which tells the new model of a rollout from the old. 0 is unknown."""
+    isolates_suspects: _builtins.bool
+    """Whether it answers `VerifyOpen.suspect`."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
         """The model."""
@@ -285,10 +302,12 @@ class TargetInfoResponse(_message.Message):
         trees: _builtins.bool = ...,
         pass_costs: _abc.Iterable[Global___PassCost] | None = ...,
         load: _common_pb2.Load | None = ...,
+        uptime_seconds: _builtins.float = ...,
+        isolates_suspects: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "trees", b"trees"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["isolates_suspects", b"isolates_suspects", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

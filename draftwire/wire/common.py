@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
-from draftwire.errors import require
+from draftwire import limits
+from draftwire.errors import require, require_at_most
 from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, HiddenStates, Rows
 from draftwire.sampling import Opening, SamplingOptions, SamplingParams
 from draftwire.tree import TokenTree
@@ -32,6 +33,7 @@ def encode_sampling(options: Mapping[str, Any]) -> pb.SamplingParams:
 
 
 def decode_sampling(message: pb.SamplingParams) -> SamplingOptions:
+    require_at_most(limits.MAX_LOGIT_BIASES, message.logit_bias, "logit_bias")
     options = {field.name: value for field, value in message.ListFields()}
     if message.logit_bias:
         options["logit_bias"] = dict(message.logit_bias)
@@ -49,6 +51,8 @@ def encode_opening(opening: Opening) -> pb.Opening:
 
 
 def decode_opening(message: pb.Opening) -> Opening:
+    require_at_most(limits.MAX_SEQUENCE_TOKENS, message.tokens, "the opening", "tokens")
+    require_at_most(limits.MAX_STOP_TOKENS, message.stop_token_ids, "stop_token_ids")
     return Opening(
         tuple(message.tokens),
         message.prompt_length,
@@ -63,6 +67,8 @@ def encode_tree(tree: TokenTree) -> pb.TokenTree:
 
 
 def decode_tree(message: pb.TokenTree) -> TokenTree:
+    for field in (message.tokens, message.parents):
+        require_at_most(limits.MAX_TREE_NODES, field, "the tree", "nodes")
     return TokenTree(tuple(message.tokens), tuple(message.parents))
 
 
@@ -76,6 +82,7 @@ def encode_indices(indices: HiddenStateIndices) -> pb.HiddenStateIndices:
 
 def decode_indices(message: pb.HiddenStateIndices) -> HiddenStateIndices:
     require(0 <= message.rows <= max(Rows), f"hidden-state rows {message.rows} is not a known value")
+    require_at_most(limits.MAX_TAPS, message.layers, "the list of hidden-state layers")
     return HiddenStateIndices((*message.layers, *[FINAL_NORM] * message.final_norm), Rows(message.rows))
 
 
@@ -84,6 +91,7 @@ def encode_states(states: HiddenStates) -> pb.HiddenStates:
 
 
 def decode_states(message: pb.HiddenStates) -> HiddenStates:
+    require_at_most(3, message.shape, "the hidden states' shape", "dimensions")
     return HiddenStates(message.start, tuple(message.shape), _DTYPE_NAMES.get(message.dtype, ""), message.data)
 
 

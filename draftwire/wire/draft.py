@@ -1,6 +1,8 @@
 """The messages of draft.proto."""
 
+from draftwire.errors import require_at_most
 from draftwire.info import DraftInfo, Load, ModelInfo
+from draftwire.limits import MAX_TREE_NODES
 from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.tree import Path
 from draftwire.v1 import common_pb2
@@ -21,6 +23,10 @@ def encode_budget(budget: Budget) -> pb.Budget:
 
 
 def decode_budget(message: pb.Budget) -> Budget:
+    require_at_most(MAX_TREE_NODES, message.min_confidences, "a budget's min_confidences")
+    require_at_most(MAX_TREE_NODES, message.shape, "the fixed tree", "paths")
+    for path in message.shape:
+        require_at_most(MAX_TREE_NODES, path.ranks, "a path of the fixed tree", "ranks")
     return Budget(
         message.max_nodes,
         message.max_depth,
@@ -53,6 +59,7 @@ def encode_proposal(proposal: Proposal, committed: int, assumed: Path, compute_m
 
 
 def decode_proposal(message: pb.ProposeResponse) -> Proposal:
+    require_at_most(MAX_TREE_NODES, message.confidences, "the proposal", "confidences")
     return Proposal(common.decode_tree(message.tree), tuple(message.confidences), message.steps)
 
 

@@ -2,9 +2,11 @@
 
 import json
 
-from draftwire.errors import InvalidRequestError, require
+from draftwire import limits
+from draftwire.errors import InvalidRequestError, require, require_at_most
 from draftwire.generation import Acceptance, Chat, Chunk, Finish, Prompt, ReplicaInfo, Request, ServerInfo, Usage
 from draftwire.info import Load, ModelInfo
+from draftwire.json_limits import parse_json
 from draftwire.sampling import validate_ranges
 from draftwire.v1 import common_pb2
 from draftwire.v1 import generation_pb2 as pb
@@ -37,18 +39,19 @@ def encode_request(request: Request) -> pb.GenerateRequest:
 
 def _decode_prompt(message: pb.GenerateRequest) -> Prompt:
     if message.HasField("token_ids"):
+        require_at_most(limits.MAX_SEQUENCE_TOKENS, message.token_ids.ids, "the prompt", "tokens")
         return list(message.token_ids.ids)
     if not message.HasField("chat"):
         return message.text
-    try:
-        kwargs = json.loads(message.chat.template_kwargs_json or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"template_kwargs_json is not JSON: {error}") from None
+    require_at_most(limits.MAX_MESSAGES, message.chat.messages, "the chat", "messages")
+    kwargs = parse_json(message.chat.template_kwargs_json.encode() or b"{}", "template_kwargs_json")
     require(isinstance(kwargs, dict), "template_kwargs_json must be a JSON object")
     return Chat([{"role": turn.role, "content": turn.content} for turn in message.chat.messages], kwargs)
 
 
 def decode_request(message: pb.GenerateRequest) -> Request:
+    require_at_most(limits.MAX_STOP_STRINGS, message.stop, "stop", "strings")
+    require_at_most(limits.MAX_STOP_TOKENS, message.stop_token_ids, "stop_token_ids")
     return Request(
         _decode_prompt(message),
         common.decode_sampling(message.sampling),
@@ -127,6 +130,7 @@ def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
         running=info.running,
         waiting=info.waiting,
         acceptance=pb.Acceptance(**vars(info.acceptance)),
+        generated_tokens=info.generated_tokens,
     )
 
 
@@ -139,4 +143,5 @@ def decode_info(message: pb.GenerationInfoResponse) -> ServerInfo:
         message.running,
         message.waiting,
         common.decode_flat(Acceptance, message.acceptance),
+        message.generated_tokens,
     )

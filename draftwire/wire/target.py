@@ -44,6 +44,8 @@ def encode_info(info: TargetInfo) -> pb.TargetInfoResponse:
         trees=info.trees,
         pass_costs=[pb.PassCost(rows=rows, ms=ms) for rows, ms in info.pass_costs],
         load=common_pb2.Load(**vars(info.load)),
+        uptime_seconds=info.uptime_seconds,
+        isolates_suspects=info.isolates_suspects,
     )
 
 
@@ -55,6 +57,8 @@ def decode_info(message: pb.TargetInfoResponse) -> TargetInfo:
         message.trees,
         tuple((cost.rows, cost.ms) for cost in message.pass_costs),
         common.decode_flat(Load, message.load),
+        message.uptime_seconds,
+        message.isolates_suspects,
     )
 
 

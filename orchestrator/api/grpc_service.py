@@ -1,5 +1,6 @@
 """The Generation gRPC service."""
 
+import asyncio
 from contextlib import aclosing
 
 from draftwire.rpc.serving import Context, errors_as_status
@@ -14,12 +15,11 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
         self._orchestrator = orchestrator
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with (
-            errors_as_status(context),
-            aclosing(self._orchestrator.generate([wire.decode_request(request)])) as chunks,
-        ):
-            async for chunk in chunks:
-                await context.write(wire.encode_chunk(chunk))
+        async with errors_as_status(context):
+            decoded = await asyncio.to_thread(wire.decode_request, request)
+            async with aclosing(self._orchestrator.generate([decoded])) as chunks:
+                async for chunk in chunks:
+                    await context.write(wire.encode_chunk(chunk))
 
     async def Info(self, request: pb.GenerationInfoRequest, context: Context) -> pb.GenerationInfoResponse:
         return wire.encode_info(self._orchestrator.info())

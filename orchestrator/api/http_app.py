@@ -40,7 +40,7 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
     def described(name: str | None) -> Json:
         if not (model := orchestrator.services.model):
             raise UnavailableError(f"no target has answered yet ({orchestrator.services.targets.problems()})")
-        if name and name != orchestrator.model_name:
+        if name and not orchestrator.answers_to(name):
             raise HTTPException(
                 404, f"the model {name[:200]} does not exist; this server has {orchestrator.model_name}"
             )
@@ -65,16 +65,18 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
 
     @guarded.post("/v1/completions")
     async def completions(request: fastapi.Request) -> Response:
-        body = parse_body(CompletionBody, await _read_body(request))
-        return _Generation(orchestrator, body, body.requests(), CompletionReply(body, described(body.model)["id"]))
+        body = await asyncio.to_thread(parse_body, CompletionBody, await _read_body(request))
+        requests = await asyncio.to_thread(body.requests)
+        return _Generation(orchestrator, body, requests, CompletionReply(body, described(body.model)["id"]))
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(request: fastapi.Request) -> Response:
-        body = parse_body(ChatBody, await _read_body(request))
+        body = await asyncio.to_thread(parse_body, ChatBody, await _read_body(request))
         reply = ChatReply(body, described(body.model)["id"])
         assert orchestrator.services.model
         templates = orchestrator.services.model.vocabulary.templates
-        return _Generation(orchestrator, body, [chat_request(body, templates.show_tools)], reply)
+        chat = await asyncio.to_thread(chat_request, body, templates.show_tools)
+        return _Generation(orchestrator, body, [chat], reply)
 
     app.include_router(guarded)
     return app
@@ -88,7 +90,7 @@ class _Generation(Response):
 
     def __init__(self, orchestrator: Orchestrator, body: Body, requests: Sequence[Request], reply: Reply) -> None:
         super().__init__()
-        self._chunks = orchestrator.generate(requests, reply.id)
+        self._chunks = orchestrator.generate(requests, reply.id, reply.set_model)
         self._stream = body.stream
         self._reply = reply
 
@@ -102,10 +104,13 @@ class _Generation(Response):
                 if self._stream:
                     await self._send_events(await anext(chunks), chunks, send)
                 else:
-                    whole = self._reply.whole([chunk async for chunk in chunks])
-                    await JSONResponse(whole, headers={"x-request-id": self._reply.id})(scope, receive, send)
+                    whole = await asyncio.to_thread(self._whole, [chunk async for chunk in chunks])
+                    await whole(scope, receive, send)
 
         await _race(respond(), disconnection())
+
+    def _whole(self, chunks: Sequence[Chunk]) -> Response:
+        return JSONResponse(self._reply.whole(chunks), headers={"x-request-id": self._reply.id})
 
     async def _send_events(self, first: Chunk, rest: AsyncGenerator[Chunk], send: Send) -> None:
         async def emit(events: Sequence[Json], end: str = "") -> None:

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from draftwire.process.escaping import one_line
 from orchestrator.bench.figures import Level
 
 _HEADINGS = (
@@ -27,7 +28,7 @@ def print_level(level: Level) -> None:
         spreads = (
             "/".join(f"{ms:.0f}" for ms in each.values()) for each in (figures.first_token_ms, figures.ms_per_token)
         )
-        table.add_row(Text(name), str(figures.requests), *rates, *spreads)
+        table.add_row(Text(one_line(name)), str(figures.requests), *rates, *spreads)
     Console(width=None if Console().is_terminal else 120).print(table, "")
 
 
@@ -41,7 +42,7 @@ def draw_chart(levels: Sequence[Level], path: str) -> None:
         places = [row - 0.4 + height * (index + 0.5) for row in range(len(names))]
         speeds = [level.categories[name].decode_tok_s for name in names]
         by_category.barh(places, speeds, height, label=f"{level.concurrency} at once")
-    by_category.set_yticks(range(len(names)), names, parse_math=False)
+    by_category.set_yticks(range(len(names)), list(map(one_line, names)), parse_math=False)
     by_category.invert_yaxis()
     by_category.set_xlabel("decode tokens a second, for each stream")
     by_category.legend()

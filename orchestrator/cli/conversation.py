@@ -11,6 +11,7 @@ from rich.console import Console
 from draftwire.client import Chat, Chunk, Client
 from draftwire.errors import InvalidRequestError, require
 from draftwire.generation import Prompt
+from draftwire.process.escaping import as_prose, one_line
 from orchestrator.cli.options import OutputFlags
 
 _DRAFTED = "\x1b[36m{}\x1b[0m"
@@ -32,7 +33,7 @@ def chat(client: Client, flags: OutputFlags) -> None:
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (gives input() its line editing)
-        print(f"Chatting with {info.model.name}. /clear starts over, and /exit or Ctrl-D leaves.")
+        print(f"Chatting with {one_line(info.model.name)}. /clear starts over, and /exit or Ctrl-D leaves.")
     messages = _system(flags)
     while True:
         try:
@@ -50,7 +51,10 @@ def chat(client: Client, flags: OutputFlags) -> None:
             except (InvalidRequestError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise
-                print(f"error: {error}" if str(error) else "\n(stopped; that turn is forgotten)", file=sys.stderr)
+                print(
+                    f"error: {one_line(str(error))}" if str(error) else "\n(stopped; that turn is forgotten)",
+                    file=sys.stderr,
+                )
 
 
 def _system(flags: OutputFlags) -> list[dict[str, str]]:
@@ -71,6 +75,8 @@ def _show(chunks: Iterable[Chunk]) -> str:
         later_tokens += len(chunk.token_ids) if first_at else 0
         first_at = first_at or time.perf_counter()
         drafted, own = chunk.text[: chunk.drafted_characters], chunk.text[chunk.drafted_characters :]
+        if terminal:
+            drafted, own = as_prose(drafted), as_prose(own)
         print(_DRAFTED.format(drafted) if coloured and drafted else drafted, own, sep="", end="", flush=True)
         text += chunk.text
     print(flush=True)

@@ -15,7 +15,7 @@ class Planner:
     def __init__(self, options: RoundOptions) -> None:
         self._options = options
         self._fixed = options.fixed_budget()
-        self._knowledge: Knowledge | None = None
+        self._knowledge: dict[str, Knowledge] = {}  # by the target's identity
 
     def check(self, target: TargetInfo) -> None:
         if self._fixed and self._fixed.max_nodes > target.max_tree_nodes:
@@ -30,7 +30,8 @@ class Planner:
         timeout, ahead = self._options.draft_timeout, self._options.draft_ahead
         if self._fixed is not None:
             return FixedPlan(self._fixed, _FIXED_TIMEOUT if timeout is None else timeout, bool(ahead))
-        if not self._knowledge:
+        identity = target.output_fingerprint
+        if identity not in self._knowledge:
             policy = None if ahead is False else AheadPolicy(always=bool(ahead))
-            self._knowledge = Knowledge(PassCosts(target.pass_costs), policy)
-        return AdaptivePlan(target, self._knowledge, timeout)
+            self._knowledge[identity] = Knowledge(PassCosts(target.pass_costs), policy)
+        return AdaptivePlan(target, self._knowledge[identity], timeout)

@@ -1,7 +1,12 @@
-"""Whether a replica may be used beside the target that the orchestrator first met."""
+"""Whether a replica may serve a request, which is bound to the target that it was opened for."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.info import DraftInfo, TargetInfo
+
+T = TypeVar("T")
 
 _OUTPUT_FIELDS = {
     "weights_fingerprint": "weights",
@@ -10,6 +15,15 @@ _OUTPUT_FIELDS = {
     "quantization": "quantization",
     "runner": "runner",
 }
+
+
+def objection(check: Callable[[T, TargetInfo], None], candidate: T, target: TargetInfo) -> str:
+    """What one of the two checks raises, if anything."""
+    try:
+        check(candidate, target)
+    except ConfigError as error:
+        return str(error)
+    return ""
 
 
 def check_target(candidate: TargetInfo, first: TargetInfo) -> None:
@@ -27,6 +41,8 @@ def check_target(candidate: TargetInfo, first: TargetInfo) -> None:
         )
     if candidate.max_tree_nodes < first.max_tree_nodes:
         raise ConfigError(f"it verifies {candidate.max_tree_nodes} nodes at most, and the first {first.max_tree_nodes}")
+    if first.trees and not candidate.trees:
+        raise ConfigError("it verifies only chains, and the first verifies trees")
 
 
 def check_drafter(drafter: DraftInfo, target: TargetInfo) -> None:

@@ -27,6 +27,8 @@ _HEALTHY_POLL_SECONDS = 1.0
 _UNHEALTHY_POLL_SECONDS = 0.2
 _RESOLVE_SECONDS = 3.0
 _REMINDER_SECONDS = 30.0
+_NOT_ASKED = "it has not answered yet"
+_SILENCES = 3  # in a row, after which a replica that still answers keepalives loses its streams
 
 
 class Replica(Generic[InfoT]):
@@ -36,13 +38,15 @@ class Replica(Generic[InfoT]):
         self.channel = open_channel(grpc.aio, self.address, tls, *KEEPALIVE, ("grpc.default_authority", str(name)))
         self.stub = stub(self.channel)
         self.info: InfoT | None = None
-        self.problem = "it has not answered yet"
+        self.problem = _NOT_ASKED
         self.refused = False
         self.listed = True  # a name still resolves to it
         self.streams = 0  # ours
         self.other_streams = 0  # other orchestrators', when it was last asked
         self.round_trip_ms = math.inf
         self.suspected = asyncio.Event()
+        self.calls: set[Any] = set()  # that are cancelled if it falls silent
+        self.silences = 0
 
     @property
     def usable(self) -> bool:
@@ -106,6 +110,9 @@ class Pool(Generic[InfoT]):
         answered = {address for address, replica in self.replicas.items() if replica.info}
         return all(addresses & answered for addresses in self._records.values())
 
+    def all_asked(self) -> bool:
+        return all(replica.problem != _NOT_ASKED for replica in self.replicas.values())
+
     def problems(self) -> str:
         found = [f"{replica.address}: {replica.problem}" for replica in self.replicas.values() if replica.problem]
         return "; ".join(found) or f"{', '.join(map(str, self.names))} does not resolve"
@@ -163,7 +170,7 @@ class Pool(Generic[InfoT]):
             await replica.channel.close()
 
     async def _poll(self, replica: Replica[InfoT]) -> None:
-        streams = replica.streams
+        streams, silences = replica.streams, 0
         try:
             info = await self._inspect(replica)
         except ConfigError as error:
@@ -172,6 +179,7 @@ class Pool(Generic[InfoT]):
             replica.refused = error.code() == grpc.StatusCode.UNIMPLEMENTED
             cause = str(error_from_rpc(error, replica.address)).removeprefix(f"cannot reach {replica.address}: ")
             replica.problem = f"it is not a Draftwire {self.role} service" if replica.refused else cause
+            silences = replica.silences + 1 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else 0
         except Exception as error:
             # What one replica sends must not stop the watch over the others.
             log.debug("inspecting %s failed", replica.address, exc_info=True)
@@ -179,6 +187,10 @@ class Pool(Generic[InfoT]):
         else:
             replica.info, replica.problem, replica.refused = info, "", False
             replica.other_streams = max(info.load.open_sequences - max(streams, replica.streams), 0)
+        replica.silences = silences
+        if silences >= _SILENCES:
+            for call in replica.calls:
+                call.cancel()
 
 
 class _Reminder:

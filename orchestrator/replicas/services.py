@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import PurePath
 
 from draftwire.errors import ConfigError, UnavailableError
@@ -15,7 +14,8 @@ from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
 from draftwire.wire import draft as draft_wire
 from draftwire.wire import target as target_wire
 from orchestrator.options import ServiceOptions
-from orchestrator.replicas.pairing import check_drafter, check_target
+from orchestrator.replicas.identities import Identities, ServedModel
+from orchestrator.replicas.pairing import check_drafter, check_target, objection
 from orchestrator.replicas.pool import INFO_TIMEOUT, Pool, Replica
 from orchestrator.replicas.routing import Router
 from orchestrator.text.vocabulary import Vocabulary
@@ -25,23 +25,23 @@ log = logging.getLogger(__name__)
 _TOKENIZER_TIMEOUT = 120.0
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    """What the first target to answer said. Every later one must agree with it."""
-
-    target: TargetInfo
-    vocabulary: Vocabulary
-
-
 class Services:
-    def __init__(self, options: ServiceOptions, chat_template: str | None, supervised: bool) -> None:
+    def __init__(
+        self,
+        options: ServiceOptions,
+        chat_template: str | None,
+        supervised: bool,
+        check: Callable[[TargetInfo], None] = lambda target: None,
+    ) -> None:
+        """`check` raises ConfigError for a target that this orchestrator's flags cannot work with."""
         if not options.target:
             raise ConfigError("--target is needed: the address of a target service")
         files = options.service_ca_certs, options.service_certfile, options.service_keyfile
         if tls := ClientTls(*files) if any(files) else None:
             tls.credentials()
         self.options = options
-        self.model: ServedModel | None = None
+        self.identities = Identities()
+        self._check = check
         self._chat_template = chat_template
         self._changed = changed = asyncio.Condition()
         self.targets = Pool(
@@ -51,6 +51,11 @@ class Services:
             "draft", options.draft or (), tls, draft_pb2_grpc.DraftStub, self._inspect_drafter, changed, supervised
         )
         self._target_router, self._draft_router = Router(), Router()
+
+    @property
+    def model(self) -> ServedModel | None:
+        """What a new request gets. None until a target has answered."""
+        return self.identities.newest([replica.info for replica in self.targets.usable() if replica.info])
 
     async def watch(self) -> None:
         await asyncio.gather(self.targets.watch(), self.drafters.watch())
@@ -84,27 +89,49 @@ class Services:
 
     async def require_target(self, seconds: float) -> ServedModel:
         await self.wait_for(self.targets.usable, seconds)
-        if not self.model or not self.targets.usable():
+        model = self.model
+        if not model or not self.targets.usable():
             raise UnavailableError(f"no target is available ({self.targets.problems()})")
-        return self.model
+        return model
 
-    def choose_target(self, tokens: Sequence[int]) -> Replica[TargetInfo]:
-        return self._target_router.choose(self.targets.usable(), tokens)
+    def targets_for(self, model: ServedModel) -> list[Replica[TargetInfo]]:
+        usable = self.targets.usable()
+        return [each for each in usable if each.info and not objection(check_target, each.info, model.target)]
 
-    def choose_drafter(self, tokens: Sequence[int], failed: str = "") -> Replica[DraftInfo] | None:
-        """The one at the address `failed` is the last resort."""
-        usable = self.drafters.usable()
+    def choose_target(self, tokens: Sequence[int], model: ServedModel | None = None) -> Replica[TargetInfo]:
+        """For a request that was opened for `model`, or else for a new one."""
+        model = model or self.model
+        if model and self.targets_for(model):
+            return self._target_router.choose(self.targets_for(model), tokens)
+        problems = [
+            f"{each.address}: {each.problem or objection(check_target, each.info, model.target)}"
+            for each in self.targets.replicas.values()
+            if model and each.info
+        ]
+        raise UnavailableError(f"no target is available ({'; '.join(problems) or self.targets.problems()})")
+
+    def choose_drafter(
+        self, tokens: Sequence[int], failed: str = "", target: TargetInfo | None = None
+    ) -> Replica[DraftInfo] | None:
+        """One that suits `target`. The one at the address `failed` is the last resort."""
+        usable = [
+            each
+            for each in self.drafters.usable()
+            if not (target and each.info and objection(check_drafter, each.info, target))
+        ]
         others = [replica for replica in usable if replica.address != failed]
         return self._draft_router.choose(others or usable, tokens) if usable else None
 
     async def _inspect_target(self, replica: Replica[TargetInfo]) -> TargetInfo:
         info = target_wire.decode_info(await replica.stub.Info(target_pb2.TargetInfoRequest(), timeout=INFO_TIMEOUT))
-        if not self.model:
+        self._check(info)
+        if info not in self.identities:
             call = replica.stub.GetTokenizer(target_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
             bundle = target_wire.decode_tokenizer([part async for part in call])
             vocabulary = await asyncio.to_thread(Vocabulary, bundle, self._chat_template)
-            self.model = self.model or ServedModel(info, vocabulary)
-        check_target(info, self.model.target)
+            self.identities.add(info, vocabulary, at_start_up=self.targets.starting)
+        others = (each.info for each in self.targets.replicas.values() if each is not replica and each.info)
+        self.identities.observe(info, others)
         return info
 
     async def _inspect_drafter(self, replica: Replica[DraftInfo]) -> DraftInfo:
@@ -114,9 +141,16 @@ class Services:
         if not self.model:
             replica.problem = "it is waiting for a target"
             await self.wait_for(lambda: self.model, None)
+        if not self._suits_a_target(info) and self.drafters.starting:
+            # In a rollout, it may be for a target that is a moment slower to answer.
+            await self.wait_for(self.targets.all_asked, INFO_TIMEOUT)
         assert self.model
-        check_drafter(info, self.model.target)
+        if not self._suits_a_target(info):
+            check_drafter(info, self.model.target)
         served = self.model.target.model.name
         if not replica.info and info.trained_for and PurePath(info.trained_for).name != PurePath(served).name:
             log.warning("%s was trained for %s, so %s may accept less of it", info.model.name, info.trained_for, served)
         return info
+
+    def _suits_a_target(self, drafter: DraftInfo) -> bool:
+        return any(each.info and not objection(check_drafter, drafter, each.info) for each in self.targets.usable())

@@ -33,6 +33,7 @@ class DraftConnection:
         self.info = replica.info
         self.reply: pb.ProposeResponse | None = None  # to the latest round with a budget
         self.replied = asyncio.Event()
+        self.lost = False  # the drafter died under it
         self.asked_at = self.replied_at = 0.0
         self._asked = 0  # that round's base
         self._ahead = 0  # the base of the latest round in which the drafter was to work ahead
@@ -118,6 +119,7 @@ class DraftConnection:
         except grpc.RpcError as error:
             log.warning("request %s lost drafter %s: %s", self._choice.name, self.replica.address, error.details())
             if error.code() == grpc.StatusCode.UNAVAILABLE:
+                self.lost = "failed to connect" not in (error.details() or "")
                 self.replica.suspect(error.details() or "it is unavailable")
 
     def _ended(self, call: Any) -> None:

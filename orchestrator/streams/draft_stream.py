@@ -18,6 +18,7 @@ from orchestrator.streams.draft_connection import DraftConnection
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
+_MAX_LOSSES = 2  # after which the request may be what kills them, and goes on without a drafter
 _STUCK_SECONDS = 15.0  # a stream that has owed a proposal for this long is given up, though its drafter looks healthy
 
 
@@ -31,6 +32,7 @@ class DraftStream:
         self._owed = Budget()  # the budget whose proposal has not been handed on yet
         self._patience = _STUCK_SECONDS
         self._failed = ""  # the address of the drafter that was last given up
+        self._losses = 0  # drafters that have died under this stream since its last proposal
 
     @property
     def info(self) -> DraftInfo | None:
@@ -55,8 +57,9 @@ class DraftStream:
                 self._drop()
         if (
             not self._connection
+            and self._losses < _MAX_LOSSES
             and time.monotonic() >= self._retry_at
-            and (replica := self._services.choose_drafter(self._choice.tokens, self._failed))
+            and (replica := self._services.choose_drafter(self._choice.tokens, self._failed, self._target))
         ):
             self._connection = DraftConnection(replica, self._choice, self._target.model.vocab_size)
         return self._connection is not None and not self._connection.overdue
@@ -94,8 +97,9 @@ class DraftStream:
     def _take_offer(self) -> Offer | None:
         if not (connection := self._connection) or not (reply := connection.reply):
             return None
-        proposal, budget, self._owed = wire.decode_proposal(reply), self._owed, Budget()
+        budget, self._owed, self._losses = self._owed, Budget(), 0
         try:
+            proposal = wire.decode_proposal(reply)
             proposal.validate(self._target.model.vocab_size, self._target.max_tree_nodes)
             require(self._target.trees or proposal.tree.is_chain, "the target verifies only chains")
         except InvalidRequestError as error:
@@ -110,5 +114,6 @@ class DraftStream:
     def _drop(self) -> None:
         if self._connection:
             self._connection.reader.cancel()
+            self._losses += self._connection.lost
             self._failed = self._connection.replica.address
             self._connection, self._retry_at = None, time.monotonic() + _RETRY_SECONDS

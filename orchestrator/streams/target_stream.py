@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from draftwire.errors import UnavailableError, error_for_status
+from draftwire.errors import FatalRequestError, UnavailableError, error_for_status
 from draftwire.hidden_states import HiddenStateIndices, HiddenStates
 from draftwire.info import TargetInfo
 from draftwire.rpc.channels import OWN_STATUS
@@ -18,6 +18,7 @@ from draftwire.verdict import Verdict
 from draftwire.wire import common
 from draftwire.wire import target as wire
 from orchestrator.choice import Choice
+from orchestrator.replicas.identities import ServedModel
 from orchestrator.replicas.pool import Replica
 from orchestrator.replicas.services import Services
 from orchestrator.streams.farewell import let_finish
@@ -25,15 +26,25 @@ from orchestrator.streams.farewell import let_finish
 log = logging.getLogger(__name__)
 
 _REPLICA_FAULTS = {"UNAVAILABLE", "CANCELLED", "UNKNOWN", "FAILED_PRECONDITION", "UNIMPLEMENTED", "OK"}
-_MAX_ATTEMPTS = 8  # at one round: a request that kills each target that it meets must not go on for ever
+_MAX_ATTEMPTS = 8  # at one round, on targets that cannot tell whose fault their death is
+
+
+class ModelReplacedError(UnavailableError):
+    """The request's model is gone before its first token, so it can begin again on the one that replaced it."""
 
 
 class TargetStream:
-    def __init__(self, services: Services, choice: Choice) -> None:
+    def __init__(
+        self, services: Services, choice: Choice, model: ServedModel | None = None, *, leading: bool = False
+    ) -> None:
+        """`leading` says that no other choice of the request starts before this one has a token."""
         self._services = services
         self._choice = choice
+        self._model = model or services.model
+        self._leading = leading
         self._replica: Replica[TargetInfo] | None = None
         self._call: Any = None
+        self._admitted = False  # as a suspect, to a first round that no other sequence's overlaps
 
     @property
     def neighbours(self) -> int:
@@ -51,23 +62,21 @@ class TargetStream:
             tree=common.encode_tree(tree),
             hidden_state_indices=common.encode_indices(indices),
         )
+        suspect = False
         for _ in range(_MAX_ATTEMPTS):
-            requests = [pb.VerifyRequest(round=round)]
-            if not self._replica:
-                requests.insert(0, await self._connect())
-            if verdict := await self._exchange(requests, on_states):
+            opening = None if self._replica else await self._connect(suspect)
+            verdict = await self._exchange(opening, round, on_states)
+            admitted, self._admitted = self._admitted, False
+            if verdict:
                 return verdict
-            assert self._replica
-            status, details = (await self._call.code()).name, await self._call.details() or ""
-            # gRPC itself says INTERNAL, in many wordings, when a stream is reset or breaks under a write.
-            broken = status == "INTERNAL" and OWN_STATUS not in tuple(await self._call.trailing_metadata() or ())
-            if status not in _REPLICA_FAULTS and not broken:
-                raise error_for_status(status, details)
-            log.warning(
-                "request %s lost target %s, and will resume: %s", self._choice.name, self._replica.address, details
-            )
-            self._replica.suspect(details or status)
-            self.close(finished=False)
+            refused = (await self._call.code()).name == "FAILED_PRECONDITION"
+            details = await self._give_up_replica()
+            if admitted and not refused:
+                log.error("request %s is ended, since it has been on two targets as they failed", self._choice.name)
+                raise FatalRequestError(
+                    f"two targets failed while they ran this request, so it is not resumed again (last: {details})"
+                )
+            suspect = suspect or not (refused or "failed to connect" in details)
         raise UnavailableError(f"the target was lost {_MAX_ATTEMPTS} times in one round")
 
     def close(self, finished: bool) -> None:
@@ -78,28 +87,62 @@ class TargetStream:
         else:
             self._call.cancel()
         self._replica.streams -= 1
+        self._replica.calls.remove(self._call)
         self._replica = None
 
-    async def _connect(self) -> pb.VerifyRequest:
-        model = await self._services.require_target(self._services.options.target_grace)
-        self._replica = self._services.choose_target(self._choice.tokens)
-        self._replica.streams += 1
-        self._call = self._replica.stub.Verify()
-        opening = common.encode_opening(self._choice.opening())
-        return pb.VerifyRequest(open=pb.VerifyOpen(opening=opening, output_fingerprint=model.target.output_fingerprint))
+    async def _connect(self, suspect: bool) -> pb.VerifyOpen:
+        services = self._services
+        model = self._model = self._model or await services.require_target(services.options.target_grace)
+
+        def can_begin_again() -> bool:
+            return self._leading and not self._choice.generated and bool(services.targets.usable())
+
+        await services.wait_for(lambda: services.targets_for(model) or can_begin_again(), services.options.target_grace)
+        if not services.targets_for(model) and can_begin_again():
+            raise ModelReplacedError("the model was replaced before the request could start")
+        replica = self._replica = services.choose_target(self._choice.tokens, model)
+        self._call = replica.stub.Verify()
+        replica.streams += 1
+        replica.calls.add(self._call)
+        return pb.VerifyOpen(
+            opening=common.encode_opening(self._choice.opening()),
+            output_fingerprint=model.target.output_fingerprint,
+            suspect=suspect and replica.info is not None and replica.info.isolates_suspects,
+        )
 
     async def _exchange(
-        self, requests: list[pb.VerifyRequest], on_states: Callable[[HiddenStates], None]
+        self, opening: pb.VerifyOpen | None, round: pb.VerifyRound, on_states: Callable[[HiddenStates], None]
     ) -> Verdict | None:
         """None when the stream has ended; its status says why."""
-        with suppress(grpc.RpcError, asyncio.InvalidStateError):
-            for request in requests:
-                await self._call.write(request)
+        try:
+            if opening is not None:
+                await self._call.write(pb.VerifyRequest(open=opening))
+                self._admitted = opening.suspect and await self._call.read() is not grpc.aio.EOF
+            await self._call.write(pb.VerifyRequest(round=round))
             while (response := await self._call.read()) is not grpc.aio.EOF:
                 if response.HasField("result"):
                     return wire.decode_verdict(response.result)
                 on_states(common.decode_states(response.hidden_states))
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            pass
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():  # otherwise only the call was, by the pool that found its replica silent
+                raise
         return None
+
+    async def _give_up_replica(self) -> str:
+        """Say how the stream was lost. If it was the request that the target refused, raise that."""
+        assert self._replica
+        status, details = (await self._call.code()).name, await self._call.details() or ""
+        # gRPC itself says INTERNAL, in many wordings, when a stream is reset or breaks under a write.
+        broken = status == "INTERNAL" and OWN_STATUS not in tuple(await self._call.trailing_metadata() or ())
+        if status not in _REPLICA_FAULTS and not broken:
+            raise error_for_status(status, details)
+        log.warning("request %s lost target %s: %s", self._choice.name, self._replica.address, details)
+        self._replica.suspect(details or status)
+        self.close(finished=False)
+        return details or status
 
 
 async def _hang_up(call: Any) -> None:

@@ -2,18 +2,20 @@
 
 import json
 import re
-import secrets
-from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
 from draftwire.errors import InvalidRequestError, require
 from draftwire.generation import Chat, Prompt
 from draftwire.info import TokenizerBundle
-from draftwire.limits import MAX_CHARACTERS_PER_TOKEN
+from draftwire.json_limits import require_bounded
+from draftwire.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CHAT_DEPTH, MAX_CHAT_VALUES
 from orchestrator.text.chat_template import ChatTemplates
+from orchestrator.text.special_tokens import SpecialTokens
+
+_PIECE = 1 << 16  # characters
+_CUT_TOKENS = 64  # the most that cutting a text in two can add
 
 # Byte-level vocabularies spell the printable bytes as themselves, and the others as the characters from U+0100 up.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
@@ -29,18 +31,26 @@ class Vocabulary:
         sources = bundle.chat_templates if chat_template is None else {"default": chat_template}
         self.templates = ChatTemplates(sources, bundle.special_tokens)
         self._added = self.tokenizer.get_added_tokens_decoder()
-        self._special_ids = {token.content: index for index, token in self._added.items() if token.special}
-        longest_first = sorted(self._special_ids, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._secret = secrets.token_hex(12)
+        self._specials = SpecialTokens({index: token for index, token in self._added.items() if token.special})
         self._byte_level = "ByteLevel" in json.dumps(json.loads(bundle.tokenizer_json).get("decoder"))
 
+    def require_plausible(self, prompt: Prompt, context: int) -> None:
+        """The checks that cost nothing. `context` is the most tokens that could be of use."""
+        if isinstance(prompt, Chat):
+            given = [prompt.messages, prompt.template_kwargs]
+            require_bounded(given, "the chat", MAX_CHAT_DEPTH, MAX_CHAT_VALUES)
+        elif isinstance(prompt, str):
+            require(
+                len(prompt) <= MAX_CHARACTERS_PER_TOKEN * context,
+                f"the prompt has {len(prompt)} characters, far more than fit the context of {context} tokens",
+            )
+
     def encode(self, prompt: Prompt, context: int) -> list[int]:
-        """`context` is the most tokens that could be of use."""
+        self.require_plausible(prompt, context)
         if isinstance(prompt, Chat):
             return self._encode_chat(prompt, context)
         if isinstance(prompt, str):
-            _require_plausible_length(prompt, context)
+            self._require_hope_of_fitting(prompt, context)
             return _encode(self.tokenizer, prompt, add_special_tokens=True) if prompt else []
         return list(prompt)
 
@@ -56,34 +66,43 @@ class Vocabulary:
         return piece.replace("▁", " ").encode()
 
     def _encode_chat(self, chat: Chat, context: int) -> list[int]:
-        """Only the template may write special tokens. Their spelling in a message stays text."""
-
-        def hide(text: str) -> str:
-            return self._special.sub(lambda match: f"{self._secret}t{self._special_ids[match[0]]}_", text)
-
-        rendered = self.templates.render(Chat(_map_strings(chat.messages, hide), chat.template_kwargs))
-        _require_plausible_length(rendered, context)
-        if self._secret not in rendered:
-            return _encode(self.tokenizer, rendered)
-        rendered = self._special.sub(lambda match: self._alias(self._special_ids[match[0]]), rendered)
-        rendered = re.sub(rf"{self._secret}t(\d+)_", lambda match: self._added[int(match[1])].content, rendered)
+        specials = self._specials
+        messages = [specials.hide_message(message) for message in chat.messages]
+        rendered = self.templates.render(Chat(messages, specials.hide(chat.template_kwargs)))
+        text = specials.reveal(rendered)
+        self.require_plausible(text, context)
+        self._require_hope_of_fitting(text, context)
+        if not specials.hides_any(rendered) and not self._normalizes_into_special(text):
+            return _encode(self.tokenizer, text)
         tokenizer, real_ids = self._aliased
-        return [real_ids.get(token, token) for token in _encode(tokenizer, rendered)]
+        return [real_ids.get(token, token) for token in _encode(tokenizer, specials.with_aliases(rendered))]
 
-    def _alias(self, token: int) -> str:
-        return f"{self._secret}s{token}_"
+    def _normalizes_into_special(self, text: str) -> bool:
+        """Some tokenizers look for a special token only after folding case or width."""
+        normalizer, specials = self.tokenizer.normalizer, self._specials
+        if not normalizer or not any(token.normalized for token in specials.tokens.values()):
+            return False
+        return specials.count(normalizer.normalize_str(text.encode(errors="replace").decode())) > specials.count(text)
+
+    def _require_hope_of_fitting(self, text: str, context: int) -> None:
+        """Tokenizing takes a hundred times the text's memory, so a long one is first counted piece by piece."""
+        if len(text) <= max(context, _PIECE):
+            return
+        tokens = 0
+        for start in range(0, len(text), _PIECE):
+            tokens += len(_encode(self.tokenizer, text[start : start + _PIECE])) - _CUT_TOKENS
+            require(tokens <= context, f"the prompt has more tokens than fit the context of {context}")
 
     @cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
         """A tokenizer that knows the special tokens only by names that no client can guess, and their real ids."""
-        tokenizer = _load(self.bundle)
+        tokenizer, specials = _load(self.bundle), self._specials
         tokenizer.encode_special_tokens = True
-        specials = {index: self._added[index] for index in self._special_ids.values()}
         tokenizer.add_tokens([
-            AddedToken(self._alias(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-            for index, token in specials.items()
+            AddedToken(specials.alias(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for index, token in specials.tokens.items()
         ])  # fmt: skip
-        return tokenizer, {_encode(tokenizer, self._alias(index))[0]: index for index in specials}
+        return tokenizer, {_encode(tokenizer, specials.alias(index))[0]: index for index in specials.tokens}
 
 
 def _load(bundle: TokenizerBundle) -> Tokenizer:
@@ -94,14 +113,6 @@ def _load(bundle: TokenizerBundle) -> Tokenizer:
     return tokenizer
 
 
-def _require_plausible_length(text: str, context: int) -> None:
-    """Tokenizing takes a hundred times the text's memory, so what cannot fit is refused before that."""
-    require(
-        len(text) <= MAX_CHARACTERS_PER_TOKEN * context,
-        f"the prompt has {len(text)} characters, far more than fit the context of {context} tokens",
-    )
-
-
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
     try:
         text.encode()
@@ -109,11 +120,3 @@ def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -
         raise InvalidRequestError("the prompt is not valid Unicode: it has a lone surrogate") from None
     # The batch form releases the GIL.
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
-    return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value

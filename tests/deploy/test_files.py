@@ -15,6 +15,7 @@ import yaml
 from draft_service.cli import app as draft_app
 from orchestrator.cli.main import app as orchestrator_app
 from target_service.cli import app as target_app
+from target_service.options import TargetOptions
 from tests.deploy.compose import ROOT, compose_config
 
 APPS = {"draftwire": orchestrator_app, "draftwire-target": target_app, "draftwire-draft": draft_app}
@@ -88,6 +89,11 @@ def test_the_manifests_fit_the_schema_and_each_other(tmp_path, components):
         mounts = {mount["name"] for mount in container.get("volumeMounts", [])}
         assert mounts == {volume["name"] for volume in pod.get("volumes", [])}
         assert ("tls" in mounts) == ("DRAFTWIRE_SSL_CERTFILE" in settings[name]) == ("tls" in components)
+    target = objects["Deployment", "target"]["spec"]
+    assert target["template"]["spec"]["terminationGracePeriodSeconds"] > TargetOptions().server.drain_seconds + 5
+    if "nvidia" in components:
+        assert settings["target"]["LD_LIBRARY_PATH"] == "/usr/local/nvidia/lib64"
+        assert target["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     for name in ("target", "draft"):
         assert objects["Service", name]["spec"]["clusterIP"] == "None"
         listening = settings[name]["DRAFTWIRE_LISTEN"]

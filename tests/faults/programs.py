@@ -46,19 +46,23 @@ def is_serving(address):
 
 
 class Program:
-    def __init__(self, log, executable, *flags, load=None, brake=None):
+    def __init__(self, log, executable, *flags, load=None, wrapper=None):
         self.address = free_address()
         self.log = log
         self.process = None
         self.frozen = False
         self._command = command(executable, "serve", "--listen", self.address, *flags)
-        if brake:
-            self._command = brake.around(self._command)
+        if wrapper:
+            self._command = wrapper.around(self._command)
         self._load = load
 
     @property
     def running(self):
         return self.process is not None and self.process.poll() is None
+
+    def add_flags(self, *flags):
+        """For its next start. A later flag overrules an earlier one."""
+        self._command += map(str, flags)
 
     def start(self):
         """Start it or thaw it, whichever it needs, without waiting for it."""
@@ -89,16 +93,18 @@ class Program:
         return self._load(self)
 
 
-def target_program(log, *flags, brake=None):
-    return Program(log, "draftwire-target", "--model", TARGET, "--threads", 1, *flags, load=target_load, brake=brake)
+def target_program(log, *flags, wrapper=None):
+    return Program(
+        log, "draftwire-target", "--model", TARGET, "--threads", 1, *flags, load=target_load, wrapper=wrapper
+    )
 
 
-def draft_program(log, kind, *flags, brake=None):
-    return Program(log, "draftwire-draft", *DRAFTERS[kind], "--threads", 1, *flags, load=drafter_load, brake=brake)
+def draft_program(log, kind, *flags, wrapper=None):
+    return Program(log, "draftwire-draft", *DRAFTERS[kind], "--threads", 1, *flags, load=drafter_load, wrapper=wrapper)
 
 
 def orchestrator_program(log, targets, drafters, *flags):
-    services = ["--target", *(each.address for each in targets), "--draft", *(each.address for each in drafters)]
+    services = [*(f"--target={each.address}" for each in targets), *(f"--draft={each.address}" for each in drafters)]
     return Program(log, "draftwire", *services, *flags)
 
 

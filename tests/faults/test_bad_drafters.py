@@ -161,3 +161,11 @@ def test_a_drafter_that_is_often_late_changes_no_token(cluster):
     drafter = cluster.scripted(lambda tokens, budget: time.sleep(next(delays)) or tokens[-2:])
     client = cluster.client(drafter=drafter, num_speculative_tokens=2, draft_timeout=0.01)
     Stream(client, seeded_request(4, 8, 100)).assert_undisturbed(cluster.client())
+
+
+def test_a_request_that_two_drafters_die_of_goes_on_without_one(cluster, raw_drafter, monkeypatch):
+    monkeypatch.setattr(draft_stream, "_RETRY_SECONDS", 0)
+    drafters = [raw_drafter(lambda round, context: context.abort(grpc.StatusCode.UNAVAILABLE, "gone")) for _ in "abc"]
+    stream = Stream(cluster.client(drafter=drafters, num_speculative_tokens=1), seeded_request(5, 8, 200))
+    stream.assert_undisturbed(cluster.client())
+    assert sum(drafter.asked for drafter in drafters) == 2

@@ -25,9 +25,9 @@ class Fleet:
     def __init__(self, logs):
         self.logs = logs
         self.brake = brake = Brake(logs / "brake")
-        self.target, self.spare = (target_program(logs / f"target-{n}.log", *SMALL_PASSES, brake=brake) for n in "01")
+        self.target, self.spare = (target_program(logs / f"target-{n}.log", *SMALL_PASSES, wrapper=brake) for n in "01")
         self.drafters = [
-            draft_program(logs / f"draft-{each}.log", each, *SMALL_PASSES, brake=brake) for each in DRAFTERS
+            draft_program(logs / f"draft-{each}.log", each, *SMALL_PASSES, wrapper=brake) for each in DRAFTERS
         ]
         flags = "--num-speculative-tokens", 2, "--draft-timeout", 0.5, "--startup-timeout", 0, "--target-grace", 100
         self.orchestrators = [

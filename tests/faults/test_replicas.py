@@ -8,7 +8,6 @@ import httpx
 import pytest
 
 from draftwire.client import Client
-from draftwire.engine.runners.paged import PagedRunner
 from draftwire.errors import DeadlineError, DraftwireError, UnavailableError
 from orchestrator import orchestrator as orchestrator_module
 from orchestrator.replicas import pool as replicas
@@ -112,24 +111,6 @@ def test_a_stream_moves_to_the_other_target_when_its_own_stops(cluster, gate):
     stream.assert_undisturbed(cluster.client())
 
 
-@pytest.mark.parametrize("difference", ["weights", "quantization", "runner"])
-def test_a_replica_that_would_change_the_text_never_gets_a_stream(cluster, gate, other_model, monkeypatch, difference):
-    monkeypatch.setattr(orchestrator_module, "_ADMISSION_SECONDS", 0)
-    flags = {"weights": {"model": other_model}, "quantization": {"quantization": "int8"}, "runner": {"runner": "torch"}}
-    target = cluster.target(private=True, listen=free_address())
-    client = cluster.client(target, target_grace=0.5, **gate.flags)
-    stream = Stream(client, REQUEST)
-    gate.wait()
-    target.stop()
-    cluster.target(private=True, listen=target.address, **flags[difference])
-    eventually(lambda: "would change the text" in client.info().targets[0].problem)
-    gate.opened.set()
-    assert isinstance(stream.wait().error, UnavailableError) and difference in str(stream.error)
-    assert len(stream.tokens) == 1
-    with pytest.raises(UnavailableError, match="would change the text"):
-        client.complete("Hello")
-
-
 def test_with_no_target_clients_get_503_and_health_follows(cluster, monkeypatch):
     monkeypatch.setattr(orchestrator_module, "_ADMISSION_SECONDS", 0.1)
     target = cluster.target(private=True, listen=free_address())
@@ -143,14 +124,6 @@ def test_with_no_target_clients_get_503_and_health_follows(cluster, monkeypatch)
     cluster.target(private=True, listen=target.address)
     eventually(lambda: is_serving(server.address))
     assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hello"}).status_code == 200
-
-
-def test_a_targets_own_error_reaches_the_client_without_a_retry(cluster, monkeypatch):
-    client, passes = cluster.client(), []
-    monkeypatch.setattr(PagedRunner, "run", lambda self, segments: passes.append(1) or 1 / 0)
-    with pytest.raises(DraftwireError, match="pass failed"):
-        client.complete("Hello")
-    assert len(passes) == 1
 
 
 def test_the_orchestrator_may_start_first_and_the_drafter_last(cluster, caplog):

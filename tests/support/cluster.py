@@ -74,6 +74,9 @@ class Server(Reporter):
     def url(self):
         return self.announcement.rpartition(" ")[2]
 
+    def failure(self):
+        return self._task.done() and self._task.exception()
+
     def stop(self):
         async def cancel():
             if self._task.cancel():

@@ -39,3 +39,8 @@ patches:
     target:
       kind: Deployment
       name: target|draft
+  # Longer than a target's --drain-seconds: the streams of a model that is being replaced can finish nowhere else.
+  - patch: '[{"op": "replace", "path": "/spec/template/spec/terminationGracePeriodSeconds", "value": 615}]'
+    target:
+      kind: Deployment
+      name: target

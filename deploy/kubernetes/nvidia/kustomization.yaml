@@ -17,3 +17,11 @@ patches:
       - op: add
         path: /spec/template/spec/tolerations
         value: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+      # GKE mounts the driver here, and leaves it to the pod to look. Elsewhere the folder is absent, and does no harm.
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
+      # A new pod gets the GPU of an old one, so a rollout needs none to spare.
+      - op: add
+        path: /spec/strategy
+        value: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}

@@ -14,6 +14,7 @@ from draft_service.tree.calibration import Calibration
 from draft_service.tree.growth import Growth, Guesses, Node
 from draft_service.tree.repeats import Repeats
 from draftwire.engine.engine import Engine
+from draftwire.engine.health import Watchdog
 from draftwire.engine.runner import Logits, Runner
 from draftwire.engine.sampling.sampler import Sampler
 from draftwire.engine.scheduler import Job
@@ -32,9 +33,12 @@ MAX_BRANCH_ROWS = 2 * MAX_TREE_NODES
 
 
 class NeuralDrafter:
-    def __init__(self, info: DraftInfo, engine: Engine, start: Callable[..., "NeuralDrafting"]) -> None:
+    def __init__(
+        self, info: DraftInfo, engine: Engine, start: Callable[..., "NeuralDrafting"], pass_timeout: float | None = None
+    ) -> None:
         self.info = info
         self.engine = engine
+        self.watchdog = Watchdog(engine, pass_timeout)
         self.calibration = Calibration()
         self.match_calibration = Calibration()  # for suffix matches that no model has seen
         self.blend = Blend()

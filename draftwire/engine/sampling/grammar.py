@@ -1,4 +1,4 @@
-"""Holding output to a JSON schema, with llguidance."""
+"""Holding output to a JSON schema, with llguidance. A service runs this only through `isolated_grammar`."""
 
 import json
 from functools import cached_property
@@ -15,16 +15,23 @@ from draftwire.info import TokenizerBundle
 _STYLE = {"whitespace_pattern": r" |\n {0,40}"}
 
 
+def unpack_bitmask(bits: bytes, vocab_size: int) -> NDArray[np.bool_]:
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=vocab_size, bitorder="little").view(np.bool_)
+
+
 class Grammar:
     def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
         self._check()
 
-    def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def bitmask(self) -> bytes:
+        bits = self._matcher.compute_bitmask()
         self._check()
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        return bits
+
+    def allowed(self) -> NDArray[np.bool_]:
+        return unpack_bitmask(self.bitmask(), self._vocab_size)
 
     def commit(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -43,7 +50,7 @@ class Grammars:
         self._vocab_size = vocab_size
 
     @cached_property
-    def _tokenizer(self) -> LLTokenizer:
+    def tokenizer(self) -> LLTokenizer:
         # Built at first use, since it takes a second and tens of MB.
         try:
             return LLTokenizer(self._bundle.tokenizer_json, self._vocab_size, list(self._bundle.eos_token_ids))
@@ -55,4 +62,4 @@ class Grammars:
             grammar = LLMatcher.grammar_from_json_schema(json.loads(schema), defaults=_STYLE)  # type: ignore[arg-type]
         except ValueError as error:
             raise InvalidRequestError(f"the JSON schema cannot be followed: {first_line(error)}") from None
-        return Grammar(LLMatcher(self._tokenizer, grammar, log_level=0), self._vocab_size)
+        return Grammar(LLMatcher(self.tokenizer, grammar, log_level=0), self._vocab_size)

@@ -34,7 +34,7 @@ class Sampler:
         self.opening = opening
         self.tokens = list(opening.tokens[: opening.prompt_length])
         self._params = opening.sampling
-        self._constraint = constraint
+        self.constraint = constraint
         self._prompt_ids = np.unique(self.tokens)
         self._generated: Counter[int] = Counter()
         self._bias = np.array(list(self._params.logit_bias.items()), np.float64).reshape(-1, 2).T
@@ -49,8 +49,8 @@ class Sampler:
     def commit(self, token: int) -> None:
         self.tokens.append(token)
         self._generated[token] += 1
-        if self._constraint:
-            self._constraint.commit(token)
+        if self.constraint:
+            self.constraint.commit(token)
 
     def sample(self, logits: Logits) -> int:
         """The next token, from [vocabulary] logits."""
@@ -84,7 +84,7 @@ class Sampler:
     def _process(self, logits: Logits, assumed: Sequence[int]) -> Logits:
         params = self._params
         too_short = len(self.tokens) + len(assumed) - self.opening.prompt_length < params.min_tokens
-        if not (params.logit_bias or params.penalized or too_short or self._constraint):
+        if not (params.logit_bias or params.penalized or too_short or self.constraint):
             return logits
         logits = logits.copy()
         logits[self._bias[0].astype(np.intp)] += self._bias[1]
@@ -98,8 +98,8 @@ class Sampler:
             )
         if too_short:
             logits[list(self.opening.stop_token_ids)] = -np.inf
-        if self._constraint:
-            logits[~self._constraint.allowed()] = -np.inf
+        if self.constraint:
+            logits[~self.constraint.allowed()] = -np.inf
         return logits
 
     def _perturb(self, logits: Logits, position: int, gap: float) -> tuple[NDArray[np.intp], NDArray[np.float64]]:

@@ -29,6 +29,9 @@ class Reply:
         self._prompts: dict[int, Usage] = {}
         self._completion_tokens = 0
 
+    def set_model(self, name: str) -> None:
+        self._header["model"] = name
+
     def events(self, chunk: Chunk) -> list[Json]:
         choice, options = self._choice(chunk), self._body.stream_options
         usage = {"usage": self._usage() if options.continuous_usage_stats else None} if options.include_usage else {}

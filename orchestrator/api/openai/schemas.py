@@ -1,13 +1,15 @@
 """The bodies of OpenAI's two completion requests. A field that is not here is refused by name."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from draftwire import limits
-from draftwire.errors import InvalidRequestError, require
+from draftwire.errors import InvalidRequestError, require, require_at_most
 from draftwire.generation import Prompt, Request
+from draftwire.json_limits import parse_json, require_bounded, validate_schema
 from draftwire.sampling import SEEDS, SamplingOptions
 
 T = TypeVar("T")
@@ -28,6 +30,16 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "service_tier": ("auto", "default"),
 }
+
+# Checked before anything looks at the items.
+_SIZES = {
+    "stop": (limits.MAX_STOP_STRINGS, "strings"),
+    "stop_token_ids": (limits.MAX_STOP_TOKENS, "entries"),
+    "logit_bias": (limits.MAX_LOGIT_BIASES, "entries"),
+    "messages": (limits.MAX_MESSAGES, "entries"),
+    "tools": (limits.MAX_TOOLS, "entries"),
+}
+_TOO_MANY_CHOICES = f"n, times the number of prompts, must be at most {limits.MAX_CHOICES}"
 
 
 class Strict(BaseModel):
@@ -85,7 +97,7 @@ class Body(Strict):
             "seed": None if self.seed in (None, -1) else (self.seed or 0) % SEEDS,
             "logit_bias": self._logit_bias(),
             "logprobs": logprobs,
-            "json_schema": None if schema is None else json.dumps(schema),
+            "json_schema": None if schema is None else _as_text(schema),
         }
         given: Any = {name: value for name, value in sampling.items() if value is not None}
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -120,12 +132,10 @@ class CompletionBody(Body):
     def requests(self) -> list[Request]:
         batched = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: Any = self.prompt if batched else [self.prompt]
-        require(
-            len(prompts) * max(self.n, 1) <= limits.MAX_CHOICES,
-            f"n, times the number of prompts, must be at most {limits.MAX_CHOICES}",
-        )
+        require(len(prompts) * max(self.n, 1) <= limits.MAX_CHOICES, _TOO_MANY_CHOICES)
         max_tokens = 16 if self.max_tokens is None else self.max_tokens  # OpenAI's default
-        return [self.request(prompt, max_tokens, self.logprobs) for prompt in prompts]
+        first = self.request(prompts[0], max_tokens, self.logprobs)
+        return [replace(first, prompt=prompt) for prompt in prompts]
 
 
 class Function(Strict):
@@ -153,12 +163,13 @@ class ChatBody(Body):
 
 
 def parse_body(kind: type[B], data: bytes) -> B:
+    fields = parse_json(data, "the body")
+    require(isinstance(fields, dict), "the body must be a JSON object")
+    _require_within_limits(fields)
     try:
-        fields = json.loads(data)
         json.dumps(fields, ensure_ascii=False).encode()  # finds a lone surrogate, wherever it is
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not valid JSON in UTF-8: {error}") from None
-    require(isinstance(fields, dict), "the body must be a JSON object")
     given = {name: value for name, value in fields.items() if value is not None and value not in _NEUTRAL.get(name, ())}
     if (unknown := next((name for name in given if name not in kind.model_fields), None)) is not None:
         raise InvalidRequestError(f"{unknown[:100]} is not supported")
@@ -170,3 +181,22 @@ def parse_body(kind: type[B], data: bytes) -> B:
         path = [str(part) for part in first["loc"] if part not in ("str", "Tool") and "[" not in str(part)]
         problem = " is not supported" if first["type"] == "extra_forbidden" else f": {first['msg']}"
         raise InvalidRequestError(".".join(path)[:100] + problem) from None
+
+
+def _require_within_limits(fields: dict[str, Any]) -> None:
+    for name, (limit, unit) in _SIZES.items():
+        if isinstance(fields.get(name), list | dict):
+            require_at_most(limit, fields[name], name, unit)
+    prompts = fields.get("prompt")
+    if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+        require(len(prompts) <= limits.MAX_CHOICES, _TOO_MANY_CHOICES)
+    # A prompt's token ids are many, and flat.
+    others = {name: value for name, value in fields.items() if name != "prompt"}
+    require_bounded(others, "the body", limits.MAX_CHAT_DEPTH, limits.MAX_CHAT_VALUES)
+
+
+def _as_text(schema: Any) -> str:
+    """No longer than the client wrote it, since its size has a limit."""
+    text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
+    validate_schema(text)
+    return text

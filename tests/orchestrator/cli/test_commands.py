@@ -40,10 +40,9 @@ def test_generate_starts_the_programs_and_prints_the_text_alone(cluster, tmp_pat
     assert read_trace(tmp_path / "trace")[1]["accepted"] == [0, 1]
 
 
-def test_on_a_terminal_drafted_text_is_coloured_and_figures_follow(cluster):
-    server = cluster.orchestrator(drafter=cluster.drafter(), num_speculative_tokens=3)
+def on_a_terminal(*arguments):
     ours, theirs = pty.openpty()
-    arguments = command("draftwire", "generate", "Hi", *SHORT, "--server", server.address)
+    arguments = command("draftwire", *arguments)
     subprocess.run(arguments, stdout=theirs, check=True, env={**os.environ, "NO_COLOR": "", "COLUMNS": "200"})
     os.close(theirs)
     shown = b""
@@ -51,6 +50,19 @@ def test_on_a_terminal_drafted_text_is_coloured_and_figures_follow(cluster):
         while data := os.read(ours, 4096):
             shown += data
     os.close(ours)
+    return shown
+
+
+def test_on_a_terminal_the_models_control_characters_are_shown_and_not_obeyed(cluster):
+    server, flags = cluster.orchestrator(), ("--seed", 1, "--temperature", 50, "--max-tokens", 400, "--ignore-eos")
+    assert "\x1b" in run("draftwire", "generate", "Hi", *flags, "--server", server.address).stdout
+    text = on_a_terminal("generate", "Hi", *flags, "--server", server.address).rpartition(b"\r\n\r\n")[0]
+    assert rb"\x1b" in text and not re.search(rb"[\x00-\x08\x0e-\x1f]", text.partition(b"\x1b[2m")[0])
+
+
+def test_on_a_terminal_drafted_text_is_coloured_and_figures_follow(cluster):
+    server = cluster.orchestrator(drafter=cluster.drafter(), num_speculative_tokens=3)
+    shown = on_a_terminal("generate", "Hi", *SHORT, "--server", server.address)
     assert b"\x1b[36m" in shown.split(b"12 tokens")[0]
     assert re.search(rb"12 tokens, [\d.]+ tokens a second, 3\.67 tokens a round", shown)
 
@@ -76,6 +88,15 @@ def test_status_lists_the_services(cluster):
     lines = run("draftwire", "status", "--server", server.address).stdout.splitlines()
     assert re.match(f"target +{cluster.target().address} .* serving", lines[-2])
     assert re.match(f"draft +{cluster.drafter().address} .* serving", lines[-1])
+
+
+def test_status_counts_every_round(cluster):
+    reference = cluster.client().complete("Hi", seed=1, max_tokens=41, ignore_eos=True).token_ids
+    drafter = cluster.scripted(lambda tokens, budget: reference[1:4] if len(tokens) == 3 else [])
+    server = cluster.orchestrator(drafter=drafter, num_speculative_tokens=3)
+    Client(server.address).complete("Hi", seed=1, max_tokens=41, ignore_eos=True)
+    status = run("draftwire", "status", "--server", server.address).stdout
+    assert f"{41 / 38:.2f} tokens a round, over all 38" in status and "in 3% of the rounds, 100% of 3" in status
 
 
 def test_up_serves_until_ctrl_c_and_leaves_no_child(tmp_path):

@@ -26,13 +26,15 @@ INLINE char *input_block(const struct product *product, int format, int block, i
     return product->inputs + ((size_t)block * product->pass->rows + row) * input_block_bytes(format);
 }
 
+/* Magnitudes order as their bits do, with NaN on top: so a row that holds one gives NaN, as it does unquantized. */
 static float largest_magnitude(const float *values, int count) {
-    floats lanes = splat(0);
-    int whole = count - count % LANES;
-    for (int i = 0; i < whole; i += LANES) lanes = larger((floats)((words)load(values + i) & 0x7fffffffu), lanes);
-    float largest = largest_lane(lanes);
-    for (int i = whole; i < count; i++) largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
-    return largest;
+    union { int32_t bits; float value; } largest = {0};
+    for (int i = 0; i < count; i++) {
+        int32_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        largest.bits = max(largest.bits, bits & 0x7fffffff);
+    }
+    return largest.value;
 }
 
 static void quantize_row(const struct product *product, const float *source, int row) {

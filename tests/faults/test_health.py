@@ -1,0 +1,141 @@
+"""A target is healthy only while tokens come out of it."""
+
+import asyncio
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from draftwire.engine import health
+from draftwire.engine.runners.paged import PagedRunner
+from draftwire.errors import ConfigError, DraftwireError
+from orchestrator.replicas import pool, services
+from target_service.server import TargetServicer
+from tests.faults.programs import is_serving
+from tests.faults.streams import Stream, seeded_request
+from tests.support.cluster import eventually, is_empty, target_load
+from tests.support.models import TARGET, copy_model
+
+REQUEST = seeded_request(1, 40, 30)
+MARK = [261, 261]
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+@pytest.mark.parametrize("service", ["target", "drafter"])
+def test_weights_that_are_nan_stop_the_start_and_are_named(cluster, tmp_path, service, quantization):
+    weights, name = Path(copy_model(TARGET, tmp_path), "model.safetensors"), "model.layers.3.mlp.up_proj.weight"
+    tensors = load_file(Path(TARGET, "model.safetensors"))
+    tensors[name][5, 7] = torch.nan
+    save_file(tensors, weights)
+    with pytest.raises(ConfigError, match=f"not finite: {name} holds NaN"):
+        getattr(cluster, service)(str(tmp_path), private=True, quantization=quantization)
+
+
+@pytest.fixture
+def afflict(monkeypatch):
+    """From the call on, and until the event that it gives is set, the next runner to run has the fault."""
+    cured, run, victims = threading.Event(), PagedRunner.run, []
+
+    def afflict(fault):
+        def faulty_run(self, segments):
+            victims.append(self)
+            outputs = run(self, segments)
+            if self is victims[0] and not cured.is_set():
+                fault(outputs, cured)
+            return outputs
+
+        monkeypatch.setattr(PagedRunner, "run", faulty_run)
+        return cured
+
+    yield afflict
+    cured.set()
+
+
+FAULTS = {
+    "a pass never ends": lambda outputs, cured: cured.wait(),
+    "every pass fails": lambda outputs, cured: 1 / 0,
+    "the logits turn to NaN": lambda outputs, cured: [output.logits.fill(float("nan")) for output in outputs],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_useless_target_says_so_loses_its_streams_and_can_recover(cluster, gate, afflict, fault):
+    targets = [cluster.target(private=True, pass_timeout=1) for _ in range(2)]
+    stream = Stream(cluster.client(targets, **gate.flags), REQUEST)
+    gate.wait()
+    (victim,) = (target for target in targets if target_load(target).open_sequences)
+    cured = afflict(FAULTS[fault])
+    gate.opened.set()
+    stream.wait().assert_undisturbed(cluster.client())
+    eventually(lambda: not is_serving(victim.address))
+    cured.set()
+    eventually(lambda: is_serving(victim.address) and is_empty(target_load(victim)))
+    Stream(cluster.client(victim), REQUEST).assert_undisturbed(cluster.client())
+
+
+def test_a_target_that_stays_stuck_ends(cluster, afflict, monkeypatch):
+    monkeypatch.setattr(health, "_HOPELESS_SECONDS", 0.5)
+    target = cluster.target(private=True, pass_timeout=0.1)
+    client = cluster.client(target, target_grace=0)
+    afflict(FAULTS["a pass never ends"])
+    Stream(client, REQUEST).wait()
+    assert "in one pass for over" in str(eventually(target.failure))
+
+
+def test_a_request_whose_pass_fails_gets_the_error_and_its_neighbours_their_tokens(cluster, monkeypatch):
+    target, run, shared = cluster.target(private=True), PagedRunner.run, []
+
+    def fail_on_the_mark(self, segments):
+        time.sleep(0.01)  # long enough for the streams to share passes
+        if any(list(segment.trunk[:2]) == MARK for segment in segments):
+            shared.append(len(segments) > 1)
+            raise ZeroDivisionError
+        return run(self, segments)
+
+    client = cluster.client(target)
+    monkeypatch.setattr(PagedRunner, "run", fail_on_the_mark)
+    with pytest.raises(DraftwireError, match="pass failed"):
+        client.complete(MARK)
+    assert shared == [False] and is_serving(target.address)
+
+    neighbours = [Stream(client, seeded_request(seed, 8, 200)) for seed in range(6)]
+    eventually(lambda: all(stream.chunks for stream in neighbours))
+    with pytest.raises(DraftwireError, match="pass failed"):
+        client.complete(MARK)
+    for stream in neighbours:
+        stream.wait()
+    monkeypatch.undo()
+    for stream in neighbours:
+        stream.assert_undisturbed(cluster.client())
+
+
+def test_streams_leave_a_target_that_answers_nothing_but_keepalives(cluster, monkeypatch):
+    silent, info = set(), TargetServicer.Info
+
+    async def info_unless_silent(self, request, context):
+        while self.loaded._engine.runner in silent:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        return await info(self, request, context)
+
+    monkeypatch.setattr(TargetServicer, "Info", info_unless_silent)
+    targets = [cluster.target(private=True) for _ in range(2)]
+    client, run, cured = cluster.client(targets), PagedRunner.run, threading.Event()
+
+    def fall_silent(self, segments):
+        if not silent:
+            silent.add(self)
+            cured.wait()
+        return run(self, segments)
+
+    monkeypatch.setattr(services, "INFO_TIMEOUT", 0.3)
+    monkeypatch.setattr(pool, "_SILENCES", 2)
+    monkeypatch.setattr(PagedRunner, "run", fall_silent)
+    stream = Stream(client, REQUEST)
+    try:
+        eventually(lambda: not stream.running)
+    finally:
+        cured.set()
+    stream.assert_undisturbed(cluster.client())
