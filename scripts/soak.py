@@ -1,7 +1,7 @@
 """Random faults in real processes on loopback, under load: `python -m scripts.soak`, after `make dev`.
 
-Two targets, a draft model and a hidden-state drafter stand behind one orchestrator. Faults overlap, but one target is
-always left alive. Afterwards each reply is compared with plain decoding on a target that met no fault.
+Three targets, a draft model and a hidden-state drafter stand behind one orchestrator. Faults overlap, but one target
+is always left alive. Afterwards each reply is compared with plain decoding on a target that met no fault.
 """
 
 import argparse
@@ -11,137 +11,94 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 from draftwire.client import Client
-from tests.faults.programs import DRAFTERS, Program, bring_up, draft_program, orchestrator_program, target_program
+from scripts.soak_faults import KINDS, QUANTIZATIONS, Faults, Fleet
+from tests.faults.programs import bring_up
 from tests.faults.streams import Stream, seeded_request
-from tests.support.cluster import Cluster, is_empty
+from tests.support.cluster import Cluster
 
-MAX_REQUESTS = 20_000
+MAX_REQUESTS = 50_000
 DISTINCT_REQUESTS = 128  # each needs an undisturbed run to compare with
-SETTLE_SECONDS = 15.0
+PAUSE_SECONDS = 0.3  # between one client's requests, which leaves a restarting program some of the processor
 
 
-class Soak:
-    def __init__(self, logs: Path, seed: int) -> None:
-        flags = "--max-num-batched-tokens", 16, "--drain-seconds", 1
-        self.targets = [
-            target_program(logs / "target-0.log", *flags),
-            # Requests repeat, and this keeps long prefills among the faults' victims.
-            target_program(logs / "target-1.log", *flags, "--no-enable-prefix-caching"),
-        ]
-        self.drafters = [draft_program(logs / f"draft-{kind}.log", kind, *flags) for kind in DRAFTERS]
-        rounds = "--num-speculative-tokens", 3, "--draft-timeout", 0.5
-        self.orchestrator = orchestrator_program(logs / "orchestrator.log", self.targets, self.drafters, *rounds)
-        self.programs = [self.orchestrator, *self.targets, *self.drafters]
-        self.streams: list[Stream] = []
-        self.faults: Counter[str] = Counter()
-        self.done = threading.Event()
-        self._random = random.Random(seed)
-        self._seeds = itertools.cycle(range(seed * DISTINCT_REQUESTS, (seed + 1) * DISTINCT_REQUESTS))
-
-    def send_requests(self) -> None:
-        with Client(self.orchestrator.address) as client:
-            while not self.done.is_set() and len(self.streams) < MAX_REQUESTS:
-                sizes = random.Random(seed := next(self._seeds))
-                stream = Stream(client, seeded_request(seed, sizes.randint(1, 600), sizes.randint(1, 200)))
-                self.streams.append(stream)
-                stream.wait()
-
-    def inject_faults(self, count: int, pool: ThreadPoolExecutor) -> None:
-        outages: dict[Program, Future[None]] = {}
-        while self.faults.total() < count:
-            time.sleep(self._random.uniform(0.05, 0.6))
-            for program in [program for program, outage in outages.items() if outage.done()]:
-                outages.pop(program).result()
-            victim = self._random.choice([*self.programs, *self.targets])
-            if victim in outages or (victim in self.targets and outages.keys() & self.targets):
-                continue
-            # A client's connection dies with its orchestrator, so that one is only frozen.
-            fault = "freeze" if victim is self.orchestrator else self._random.choice(["kill", "freeze", "terminate"])
-            # Freezes fall on both sides of the 7 seconds after which keepalives give a peer up.
-            seconds = self._random.uniform(0.1, 9.0 if fault == "freeze" else 1.0)
-            if victim is self.orchestrator and self._random.random() < 0.93:
-                continue  # nothing is generated meanwhile, which would hide the other faults
-            self.faults[f"{fault} {victim.log.stem}"] += 1
-            outages[victim] = pool.submit(_outage, victim, fault, seconds)
-        for outage in outages.values():
-            outage.result()
-
-    def holding_cache(self) -> list[str]:
-        deadline = time.monotonic() + SETTLE_SECONDS
-        while True:
-            holding = [each.log.stem for each in (*self.targets, *self.drafters) if not is_empty(each.load())]
-            if not holding or time.monotonic() > deadline:
-                return holding
-            time.sleep(0.2)
-
-
-def _outage(victim: Program, fault: str, seconds: float) -> None:
-    if not victim.running:
-        raise RuntimeError(f"a program died by itself: see {victim.log}")
-    getattr(victim, fault)()
-    if fault == "terminate" and (status := victim.process.wait(30)):
-        raise RuntimeError(f"SIGTERM gave status {status}: see {victim.log}")
-    time.sleep(seconds)
-    bring_up([victim])
+def send_requests(address: str, seeds: "itertools.cycle[int]", streams: list[Stream], done: threading.Event) -> None:
+    with Client(address) as client:
+        while not done.wait(PAUSE_SECONDS) and len(streams) < MAX_REQUESTS:
+            seed = next(seeds)
+            sizes = random.Random(seed)
+            stream = Stream(client, seeded_request(seed, sizes.randint(1, 600), sizes.randint(1, 200)))
+            streams.append(stream)
+            stream.wait()
 
 
 def count_wrong(streams: list[Stream]) -> int:
+    """A reply must be wholly that of one of the models between which the rollouts change."""
     cluster = Cluster()
-    reference = cluster.client()
+    references = [cluster.client(cluster.target(quantization=each)) for each in QUANTIZATIONS]
     distinct = {stream.request[1]["seed"]: stream for stream in streams}
     with ThreadPoolExecutor(16) as pool:
-        replies = pool.map(lambda stream: stream.expected(reference).token_ids, distinct.values())
+        replies = pool.map(lambda stream: [stream.expected(each).token_ids for each in references], distinct.values())
         by_seed = dict(zip(distinct, replies, strict=True))
     cluster.end_test()
     cluster.close()
 
     def is_wrong(stream: Stream) -> bool:
-        expected = by_seed[stream.request[1]["seed"]]
-        return bool(stream.tokens != (expected[: len(stream.tokens)] if stream.error else expected))
+        length = len(stream.tokens) if stream.error else None
+        return stream.tokens not in [expected[:length] for expected in by_seed[stream.request[1]["seed"]]]
 
     return sum(map(is_wrong, streams))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--streams", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if min(arguments.faults, arguments.streams) < 1 or arguments.seed < 0:
         parser.error("--faults and --streams must be at least 1, and --seed at least 0")
 
-    soak = Soak(logs := Path(tempfile.mkdtemp(prefix="draftwire-soak-")), arguments.seed)
+    logs = Path(tempfile.mkdtemp(prefix="draftwire-soak-"))
     print(f"logs: {logs}", flush=True)
-    with ThreadPoolExecutor(arguments.streams + len(soak.programs)) as pool, ExitStack() as cleanup:
-        for program in soak.programs:
+    fleet, done, streams = Fleet(logs), threading.Event(), []
+    seeds = itertools.cycle(range(arguments.seed * DISTINCT_REQUESTS, (arguments.seed + 1) * DISTINCT_REQUESTS))
+    with ThreadPoolExecutor(arguments.streams + len(fleet.programs)) as pool, ExitStack() as cleanup:
+        for program in fleet.programs:
             cleanup.callback(program.kill)
-        cleanup.callback(soak.done.set)
-        bring_up(soak.programs)
-        started = time.monotonic()
-        senders = [pool.submit(soak.send_requests) for _ in range(arguments.streams)]
-        soak.inject_faults(arguments.faults, pool)
-        soak.done.set()
+        cleanup.callback(done.set)
+        bring_up(fleet.programs)
+        started, faults = time.monotonic(), Faults(fleet, pool, arguments.seed)
+        address = fleet.orchestrator.address
+        senders = [pool.submit(send_requests, address, seeds, streams, done) for _ in range(arguments.streams)]
+        for fifth in range(1, 6):
+            faults.inject(arguments.kinds, until=arguments.faults * fifth // 5)
+            print(f"MB after {faults.count.total()} faults: {fleet.memory_mb()}", flush=True)
+        done.set()
         for sender in senders:
             sender.result()
-        seconds, holding = time.monotonic() - started, soak.holding_cache()
+        seconds, holding = time.monotonic() - started, fleet.holding_cache()
 
-    failures = Counter(str(stream.error) for stream in soak.streams if stream.error)
-    log = soak.orchestrator.log.read_text()
-    print(f"{soak.faults.total()} faults in {seconds:.0f} s: {dict(sorted(soak.faults.items()))}")
-    print(f"{len(soak.streams)} requests, {sum(len(stream.tokens) for stream in soak.streams)} tokens")
+    failures = Counter(str(stream.error) for stream in streams if stream.error)
+    log = fleet.orchestrator.log.read_text()
+    print(f"{faults.count.total()} faults in {seconds:.0f} s: {dict(faults.count.most_common())}")
+    print(f"{len(streams)} requests, {sum(len(stream.tokens) for stream in streams)} tokens")
     print(f"a stream lost its target {log.count('lost target')} times, and its drafter {log.count('lost drafter')}")
     print(f"failed requests: {failures.total()} {dict(failures) or ''}")
-    tracebacks = [each.log.stem for each in soak.programs if "Traceback" in each.log.read_text()]
+    print(
+        f"hostile requests that were not answered as they should be: {len(faults.surprises)} {faults.surprises or ''}"
+    )
+    tracebacks = [each.log.stem for each in fleet.programs if "Traceback" in each.log.read_text()]
     print(f"logs with a traceback: {len(tracebacks)} {tracebacks or ''}")
     print(f"services still holding cache: {len(holding)} {holding or ''}", flush=True)
-    print(f"requests with a wrong token: {(wrong := count_wrong(soak.streams))}")
-    raise SystemExit(bool(failures or tracebacks or holding or wrong))
+    wrong = count_wrong(streams)
+    print(f"requests with a wrong token: {wrong}")
+    raise SystemExit(bool(failures or faults.surprises or tracebacks or holding or wrong))
 
 
 if __name__ == "__main__":
