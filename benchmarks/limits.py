@@ -15,7 +15,8 @@ from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.models.config import DecoderConfig
-from draftwire.engine.models.layers.ops import Attention, CacheShape, Layout, Span, pages_for
+from draftwire.engine.models.layers.layout import CacheShape, Layout, Span, pages_for
+from draftwire.engine.models.layers.ops import Attention
 from draftwire.engine.runner import Segment
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, CapacityOptions, DeviceOptions

@@ -96,7 +96,8 @@ def _measure_passes(runner: Runner) -> tuple[tuple[int, float], ...]:
                 break
             started = time.perf_counter()
             draw = Draw(SamplingParams(temperature=0), range(rows)) if able.sampling else None
-            runner.run([Segment(sequence, branch=TokenTree.chain([0] * rows), outputs=rows, draw=draw)])
+            trunk = [0] if able.max_nodes == 0 else []  # such a runner may be unable to take a token back
+            runner.run([Segment(sequence, trunk, TokenTree.chain([0] * (rows - len(trunk))), rows, draw=draw)])
             best[rows] = min(1e3 * (time.perf_counter() - started), best.get(rows, float("inf")))
             runner.commit(sequence)
     runner.release(sequence)

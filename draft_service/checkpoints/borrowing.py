@@ -5,7 +5,8 @@ from functools import cached_property
 import torch
 
 from draft_service.checkpoints.spec import HeadSpec
-from draftwire.engine.models.decoder import EMBEDDING, HEAD
+from draftwire.engine.models.families import text_settings
+from draftwire.engine.models.family import EMBEDDING, HEAD, stored_names, unwrap
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
@@ -33,7 +34,7 @@ class TargetParts:
 
     @property
     def config(self) -> Settings:
-        config = self._files.config
+        config = text_settings(self._files.config)
         return config.section("text_config") if "text_config" in config else config
 
     def fit(self, spec: HeadSpec, head_name: str) -> None:
@@ -50,13 +51,22 @@ class TargetParts:
             raise ConfigError(f"{head_name} reads layer {max(spec.aux_layers)}, but {self.name} has {layers} layers")
 
     def embedding(self, *shape: int) -> torch.Tensor:
-        return Checkpoint(self._files, only=(EMBEDDING,)).take(EMBEDDING, *shape)
+        return self._take(EMBEDDING, HEAD, shape)
 
     def head(self, *shape: int) -> torch.Tensor:
-        checkpoint = Checkpoint(self._files, only=(HEAD,))
-        if HEAD not in checkpoint and self.config.get("tie_word_embeddings", bool, False):
-            return self.embedding(*shape)
-        return checkpoint.take(HEAD, *shape)
+        return self._take(HEAD, EMBEDDING, shape)
+
+    def _take(self, name: str, twin: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """Of two tied tensors, either may be the one that is stored."""
+        checkpoint = self._holding(name)
+        if name not in checkpoint and self.config.get("tie_word_embeddings", bool, False):
+            return self._holding(twin).take(twin, *shape)
+        return checkpoint.take(name, *shape)
+
+    def _holding(self, name: str) -> Checkpoint:
+        checkpoint = Checkpoint(self._files, only=stored_names(name))
+        unwrap(checkpoint)
+        return checkpoint
 
 
 def borrowed_parts(spec: HeadSpec, checkpoint: Checkpoint) -> list[str]:

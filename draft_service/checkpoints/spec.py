@@ -49,8 +49,7 @@ class HeadSpec:
     def decoder_config(self) -> DecoderConfig:
         # Whatever family a head's config claims, its tensors say which norms and biases it has, and only
         # `layer_types` gives it a window.
-        plain = {"model_type": "llama", "num_hidden_layers": self.layers, "quantization_config": None}
-        return DecoderConfig.parse(self.layer.updated(plain))
+        return DecoderConfig.read(self.layer.updated({"num_hidden_layers": self.layers}))
 
     def resolve_aux_layers(self, target_layers: int) -> None:
         if self.aux_count != 3:

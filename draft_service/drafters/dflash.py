@@ -8,7 +8,8 @@ from draft_service.drafters.base.features import FeatureDrafting
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.neural import NeuralDrafter
 from draftwire.engine.models.layers.layer import Layer
-from draftwire.engine.models.layers.ops import Layout, Mask, Ops, Rows
+from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.layers.ops import Mask, Ops, Rows
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Budget

@@ -10,7 +10,8 @@ from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.neural import NeuralDrafter
 from draft_service.tree.growth import Node
 from draftwire.engine.models.layers.layer import Layer, optional_norm
-from draftwire.engine.models.layers.ops import Layout, Ops, Rows
+from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Budget

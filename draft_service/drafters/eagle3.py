@@ -7,7 +7,8 @@ import torch
 
 from draft_service.drafters.base.head_parts import HeadParts
 from draftwire.engine.models.layers.layer import Layer, optional_norm
-from draftwire.engine.models.layers.ops import Layout, Ops, Rows
+from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.layers.ops import Ops, Rows
 
 
 class Eagle3:

@@ -7,7 +7,8 @@ import torch
 
 from draft_service.drafters.base.head_parts import HeadParts, OutputHead
 from draft_service.drafters.base.neural import NeuralDrafter, NeuralDrafting
-from draftwire.engine.models.layers.ops import CacheShape, Layout, Matrix, Ops, Rows
+from draftwire.engine.models.layers.layout import CacheShape, Layout
+from draftwire.engine.models.layers.ops import Matrix, Ops, Rows
 from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job

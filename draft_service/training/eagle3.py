@@ -12,8 +12,8 @@ from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.eagle3 import Eagle3
 from draft_service.training.student import Method, Tensors
 from draft_service.training.texts import Batch
-from draftwire.engine.backends.torch.torch_backend import TorchOps
 from draftwire.engine.backends.torch.torch_cache import masked_attention
+from draftwire.engine.backends.torch.torch_ops import TorchOps
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.layers.ops import Attention
 from draftwire.engine.models.layers.rope import Rope

@@ -12,7 +12,7 @@ from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.medusa import Medusa
 from draft_service.training.student import Method, Tensors
 from draft_service.training.texts import Batch
-from draftwire.engine.backends.torch.torch_backend import TorchOps
+from draftwire.engine.backends.torch.torch_ops import TorchOps
 from draftwire.engine.weights.settings import Settings
 
 _BLOCKS = 3

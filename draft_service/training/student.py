@@ -10,7 +10,9 @@ from draft_service.checkpoints.borrowing import TargetParts
 from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.training.texts import Batch
-from draftwire.engine.backends.torch.torch_backend import TorchBackend, TorchMatrix
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
+from draftwire.engine.backends.torch.torch_ops import TorchMatrix
+from draftwire.engine.models.layers.ops import Activation
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.hidden_states import FINAL_NORM
 
@@ -103,5 +105,7 @@ class _Weights(Checkpoint):
 class _Backend(TorchBackend):
     """It does not copy a weight that is already in place, such as the embedding."""
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False) -> TorchMatrix:
+    def matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
+    ) -> TorchMatrix:
         return TorchMatrix(weight.to(self.dtype), None if bias is None else bias.to(self.dtype), gated)

@@ -1,16 +1,20 @@
 """What every way of loading a whole model is given, and what it gives back."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 
 import torch
 import xxhash
 
 from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.family import Family
 from draftwire.engine.runner import Runner
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
+from draftwire.limits import MAX_SEQUENCE_TOKENS
 from draftwire.process.options import CapacityOptions, DeviceOptions
+
+_SHOWN_BY_TENSORS = ("qkv_bias", "output_bias", "mlp_bias", "qk_norm")
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,17 @@ class Order:
         longest = self.capacity.max_model_len or positions
         if longest > positions and not self.drafter:
             raise ConfigError(f"--max-model-len {longest} is more than the {positions} positions of {self.files.name}")
-        return min(longest, positions)
+        return min(longest, positions, MAX_SEQUENCE_TOKENS)
 
-    def checkpoint(self) -> Checkpoint:
+    def config(self) -> Family:
+        return DecoderConfig.parse(self.files.config, self.capacity.max_model_len)
+
+    def checkpoint(self, family: Family | None = None) -> Checkpoint:
         """The first call may download the weights, so it comes after every check that can do without them."""
         checkpoint = self.opened or Checkpoint(self.files)
-        for name in [name for name in checkpoint.shapes if name.startswith("medusa_head.")]:
-            checkpoint.skip(name)  # the draft service reads these from the same checkpoint
+        checkpoint.skip_matching(r"medusa_head\.")  # the draft service reads these from the same checkpoint
+        if family:
+            family.tidy(checkpoint)
         return checkpoint
 
 
@@ -49,7 +57,15 @@ class Running:
 
 
 def decoder_fingerprint(weights: str, config: DecoderConfig) -> str:
-    return xxhash.xxh3_128_hexdigest(f"{weights} {config.rope} {config.windows} {config.eps}".encode())
+    """Of the tensors, and of every setting that they do not show. One at its default adds nothing, so a new field
+    leaves other models' fingerprints, and the Neuron folders that are named by them, as they were."""
+    further = [
+        f"{field.name}={getattr(config, field.name)}"
+        for field in fields(config)
+        if field.default not in (MISSING, getattr(config, field.name)) and field.name not in _SHOWN_BY_TENSORS
+    ]
+    text = " ".join([weights, str(config.rope), str(config.windows), str(config.eps), *further])
+    return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 def decoder_shape(config: DecoderConfig) -> tuple[int, int, int]:

@@ -18,6 +18,11 @@ class Planner:
         self._knowledge: dict[str, Knowledge] = {}  # by the target's identity
 
     def check(self, target: TargetInfo) -> None:
+        if self._fixed and not target.max_tree_nodes:
+            raise ConfigError(
+                "every round is to have a proposal, but the target verifies none: "
+                "its --max-speculative-tokens is 0, or its model's state cannot be rolled back"
+            )
         if self._fixed and self._fixed.max_nodes > target.max_tree_nodes:
             raise ConfigError(
                 f"every round is to have {self._fixed.max_nodes} proposed tokens, "

@@ -21,8 +21,13 @@ EOS = 257
 transformers.utils.logging.disable_progress_bar()
 
 
-def make_model(folder, family="llama", seed=0, dtype=torch.float32, shard_size="1GB", **settings):
-    """A random model with the fixture's tokenizer. Every parameter is random, so no norm or bias can be mixed up."""
+def make_model(
+    folder, family="llama", seed=0, dtype=torch.float32, shard_size="1GB", wrapper=None, stacked=False, **settings
+):
+    """A random model with the fixture's tokenizer. Every parameter is random, so no norm or bias can be mixed up.
+
+    `wrapper` is the type and settings of a model around it that takes images. `stacked` saves experts as two tensors.
+    """
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 48,
@@ -37,10 +42,18 @@ def make_model(folder, family="llama", seed=0, dtype=torch.float32, shard_size="
         **settings,
     }
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
-    for name, parameter in model.named_parameters():
+    if wrapper:
+        kind, outer = wrapper
+        config = transformers.AutoConfig.for_model(kind, text_config={"model_type": family, **settings}, **outer)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    corrections = [(name, buffer) for name, buffer in model.named_buffers() if "correction" in name]
+    for name, parameter in (*model.named_parameters(), *corrections):
         parameter.data = (1.0 if "norm" in name else 0.0) + 0.2 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(
+        folder, max_shard_size=shard_size, **{"save_original_format": False} if stacked else {}
+    )
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
         shutil.copy(Path(TARGET, name), folder)
     return str(folder)
@@ -56,13 +69,23 @@ def copy_model(source, folder, **edits):
 
 
 def reference_model(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    takes_images = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
+    loader = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+    # Its grouped product takes only some widths.
+    eager = (
+        {"experts_implementation": "eager"}
+        if hasattr(transformers.PreTrainedModel, "set_experts_implementation")
+        else {}
+    )
+    return loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager", **eager)
 
 
 def load_network(folder, backend):
     files = ModelFiles(folder)
     checkpoint = Checkpoint(files)
-    decoder = Decoder(DecoderConfig.parse(files.config), checkpoint, backend)
+    config = DecoderConfig.parse(files.config)
+    config.tidy(checkpoint)
+    decoder = Decoder(config, checkpoint, backend)
     checkpoint.finish()
     return decoder
 

@@ -8,8 +8,10 @@ import torch
 
 from draft_service.checkpoints.borrowing import TargetParts
 from draft_service.checkpoints.spec import HeadSpec
-from draftwire.engine.models.layers.layer import Loader, optional_norm
-from draftwire.engine.models.layers.ops import Backend, CacheShape, Embedding, Norm
+from draftwire.engine.models.layers.layer import optional_norm
+from draftwire.engine.models.layers.layout import CacheShape
+from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.ops import Backend, Embedding, Norm
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.errors import ConfigError
 
@@ -53,8 +55,7 @@ class HeadParts:
 
     @property
     def cache_shape(self) -> CacheShape:
-        config = self.loader.config
-        return CacheShape(config.layers, config.kv_heads, config.head_size, config.rope)
+        return self.loader.config.cache_shape
 
     @property
     def mask_token(self) -> int:

@@ -58,10 +58,12 @@ def choose_dtype(options: DeviceOptions, stored: torch.dtype) -> torch.dtype:
     return named
 
 
-def cache_slots(options: DeviceOptions, device: torch.device, slot_bytes: int, least: int, *, drafter: bool) -> int:
-    """How many tokens the cache can hold, now that the weights are loaded."""
+def cache_slots(
+    options: DeviceOptions, device: torch.device, slot_bytes: int, least: int, *, drafter: bool, taken: int = 0
+) -> int:
+    """How many tokens the cache can hold, now that the weights are loaded, beside `taken` bytes for other things."""
     budget = options.kv_cache_memory_bytes or _CACHE_BYTES
-    problem = f"--kv-cache-memory-bytes must be at least {least * slot_bytes}, which holds {least} tokens"
+    problem = f"--kv-cache-memory-bytes must be at least {taken + least * slot_bytes}, which holds {least} tokens"
     if device.type == "cuda" and not options.kv_cache_memory_bytes:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
@@ -72,9 +74,9 @@ def cache_slots(options: DeviceOptions, device: torch.device, slot_bytes: int, l
             allowed = total * share - torch.cuda.memory_reserved(device)
         budget = int(min(allowed, free * _FREE_SHARE))
         problem = f"the weights leave no room for a cache on {device}: raise --gpu-memory-utilization, or free memory"
-    if budget < least * slot_bytes:
+    if budget < taken + least * slot_bytes:
         raise ConfigError(problem)
-    return budget // max(slot_bytes, 1)
+    return (budget - taken) // max(slot_bytes, 1)
 
 
 def usable_cores() -> int:

@@ -1,15 +1,46 @@
 """The shape of a decoder, read from a transformers config.json."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from draftwire.engine.models.layers.rope import Rope
+from draftwire.engine.models.layers.layout import CacheShape, RecurrentShape
+from draftwire.engine.models.layers.ops import SILU, Activation, Routing
+from draftwire.engine.models.layers.rope import Rope, context_length
 from draftwire.engine.weights.settings import Settings
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+if TYPE_CHECKING:
+    from draftwire.engine.models.family import Family
+
+_GELU = Activation("gelu_tanh")
+_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": _GELU, "gelu_new": _GELU}
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    intermediate_size: int
+    routing: Routing
+    shared_size: int = 0  # of the MLP that every row passes through besides
+
+    @classmethod
+    def read(cls, config: Settings, count_key: str, size_key: str, shared_size: int = 0, **routing: float) -> Self:
+        """`routing` holds fields of `Routing`."""
+        # transformers takes this name for any family's own, and may save it in that one's place.
+        count = config.size("num_local_experts", config.size(count_key))
+        rule = Routing(config.size("num_experts_per_tok"), **routing)  # type: ignore[arg-type]
+        group = count // rule.groups
+        if count % rule.groups or (rule.kept_groups < rule.groups and group < 2):
+            raise config.error("n_group", f"must divide the {count} experts into groups of two or more")
+        if rule.chosen > group * min(rule.kept_groups, rule.groups):
+            raise config.error("num_experts_per_tok", f"is {rule.chosen}, more than there are to choose from")
+        return cls(count, config.size(size_key), rule, shared_size)
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    partial_rotary: ClassVar[bool] = False  # whether `partial_rotary_factor` is obeyed
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -22,23 +53,50 @@ class DecoderConfig:
     tied: bool
     max_positions: int
 
+    # Whether these tensors must be there. None leaves it to the checkpoint, as a draft head's config does.
+    qkv_bias: bool | None = None
+    output_bias: bool | None = None
+    mlp_bias: bool | None = None
+    qk_norm: bool | None = None
+
+    activation: Activation = SILU
+    norm_offset: float = 0.0  # added to every norm's weights
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    other_ropes: tuple[Rope, ...] = ()
+    experts: ExpertsConfig | None = None
+    recurrent: RecurrentShape | None = None
+
     @property
     def layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def cache_shape(self) -> CacheShape:
+        attending = self.layers - (self.recurrent.layers if self.recurrent else 0)
+        return CacheShape(attending, self.kv_heads, self.head_size, self.rope, self.other_ropes, self.recurrent)
+
     @classmethod
-    def parse(cls, config: Settings) -> "DecoderConfig":
-        family = config.get("model_type", str)
-        if family not in FAMILIES:
-            raise config.error("model_type", f"'{family}' is not supported; the decoder runs {', '.join(FAMILIES)}")
+    def parse(cls, config: Settings, context: int | None = None) -> "Family":
+        """As the family that the config names reads it. `context` is the longest sequence that will be served."""
+        from draftwire.engine.models.families import family_of, text_settings  # each family is one of these
+
         refuse_quantized(config)
-        if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-            raise config.error("hidden_act", f"'{activation}' is not supported; only silu is")
+        text = text_settings(config)
+        return family_of(text).read(text, context)
+
+    @classmethod
+    def read(cls, config: Settings, context: int | None = None) -> Self:
+        """The fields that all families spell alike."""
+        activation = config.get("hidden_act", str, "silu")
+        if activation not in _ACTIVATIONS:
+            raise config.unsupported("hidden_act", f"'{activation}' is not one of {', '.join(_ACTIVATIONS)}")
         hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"{kv_heads} does not divide the {heads} attention heads")
-        head_size = config.size("head_dim", 128 if family == "qwen3" else hidden_size // heads)
+        head_size = config.size("head_dim", hidden_size // heads)
         if head_size % 2 or head_size > 1024:
             raise config.error("head_dim", f"must be even and at most 1024, not {head_size}")
         return cls(
@@ -48,11 +106,12 @@ class DecoderConfig:
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
-            windows=_windows(config, family),
+            windows=read_windows(config),
             eps=config.positive("rms_norm_eps", 1e-6),
-            rope=Rope.parse(config, head_size),
+            rope=Rope.parse(config, head_size, context, partial=cls.partial_rotary),
             tied=config.get("tie_word_embeddings", bool, False),
-            max_positions=config.size("max_position_embeddings", 2048),
+            max_positions=context_length(config),
+            activation=_ACTIVATIONS[activation],
         )
 
 
@@ -66,16 +125,16 @@ def refuse_quantized(config: Settings) -> None:
         )
 
 
-def _windows(config: Settings, family: str) -> tuple[int, ...]:
-    layers = config.size("num_hidden_layers")
+def read_layer_types(config: Settings, kind: str, default: Callable[[int], object]) -> tuple[bool, ...]:
+    """For each layer, whether it is of this kind and not full attention. Without `layer_types`, `default` says."""
+    layers, kinds = config.size("num_hidden_layers"), config.get("layer_types", list, [])
+    if not kinds:
+        return tuple(bool(default(layer)) for layer in range(layers))
+    if len(kinds) < layers or any(each not in ("full_attention", kind) for each in kinds):
+        raise config.unsupported("layer_types", f"must say full_attention or {kind} for {layers} layers")
+    return tuple(each == kind for each in kinds[:layers])
+
+
+def read_windows(config: Settings, slides: Callable[[int], object] = lambda layer: False) -> tuple[int, ...]:
     window = config.size("sliding_window") if config.get("sliding_window", int, 0) else 0
-    if kinds := config.get("layer_types", list, []):
-        if len(kinds) < layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-            raise config.error("layer_types", f"must say full_attention or sliding_attention for {layers} layers")
-        return tuple(window if kind == "sliding_attention" else 0 for kind in kinds[:layers])
-    if family == "mistral":
-        return (window,) * layers
-    if family != "llama" and config.get("use_sliding_window", bool, False):
-        first = config.get("max_window_layers", int, 28)
-        return tuple(window if layer >= first else 0 for layer in range(layers))
-    return (0,) * layers
+    return tuple(window * sliding for sliding in read_layer_types(config, "sliding_attention", slides))

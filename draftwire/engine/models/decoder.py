@@ -6,29 +6,35 @@ from functools import lru_cache, partial
 import torch
 
 from draftwire.engine.models.config import DecoderConfig
-from draftwire.engine.models.layers.layer import Layer, Loader, Weights
-from draftwire.engine.models.layers.ops import Backend, CacheShape, Layout, Ops, Rows
+from draftwire.engine.models.family import EMBEDDING, HEAD, Family
+from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.layers.loader import Loader, Weights
+from draftwire.engine.models.layers.ops import Backend, Matrix, Ops, Rows
 from draftwire.hidden_states import FINAL_NORM
-
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 
 
 class Decoder:
     def __init__(self, config: DecoderConfig, checkpoint: Weights, backend: Backend) -> None:
+        """The checkpoint has been through its family's `tidy`."""
         loader = Loader(checkpoint, backend, config)
-        self.cache_shape = CacheShape(config.layers, config.kv_heads, config.head_size, config.rope)
+        self.cache_shape = config.cache_shape
+        self._config = config
         # The largest tensors go first, while there is memory to spare for their temporary copies.
         table = checkpoint.take(EMBEDDING, config.vocab_size, config.hidden_size)
         tied = config.tied and (HEAD not in checkpoint or torch.equal(checkpoint.peek(HEAD), table))
         if tied:
             checkpoint.skip(HEAD)
-        head = backend.matrix(table) if tied else loader.matrix({"lm_head": config.vocab_size}, config.hidden_size)
+        head = (
+            backend.matrix(table)
+            if tied
+            else loader.matrix({"lm_head": config.vocab_size}, config.hidden_size, bias=False)
+        )
         self._embed = head.rows if tied and backend.quantization == "none" else backend.embedding(table)
         del table
-        self._layers = [Layer(loader, f"model.layers.{index}", index) for index in range(config.layers)]
+        family = Family.of(config)
+        self._layers = [family.layer(loader, f"model.layers.{index}", index) for index in range(config.layers)]
         self._norm = loader.norm("model.norm")
-        self._head = backend.compile(lambda ops, x: [ops.linear(x, head)])
+        self._head = backend.compile(partial(self._project, head))
         self._body = lru_cache(16)(lambda taps: backend.compile(partial(self.run, taps=taps)))
 
     def embed(self, tokens: Sequence[int]) -> torch.Tensor:
@@ -36,6 +42,8 @@ class Decoder:
 
     def run(self, ops: Ops[Rows], x: Rows, taps: tuple[int, ...] = ()) -> list[Rows]:
         """From embeddings: the final norm's output, then each tap."""
+        if self._config.embedding_scale != 1:
+            x = ops.scale(x, self._config.embedding_scale)
         states = {0: x}
         for index, layer in enumerate(self._layers, 1):
             x = layer(ops, x)
@@ -52,3 +60,7 @@ class Decoder:
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         return self._head(states)[0]
+
+    def _project(self, head: Matrix, ops: Ops[Rows], states: Rows) -> list[Rows]:
+        logits, scale, cap = ops.linear(states, head), self._config.logit_scale, self._config.logit_cap
+        return [ops.scale(logits, scale, cap) if cap or scale != 1 else logits]

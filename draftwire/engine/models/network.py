@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from draftwire.engine.models.layers.ops import CacheShape, Layout
+from draftwire.engine.models.layers.layout import CacheShape, Layout
 
 
 class Network(Protocol):

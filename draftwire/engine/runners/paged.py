@@ -1,15 +1,17 @@
 """The runner for any backend with a paged KV cache: it keeps the books, and the backend does the arithmetic."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import torch
 
-from draftwire.engine.models.layers.ops import PAGE, Backend, Layout, Span, pages_for
+from draftwire.engine.models.layers.layout import PAGE, Layout, Span, pages_for
+from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.models.network import Network
 from draftwire.engine.runner import NO_LOGITS, Capabilities, Output, Segment
 from draftwire.engine.runners.pages import PagePool, page_key
+from draftwire.engine.runners.recurrent_states import RecurrentStates
 from draftwire.tree import TokenTree
 
 
@@ -18,10 +20,10 @@ class _Cached:
     """What one sequence has in the cache. Its slots are the trunk's, then the branch's."""
 
     key: bytes | None  # of the last full page; None once its pages are not to be shared
+    keys: list[bytes] = field(default_factory=list)  # of all the full pages that it shares
     pages: list[int] = field(default_factory=list)
     trunk: list[int] = field(default_factory=list)
     branch: TokenTree = field(default_factory=TokenTree)
-    published: int = 0  # pages
 
     def slot(self, index: int) -> int:
         return self.pages[index // PAGE] * PAGE + index % PAGE
@@ -30,12 +32,17 @@ class _Cached:
 class PagedRunner:
     _cacheable_pages: int | None = None
 
-    def __init__(self, network: Network, backend: Backend, slots: int, *, prefix_reuse: bool = True) -> None:
+    def __init__(
+        self, network: Network, backend: Backend, slots: int, *, prefix_reuse: bool = True, states: int = 64
+    ) -> None:
+        """`states` is how many recurrent states there is room for, if the network has linear attention."""
         self.capabilities = Capabilities(prefix_reuse=prefix_reuse)
         self._network = network
         self._pool = PagePool(pages_for(slots), self._cacheable_pages)
         self._storage = backend.cache(network.cache_shape, self._pool.total)
         self._sequences: dict[int, _Cached] = {}
+        recurrent = network.cache_shape.recurrent
+        self._states = RecurrentStates(recurrent, backend.device, states) if recurrent else None
 
     @property
     def total_slots(self) -> int:
@@ -46,25 +53,25 @@ class PagedRunner:
         return self._pool.available * PAGE
 
     def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
-        cached = self._sequences[sequence] = _Cached(page_key(b"", [salt]) if self.capabilities.prefix_reuse else None)
-        while cached.key and len(tokens := prefix[len(cached.trunk) : len(cached.trunk) + PAGE]) == PAGE:
-            key = page_key(cached.key, tokens)
-            if (page := self._pool.share(key)) is None:
-                break
-            cached.key = key
-            cached.pages.append(page)
-            cached.trunk.extend(tokens)
-            cached.published += 1
+        key = page_key(b"", [salt]) if self.capabilities.prefix_reuse else None
+        keys = self._pool.published_keys(key, prefix) if key else []
+        if self._states:
+            keys = keys[: self._states.open(sequence, keys)]
+        pages = [page for page in map(self._pool.share, keys) if page is not None]
+        self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, pages, list(prefix[: len(keys) * PAGE]))
 
     def length(self, sequence: int) -> int:
         return len(self._sequences[sequence].trunk)
 
     def can_reserve(self, sequence: int, slots: int) -> bool:
-        return pages_for(slots) - len(self._sequences[sequence].pages) <= self._pool.available
+        has_state = not self._states or self._states.can_reserve(sequence)
+        return has_state and pages_for(slots) - len(self._sequences[sequence].pages) <= self._pool.available
 
     def reserve(self, sequence: int, slots: int) -> None:
         pages = self._sequences[sequence].pages
         pages.extend(self._pool.take() for _ in range(pages_for(slots) - len(pages)))
+        if self._states:
+            self._states.reserve(sequence)
 
     def branch(self, sequence: int) -> TokenTree:
         return self._sequences[sequence].branch
@@ -74,6 +81,8 @@ class PagedRunner:
         base = len(cached.trunk)
         if moves := [(cached.slot(base + node), cached.slot(base + i)) for i, node in enumerate(path) if node != i]:
             self._storage.copy(*zip(*moves, strict=True))
+        if self._states:
+            self._states.commit(sequence, len(cached.branch), path)
         cached.trunk.extend(cached.branch.tokens[node] for node in path)
         cached.branch = TokenTree()
         self._publish(cached)
@@ -83,6 +92,8 @@ class PagedRunner:
 
     def release(self, sequence: int) -> None:
         self._pool.give_back(self._sequences.pop(sequence).pages)
+        if self._states:
+            self._states.release(sequence)
 
     @torch.no_grad()
     def run(self, segments: Sequence[Segment]) -> list[Output]:
@@ -108,6 +119,8 @@ class PagedRunner:
         own_taps = []
         for segment, end in zip(segments, ends, strict=True):
             self._publish(self._sequences[segment.sequence])
+            if self._states:
+                self._states.publish(segment.sequence, self._sequences[segment.sequence].keys)
             own = [tapped[tap][end - segment.rows : end] for tap in segment.taps]
             own_taps.append(torch.stack(own, 1) if own else None)
         return self._outputs(segments, states, own_taps)
@@ -140,10 +153,13 @@ class PagedRunner:
         cached.trunk.extend(segment.trunk)
         cached.branch = TokenTree(old.tokens + segment.branch.tokens, old.parents + segment.branch.parents)
         positions.extend(len(cached.trunk) - 1 + depth for depth in cached.branch.depths[len(old) :])
-        return Span(segment.rows, first_slot, len(cached.trunk), cached.branch.parents, cached.pages)
+        span = Span(segment.rows, first_slot, len(cached.trunk), cached.branch.parents, cached.pages)
+        if self._states:
+            return replace(span, recurrence=self._states.advance(segment.sequence, span, store=bool(cached.key)))
+        return span
 
     def _publish(self, cached: _Cached) -> None:
-        while cached.key and (start := cached.published * PAGE) + PAGE <= len(cached.trunk):
+        while cached.key and (start := len(cached.keys) * PAGE) + PAGE <= len(cached.trunk):
             cached.key = page_key(cached.key, cached.trunk[start : start + PAGE])
-            self._pool.publish(cached.pages[cached.published], cached.key)
-            cached.published += 1
+            self._pool.publish(cached.pages[len(cached.keys)], cached.key)
+            cached.keys.append(cached.key)

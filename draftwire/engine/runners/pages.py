@@ -6,6 +6,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from draftwire.engine.models.layers.layout import PAGE
+
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Names a page by its tokens and, through the previous page's key, all that came before them."""
@@ -37,6 +39,16 @@ class PagePool:
             del self._page_by_key[self._key_by_page.pop(page)]
         self._holders[page] = 1
         return page
+
+    def published_keys(self, previous: bytes, tokens: Sequence[int]) -> list[bytes]:
+        """Those of the pages that hold the longest beginning of the tokens."""
+        keys = []
+        for start in range(0, len(tokens) - PAGE + 1, PAGE):
+            previous = page_key(previous, tokens[start : start + PAGE])
+            if previous not in self._page_by_key:
+                break
+            keys.append(previous)
+        return keys
 
     def share(self, key: bytes) -> int | None:
         """Hold the page published under `key`, if there is one."""

@@ -7,7 +7,7 @@ import torch
 
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.transfer import download, upload
-from draftwire.engine.models.layers.ops import PAGE, Layout, Span, pages_for
+from draftwire.engine.models.layers.layout import PAGE, Layout, Span, pages_for
 from draftwire.engine.models.network import Network
 from draftwire.engine.runner import NO_LOGITS, Output, Segment
 from draftwire.engine.runners.paged import PagedRunner
@@ -18,14 +18,18 @@ class TorchRunner(PagedRunner):
     # Attention reads the cache up to the highest page in use, so finished prompts must not push that up for ever.
     _cacheable_pages = 8192 // PAGE
 
-    def __init__(self, network: Network, backend: TorchBackend, slots: int, *, prefix_reuse: bool = True) -> None:
-        super().__init__(network, backend, slots, prefix_reuse=prefix_reuse)
+    def __init__(
+        self, network: Network, backend: TorchBackend, slots: int, *, prefix_reuse: bool = True, states: int = 64
+    ) -> None:
+        super().__init__(network, backend, slots, prefix_reuse=prefix_reuse, states=states)
         self.capabilities = replace(self.capabilities, sampling=True)
         self._backend = backend
 
     @torch.no_grad()
     def warm_up(self, features: Callable[[int], torch.Tensor | None] = lambda rows: None) -> None:
         """Run every bucket, before any sequence is open. `features` gives a head's for a number of rows."""
+        if self._states:
+            return  # no pass of such a network can be recorded
         for rows, extent in self._backend.warm_up_shapes(self.total_slots):
             span = Span(rows, 0, rows, (), [extent // PAGE - 1] * pages_for(rows))
             states, _ = self._network.forward(

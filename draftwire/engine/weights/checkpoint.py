@@ -1,8 +1,10 @@
 """A checkpoint's tensors, read one at a time so that loading takes little more memory than the result."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -11,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
+
+View = Callable[[torch.Tensor], torch.Tensor]
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _INDEX = ".index.json"
@@ -22,7 +26,7 @@ class Checkpoint:
     """Keeps track of what was taken, because a tensor left over means that the model was misread."""
 
     def __init__(self, files: ModelFiles, only: tuple[str, ...] = ()) -> None:
-        """With `only`, fetch just the shards that hold tensors whose names end so."""
+        """With `only`, fetch just the shards that hold those tensors."""
         self.name = files.name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], torch.Tensor]] = {}
@@ -50,8 +54,7 @@ class Checkpoint:
 
     def take(self, name: str, *shape: int, floating: bool = True, part: tuple[slice, ...] = ()) -> torch.Tensor:
         """A tensor, or only a `part` of it. It may be a view of the file: copy what is to be kept."""
-        if self.shape(name) != shape:
-            raise ConfigError(f"{self.name}: {name} has shape {list(self.shapes[name])}, but {list(shape)} is expected")
+        self._require_shape(name, shape)
         whole = self.peek(name)
         tensor = whole[part].contiguous()
         if floating and tensor.dtype not in _FLOATS:
@@ -68,6 +71,18 @@ class Checkpoint:
     def skip(self, name: str) -> None:
         """Leave a tensor out on purpose."""
         self.shapes.pop(name, None)
+
+    def skip_matching(self, pattern: str) -> None:
+        for name in [name for name in self.shapes if re.match(pattern, name)]:
+            self.skip(name)
+
+    def split(self, name: str, shape: tuple[int, ...], parts: Mapping[str, View]) -> None:
+        """Replace a tensor that holds several by views of it, each under a name of its own."""
+        self._require_shape(name, shape)
+        del self.shapes[name]
+        read, stand_in = self._readers.pop(name), torch.empty(shape, device="meta")
+        for part, view in parts.items():
+            self._add(part, view(stand_in).shape, partial(_viewed, read, view))
 
     def rename(self, pattern: str, replacement: str) -> None:
         """Bring one publisher's tensor names to the form that a model reads."""
@@ -86,6 +101,10 @@ class Checkpoint:
         self._progress(f"Loading {self.name}", self.bytes, self.bytes)
         return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
 
+    def _require_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if self.shape(name) != shape:
+            raise ConfigError(f"{self.name}: {name} has shape {list(self.shapes[name])}, but {list(shape)} is expected")
+
     def _index(self, path: Path) -> None:
         if path.suffix != ".safetensors":
             for name, tensor in _unpickle(path).items():
@@ -100,8 +119,20 @@ class Checkpoint:
 
     def _add(self, name: str, shape: Sequence[int], reader: Callable[[], torch.Tensor]) -> None:
         if name in self:
-            raise ConfigError(f"{self.name} has {name} in two of its shards, which may be from different saves")
+            raise ConfigError(f"{self.name} has {name} twice, as in two of its shards that are from different saves")
         self.shapes[name], self._readers[name] = tuple(shape), reader
+
+
+def stacked_rows(heights: Mapping[str, int]) -> dict[str, View]:
+    """For `Checkpoint.split`: the parts of a tensor that holds these, one below the other."""
+    ends = accumulate(heights.values())
+    return {
+        name: itemgetter(slice(end - height, end)) for (name, height), end in zip(heights.items(), ends, strict=True)
+    }
+
+
+def _viewed(read: Callable[[], torch.Tensor], view: View) -> torch.Tensor:
+    return view(read())
 
 
 def _read(path: Path, name: str) -> torch.Tensor:
@@ -138,7 +169,7 @@ def _weight_files(files: ModelFiles, only: tuple[str, ...]) -> list[Path]:
     if not chosen.endswith(_INDEX):
         return files.fetch([chosen])
     index = files.settings(chosen).get("weight_map", dict)
-    shards = sorted({str(shard) for tensor, shard in index.items() if not only or tensor.endswith(only)})
+    shards = sorted({str(shard) for tensor, shard in index.items() if not only or tensor in only})
     if missing := next((shard for shard in shards if not files.has(shard)), None):
         raise ConfigError(f"{files.name} lacks {missing}, which its index lists")
     return files.fetch(shards)

@@ -20,12 +20,17 @@ _KINDS = {
 }
 
 
+class UnsupportedError(ConfigError):
+    """A valid setting that our own layers lack, and that transformers may have."""
+
+
 class Settings:
     """A JSON object in which null means absent."""
 
     def __init__(self, values: Mapping[str, Any], source: str, prefix: str = "") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self.source = source
+        self._given = values
         self._prefix = prefix
 
     @classmethod
@@ -45,6 +50,9 @@ class Settings:
 
     def error(self, key: str, problem: str) -> ConfigError:
         return ConfigError(f"{self.source}: {self._prefix}{key} {problem}")
+
+    def unsupported(self, key: str, problem: str) -> "UnsupportedError":
+        return UnsupportedError(*self.error(key, problem).args)
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         value: Any = self.values.get(key)
@@ -84,6 +92,12 @@ class Settings:
             raise self.error(key, f"must hold whole numbers from 0 up, not {json.dumps(value)}")
         return ids
 
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self.get(key, list)
+        if len(values) != count or not all(type(value) in (int, float) and 0 < value < math.inf for value in values):
+            raise self.error(key, f"must hold {count} numbers above 0")
+        return values
+
     def section(self, key: str) -> "Settings":
         """A nested object, which is empty if absent."""
         return Settings(self.get(key, dict, {}), self.source, f"{self._prefix}{key}.")
@@ -96,4 +110,8 @@ class Settings:
         return [Settings(item, self.source, f"{self._prefix}{key}[{index}].") for index, item in enumerate(items)]
 
     def updated(self, values: Mapping[str, Any]) -> "Settings":
-        return Settings({**self.values, **values}, self.source, self._prefix)
+        return Settings({**self._given, **values}, self.source, self._prefix)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        """For the fields that are left out. One that is null stays absent."""
+        return Settings({**defaults, **self._given}, self.source, self._prefix)

@@ -34,7 +34,8 @@ def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
     backend.no_padding()
     templates = tokenizer.chat_template or {}
     generation = files.settings("generation_config.json")
-    eos = generation.ids("eos_token_id") or files.config.ids("eos_token_id")
+    places = generation, files.config, files.config.section("text_config")
+    eos = next(filter(None, (place.ids("eos_token_id") for place in places)), [])
     return TokenizerBundle(
         tokenizer_json=backend.to_str(),
         chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),

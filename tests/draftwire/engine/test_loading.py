@@ -26,10 +26,9 @@ def refusal(cluster, model, **flags):
     ("config", "cause"),
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
-        ({"model_type": "mamba"}, "is a 'mamba' model, whose state cannot be rolled back"),
+        ({"model_type": "mamba"}, "lacks the tensor backbone"),
         ({"model_type": "abacus"}, "'abacus' is not known to transformers"),
         ({"model_type": "t5"}, "not a decoder-only language model"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "depends on the sequence's length"),
         ({"intermediate_size": None}, "intermediate_size is missing"),
         ({"hidden_size": "32"}, "hidden_size must be a whole number"),
         ({"intermediate_size": 65}, "has shape [64, 32], but [65, 32] is expected"),

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from draftwire.engine.backends.cpu.cpu_cache import CpuCache, value_size
-from draftwire.engine.backends.cpu.cpu_matrix import PackedMatrix
+from draftwire.engine.backends.cpu.cpu_matrix import FORMATS, PackedMatrix
 from draftwire.engine.backends.cpu.cpu_memory import WeightArena
 from draftwire.engine.backends.cpu.cpu_program import CpuProgram
 from draftwire.engine.backends.cpu.kernels import _native
-from draftwire.engine.models.layers.ops import CacheShape, Embedding, Function
+from draftwire.engine.models.layers.layout import CacheShape
+from draftwire.engine.models.layers.ops import Activation, Embedding, Function
 from draftwire.errors import ConfigError
 
 
@@ -17,6 +18,7 @@ class CpuBackend:
     """Activations are float32, whatever the weights are."""
 
     name = "cpu"
+    device = torch.device("cpu")
 
     def __init__(self, dtype: torch.dtype, quantization: str = "none", threads: int = 1, kernels: str = "auto") -> None:
         available = _native.instruction_sets()
@@ -31,8 +33,14 @@ class CpuBackend:
         # float16 rather than bfloat16, whose coarser steps move logits eight times as far.
         self._cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False) -> PackedMatrix:
+    def matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
+    ) -> PackedMatrix:
         return PackedMatrix(weight, bias, gated, self.dtype, self.quantization, self._arena)
+
+    def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedMatrix:
+        dtype = weight.dtype if weight.dtype in FORMATS else torch.float32
+        return PackedMatrix(weight, bias, False, dtype, "none", self._arena)
 
     def embedding(self, weight: torch.Tensor) -> Embedding:
         table = weight.to(self.dtype, copy=True)

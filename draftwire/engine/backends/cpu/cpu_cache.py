@@ -7,7 +7,7 @@ import torch
 
 from draftwire.engine.backends.cpu.cpu_matrix import FORMATS
 from draftwire.engine.backends.cpu.cpu_memory import sparse_zeros
-from draftwire.engine.models.layers.ops import PAGE, CacheShape, pages_for
+from draftwire.engine.models.layers.layout import PAGE, CacheShape, pages_for
 
 
 def value_size(shape: CacheShape) -> int:

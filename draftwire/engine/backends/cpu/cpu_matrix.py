@@ -19,6 +19,7 @@ from torch.nn import functional
 from draftwire.engine.backends.cpu.cpu_memory import WeightArena
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.backends.cpu.kernels._native import GROUP, STRIP
+from draftwire.engine.models.layers.ops import SILU, Activation
 
 HALF = STRIP // 2
 FORMATS = {torch.float32: _native.FLOAT32, torch.float16: _native.FLOAT16, torch.bfloat16: _native.BFLOAT16}
@@ -31,11 +32,13 @@ class PackedMatrix:
         self,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        gated: bool,
+        gated: bool | Activation,
         dtype: torch.dtype,
         quantization: str,
         arena: WeightArena,
     ) -> None:
+        self.activation = gated if isinstance(gated, Activation) else SILU
+        gated = bool(gated)
         self.inputs = weight.shape[1]
         self.outputs = len(weight) // 2 if gated else len(weight)
         self.gated = gated

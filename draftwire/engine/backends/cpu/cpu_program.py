@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -10,87 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from draftwire.engine.backends.cpu.cpu_cache import CpuCache
-from draftwire.engine.backends.cpu.cpu_matrix import PackedMatrix
+from draftwire.engine.backends.cpu.cpu_recorder import Recorder, Value, expect
 from draftwire.engine.backends.cpu.kernels import _native
-from draftwire.engine.models.layers.ops import Attention, CacheShape, Function, Layout, Norm
-
-
-@dataclass(eq=False)
-class Value:
-    """Stands for [rows, width] while a function is recorded."""
-
-    width: int
-
-
-@dataclass(frozen=True)
-class _Op:
-    kind: int
-    source: Value
-    other: Value | None
-    result: Value
-    fields: dict[str, float]
-
-
-class Recorder:
-    """The kernels trust what they are given, so every width is checked here."""
-
-    def __init__(self, cache: CacheShape | None) -> None:
-        self.ops: list[_Op] = []
-        self.tensors: list[torch.Tensor] = []  # those whose addresses the operations hold
-        self._cache = cache
-
-    def linear(self, x: Value, matrix: PackedMatrix, residual: Value | None = None) -> Value:
-        _expect(x.width == matrix.inputs and (residual is None or residual.width == matrix.outputs))
-        weights, bias = self._address(matrix.data), self._address(matrix.bias)
-        fields = {"weights": weights, "bias": bias, "format": matrix.format, "gated": matrix.gated}
-        return self._add(_native.LINEAR, x, matrix.outputs, residual, **fields)
-
-    def norm(self, x: Value, norm: Norm) -> Value:
-        return self._add(_native.NORM, x, x.width, None, weights=self._norm_weights(norm, x.width), eps=norm.eps)
-
-    def concat(self, left: Value, right: Value) -> Value:
-        return self._add(_native.CONCAT, left, left.width + right.width, right)
-
-    def store(self, qkv: Value, attention: Attention) -> Value:
-        cache = self._checked_cache(attention)
-        _expect(qkv.width == (attention.heads + 2 * cache.kv_heads) * cache.head_size)
-        norm = attention.query_norm or attention.key_norm
-        return self._add(
-            _native.STORE,
-            qkv,
-            attention.heads * cache.head_size,
-            None,
-            query_norm=self._norm_weights(attention.query_norm, cache.head_size),
-            key_norm=self._norm_weights(attention.key_norm, cache.head_size),
-            eps=norm.eps if norm else 0.0,
-            layer=attention.layer,
-            heads=attention.heads,
-        )
-
-    def attend(self, queries: Value, attention: Attention) -> Value:
-        _expect(queries.width == attention.heads * self._checked_cache(attention).head_size)
-        fields = {"layer": attention.layer, "heads": attention.heads, "window": attention.window}
-        mask = getattr(_native, attention.mask.name)
-        return self._add(_native.ATTEND, queries, queries.width, None, mask=mask, **fields)
-
-    def _checked_cache(self, attention: Attention) -> CacheShape:
-        assert self._cache
-        _expect(attention.layer < self._cache.layers and attention.heads % self._cache.kv_heads == 0)
-        return self._cache
-
-    def _norm_weights(self, norm: Norm | None, width: int) -> int:
-        _expect(norm is None or (norm.weight.shape == (width,) and norm.weight.dtype == torch.float32))
-        return self._address(norm.weight if norm else None)
-
-    def _address(self, tensor: torch.Tensor | None) -> int:
-        if tensor is None:
-            return 0
-        self.tensors.append(tensor.contiguous())
-        return self.tensors[-1].data_ptr()
-
-    def _add(self, kind: int, source: Value, width: int, other: Value | None, **fields: float) -> Value:
-        self.ops.append(_Op(kind, source, other, Value(width), fields))
-        return self.ops[-1].result
+from draftwire.engine.models.layers.layout import CacheShape, Layout, RecurrentShape, RecurrentState, Span
+from draftwire.engine.models.layers.ops import Function
 
 
 class _Recording:
@@ -129,22 +51,24 @@ class CpuProgram:
     def __call__(self, *inputs: torch.Tensor, layout: Layout | None = None) -> Sequence[torch.Tensor]:
         arrays = [np.ascontiguousarray(tensor.numpy(), np.float32) for tensor in inputs]
         rows = len(arrays[0])
-        _expect(all(array.ndim == 2 and len(array) == rows for array in arrays))
+        expect(all(array.ndim == 2 and len(array) == rows for array in arrays))
         cache = layout.cache if layout and isinstance(layout.cache, CpuCache) else None
         widths = tuple(array.shape[1] for array in arrays)
-        key = widths, cache and (cache.shape.layers, cache.shape.kv_heads, cache.shape.head_size)
+        key = widths, cache and cache.shape
         if key not in self._recordings:
             self._recordings[key] = _Recording(self._function, widths, cache.shape if cache else None)
         recording = self._recordings[key]
         arrays += [np.empty((rows, width), np.float32) for width in recording.widths]
         buffers = np.array([_address(array) for array in arrays], np.uintp)
         if layout and cache:
-            _expect(len(layout.positions) == rows)
+            expect(len(layout.positions) == rows)
             tables = _tables(layout)
-            rotations = cache.shape.rope.rotations(layout.positions)
+            rotations = cache.shape.rotations(layout.positions)
+            recurrent = cache.shape.recurrent
+            states = np.array([_recurrence(span, recurrent) for span in layout.spans] if recurrent else [], np.intp)
             segments, *others = map(_address, (*tables, rotations))
-            placement = segments, len(layout.spans), *others
-            _native.run(*self._engine, recording.code, rows, _address(buffers), cache.struct, placement)
+            placement = (segments, len(layout.spans), *others), int(rotations.shape[1]), _address(states)
+            _native.run(*self._engine, recording.code, rows, _address(buffers), cache.struct, *placement)
         else:
             _native.run(*self._engine, recording.code, rows, _address(buffers))
         return [torch.from_numpy(arrays[index]) for index in recording.outputs]
@@ -160,10 +84,24 @@ def _tables(layout: Layout) -> list[NDArray[np.int32]]:
     return [np.array(values, np.int32) for values in (segments, tables, layout.positions)]
 
 
+def _recurrence(span: Span, shape: RecurrentShape) -> list[int]:
+    """One `struct recurrence`."""
+
+    def addresses(state: RecurrentState | None, rows: int) -> tuple[int, int]:
+        if state is None:
+            return 0, 0
+        expect(state.matrices.shape == shape.matrices and state.recent.shape == (rows, shape.layers, shape.inputs))
+        expect(all(each.is_contiguous() and each.dtype == torch.float32 for each in (state.matrices, state.recent)))
+        return state.matrices.data_ptr(), state.recent.data_ptr()
+
+    own, history, nodes = span.recurrence, shape.taps - 1, len(span.parents)
+    assert own
+    known = len(own.before.recent)
+    chain_end = known + span.rows - nodes
+    expect(history <= chain_end and (history < own.stored_at <= chain_end if own.stored else not own.stored_at))
+    states = *addresses(own.before, known), *addresses(own.after, history + nodes), *addresses(own.stored, history)
+    return [*states, known, own.stored_at]
+
+
 def _address(array: NDArray[np.generic]) -> int:
     return array.ctypes.data
-
-
-def _expect(condition: bool) -> None:
-    if not condition:
-        raise ValueError("the operands of a kernel do not fit each other")

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from draftwire.engine.backends.torch.transfer import upload
-from draftwire.engine.models.layers.ops import PAGE, Attention, CacheShape, Layout, Mask, Span
+from draftwire.engine.models.layers.layout import PAGE, CacheShape, Layout, Span
+from draftwire.engine.models.layers.ops import Attention, Mask
 from draftwire.tree import ROOT
 
 
@@ -42,11 +43,12 @@ class PagedContext:
         self._cache = cache
         self._device = cache.items.device
         self._shape = rows, extent
-        self.rotations = torch.zeros(rows, cache.shape.head_size, device=self._device)
+        self.rotations = torch.zeros(rows, cache.shape.rotation_width, device=self._device)
         self._written = torch.zeros(rows, dtype=torch.int64, device=self._device)
         self._masks: dict[tuple[int, Mask], torch.Tensor] = {}
         self._biases: dict[tuple[int, Mask], torch.Tensor] = {}
         self._spans: list[tuple[Span, NDArray[np.intp]]] = []
+        self.replayable = True
 
     def place(self, layout: Layout) -> None:
         self._cache.clear_up_to(self._shape[1])
@@ -54,9 +56,14 @@ class PagedContext:
         padding = self._shape[0] - len(layout.positions)
         written = [slots[span.first_slot :] for span, slots in self._spans]
         self._written.copy_(self._upload(np.concatenate([*written, np.full(padding, self._cache.slots)])))
-        self.rotations.copy_(self._upload(self._cache.shape.rope.rotations([*layout.positions, *[0] * padding])))
+        self.rotations.copy_(self._upload(self._cache.shape.rotations([*layout.positions, *[0] * padding])))
         for kind, mask in self._masks.items():
             mask.copy_(self._mask(*kind))
+
+    def read_spans(self) -> list[Span]:
+        """For an operation that does other things in other passes of the same shape, and so cannot be recorded."""
+        self.replayable = False
+        return [span for span, _ in self._spans]
 
     def end_pass(self) -> None:
         self._biases.clear()
@@ -72,7 +79,9 @@ class PagedContext:
         if kind not in self._biases:  # given a boolean mask, attention would do this again in every layer
             self._biases[kind] = queries.new_full(self._shape, -torch.inf).masked_fill_(self._masks[kind], 0)
         keys, values = self._cache.items[attention.layer, :, : self._shape[1]]
-        return masked_attention(queries, keys, values, self._biases[kind])
+        if attention.cap or attention.sinks is not None:
+            return _unfused_attention(queries, keys, values, self._biases[kind], attention)
+        return masked_attention(queries, keys, values, self._biases[kind], attention.scale or None)
 
     def _mask(self, window: int, mask: Mask) -> torch.Tensor:
         visible, first = np.zeros(self._shape, bool), 0
@@ -86,14 +95,29 @@ class PagedContext:
 
 
 def masked_attention(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, scale: float | None = None
 ) -> torch.Tensor:
     """Queries are [rows, heads, head_size], keys and values [slots, kv_heads, head_size], the mask [rows, slots]."""
     # Each KV head is a batch entry, whose group of queries shares it by a stride of zero: the fused kernel that takes
     # a mask on CUDA has no grouped-query mode, and the fallback would copy the cache.
     q = queries.unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
     k, v = (part.transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for part in (keys, values))
-    return functional.scaled_dot_product_attention(q, k, v, mask).permute(2, 0, 1, 3).flatten(1, 2)
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale).permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _unfused_attention(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, bias: torch.Tensor, attention: Attention
+) -> torch.Tensor:
+    """As `masked_attention`, whose kernel has neither a cap nor sinks."""
+    grouped = queries.unflatten(1, (keys.shape[1], -1)) * (attention.scale or queries.shape[-1] ** -0.5)
+    scores = torch.einsum("rkgd,skd->kgrs", grouped, keys).float()
+    if attention.cap:
+        scores = attention.cap * torch.tanh(scores / attention.cap)
+    scores = scores + bias
+    total = scores.logsumexp(dim=-1, keepdim=True)
+    if attention.sinks is not None:
+        total = total.logaddexp(attention.sinks.view(keys.shape[1], -1, 1, 1))
+    return torch.einsum("kgrs,skd->rkgd", (scores - total).exp().to(values.dtype), values).flatten(1, 2)
 
 
 def _slots(span: Span) -> NDArray[np.intp]:

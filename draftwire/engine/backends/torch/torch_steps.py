@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from draftwire.engine.backends.torch.torch_cache import PagedContext, TorchCache
-from draftwire.engine.models.layers.ops import PAGE, Layout
+from draftwire.engine.models.layers.layout import PAGE, Layout
 
 Tensors = Sequence[torch.Tensor]
 Replay = Callable[[], Tensors]  # gives the same tensors each time, with new contents
@@ -79,7 +79,7 @@ class Steps:
         step = partial(self._step, context, buffers)
         # A first run uploads the masks and lets libraries set themselves up, which a recording must not hold.
         outputs = [output[:rows].clone() for output in step()]
-        if self._recorder and _is_recorded(*key[1:]):
+        if self._recorder and context.replayable and _is_recorded(*key[1:]):
             self._recordings[key] = _Recording(context, buffers, self._recorder(step))
         return outputs
 

@@ -7,19 +7,13 @@ operations, and from then on executes the whole list in one call to C.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 
-from draftwire.engine.models.layers.rope import Rope
+from draftwire.engine.models.layers.layout import CacheShape, CacheStorage, Layout, RecurrentShape
 
 Rows = TypeVar("Rows")  # [rows, width]: a tensor, or a placeholder for one
-
-PAGE = 16  # slots in a page of the KV cache
-
-
-def pages_for(slots: int) -> int:
-    return -(-slots // PAGE)
 
 
 class Mask(Enum):
@@ -37,8 +31,26 @@ class Matrix(Protocol):
 
 @dataclass(frozen=True)
 class Norm:
+    """RMS. With fewer weights than columns, each group of that many columns has a mean of its own."""
+
     weight: torch.Tensor
     eps: float
+    across_ranks: bool = False  # the other tensor-parallel ranks have the rest of the row
+
+
+@dataclass(frozen=True)
+class Activation:
+    """How a gated matrix joins its halves: f(gate) * up.
+
+    clamped_silu is min(gate, limit) * sigmoid(alpha * that) * (clamp(up, limit) + 1).
+    """
+
+    kind: Literal["silu", "gelu_tanh", "clamped_silu"] = "silu"
+    alpha: float = 1.0
+    limit: float = 0.0
+
+
+SILU = Activation()
 
 
 @dataclass(frozen=True)
@@ -49,47 +61,84 @@ class Attention:
     mask: Mask = Mask.CAUSAL
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    head_size: int = 0  # 0 is as wide as the rotations
+    rotary: range | None = None  # the columns of the rotations that turn the start of a head; None is all
+    query_rotary: range | None = None  # if the queries have others
+    scale: float = 0.0  # of the scores; 0 is 1 / sqrt(head_size)
+    cap: float = 0.0  # scores become cap * tanh(score / cap)
+    sinks: torch.Tensor | None = None  # [heads], float32: one more score in each softmax, which has no value
 
 
 @dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    kv_heads: int
-    head_size: int
-    rope: Rope
+class Routing:
+    """How a row's experts and their weights follow from its router's logits."""
+
+    chosen: int
+    normalize: bool = True  # the chosen experts' weights then add up to `scale`
+    sigmoid: bool = False  # in place of a softmax over all experts
+    scale: float = 1.0
+    groups: int = 1  # only the experts of the `kept_groups` whose two best add up to the most can be chosen
+    kept_groups: int = 1
 
 
 @dataclass(frozen=True)
-class Span:
-    """One sequence's rows in a pass. They fill consecutive slots of its pages."""
-
-    rows: int
-    first_slot: int
-    trunk: int  # the slots below this are a chain, each at the position of its number
-    parents: Sequence[int]  # of the slots from `trunk` up, counted from there; -1 is the trunk's last
-    pages: Sequence[int]
+class Experts:
+    gate_ups: Sequence[Any]  # a gated matrix for each
+    downs: Sequence[Any]
+    routing: Routing
+    choice_bias: torch.Tensor | None = None  # [experts], float32: counts in the choice, and not in the weights
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where a pass's rows go in the KV cache."""
+class DeltaRule:
+    """One layer of linear attention. Its tensors are float32.
 
-    cache: "CacheStorage"
-    spans: Sequence[Span]
-    positions: Sequence[int]
+    After a causal convolution and silu, queries and keys are scaled to lengths of 1 / sqrt(key_size) and 1. Then
+
+        state *= exp(-rate * softplus(decay + offset))
+        state += key ⊗ sigmoid(strength) * (value - key @ state)
+        output = query @ state
+    """
+
+    layer: int  # among those of its kind
+    shape: RecurrentShape
+    convolution: torch.Tensor  # [taps, channels], the oldest tap first
+    rates: torch.Tensor  # [value_heads]
+    offsets: torch.Tensor  # [value_heads]
 
 
 class Ops(Protocol[Rows]):
-    def linear(self, x: Rows, matrix: Any, residual: Rows | None = None) -> Rows: ...
+    def linear(self, x: Rows, matrix: Any, residual: Rows | None = None) -> Rows:
+        """A product that joins a residual is reduced first."""
+
+    def reduce(self, x: Rows) -> Rows:
+        """The sum over the tensor-parallel ranks, each of which has one term of a block's output."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
     def concat(self, left: Rows, right: Rows) -> Rows: ...
 
+    def columns(self, x: Rows, start: int, stop: int) -> Rows: ...
+
+    def add(self, x: Rows, other: Rows, scale: float = 1.0) -> Rows:
+        """x + scale * other."""
+
+    def scale(self, x: Rows, factor: float, cap: float = 0.0) -> Rows:
+        """factor * x, and with a cap, cap * tanh(that / cap)."""
+
+    def gate(self, x: Rows, gates: Rows, kind: Literal["sigmoid", "silu"]) -> Rows:
+        """x * kind(gates), with a gate for each column or one for all."""
+
     def store(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotate queries and keys, write keys and values to the cache, and return the queries."""
 
     def attend(self, queries: Rows, attention: Attention) -> Rows: ...
+
+    def experts(self, x: Rows, logits: Rows, experts: Experts) -> Rows:
+        """The weighted sum of the outputs of each row's experts. No other expert is read."""
+
+    def delta_rule(self, x: Rows, rule: DeltaRule) -> Rows:
+        """From `RecurrentShape.inputs` columns to each value head's output, moving the sequences' states on."""
 
 
 Function = Callable[..., Sequence[Any]]  # (ops, *inputs) -> outputs
@@ -100,18 +149,19 @@ class Program(Protocol):
     def __call__(self, *inputs: torch.Tensor, layout: Layout | None = None) -> Sequence[torch.Tensor]: ...
 
 
-class CacheStorage(Protocol):
-    def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        """Copy slots in every layer. A slot is numbered across pages: page * PAGE + offset."""
-
-
 class Backend(Protocol):
     name: str
     dtype: torch.dtype  # of the weights, before any quantization
     quantization: str
+    device: torch.device
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """From [outputs, inputs]. A gated matrix stacks gate on up, and gives silu(gate) * up."""
+    def matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
+    ) -> Matrix:
+        """From [outputs, inputs]. A gated matrix stacks gate on up, and True stands for silu."""
+
+    def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """One that is never quantized, because it is small and its outputs decide much, as a router's do."""
 
     def embedding(self, weight: torch.Tensor) -> Embedding: ...
 

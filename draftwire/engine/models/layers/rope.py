@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways of scaling them that do not depend on a sequence's length."""
+"""Rotary position embeddings, and the ways of scaling them. None depends on a sequence's length."""
 
 import math
 from collections.abc import Sequence
@@ -17,28 +17,36 @@ class Rope:
     magnitude: float = 1.0
 
     @classmethod
-    def parse(cls, config: Settings, head_size: int) -> "Rope":
-        rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-        for place in (config, rope):
-            if place.get("partial_rotary_factor", float, 1.0) != 1:
-                raise place.error("partial_rotary_factor", "is not supported")
+    def parse(cls, config: Settings, head_size: int, context: int | None = None, *, partial: bool = False) -> "Rope":
+        """`context` is the longest sequence that will be served, if that is not the model's own limit."""
+        rope, kind = scaling(config)
+        share = rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1.0))
+        size = int(head_size * share)
+        if share != 1 and not (partial and size % 2 == 0 and 0 < size < head_size):
+            raise config.unsupported("partial_rotary_factor", "is not supported")
         theta = config.section("rope_parameters").positive("rope_theta", config.positive("rope_theta", 10000.0))
         theta = rope.positive("rope_theta", theta)
-        frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
-        magnitude = 1.0
-        match kind := rope.get("rope_type", str, rope.get("type", str, "default")):
-            case "default":
+        frequencies, magnitude = theta ** -(np.arange(0, size, 2) / size), 1.0
+        positions = config.size("max_position_embeddings", 2048)
+        match kind:
+            case "default" | "dynamic":  # which scales only sequences past the model's limit, and none gets there
                 pass
             case "linear":
                 frequencies /= rope.positive("factor")
             case "llama3":
-                frequencies = _llama3(frequencies, rope)
+                frequencies = _llama3(frequencies, rope, trained_positions(config))
             case "yarn":
-                frequencies, magnitude = _yarn(frequencies, theta, rope, config.size("max_position_embeddings", 2048))
-            case "dynamic" | "longrope":
-                raise rope.error("rope_type", f"'{kind}' depends on the sequence's length, so drafts would change text")
+                frequencies, magnitude = _yarn(frequencies, theta, rope, trained_positions(config), positions)
+            case "longrope":
+                trained = trained_positions(config)
+                factors = "long_factor" if (context or positions) > trained else "short_factor"
+                frequencies /= rope.numbers(factors, len(frequencies))
+                growth = math.log(max(rope.positive("factor", positions / trained), 1), max(trained, 2))
+                magnitude = rope.positive("attention_factor", math.sqrt(1 + growth))
             case _:
-                raise rope.error("rope_type", f"'{kind}' is not one of default, linear, llama3 and yarn")
+                raise rope.unsupported(
+                    "rope_type", f"'{kind}' is not default, linear, dynamic, llama3, yarn or longrope"
+                )
         return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude)
 
     @cached_property
@@ -52,21 +60,43 @@ class Rope:
         return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude, np.float32)
 
 
+NO_ROPE = Rope(())
+
+
+def scaling(config: Settings) -> tuple[Settings, str]:
+    """The section that says how RoPE is scaled, and the kind that it names."""
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    return rope, rope.get("rope_type", str, rope.get("type", str, "default"))
+
+
+def trained_positions(config: Settings) -> int:
+    """The context before any scaling. As in transformers, the config's top level has the last word."""
+    key = "original_max_position_embeddings"
+    return config.size(key, scaling(config)[0].size(key, config.size("max_position_embeddings", 2048)))
+
+
+def context_length(config: Settings) -> int:
+    """YaRN is switched on by editing a config, which leaves its `max_position_embeddings` as it was."""
+    (rope, kind), positions = scaling(config), config.size("max_position_embeddings", 2048)
+    return (
+        max(positions, int(trained_positions(config) * rope.positive("factor", 1.0))) if kind == "yarn" else positions
+    )
+
+
 def _stretch(frequencies: NDArray[np.float64], factor: float, share: NDArray[np.float64]) -> NDArray[np.float64]:
     """Slow each frequency down: by `factor` where `share` is 1 or more, and not at all where it is 0 or less."""
     return np.asarray(frequencies * (1 - share.clip(0, 1) * (1 - 1 / factor)))
 
 
-def _llama3(frequencies: NDArray[np.float64], rope: Settings) -> NDArray[np.float64]:
+def _llama3(frequencies: NDArray[np.float64], rope: Settings, trained: int) -> NDArray[np.float64]:
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-    turns = rope.size("original_max_position_embeddings") * frequencies / math.tau
+    turns = trained * frequencies / math.tau
     return _stretch(frequencies, rope.positive("factor"), (high - turns) / max(high - low, 1e-9))
 
 
 def _yarn(
-    frequencies: NDArray[np.float64], theta: float, rope: Settings, max_positions: int
+    frequencies: NDArray[np.float64], theta: float, rope: Settings, trained: int, max_positions: int
 ) -> tuple[NDArray[np.float64], float]:
-    trained = rope.size("original_max_position_embeddings", max_positions)
     factor = rope.positive("factor", max_positions / trained)
     pairs = len(frequencies)
 

@@ -14,7 +14,8 @@ import torch
 from draftwire.engine.backends.devices import choose_dtype
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.config import DecoderConfig
-from draftwire.engine.models.decoder import EMBEDDING, Decoder
+from draftwire.engine.models.decoder import Decoder
+from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.runners.neuron import sdk
 from draftwire.engine.runners.neuron.neuron_runner import NeuronRunner
 from draftwire.engine.runners.neuron.plan import Plan
@@ -28,6 +29,7 @@ from draftwire.process.reporting import Reporter, configure_logging
 log = logging.getLogger(__name__)
 
 _COMPILING_PACKAGES = ("neuronx-distributed-inference", "neuronx-distributed", "torch-neuronx", "neuronx-cc")
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _OUTPUT_FORMAT = 1  # raise it when what the traced model returns changes
 
 
@@ -59,7 +61,9 @@ def compile_command(
 
 
 def _compile(order: Order) -> _Compiled:
-    config = DecoderConfig.parse(order.files.config)
+    if (family := order.files.config.get("model_type", str)) not in _FAMILIES:
+        raise order.files.config.error("model_type", f"'{family}' is not supported; Neuron runs {', '.join(_FAMILIES)}")
+    config = order.config()
     plan = Plan.make(order, config)
     sdk.require_sdk()
     checkpoint = order.checkpoint()

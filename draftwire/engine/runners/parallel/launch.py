@@ -9,12 +9,11 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
 from draftwire.engine.backends.selection import choose_recorder
-from draftwire.engine.models.config import DecoderConfig
-from draftwire.engine.models.decoder import EMBEDDING
+from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.runners.parallel.group import Group, end_service, place, start_followers
 from draftwire.engine.runners.parallel.leader import LeaderRunner
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
-from draftwire.engine.runners.sizing import paged_slots
+from draftwire.engine.runners.sizing import paged_slots, state_count
 from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape
 from draftwire.errors import ConfigError
@@ -39,13 +38,13 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     ranks = order.options.tensor_parallel_size
     options = replace(order.options, threads=order.options.threads or max(usable_cores() // ranks, 1))
     rank, local_rank = place(ranks)
-    config = DecoderConfig.parse(order.files.config)
+    config = order.config()
     shard, longest = Shard(config, rank, ranks), order.longest(config.max_positions)
     device = _own_device(choose_device(options, drafter=order.drafter), local_rank)
     open_device(device, options, "--tensor-parallel-size runs on torch")
     if device != "cpu":
         torch.accelerator.set_device_index(device)
-    checkpoint = order.checkpoint()
+    checkpoint = order.checkpoint(config)
     backend = ShardBackend(
         choose_dtype(options, checkpoint.peek(EMBEDDING).dtype), device, choose_recorder(options, device)
     )
@@ -53,11 +52,16 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     group = Group(rank, ranks, device, meet(), on_loss)
     decoder = ShardDecoder(shard, checkpoint, backend)
     slots = paged_slots(decoder, backend, options, order.capacity, longest, drafter=order.drafter)
+    states = state_count(decoder, backend, options, order.capacity, drafter=order.drafter)
     settings = config, backend.dtype, options.enforce_eager, order.capacity
-    hashes, affordable, theirs = zip(*group.gather((checkpoint.finish(), slots, settings)), strict=True)
+    hashes, all_slots, all_states, theirs = zip(
+        *group.gather((checkpoint.finish(), slots, states, settings)), strict=True
+    )
     if any(other != settings for other in theirs):
         raise ConfigError("the ranks were started with different models or flags")
-    runner = TorchRunner(decoder, backend, min(affordable), prefix_reuse=order.capacity.enable_prefix_caching)
+    runner = TorchRunner(
+        decoder, backend, min(all_slots), prefix_reuse=order.capacity.enable_prefix_caching, states=min(all_states)
+    )
     runner.warm_up()
     fingerprint = decoder_fingerprint(" ".join(hashes), config)
     return Running(runner, backend.name, backend.dtype, fingerprint, longest, decoder_shape(config)), group

@@ -1,20 +1,22 @@
-"""One rank's share of a decoder: some heads, some of each MLP, and some of the vocabulary."""
+"""One rank's share of a decoder: some heads, some of each MLP and expert, and some of the vocabulary."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import distributed
 from torch.nn import functional
 
-from draftwire.engine.backends.torch.torch_backend import Context, TorchBackend, TorchMatrix, TorchOps
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
+from draftwire.engine.backends.torch.torch_ops import Context, TorchOps
 from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.decoder import Decoder
+from draftwire.engine.models.family import Family, Split
+from draftwire.engine.models.layers.ops import Norm
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.errors import ConfigError
-
-_SUMMED = ("o_proj", "down_proj")  # split by input, so that each rank's product is one term of the result
 
 
 @dataclass(frozen=True)
@@ -30,31 +32,26 @@ class Shard:
                 f"--tensor-parallel-size {self.ranks} must divide the {heads} attention heads, "
                 f"and divide the {kv_heads} KV heads or be a multiple of them"
             )
+        _ = self.config  # a family may have heads of other kinds
 
     @property
     def config(self) -> DecoderConfig:
-        whole = self.whole
-        return replace(
-            whole,
-            vocab_size=-(-whole.vocab_size // self.ranks),  # equal for all, which gathering the logits needs
-            intermediate_size=len(self._share(whole.intermediate_size)),
-            heads=whole.heads // self.ranks,
-            kv_heads=len(self._share(whole.kv_heads)),
-        )
+        own = Family.of(self.whole).shard(lambda units: len(self._share(units)), self.ranks)
+        return replace(own, vocab_size=-(-own.vocab_size // self.ranks))  # equal for all, which gathering logits needs
 
     def cut(self, module: str) -> tuple[int, range] | None:
         """The whole length of the dimension along which a module is split, and this rank's indices in it."""
-        whole = self.whole
         if module in ("embed_tokens", "lm_head"):
             size = self.config.vocab_size
-            return whole.vocab_size, range(self.rank * size, (self.rank + 1) * size)
-        if module in ("gate_proj", "up_proj", "down_proj"):
-            return whole.intermediate_size, self._share(whole.intermediate_size)
-        if module in ("q_proj", "k_proj", "v_proj", "o_proj"):
-            heads = whole.kv_heads if module in ("k_proj", "v_proj") else whole.heads
-            own = self._share(heads)
-            return heads * whole.head_size, range(own.start * whole.head_size, own.stop * whole.head_size)
-        return None
+            return self.whole.vocab_size, range(self.rank * size, (self.rank + 1) * size)
+        if not (split := self.splits.get(module)):
+            return None
+        own = self._share(split.units)
+        return split.units * split.size, range(own.start * split.size, own.stop * split.size)
+
+    @cached_property
+    def splits(self) -> dict[str, Split]:
+        return Family.of(self.whole).splits()
 
     def _share(self, count: int) -> range:
         """With fewer KV heads than ranks, each rank has a copy of the one that its queries read."""
@@ -85,17 +82,27 @@ class ShardWeights:
         if not (cut := self._cut(name)):
             tensor = self._checkpoint.take(name, *shape)
             # The terms of a sum must hold its bias only once.
-            return torch.zeros_like(tensor) if self._shard.rank and name.split(".")[-2] in _SUMMED else tensor
+            return torch.zeros_like(tensor) if self._shard.rank and self._is_summed(name) else tensor
         dimension, length, part = cut
         return _filled(self._checkpoint.take(name, *shape[:dimension], length, *shape[dimension + 1 :], part=part), cut)
 
     def _cut(self, name: str) -> tuple[int, int, tuple[slice, ...]] | None:
         """The dimension that is split, its whole length, and the index of this rank's part."""
-        *_, module, kind = name.split(".")
-        if not (cut := self._shard.cut(module)) or (module in _SUMMED and kind == "bias"):
+        cut, summed = self._shard.cut(self._module(name)), self._is_summed(name)
+        if not cut or (summed and name.endswith(".bias")):
             return None
-        dimension, (length, own) = int(module in _SUMMED), cut
+        dimension, (length, own) = int(summed), cut
         return dimension, length, (*[slice(None)] * dimension, slice(own.start, own.stop))
+
+    def _module(self, name: str) -> str:
+        """The end of a tensor's name, as `Family.splits` has it."""
+        parts = [part for part in name.split(".") if not part.isdecimal() and part not in ("weight", "bias")]
+        with_parent = ".".join(parts[-2:])
+        return with_parent if with_parent in self._shard.splits else parts[-1]
+
+    def _is_summed(self, name: str) -> bool:
+        split = self._shard.splits.get(self._module(name))
+        return split is not None and split.by_input
 
 
 def _filled(tensor: torch.Tensor, cut: tuple[int, int, tuple[slice, ...]]) -> torch.Tensor:
@@ -106,13 +113,15 @@ def _filled(tensor: torch.Tensor, cut: tuple[int, int, tuple[slice, ...]]) -> to
 
 
 class _SummingOps(TorchOps):
-    def linear(self, x: torch.Tensor, matrix: TorchMatrix, residual: torch.Tensor | None = None) -> torch.Tensor:
-        # In a decoder, the products that join the residual are exactly those that are split by input.
-        x = super().linear(x, matrix)
-        if residual is None:
-            return x
+    def reduce(self, x: torch.Tensor) -> torch.Tensor:
         distributed.all_reduce(x)
-        return x + residual
+        return x
+
+    def _normalized(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        if not norm.across_ranks:
+            return super()._normalized(x, norm)
+        mean = self.reduce(x.square().mean(dim=-1, keepdim=True)) / distributed.get_world_size()
+        return x * (mean + norm.eps).rsqrt()
 
 
 class ShardBackend(TorchBackend):

@@ -6,7 +6,7 @@
 #include "program.h"
 
 enum { HEADS = 4, KV_HEADS = 2, SIZE = 20, WIDTH = HEADS * SIZE, QKV = WIDTH + 2 * KV_HEADS * SIZE, INNER = 50 };
-enum { TRUNK = 37, NODES = 4, ROWS = TRUNK + NODES, PAGES = 3, BUFFERS = 8, ITEMS = 1 << 16 };
+enum { TRUNK = 37, NODES = 4, ROWS = TRUNK + NODES, PAGES = 3, BUFFERS = 16, ITEMS = 1 << 16 };
 
 static uint32_t random_bits(void) {
     static uint64_t state = 1;
@@ -33,29 +33,44 @@ static void *random_weights(int format) {
     return words;
 }
 
+enum { EXPERTS_COUNT = 6, KEY = 10, TAPS = 4, MIXED = 2 * KV_HEADS * KEY + WIDTH + 2 * HEADS };
+
 static int run_layer(int format, int rows) {
     float *buffers[BUFFERS];
     for (int i = 0; i < BUFFERS; i++) buffers[i] = random_floats(1);
     const float *norm = random_floats(2), *bias = random_floats(0.1f);
     const void *weights = random_weights(format);
+    struct expert experts[EXPERTS_COUNT];
+    for (int i = 0; i < EXPERTS_COUNT; i++) experts[i] = (struct expert){weights, bias + i, weights, bias + 2 * i};
+    const float rates[2 * HEADS] = {0.1f, 0.5f, 1, 3, -1, 0, 1, 2};
     const struct op ops[] = {
         {NORM, 0, 1, -1, WIDTH, WIDTH, norm, .eps = 1e-5f},
         {LINEAR, 1, 2, -1, WIDTH, QKV, weights, bias, format},
-        {STORE, 2, 3, -1, QKV, WIDTH, .eps = 1e-5f, .query_norm = norm, .key_norm = norm, .heads = HEADS},
-        {ATTEND, 3, 4, -1, WIDTH, WIDTH, .heads = HEADS, .window = 30},
-        {LINEAR, 4, 5, -1, WIDTH, INNER, weights, NULL, format, .gated = 1},
+        {STORE, 2, 3, -1, QKV, WIDTH, .eps = 1e-5f, .query_norm = norm, .key_norm = norm, .heads = HEADS, .unrotated = 8},
+        {ATTEND, 3, 4, -1, WIDTH, WIDTH, .bias = bias, .heads = HEADS, .window = 30, .cap = 5},
+        {LINEAR, 4, 5, -1, WIDTH, INNER, weights, NULL, format, .gated = rows % 2 ? SILU : GELU_TANH},
         {LINEAR, 5, 6, 0, INNER, WIDTH, weights, NULL, format},
-        {CONCAT, 6, 7, 4, WIDTH, 2 * WIDTH},
+        {COLUMNS, 6, 7, -1, WIDTH, EXPERTS_COUNT, .first = 3},
+        {EXPERTS, 1, 8, 7, WIDTH, WIDTH, experts, bias, format, CLAMPED_SILU, .scale = 1, .alpha = 1.7f, .limit = 2,
+         .experts = EXPERTS_COUNT, .chosen = 2, .inner = INNER, .groups = 3, .kept_groups = 2, .sigmoid = rows % 2},
+        {LINEAR, 8, 9, -1, WIDTH, MIXED, weights, NULL, format},
+        {DELTA_RULE, 9, 10, -1, MIXED, WIDTH, norm, rates, .heads = HEADS, .layers = 1, .key_heads = KV_HEADS,
+         .key_size = KEY, .value_size = SIZE, .taps = TAPS},
+        {GATE, 10, 11, 6, WIDTH, WIDTH, .gated = SILU, .width = WIDTH},
+        {ADD, 11, 12, 8, WIDTH, WIDTH, .scale = 0.3f, .width = WIDTH},
+        {SCALE, 12, 13, -1, WIDTH, WIDTH, .scale = 0.5f, .cap = 9},
+        {CONCAT, 13, 14, 4, WIDTH, 2 * WIDTH},
     };
     const int32_t tables[] = {2, 0, 1, /* parents */ -1, -1, 0, 2}, depths[NODES] = {0, 0, 1, 2};
     int32_t positions[ROWS];
     for (int row = 0; row < ROWS; row++) positions[row] = row < TRUNK ? row : TRUNK + depths[row - TRUNK];
     const struct segment segment = {0, rows, 0, rows < TRUNK ? rows : TRUNK, 0, PAGES};
     const struct cache cache = {calloc(ITEMS, 4), calloc(ITEMS, 4), format ? FLOAT16 : FLOAT32, KV_HEADS, PAGES, SIZE};
-    const struct pass pass = {pool_create(2), rows, buffers, cache, &segment, 1, tables, positions, random_floats(1)};
+    const struct recurrence state = {{random_floats(1), random_floats(1)}, {random_floats(1), random_floats(1)}, .known = TAPS};
+    const struct pass pass = {pool_create(2), rows, buffers, cache, &segment, 1, tables, positions, random_floats(1), SIZE, &state};
     int failed = RUN(ops, sizeof ops / sizeof *ops, &pass);
     pool_destroy(pass.pool);
-    return failed || !fwrite(buffers[7], rows * 2 * WIDTH * sizeof(float), 1, stdout);
+    return failed || !fwrite(buffers[14], rows * 2 * WIDTH * sizeof(float), 1, stdout);
 }
 
 int main(void) {

@@ -4,18 +4,24 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 
+import numpy as np
 import psutil
 import pytest
 import torch
+import transformers
 
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
+from tests.draftwire.engine.runners import two_ranks
 from tests.support.cluster import eventually
-from tests.support.models import FIXTURES, TARGET, make_model
+from tests.support.families import MODELS, make_family
+from tests.support.models import FIXTURES, TARGET, load_runner, make_model, start_sequence
 from tests.support.processes import command, is_gone, serving
 
 TREE = "[[0], [1], [0, 0], [1, 0]]"
@@ -76,6 +82,31 @@ def test_a_follower_does_not_outlive_a_killed_leader(tmp_path):
         leader.kill()
         leader.wait()
     eventually(lambda: is_gone(follower), 60)
+
+
+def test_two_ranks_give_every_familys_logits(tmp_path, tmp_path_factory):
+    known = [name for name, settings in MODELS.items() if settings["family"] in transformers.CONFIG_MAPPING]
+    folders = [make_family(name, tmp_path_factory) for name in known]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    script = sys.executable, "-P", two_ranks.__file__
+    ranks = [subprocess.Popen([*script, str(rank), tmp_path / "store", *folders], env=variables) for rank in range(2)]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for folder in folders:
+        runner = load_runner(folder, TorchBackend(torch.float32))
+        start_sequence(runner)
+        (whole,) = runner.run([two_ranks.SEGMENT])
+        for rank in range(2):
+            np.testing.assert_allclose(np.load(f"{folder}/rank-{rank}.npy"), whole.logits, atol=3e-4, err_msg=folder)
+
+
+def test_a_hybrid_with_experts_is_served_by_two_ranks(cluster, tmp_path, tmp_path_factory):
+    model = make_family("qwen3_5_moe", tmp_path_factory)
+    with serving(tmp_path / "log", "draftwire-target", "serve", f"--model={model}", *FLAGS) as (_, address):
+        check_same_tokens(cluster, model, address, cluster.drafter(model, private=True))
 
 
 def test_each_of_four_ranks_takes_a_quarter_of_the_weights(tmp_path):

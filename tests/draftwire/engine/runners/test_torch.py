@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from draftwire.engine.backends.devices import cache_slots, choose_device
 from draftwire.engine.backends.torch import torch_cache
-from draftwire.engine.backends.torch.torch_backend import TorchBackend, TorchMatrix, TorchOps
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
+from draftwire.engine.backends.torch.torch_ops import TorchMatrix, TorchOps
 from draftwire.engine.runner import Draw, Segment
 from draftwire.engine.runners.pages import PagePool
 from draftwire.engine.runners.torch_runner import TorchRunner

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from draftwire.errors import ConfigError
+from tests.support.families import LINEAR_EXPERTS, PIXTRAL
 from tests.support.models import make_model, reference_model
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
@@ -55,6 +56,32 @@ def test_what_the_runner_cannot_do_is_refused(cluster, tmp_path):
         cluster.target(model, private=True)
 
 
-def test_a_model_that_turns_out_to_keep_no_kv_cache_is_refused_by_name(cluster, tmp_path):
-    with pytest.raises(ConfigError, match="is a 'rwkv' model, whose state cannot be rolled back"):
-        cluster.target(make_model(tmp_path, "rwkv"), private=True)
+STATEFUL = {
+    "mamba": {},
+    "rwkv": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": {**LINEAR_EXPERTS, "moe_intermediate_size": 32},
+}
+
+
+@pytest.mark.parametrize("family", STATEFUL)
+def test_a_model_that_cannot_be_rolled_back_is_served_without_proposals(cluster, tmp_path, family):
+    model, prompt = make_model(tmp_path, family, **STATEFUL[family]), list(range(30))
+    target = cluster.target(model, private=True)
+    result = cluster.client(target, cluster.drafter("suffix")).complete(
+        prompt, temperature=0, max_tokens=12, ignore_eos=True
+    )
+    with torch.no_grad():
+        logits = reference_model(model)(torch.tensor([prompt + result.token_ids]), use_cache=False).logits
+    assert result.token_ids == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+    with pytest.raises(ConfigError, match="the target verifies none"):
+        cluster.client(target, cluster.drafter("suffix"), num_speculative_tokens=2)
+    with pytest.raises(ConfigError, match=f"is a '{family}' model, whose state cannot be rolled back"):
+        cluster.drafter(model, private=True)
+
+
+def test_the_language_model_inside_one_that_takes_images(cluster, tmp_path):
+    model = make_model(tmp_path, wrapper=("llava", {**PIXTRAL, "vision_feature_layer": -1}))
+    client = cluster.client(cluster.target(model, private=True), cluster.drafter(), speculative_token_tree=TREE)
+    result = client.complete([1, 2, 3], temperature=0, max_tokens=12, ignore_eos=True)
+    assert result.token_ids == greedy(reference_model(model), [1, 2, 3], 12)

@@ -17,6 +17,17 @@ NORM: int
 CONCAT: int
 STORE: int
 ATTEND: int
+COLUMNS: int
+ADD: int
+SCALE: int
+GATE: int
+EXPERTS: int
+DELTA_RULE: int
+
+SILU: int
+GELU_TANH: int
+CLAMPED_SILU: int
+SIGMOID: int
 
 def instruction_sets() -> list[str]:
     """The instruction sets that this processor can run, the fastest first."""
@@ -33,6 +44,8 @@ def run(
     buffers: int,
     cache: tuple[int, ...] = ...,
     segments: tuple[int, ...] = ...,
+    rotation_width: int = ...,
+    recurrences: int = ...,
     /,
 ) -> None:
     """Run a program with the GIL released. The arguments are those of `struct pass`, with pointers as integers."""

@@ -46,7 +46,7 @@ INLINE void score(int count, int format, const struct queries *queries) {
     const struct attention *attention = queries->attention;
     const struct cache *cache = &attention->pass->cache;
     const int vectors = tile_vectors(count), layer = attention->op->layer, last = (queries->end - 1) / PAGE;
-    const floats scale = splat(1 / sqrtf(cache->head_size));
+    const floats scale = splat(attention->op->scale ? attention->op->scale : 1 / sqrtf(cache->head_size));
     for (int slot = queries->begin; slot < queries->end; slot += vectors * LANES) {
         const char *keys[4], *ahead[4];
         floats sums[TILE][4];
@@ -145,12 +145,14 @@ static float total(const struct queries *queries, const struct segment *segment,
     return sum;
 }
 
-/* Turns one query's scores into weights that are not yet normalized, and returns their sum. */
-static float weigh(const struct queries *queries, const struct segment *segment, int row, float *scores) {
+/* Turns one query's scores into weights that are not yet normalized, and returns their sum with any sink's. */
+static float weigh(const struct queries *queries, const struct segment *segment, int row, int head, float *scores) {
     const struct op *op = queries->attention->op;
     const struct pass *pass = queries->attention->pass;
     const int earliest = earliest_position(op, pass, segment, row), last = last_slot(op, segment, row);
     const int end = round_up(queries->end, LANES), trunk = segment->trunk;
+    if (op->cap)
+        for (int slot = queries->begin; slot < end; slot += LANES) store(scores + slot, soft_cap(load(scores + slot), op->cap));
     for (int slot = queries->begin; slot < min(earliest, trunk); slot++) scores[slot] = -INFINITY;
     for (int slot = last + 1; slot < end; slot++) scores[slot] = -INFINITY;
     if (op->mask != BLOCK_FULL) {
@@ -159,10 +161,12 @@ static float weigh(const struct queries *queries, const struct segment *segment,
             if (node == ancestor && position-- >= earliest) ancestor = pass->tables[segment->parents + node];
             else scores[trunk + node] = -INFINITY;
     }
-    const float largest = largest_score(scores, queries->begin, end);
+    float largest = largest_score(scores, queries->begin, end);
+    if (op->bias && op->bias[head] > largest) largest = op->bias[head];
     for (int slot = queries->begin; slot < end; slot += LANES)
         store(scores + slot, exponential(load(scores + slot) - largest));
-    return total(queries, segment, scores, last);
+    const float sum = total(queries, segment, scores, last);
+    return op->bias ? sum + exponential(splat(op->bias[head] - largest))[0] : sum;
 }
 
 INLINE int segment_tiles(const struct op *op, const struct pass *pass, const struct segment *segment) {
@@ -197,8 +201,10 @@ static void attention_task(const void *context, int task, int worker) {
     }
     if (pass->cache.format == FLOAT32) WITH_CONSTANT_ROWS(count, score, FLOAT32, &queries)
     else WITH_CONSTANT_ROWS(count, score, FLOAT16, &queries)
-    for (int q = 0; q < count; q++)
-        queries.totals[q] = weigh(&queries, segment, (first + q) / group, queries.scores + q * attention->stride);
+    for (int q = 0; q < count; q++) {
+        int row = (first + q) / group, head = queries.head * group + (first + q) % group;
+        queries.totals[q] = weigh(&queries, segment, row, head, queries.scores + q * attention->stride);
+    }
     if (pass->cache.format == FLOAT32) WITH_CONSTANT_ROWS(count, mix, FLOAT32, &queries)
     else WITH_CONSTANT_ROWS(count, mix, FLOAT16, &queries)
 }

@@ -18,9 +18,9 @@ INLINE char *value_page(const struct cache *cache, int layer, int head, int page
     return cache->values + page_index(cache, layer, head, page) * value_size(cache) * PAGE * item_bytes(cache->format);
 }
 
-static void rotate(float *result, const float *source, const float *norm, const struct step *step, int row) {
-    int size = step->pass->cache.head_size, half = size / 2;
-    const float *cosines = step->pass->rotations + (size_t)row * size, *sines = cosines + half;
+static void rotate(float *result, const float *source, const float *norm, const float *cosines, const struct step *step) {
+    const int size = step->pass->cache.head_size, half = (size - step->op->unrotated) / 2;
+    const float *sines = cosines + half;
     float normalized[size];
     if (norm) {
         normalize(normalized, source, norm, size, step->op->eps);
@@ -28,6 +28,7 @@ static void rotate(float *result, const float *source, const float *norm, const 
     }
     for (int i = 0; i < half; i++) result[i] = source[i] * cosines[i] - source[half + i] * sines[i];
     for (int i = 0; i < half; i++) result[half + i] = source[half + i] * cosines[i] + source[i] * sines[i];
+    for (int i = 2 * half; i < size; i++) result[i] = source[i];
 }
 
 /* `items` is padded to a whole vector. Halves saturate, because attention needs every stored value to be finite. */
@@ -56,9 +57,10 @@ static void store_task(const void *context, int head, int worker) {
             int page = pass->tables[segment->pages + slot / PAGE];
             const float *source = pass->buffers[op->source] + (size_t)row * op->inputs;
             float *queries = pass->buffers[op->result] + (size_t)row * op->outputs;
+            const float *rotations = pass->rotations + (size_t)row * pass->rotation_width;
             for (int query = head * group; query < (head + 1) * group; query++)
-                rotate(queries + query * size, source + query * size, op->query_norm, step, row);
-            rotate(items, source + (op->heads + head) * size, op->key_norm, step, row);
+                rotate(queries + query * size, source + query * size, op->query_norm, rotations + op->query_rotary, step);
+            rotate(items, source + (op->heads + head) * size, op->key_norm, rotations + op->key_rotary, step);
             write_items(cache, key_page(cache, op->layer, head, page) + slot % PAGE * bytes, PAGE, items);
             memcpy(items, source + (op->heads + cache->heads + head) * size, size * sizeof(float));
             write_items(cache, value_page(cache, op->layer, head, page) + slot % PAGE * value_size(cache) * bytes, 1, items);

@@ -16,10 +16,6 @@ INLINE floats splat(float value) { return (floats){value, value, value, value}; 
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 INLINE floats smaller(floats a, floats b) { return choose(a < b, a, b); }
 
-INLINE floats fused(floats a, floats b, floats c) {
-    return (floats){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]), fmaf(a[3], b[3], c[3])};
-}
-
 INLINE pairs load_byte_pairs(const void *source) {
     byte_pairs stored;
     memcpy(&stored, source, sizeof stored);
@@ -27,7 +23,8 @@ INLINE pairs load_byte_pairs(const void *source) {
 }
 
 #if defined(__aarch64__)
-/* Each of these is an instruction or two there, which no compiler finds in the arithmetic below. */
+/* Each of these is an instruction or two there, which no compiler reliably finds in the arithmetic below. */
+INLINE floats fused(floats a, floats b, floats c) { return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 INLINE floats load_halves(const void *source) { return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source))); }
 
 INLINE void store_halves(void *destination, floats values) {
@@ -39,6 +36,10 @@ INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
     return sums + (ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 }
 #else
+INLINE floats fused(floats a, floats b, floats c) {
+    return (floats){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]), fmaf(a[3], b[3], c[3])};
+}
+
 INLINE floats load_halves(const void *source) {
     halves stored;
     memcpy(&stored, source, sizeof stored);

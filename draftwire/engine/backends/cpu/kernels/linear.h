@@ -12,18 +12,30 @@ enum {
     LOOKAHEAD = 4096, /* bytes ahead of a lone tile; several tiles together prefetch the whole next block */
 };
 
+/* Rows that are multiplied by the same weights, in one task for each strip. */
+struct band {
+    const char *weights;
+    const float *bias;
+    int first_row, rows;
+};
+
 struct product {
-    const struct op *op;
-    const struct pass *pass;
+    const struct op *op; /* for the widths, the format and the activation */
+    int rows, band_count;
+    const struct band *bands;
+    const float *source;
+    const int *source_rows; /* where each row is in `source`; NULL if they are in order */
+    const float *residual;
+    float *result;
     char *inputs;      /* [blocks, rows, block_inputs]: float32, or int16 for quantized weights */
     float *row_scales; /* what one int16 step is worth in each row */
-    int blocks, strips, bands;
+    int blocks, strips;
 };
 
 INLINE size_t input_block_bytes(int format) { return block_inputs(format) * (is_quantized(format) ? 2 : 4); }
 
 INLINE char *input_block(const struct product *product, int format, int block, int row) {
-    return product->inputs + ((size_t)block * product->pass->rows + row) * input_block_bytes(format);
+    return product->inputs + ((size_t)block * product->rows + row) * input_block_bytes(format);
 }
 
 /* Magnitudes order as their bits do, with NaN on top: so a row that holds one gives NaN, as it does unquantized. */
@@ -56,8 +68,8 @@ static void arrange_task(const void *context, int task, int worker) {
     const struct product *product = context;
     const struct op *op = product->op;
     const int depth = block_inputs(FLOAT32);
-    for (int row = task * ROWS_PER_TASK; row < min((task + 1) * ROWS_PER_TASK, product->pass->rows); row++) {
-        const float *source = product->pass->buffers[op->source] + (size_t)row * op->inputs;
+    for (int row = task * ROWS_PER_TASK; row < min((task + 1) * ROWS_PER_TASK, product->rows); row++) {
+        const float *source = product->source + (size_t)(product->source_rows ? product->source_rows[row] : row) * op->inputs;
         if (is_quantized(op->format)) quantize_row(product, source, row);
         else for (int block = 0; block < product->blocks; block++)
             memcpy(input_block(product, FLOAT32, block, row), source + block * depth,
@@ -65,8 +77,8 @@ static void arrange_task(const void *context, int task, int worker) {
     }
 }
 
-INLINE void multiply_strip(int format, const struct product *product, int strip, int first_row, int rows, float *sums) {
-    const int quantized = is_quantized(format), width = product->op->inputs;
+INLINE void multiply_strip(int format, const struct product *product, const struct band *band, int strip, float *sums) {
+    const int quantized = is_quantized(format), width = product->op->inputs, first_row = band->first_row, rows = band->rows;
     const int steps = quantized ? GROUP / 2 : block_inputs(format);
     const size_t block_bytes = steps * step_bytes(format) + (quantized ? 2 * STRIP : 0);
     const size_t strip_bytes = quantized ? product->blocks * block_bytes : (size_t)width * step_bytes(format);
@@ -74,7 +86,7 @@ INLINE void multiply_strip(int format, const struct product *product, int strip,
     const int tiles = divide_up(rows, TILE), height = rows / tiles, taller = rows % tiles;
     const int loops = taller * tiles_per_strip(height + 1) + (tiles - taller) * tiles_per_strip(height);
     struct tile tile = {
-        .weights = (const char *)product->op->weights + strip * strip_bytes,
+        .weights = band->weights + strip * strip_bytes,
         .ahead_step = divide_up(block_bytes, steps * loops),
     };
     for (int block = 0; block < product->blocks; block++, tile.weights += block_bytes) {
@@ -88,51 +100,81 @@ INLINE void multiply_strip(int format, const struct product *product, int strip,
     }
 }
 
+INLINE floats activate(const struct op *op, floats gates, floats values) {
+    if (op->gated == SILU) return silu(gates) * values;
+    if (op->gated == GELU_TANH) /* (1 + tanh(y)) / 2 is sigmoid(2y) */
+        return gates * sigmoid((gates + gates * gates * gates * 0.044715f) * 1.59576912f) * values;
+    gates = smaller(splat(op->limit), gates);
+    return gates * sigmoid(gates * op->alpha) * (clamp(values, op->limit) + 1.0f);
+}
+
 /* A gated strip holds HALF gates and then the values that they scale. */
-static void finish_row(const struct product *product, int strip, int row, float *sums) {
+static void finish_row(const struct product *product, const float *bias, int strip, int row, float *sums) {
     const struct op *op = product->op;
     if (is_quantized(op->format)) for (int i = 0; i < STRIP; i++) sums[i] *= product->row_scales[row];
-    if (op->bias) for (int i = 0; i < STRIP; i++) sums[i] += op->bias[strip * STRIP + i];
-    if (op->gated) for (int i = 0; i < HALF; i += LANES) {
-        floats gate = load(sums + i);
-        store(sums + i, gate / (1.0f + exponential(-gate)) * load(sums + HALF + i));
-    }
+    if (bias) for (int i = 0; i < STRIP; i++) sums[i] += bias[strip * STRIP + i];
+    if (op->gated) for (int i = 0; i < HALF; i += LANES) store(sums + i, activate(op, load(sums + i), load(sums + HALF + i)));
     int width = op->gated ? HALF : STRIP, count = min(width, op->outputs - strip * width);
     size_t offset = (size_t)row * op->outputs + strip * width;
-    float *result = product->pass->buffers[op->result] + offset;
-    if (op->other < 0) for (int i = 0; i < count; i++) result[i] = sums[i];
-    else for (int i = 0; i < count; i++) result[i] = sums[i] + product->pass->buffers[op->other][offset + i];
+    float *result = product->result + offset;
+    if (product->residual) for (int i = 0; i < count; i++) result[i] = sums[i] + product->residual[offset + i];
+    else for (int i = 0; i < count; i++) result[i] = sums[i];
 }
 
 static void strip_task(const void *context, int task, int worker) {
     const struct product *product = context;
-    int band = task / product->strips, strip = task % product->strips;
-    int first_row = product->pass->rows * band / product->bands;
-    int rows = product->pass->rows * (band + 1) / product->bands - first_row;
+    const struct band *band = product->bands + task / product->strips;
+    const int strip = task % product->strips;
     _Alignas(LINE) float sums[BAND * STRIP];
-    memset(sums, 0, rows * STRIP * sizeof(float));
+    memset(sums, 0, band->rows * STRIP * sizeof(float));
     switch (product->op->format) {
-    case FLOAT32: multiply_strip(FLOAT32, product, strip, first_row, rows, sums); break;
-    case FLOAT16: multiply_strip(FLOAT16, product, strip, first_row, rows, sums); break;
-    case BFLOAT16: multiply_strip(BFLOAT16, product, strip, first_row, rows, sums); break;
-    case INT8: multiply_strip(INT8, product, strip, first_row, rows, sums); break;
-    case INT4: multiply_strip(INT4, product, strip, first_row, rows, sums); break;
+    case FLOAT32: multiply_strip(FLOAT32, product, band, strip, sums); break;
+    case FLOAT16: multiply_strip(FLOAT16, product, band, strip, sums); break;
+    case BFLOAT16: multiply_strip(BFLOAT16, product, band, strip, sums); break;
+    case INT8: multiply_strip(INT8, product, band, strip, sums); break;
+    case INT4: multiply_strip(INT4, product, band, strip, sums); break;
     }
-    for (int row = 0; row < rows; row++) finish_row(product, strip, first_row + row, sums + row * STRIP);
+    for (int row = 0; row < band->rows; row++)
+        finish_row(product, band->bias, strip, band->first_row + row, sums + row * STRIP);
+}
+
+/* Cuts some rows into bands of nearly equal height, and returns how many. */
+static int cut_bands(struct band *bands, struct band whole) {
+    const int count = divide_up(whole.rows, BAND);
+    for (int i = 0; i < count; i++) {
+        int first = (int64_t)whole.rows * i / count, end = (int64_t)whole.rows * (i + 1) / count;
+        bands[i] = (struct band){whole.weights, whole.bias, whole.first_row + first, end - first};
+    }
+    return count;
+}
+
+static size_t product_scratch_bytes(const struct op *op, int rows) {
+    return rows * (divide_up(op->inputs, block_inputs(op->format)) * input_block_bytes(op->format) + sizeof(float));
+}
+
+static void multiply(struct pool *pool, struct product *product, char *scratch) {
+    const struct op *op = product->op;
+    product->blocks = divide_up(op->inputs, block_inputs(op->format));
+    product->strips = divide_up(op->outputs, op->gated ? HALF : STRIP);
+    product->inputs = scratch;
+    product->row_scales = (float *)input_block(product, op->format, product->blocks, 0);
+    pool_run(pool, divide_up(product->rows, ROWS_PER_TASK), arrange_task, product);
+    pool_run(pool, product->band_count * product->strips, strip_task, product);
 }
 
 static int run_linear(const struct op *op, const struct pass *pass) {
+    char *scratch = pool_scratch(pass->pool, product_scratch_bytes(op, pass->rows));
+    if (!scratch) return -1;
+    struct band bands[divide_up(pass->rows, BAND)];
     struct product product = {
         .op = op,
-        .pass = pass,
-        .blocks = divide_up(op->inputs, block_inputs(op->format)),
-        .strips = divide_up(op->outputs, op->gated ? HALF : STRIP),
-        .bands = divide_up(pass->rows, BAND),
+        .rows = pass->rows,
+        .band_count = cut_bands(bands, (struct band){op->weights, op->bias, 0, pass->rows}),
+        .bands = bands,
+        .source = pass->buffers[op->source],
+        .residual = op->other < 0 ? NULL : pass->buffers[op->other],
+        .result = pass->buffers[op->result],
     };
-    size_t input_bytes = (size_t)product.blocks * pass->rows * input_block_bytes(op->format);
-    if (!(product.inputs = pool_scratch(pass->pool, input_bytes + pass->rows * sizeof(float)))) return -1;
-    product.row_scales = (float *)(product.inputs + input_bytes);
-    pool_run(pass->pool, divide_up(pass->rows, ROWS_PER_TASK), arrange_task, &product);
-    pool_run(pass->pool, product.bands * product.strips, strip_task, &product);
+    multiply(pass->pool, &product, scratch);
     return 0;
 }

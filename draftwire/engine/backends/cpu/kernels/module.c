@@ -1,6 +1,7 @@
 /* The Python face of the kernels. It takes raw addresses, so its one caller, cpu_program.py, checks shapes. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <string.h>
 
 #include "program.h"
 
@@ -50,21 +51,40 @@ static PyObject *create_pool(PyObject *module, PyObject *args) {
     return pool ? PyCapsule_New(pool, "pool", close_pool) : PyErr_NoMemory();
 }
 
+enum field_type { INTEGER, REAL, ADDRESS };
+
+#define FIELD(name) \
+    {#name, offsetof(struct op, name), _Generic((struct op){0}.name, int: INTEGER, float: REAL, default: ADDRESS)}
+
+static const struct field {
+    const char *name;
+    size_t offset;
+    enum field_type type;
+} fields[] = {
+    FIELD(weights), FIELD(bias), FIELD(format), FIELD(gated), FIELD(eps), FIELD(query_norm), FIELD(key_norm),
+    FIELD(layer), FIELD(heads), FIELD(window), FIELD(mask), FIELD(scale), FIELD(cap), FIELD(alpha), FIELD(limit),
+    FIELD(first), FIELD(width), FIELD(query_rotary), FIELD(key_rotary), FIELD(unrotated), FIELD(experts), FIELD(chosen),
+    FIELD(inner), FIELD(groups), FIELD(kept_groups), FIELD(sigmoid), FIELD(normalize), FIELD(layers), FIELD(key_heads),
+    FIELD(key_size), FIELD(value_size), FIELD(taps),
+};
+
 static PyObject *encode(PyObject *module, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"kind", "source", "result", "other", "inputs", "outputs", "weights", "bias", "format",
-                            "gated", "eps", "query_norm", "key_norm", "layer", "heads", "window", "mask", NULL};
     struct op op = {0};
     int kind;
-    address weights = 0, bias = 0, query_norm = 0, key_norm = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiiii|KKipfKKiiii", names, &kind, &op.source, &op.result,
-                                     &op.other, &op.inputs, &op.outputs, &weights, &bias, &op.format, &op.gated,
-                                     &op.eps, &query_norm, &key_norm, &op.layer, &op.heads, &op.window, &op.mask))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "iiiiii", &kind, &op.source, &op.result, &op.other, &op.inputs, &op.outputs)) return NULL;
     op.kind = kind;
-    op.weights = POINTER(weights);
-    op.bias = POINTER(bias);
-    op.query_norm = POINTER(query_norm);
-    op.key_norm = POINTER(key_norm);
+    Py_ssize_t unknown = keywords ? PyDict_Size(keywords) : 0;
+    for (const struct field *field = fields; unknown && field < fields + sizeof fields / sizeof *fields; field++) {
+        PyObject *value = PyDict_GetItemString(keywords, field->name);
+        if (!value) continue;
+        void *place = (char *)&op + field->offset;
+        if (field->type == INTEGER) *(int *)place = PyLong_AsLong(value);
+        else if (field->type == REAL) *(float *)place = PyFloat_AsDouble(value);
+        else memcpy(place, &(void *){PyLong_AsVoidPtr(value)}, sizeof(void *));
+        if (PyErr_Occurred()) return NULL;
+        unknown--;
+    }
+    if (unknown) return PyErr_Format(PyExc_TypeError, "not all of %R are fields of an operation", keywords);
     return PyBytes_FromStringAndSize((const char *)&op, sizeof op);
 }
 
@@ -74,10 +94,11 @@ static PyObject *run(PyObject *module, PyObject *args) {
     int set, failed;
     const char *program;
     Py_ssize_t program_bytes;
-    address buffers, keys = 0, values = 0, segments = 0, tables = 0, positions = 0, rotations = 0;
-    if (!PyArg_ParseTuple(args, "Oiy#iK|(KKiiii)(KiKKK)", &pool, &set, &program, &program_bytes, &pass.rows, &buffers,
+    address buffers, keys = 0, values = 0, segments = 0, tables = 0, positions = 0, rotations = 0, recurrences = 0;
+    if (!PyArg_ParseTuple(args, "Oiy#iK|(KKiiii)(KiKKK)iK", &pool, &set, &program, &program_bytes, &pass.rows, &buffers,
                           &keys, &values, &pass.cache.format, &pass.cache.heads, &pass.cache.pages,
-                          &pass.cache.head_size, &segments, &pass.segment_count, &tables, &positions, &rotations))
+                          &pass.cache.head_size, &segments, &pass.segment_count, &tables, &positions, &rotations,
+                          &pass.rotation_width, &recurrences))
         return NULL;
     if (!(pass.pool = PyCapsule_GetPointer(pool, "pool"))) return NULL;
     if (set < 0 || set >= supported_count) return PyErr_Format(PyExc_ValueError, "no instruction set %d", set);
@@ -89,6 +110,8 @@ static PyObject *run(PyObject *module, PyObject *args) {
     pass.tables = POINTER(tables);
     pass.positions = POINTER(positions);
     pass.rotations = POINTER(rotations);
+    pass.rotation_width = pass.rotation_width ? pass.rotation_width : pass.cache.head_size;
+    pass.recurrences = POINTER(recurrences);
     Py_BEGIN_ALLOW_THREADS
     pool_lock(pass.pool);
     failed = supported[set].run((const struct op *)program, program_bytes / sizeof(struct op), &pass);
@@ -115,7 +138,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module && !(EXPORT(STRIP) && EXPORT(GROUP) && EXPORT(PAGE) && EXPORT(FLOAT32) && EXPORT(FLOAT16) &&
                     EXPORT(BFLOAT16) && EXPORT(INT8) && EXPORT(INT4) && EXPORT(CAUSAL) && EXPORT(BLOCK_CAUSAL) &&
                     EXPORT(BLOCK_FULL) && EXPORT(LINEAR) && EXPORT(NORM) && EXPORT(CONCAT) && EXPORT(STORE) &&
-                    EXPORT(ATTEND)))
+                    EXPORT(ATTEND) && EXPORT(COLUMNS) && EXPORT(ADD) && EXPORT(SCALE) && EXPORT(GATE) &&
+                    EXPORT(EXPERTS) && EXPORT(DELTA_RULE) && EXPORT(SILU) && EXPORT(GELU_TANH) &&
+                    EXPORT(CLAMPED_SILU) && EXPORT(SIGMOID)))
         Py_CLEAR(module);
     return module;
 }

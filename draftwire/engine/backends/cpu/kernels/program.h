@@ -21,18 +21,45 @@ enum mask {
     BLOCK_FULL,   /* as BLOCK_CAUSAL, and a row sees the whole branch */
 };
 
-/* `source`, `result` and `other` index the pass's buffers, each float32 [rows, width]. */
+/* What a gated matrix does to its gates; or GATE, to its `other`. */
+enum activation { UNGATED, SILU, GELU_TANH, CLAMPED_SILU, SIGMOID };
+
+/* `source`, `result` and `other` index the pass's buffers, each float32 [rows, width]. ops.py describes each kind. */
 struct op {
-    enum { LINEAR, NORM, CONCAT, STORE, ATTEND } kind;
+    enum { LINEAR, NORM, CONCAT, STORE, ATTEND, COLUMNS, ADD, SCALE, GATE, EXPERTS, DELTA_RULE } kind;
     int source, result;
-    int other; /* LINEAR: the residual to add, or -1. CONCAT: the right half. */
+    int other; /* the second operand, or -1. LINEAR: the residual to add. EXPERTS: the router's logits. */
     int inputs, outputs;
-    const void *weights;
-    const float *bias;
-    int format, gated;
+    const void *weights; /* EXPERTS: a `struct expert` for each. DELTA_RULE: the convolution's, [taps, channels]. */
+    const float *bias;   /* ATTEND: the sinks. EXPERTS: for choosing. DELTA_RULE: each head's rate, then its offset. */
+    int format, gated;   /* `gated` is an activation */
     float eps;
     const float *query_norm, *key_norm;
     int layer, heads, window, mask;
+    float scale, cap;                        /* 0 is attention's usual scale, and no cap */
+    float alpha, limit;                      /* of CLAMPED_SILU */
+    int first, width;                        /* COLUMNS: where they start. NORM: of each group. Else of `other`. */
+    int query_rotary, key_rotary, unrotated; /* two columns of `rotations`, and how much of a head they leave alone */
+    int experts, chosen, inner, groups, kept_groups, sigmoid, normalize;
+    int layers, key_heads, key_size, value_size, taps;
+};
+
+struct expert {
+    const void *gate_up;
+    const float *gate_up_bias;
+    const void *down;
+    const float *down_bias;
+};
+
+/* `matrices` are [layers, heads, key_size, padded value_size], and `recent` is [rows, layers, inputs]. */
+struct state {
+    float *matrices, *recent;
+};
+
+/* `Recurrence` in ops.py. `known` counts the recent rows of `before`. */
+struct recurrence {
+    struct state before, after, stored;
+    intptr_t known, stored_at;
 };
 
 /* One sequence's rows. A slot below `trunk` is at the position of the same number; the others form a tree. */
@@ -56,7 +83,9 @@ struct pass {
     int segment_count;
     const int32_t *tables;
     const int32_t *positions; /* [rows] */
-    const float *rotations;   /* [rows, head_size]: the cosines, then the sines */
+    const float *rotations;   /* [rows, rotation_width]: for each RoPE, the cosines and then the sines */
+    int rotation_width;
+    const struct recurrence *recurrences; /* one for each segment, if the model has linear attention */
 };
 
 /* Each returns 0, or -1 when memory ran out. All three give the same bits. */

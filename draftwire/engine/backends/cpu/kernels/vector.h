@@ -83,3 +83,22 @@ INLINE floats exponential(floats x) {
     UNROLL for (int i = 0; i < 7; i++) series = fused(series, rest, splat(taylor[i]));
     return choose(x < -87.0f, splat(0), series * (floats)(((words)rounded + 127) << 23));
 }
+
+INLINE floats sigmoid(floats x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE floats silu(floats x) { return x / (1.0f + exponential(-x)); }
+
+/* cap * tanh(x / cap) */
+INLINE floats soft_cap(floats x, float cap) { return (1.0f - 2.0f / (1.0f + exponential(x * (2 / cap)))) * cap; }
+
+/* For the end of a row that fills no whole vector. */
+INLINE floats load_some(const float *source, int count) {
+    if (count >= LANES) return load(source);
+    floats values = {0};
+    memcpy(&values, source, count * sizeof(float));
+    return values;
+}
+
+INLINE void store_some(float *destination, floats values, int count) {
+    if (count >= LANES) store(destination, values);
+    else memcpy(destination, &values, count * sizeof(float));
+}

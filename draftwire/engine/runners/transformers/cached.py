@@ -1,81 +1,21 @@
-"""The runner for architectures that the native decoder lacks. Each sequence takes a forward call of its own."""
+"""The runner for a transformers model whose only memory is keys and values, which can be rolled back."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from draftwire.engine.backends.torch.torch_cache import ancestry
-from draftwire.engine.models.config import refuse_quantized
 from draftwire.engine.runner import Capabilities, Output, Segment
+from draftwire.engine.runners.transformers.module import TransformersModel, new_cache
 from draftwire.engine.runners.unpaged import Held, UnpagedRunner
-from draftwire.engine.weights.hub import ModelFiles
-from draftwire.errors import ConfigError, first_line
 from draftwire.hidden_states import FINAL_NORM
 from draftwire.tree import TokenTree
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
 _PROBE_TOLERANCE = 0.03  # of the logits' spread: above the rounding of bfloat16, and below a misplaced token
-
-
-def read_config(files: ModelFiles) -> Any:
-    """The model's transformers config, unless it shows that the model cannot be served."""
-    family = files.config.get("model_type", str)
-    refuse_quantized(files.config)
-    if family not in transformers.CONFIG_MAPPING:
-        raise files.config.error("model_type", f"'{family}' is not known to transformers {transformers.__version__}")
-    try:
-        config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-    except Exception as error:  # each architecture checks its own fields, and raises what it likes
-        raise ConfigError(f"transformers cannot read the config of {files.name}: {first_line(error)}") from None
-    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise files.config.error("model_type", f"'{family}' is not a decoder-only language model")
-    text = config.get_text_config()
-    stateful = getattr(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], "_is_stateful", False)
-    if stateful or set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        raise _cannot_roll_back(files.name, family)
-    rope = getattr(text, "rope_scaling", None) or {}
-    if (kind := rope.get("rope_type", rope.get("type"))) in ("dynamic", "longrope"):
-        raise files.config.error("rope_type", f"'{kind}' depends on the sequence's length, so drafts would change text")
-    return config
-
-
-class TransformersModel:
-    """A loaded model, and what trying it has shown about its cache."""
-
-    def __init__(self, files: ModelFiles, config: Any, dtype: torch.dtype, device: str) -> None:
-        transformers.utils.logging.disable_progress_bar()
-        loader: Any = transformers.AutoModelForCausalLM
-        try:
-            model, report = loader.from_pretrained(
-                files.folder, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
-            )
-            self.module = model.to(device).eval()
-        except Exception as error:
-            raise ConfigError(f"transformers cannot load {files.name}: {first_line(error)}") from None
-        if report["missing_keys"]:  # transformers fills these with random numbers
-            raise ConfigError(f"{files.name} lacks the tensor {min(report['missing_keys'])}")
-        if report["unexpected_keys"]:  # it leaves out those that the architecture knows to be spare
-            raise ConfigError(
-                f"{files.name} has a tensor that its model does not use: {min(report['unexpected_keys'])}"
-            )
-        self.config = config.get_text_config()
-        self.arguments = set(inspect.signature(model.forward).parameters)
-        with torch.no_grad():
-            self([0, 1], cache := _new_cache())
-        stored = [part for layer in cache.layers for part in (layer.keys, layer.values)]
-        if not stored or any(part is None or part.shape[-2] != 2 for part in stored):
-            raise _cannot_roll_back(files.name, config.model_type)
-        self.slot_bytes: int = sum(part.nbytes for part in stored) // 2
-
-    def __call__(self, tokens: Sequence[int], cache: Any, **options: Any) -> Any:
-        options["cache" if "cache" in self.arguments else "past_key_values"] = cache  # renamed during version 5
-        return self.module(torch.tensor([tokens], device=self.module.device), use_cache=True, **options)
 
 
 class TransformersRunner(UnpagedRunner):
@@ -95,7 +35,7 @@ class TransformersRunner(UnpagedRunner):
 
     def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
         super().open(sequence)
-        self._caches[sequence] = _new_cache()
+        self._caches[sequence] = new_cache()
 
     def release(self, sequence: int) -> None:
         super().release(sequence)
@@ -161,12 +101,3 @@ class TransformersRunner(UnpagedRunner):
             finally:
                 self.release(sequence)
         return bool(np.std(logits[1] - logits[0]) <= _PROBE_TOLERANCE * np.std(logits[0]))
-
-
-def _new_cache() -> Any:
-    # Given a config, it would forget what has left a layer's window, which a rollback needs again.
-    return transformers.DynamicCache()
-
-
-def _cannot_roll_back(name: str, family: str) -> ConfigError:
-    return ConfigError(f"{name} is a '{family}' model, whose state cannot be rolled back when a proposal is rejected")

@@ -1,0 +1,186 @@
+"""The operations on placeholders, each written down as the fields of a `struct op`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from draftwire.engine.backends.cpu.cpu_matrix import PackedMatrix
+from draftwire.engine.backends.cpu.kernels import _native
+from draftwire.engine.models.layers.layout import CacheShape
+from draftwire.engine.models.layers.ops import Attention, DeltaRule, Experts, Norm
+
+
+@dataclass(eq=False)
+class Value:
+    """Stands for [rows, width] while a function is recorded."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class _Op:
+    kind: int
+    source: Value
+    other: Value | None
+    result: Value
+    fields: dict[str, float]
+
+
+class Recorder:
+    """The kernels trust what they are given, so every width is checked here."""
+
+    def __init__(self, cache: CacheShape | None) -> None:
+        self.ops: list[_Op] = []
+        self.tensors: list[torch.Tensor] = []  # those whose addresses the operations hold
+        self._cache = cache
+
+    def linear(self, x: Value, matrix: PackedMatrix, residual: Value | None = None) -> Value:
+        expect(x.width == matrix.inputs and (residual is None or residual.width == matrix.outputs))
+        weights, bias = self._address(matrix.data), self._address(matrix.bias)
+        fields = {"weights": weights, "bias": bias, **_matrix_fields(matrix)}
+        return self._add(_native.LINEAR, x, matrix.outputs, residual, **fields)
+
+    def reduce(self, x: Value) -> Value:
+        return x
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        width = len(norm.weight)
+        expect(x.width % width == 0)
+        return self._add(
+            _native.NORM, x, x.width, None, weights=self._floats(norm.weight, width), width=width, eps=norm.eps
+        )
+
+    def concat(self, left: Value, right: Value) -> Value:
+        return self._add(_native.CONCAT, left, left.width + right.width, right)
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        expect(0 <= start < stop <= x.width)
+        return self._add(_native.COLUMNS, x, stop - start, None, first=start)
+
+    def add(self, x: Value, other: Value, scale: float = 1.0) -> Value:
+        expect(x.width == other.width)
+        return self._add(_native.ADD, x, x.width, other, width=other.width, scale=scale)
+
+    def scale(self, x: Value, factor: float, cap: float = 0.0) -> Value:
+        return self._add(_native.SCALE, x, x.width, None, scale=factor, cap=cap)
+
+    def gate(self, x: Value, gates: Value, kind: Literal["sigmoid", "silu"]) -> Value:
+        expect(gates.width in (1, x.width))
+        return self._add(_native.GATE, x, x.width, gates, width=gates.width, gated=getattr(_native, kind.upper()))
+
+    def store(self, qkv: Value, attention: Attention) -> Value:
+        cache = self._checked_cache(attention)
+        expect(qkv.width == (attention.heads + 2 * cache.kv_heads) * cache.head_size)
+        norm = attention.query_norm or attention.key_norm
+        rotary = range(cache.rotation_width) if attention.rotary is None else attention.rotary
+        query_rotary = attention.query_rotary or rotary
+        expect(len(rotary) == len(query_rotary) <= cache.head_size)
+        expect(max(rotary.stop, query_rotary.stop) <= cache.rotation_width)
+        return self._add(
+            _native.STORE,
+            qkv,
+            attention.heads * cache.head_size,
+            None,
+            query_norm=self._norm_weights(attention.query_norm, cache.head_size),
+            key_norm=self._norm_weights(attention.key_norm, cache.head_size),
+            eps=norm.eps if norm else 0.0,
+            layer=attention.layer,
+            heads=attention.heads,
+            query_rotary=query_rotary.start,
+            key_rotary=rotary.start,
+            unrotated=cache.head_size - len(rotary),
+        )
+
+    def attend(self, queries: Value, attention: Attention) -> Value:
+        expect(queries.width == attention.heads * self._checked_cache(attention).head_size)
+        return self._add(
+            _native.ATTEND,
+            queries,
+            queries.width,
+            None,
+            layer=attention.layer,
+            heads=attention.heads,
+            window=attention.window,
+            mask=getattr(_native, attention.mask.name),
+            scale=attention.scale,
+            cap=attention.cap,
+            bias=self._floats(attention.sinks, attention.heads),
+        )
+
+    def experts(self, x: Value, logits: Value, experts: Experts) -> Value:
+        first, routing, count = experts.gate_ups[0], experts.routing, len(experts.gate_ups)
+        group_size = count // routing.groups
+        expect(logits.width == count == group_size * routing.groups and first.gated)
+        expect(routing.chosen <= min(routing.kept_groups, routing.groups) * group_size)
+        expect(routing.kept_groups >= routing.groups or group_size >= 2)
+        addresses: list[int] = []
+        for gate_up, down in zip(experts.gate_ups, experts.downs, strict=True):
+            expect(gate_up.inputs == down.outputs == x.width and gate_up.outputs == down.inputs == first.outputs)
+            expect(_matrix_fields(gate_up) == _matrix_fields(first) and down.format == first.format)
+            addresses += map(self._address, (gate_up.data, gate_up.bias, down.data, down.bias))
+        return self._add(
+            _native.EXPERTS,
+            x,
+            x.width,
+            logits,
+            weights=self._address(torch.tensor(addresses)),
+            bias=self._floats(experts.choice_bias, count),
+            experts=count,
+            inner=first.outputs,
+            **_matrix_fields(first),
+            **vars(routing),
+        )
+
+    def delta_rule(self, x: Value, rule: DeltaRule) -> Value:
+        shape = rule.shape
+        expect(self._cache is not None and self._cache.recurrent == shape and rule.layer < shape.layers)
+        expect(x.width == shape.inputs and shape.value_heads % shape.key_heads == 0)
+        return self._add(
+            _native.DELTA_RULE,
+            x,
+            shape.value_heads * shape.value_size,
+            None,
+            weights=self._floats(rule.convolution, shape.taps, shape.channels),
+            bias=self._floats(torch.stack([rule.rates, rule.offsets]), 2, shape.value_heads),
+            layer=rule.layer,
+            layers=shape.layers,
+            heads=shape.value_heads,
+            key_heads=shape.key_heads,
+            key_size=shape.key_size,
+            value_size=shape.value_size,
+            taps=shape.taps,
+        )
+
+    def _checked_cache(self, attention: Attention) -> CacheShape:
+        assert self._cache
+        expect(attention.layer < self._cache.layers and attention.heads % self._cache.kv_heads == 0)
+        return self._cache
+
+    def _norm_weights(self, norm: Norm | None, width: int) -> int:
+        return self._floats(norm.weight if norm else None, width)
+
+    def _floats(self, tensor: torch.Tensor | None, *shape: int) -> int:
+        expect(tensor is None or (tensor.shape == shape and tensor.dtype == torch.float32))
+        return self._address(tensor)
+
+    def _address(self, tensor: torch.Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        self.tensors.append(tensor.contiguous())
+        return self.tensors[-1].data_ptr()
+
+    def _add(self, kind: int, source: Value, width: int, other: Value | None, /, **fields: float) -> Value:
+        self.ops.append(_Op(kind, source, other, Value(width), fields))
+        return self.ops[-1].result
+
+
+def expect(condition: bool) -> None:
+    if not condition:
+        raise ValueError("the operands of a kernel do not fit each other")
+
+
+def _matrix_fields(matrix: PackedMatrix) -> dict[str, float]:
+    activation = matrix.activation
+    gated = getattr(_native, activation.kind.upper()) if matrix.gated else 0
+    return {"format": matrix.format, "gated": gated, "alpha": activation.alpha, "limit": activation.limit}

@@ -1,0 +1,162 @@
+/* Linear attention by the gated delta rule, after a short convolution. `Recurrence` in ops.py says how rows are numbered.
+ *
+ * Every row is one and the same step from its parent's state, so a prefill gives the bits of decoding. Only the chain's
+ * rows step the sequence's own state. A tree's nodes step a scratch copy, so a rejected one leaves no trace. */
+#pragma once
+
+#include "norm.h"
+
+/* One value head of one sequence. */
+struct delta_head {
+    const struct op *op;
+    const struct pass *pass;
+    const struct segment *segment;
+    const struct recurrence *recurrence;
+    int head;
+    int chain_end, end; /* the rows between these are the tree's */
+};
+
+struct delta_rule {
+    const struct op *op;
+    const struct pass *pass;
+    float *scratch; /* a matrix for each worker */
+};
+
+INLINE int padded_values(const struct op *op) { return round_up(op->value_size, PAGE); }
+INLINE size_t matrix_items(const struct op *op) { return (size_t)op->key_size * padded_values(op); }
+
+static float *recent_row(const struct op *op, const struct state *state, int row) {
+    return state->recent + ((size_t)row * op->layers + op->layer) * op->inputs;
+}
+
+static const float *input_row(const struct delta_head *own, int row) {
+    if (row < own->recurrence->known) return recent_row(own->op, &own->recurrence->before, row);
+    return own->pass->buffers[own->op->source] + (size_t)(own->segment->first_row + row - own->recurrence->known) * own->op->inputs;
+}
+
+static int parent_row(const struct delta_head *own, int row) {
+    return row < own->chain_end ? row - 1 : own->chain_end + own->pass->tables[own->segment->parents + row - own->chain_end];
+}
+
+/* `count` channels from `first`, written up to a whole vector. */
+static void convolve(const struct delta_head *own, int row, int first, int count, float *result) {
+    const struct op *op = own->op;
+    const int channels = op->inputs - 2 * op->heads;
+    const float *inputs[op->taps], *weights = (const float *)op->weights + first;
+    for (int tap = op->taps - 1; tap >= 0; tap--, row = parent_row(own, row)) inputs[tap] = input_row(own, row) + first;
+    for (int i = 0; i < count; i += LANES) {
+        floats sums = splat(0);
+        for (int tap = 0; tap < op->taps; tap++)
+            sums = fused(load_some(inputs[tap] + i, count - i), load_some(weights + tap * channels + i, count - i), sums);
+        store(result + i, silu(sums));
+    }
+}
+
+static void scale_to_length(float *values, int count, float length) {
+    const float scale = length / sqrtf(sum_of_squares(values, count) + 1e-6f);
+    for (int i = 0; i < count; i++) values[i] *= scale;
+}
+
+/* log(1 + exp(x)), with log(1 + y) as the series of 2 atanh(y / (2 + y)): a library's log differs in the last bit. */
+static float softplus(float x) {
+    const float y = exponential(splat(-fabsf(x)))[0], z = y / (2 + y);
+    float series = 0;
+    for (int power = 15; power > 0; power -= 2) series = series * z * z + 1.0f / power;
+    return (x > 0 ? x : 0) + 2 * z * series;
+}
+
+struct delta_step {
+    const float *query, *key, *from;
+    float *to;
+    float *values; /* in, and then the outputs */
+    float decay, strength;
+};
+
+INLINE void step_columns(int vectors, const struct op *op, const struct delta_step *step, int first) {
+    const int stride = padded_values(op);
+    const float *from = step->from + first, decay = step->decay;
+    float *to = step->to + first;
+    floats changes[4], outputs[4];
+    UNROLL for (int v = 0; v < vectors; v++) changes[v] = outputs[v] = splat(0);
+    for (int i = 0; i < op->key_size; i++)
+        UNROLL for (int v = 0; v < vectors; v++)
+            changes[v] = fused(splat(step->key[i]), load(from + i * stride + v * LANES), changes[v]);
+    UNROLL for (int v = 0; v < vectors; v++)
+        changes[v] = (load(step->values + first + v * LANES) - changes[v] * decay) * step->strength;
+    for (int i = 0, count = op->key_size; i < count; i++) {
+        const floats key = splat(step->key[i]), query = splat(step->query[i]);
+        UNROLL for (int v = 0; v < vectors; v++) {
+            floats items = fused(key, changes[v], load(from + i * stride + v * LANES) * decay);
+            store(to + i * stride + v * LANES, items);
+            outputs[v] = fused(query, items, outputs[v]);
+        }
+    }
+    UNROLL for (int v = 0; v < vectors; v++) store(step->values + first + v * LANES, outputs[v]);
+}
+
+/* From the state of the row's parent to its own, which may be in the same place. A row of this pass gets its output. */
+static void step_row(const struct delta_head *own, int row, const float *from, float *to) {
+    const struct op *op = own->op;
+    const int keys = op->key_heads * op->key_size, key_head = own->head / (op->heads / op->key_heads);
+    float query[round_up(op->key_size, LANES)], key[round_up(op->key_size, LANES)], values[padded_values(op)];
+    memset(values, 0, sizeof values);
+    convolve(own, row, key_head * op->key_size, op->key_size, query);
+    convolve(own, row, keys + key_head * op->key_size, op->key_size, key);
+    convolve(own, row, 2 * keys + own->head * op->value_size, op->value_size, values);
+    scale_to_length(query, op->key_size, 1 / sqrtf(op->key_size));
+    scale_to_length(key, op->key_size, 1);
+
+    const float *gates = input_row(own, row) + op->inputs - 2 * op->heads + own->head;
+    const float forgetting = op->bias[own->head] * softplus(gates[op->heads] + op->bias[op->heads + own->head]);
+    const struct delta_step step = {query, key, from, to, values, exponential(splat(-forgetting))[0], sigmoid(splat(*gates))[0]};
+    int first = 0;
+    for (; first + 4 * LANES <= padded_values(op); first += 4 * LANES) step_columns(4, op, &step, first);
+    for (; first < padded_values(op); first += LANES) step_columns(1, op, &step, first);
+    if (row < own->recurrence->known) return;
+    float *result = own->pass->buffers[op->result] + (size_t)(own->segment->first_row + row - own->recurrence->known) * op->outputs;
+    memcpy(result + own->head * op->value_size, values, op->value_size * sizeof(float));
+}
+
+/* Leaves a node's state in `scratch`, which so far holds that of row `held`. Its ancestors are stepped again if need be. */
+static void step_node(const struct delta_head *own, int row, int held, const float *chain, float *scratch) {
+    const int parent = parent_row(own, row);
+    if (parent >= own->chain_end && parent != held) step_node(own, parent, held, chain, scratch);
+    step_row(own, row, parent < own->chain_end ? chain : scratch, scratch);
+}
+
+static void remember(const struct delta_head *own, const struct state *state, int chain_end, int end) {
+    const int first = chain_end - (own->op->taps - 1);
+    for (int row = first; row < end; row++)
+        memcpy(recent_row(own->op, state, row - first), input_row(own, row), own->op->inputs * sizeof(float));
+}
+
+static void delta_task(const void *context, int task, int worker) {
+    const struct delta_rule *rule = context;
+    const struct op *op = rule->op;
+    const struct segment *segment = rule->pass->segments + task / op->heads;
+    const struct recurrence *recurrence = rule->pass->recurrences + task / op->heads;
+    const int end = recurrence->known + segment->rows, nodes = segment->first_slot + segment->rows - segment->trunk;
+    const struct delta_head own = {op, rule->pass, segment, recurrence, task % op->heads, end - nodes, end};
+
+    const size_t offset = ((size_t)op->layer * op->heads + own.head) * matrix_items(op), bytes = matrix_items(op) * sizeof(float);
+    const float *from = recurrence->before.matrices + offset;
+    float *chain = recurrence->after.matrices + offset;
+    for (int row = op->taps - 1; row < own.chain_end; row++, from = chain) {
+        step_row(&own, row, from, chain);
+        if (row + 1 == recurrence->stored_at) memcpy(recurrence->stored.matrices + offset, chain, bytes);
+    }
+    if (from != chain) memcpy(chain, from, bytes);
+    for (int row = max(own.chain_end, recurrence->known), held = -1; row < end; held = row++)
+        step_node(&own, row, held, chain, rule->scratch + worker * matrix_items(op));
+
+    if (own.head > 0) return;
+    remember(&own, &recurrence->after, own.chain_end, end);
+    if (recurrence->stored_at) remember(&own, &recurrence->stored, recurrence->stored_at, recurrence->stored_at);
+}
+
+static int run_delta_rule(const struct op *op, const struct pass *pass) {
+    struct delta_rule rule = {op, pass, pool_scratch(pass->pool, pool_size(pass->pool) * matrix_items(op) * sizeof(float))};
+    if (!rule.scratch) return -1;
+    pool_run(pass->pool, pass->segment_count * op->heads, delta_task, &rule);
+    return 0;
+}

@@ -1,0 +1,141 @@
+/* A mixture of experts. The rows are sorted by the experts that they chose, so each of those is read once and no other
+ * is. A row then adds up its experts' outputs from its first choice to its last, whatever else is in the pass. */
+#pragma once
+
+#include "linear.h"
+
+struct choice {
+    int expert;
+    int place; /* among all the pass's choices, sorted by expert */
+    float weight;
+};
+
+struct mixture {
+    const struct op *op;
+    const struct pass *pass;
+    struct choice *choices; /* [rows, chosen] */
+    float *outputs;         /* [places, outputs] */
+};
+
+/* The largest of the keys that are open, which it then closes. Ties take the lowest index. */
+static int take_largest(const float *keys, char *open, int count) {
+    int best = -1;
+    for (int i = 0; i < count; i++)
+        if (open[i] && (best < 0 || keys[i] > keys[best])) best = i;
+    open[best] = 0;
+    return best;
+}
+
+/* Leaves open the experts of the groups whose two best add up to the most. */
+static void open_best_groups(const struct op *op, const float *keys, char *open) {
+    const int size = op->experts / op->groups;
+    float totals[op->groups];
+    char open_groups[op->groups];
+    for (int group = 0; group < op->groups; group++) {
+        const float *own = keys + group * size;
+        totals[group] = own[take_largest(own, open + group * size, size)];
+        totals[group] += own[take_largest(own, open + group * size, size)];
+        open_groups[group] = 1;
+    }
+    memset(open, 0, op->experts);
+    for (int i = 0; i < op->kept_groups; i++) memset(open + take_largest(totals, open_groups, op->groups) * size, 1, size);
+}
+
+static void route(const struct op *op, const float *logits, struct choice *choices) {
+    float scores[round_up(op->experts, LANES)], keys[op->experts], largest = logits[0], all = 0, chosen = 0;
+    char open[op->experts];
+    for (int i = 1; i < op->experts; i++) largest = logits[i] > largest ? logits[i] : largest;
+    for (int i = 0; i < op->experts; i += LANES) {
+        floats values = load_some(logits + i, op->experts - i);
+        store(scores + i, op->sigmoid ? sigmoid(values) : exponential(values - largest));
+    }
+    for (int i = 0; i < op->experts; i++) all += scores[i];
+    for (int i = 0; i < op->experts; i++) {
+        if (!op->sigmoid) scores[i] /= all;
+        keys[i] = op->bias ? scores[i] + op->bias[i] : logits[i];
+        open[i] = 1;
+    }
+    if (op->kept_groups < op->groups) open_best_groups(op, keys, open);
+    for (int i = 0; i < op->chosen; i++) chosen += scores[choices[i].expert = take_largest(keys, open, op->experts)];
+    for (int i = 0; i < op->chosen; i++)
+        choices[i].weight = scores[choices[i].expert] / (op->normalize ? chosen + 1e-20f : 1) * op->scale;
+}
+
+static void route_task(const void *context, int task, int worker) {
+    const struct mixture *mixture = context;
+    const struct op *op = mixture->op;
+    const size_t end = min((task + 1) * ROWS_PER_TASK, mixture->pass->rows);
+    for (size_t row = task * ROWS_PER_TASK; row < end; row++)
+        route(op, mixture->pass->buffers[op->other] + row * op->experts, mixture->choices + row * op->chosen);
+}
+
+static void combine_task(const void *context, int row, int worker) {
+    const struct mixture *mixture = context;
+    const struct op *op = mixture->op;
+    const struct choice *choices = mixture->choices + (size_t)row * op->chosen;
+    float *result = mixture->pass->buffers[op->result] + (size_t)row * op->outputs;
+    memset(result, 0, op->outputs * sizeof(float));
+    for (const struct choice *choice = choices; choice < choices + op->chosen; choice++) {
+        const float *output = mixture->outputs + (size_t)choice->place * op->outputs;
+        for (int i = 0; i < op->outputs; i++) result[i] += output[i] * choice->weight;
+    }
+}
+
+/* Gives each choice its place and each place its row. Expert i has the places from ends[i - 1] to ends[i]. */
+static void sort_choices(const struct op *op, struct choice *choices, int places, int *rows, int *ends) {
+    memset(ends, 0, op->experts * sizeof *ends);
+    for (int i = 0; i < places; i++) ends[choices[i].expert]++;
+    for (int i = 0, first = 0; i < op->experts; i++) {
+        int count = ends[i];
+        ends[i] = first;
+        first += count;
+    }
+    for (int i = 0; i < places; i++) rows[choices[i].place = ends[choices[i].expert]++] = i / op->chosen;
+}
+
+static int expert_bands(const struct op *op, const int *ends, int down, struct band *bands) {
+    const struct expert *experts = op->weights;
+    int count = 0;
+    for (int i = 0, first = 0; i < op->experts; first = ends[i++]) {
+        const struct expert own = experts[i];
+        count += cut_bands(bands + count, (struct band){down ? own.down : own.gate_up,
+                                                        down ? own.down_bias : own.gate_up_bias, first, ends[i] - first});
+    }
+    return count;
+}
+
+/* The offset of `bytes` more at the end of a scratch area. */
+static size_t extend(size_t *size, size_t bytes) {
+    size_t offset = *size;
+    *size += (bytes + LINE - 1) / LINE * LINE;
+    return offset;
+}
+
+static int run_experts(const struct op *op, const struct pass *pass) {
+    const int places = pass->rows * op->chosen;
+    struct op up = *op, down = *op;
+    up.outputs = down.inputs = op->inner;
+    down.gated = UNGATED;
+
+    size_t size = 0;
+    extend(&size, product_scratch_bytes(up.inputs > down.inputs ? &up : &down, places));
+    const size_t choices = extend(&size, places * sizeof(struct choice)), rows = extend(&size, places * sizeof(int));
+    const size_t hidden = extend(&size, (size_t)places * op->inner * sizeof(float));
+    const size_t outputs = extend(&size, (size_t)places * op->outputs * sizeof(float));
+    char *scratch = pool_scratch(pass->pool, size);
+    if (!scratch) return -1;
+
+    struct mixture mixture = {op, pass, (struct choice *)(scratch + choices), (float *)(scratch + outputs)};
+    int ends[op->experts];
+    pool_run(pass->pool, divide_up(pass->rows, ROWS_PER_TASK), route_task, &mixture);
+    sort_choices(op, mixture.choices, places, (int *)(scratch + rows), ends);
+
+    struct band bands[op->experts + places / BAND];
+    struct product first = {&up, places, expert_bands(op, ends, 0, bands), bands, pass->buffers[op->source],
+                            (int *)(scratch + rows), .result = (float *)(scratch + hidden)};
+    multiply(pass->pool, &first, scratch);
+    struct product second = {&down, places, expert_bands(op, ends, 1, bands), bands, first.result, .result = mixture.outputs};
+    multiply(pass->pool, &second, scratch);
+    pool_run(pass->pool, pass->rows, combine_task, &mixture);
+    return 0;
+}

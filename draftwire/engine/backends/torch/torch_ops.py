@@ -1,0 +1,148 @@
+"""The operations, as torch runs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch.nn import functional
+
+from draftwire.engine.backends.torch.torch_cache import PagedContext
+from draftwire.engine.backends.torch.torch_delta_rule import delta_rule
+from draftwire.engine.backends.torch.transfer import upload
+from draftwire.engine.models.layers.ops import SILU, Activation, Attention, DeltaRule, Experts, Norm
+
+
+@dataclass(frozen=True)
+class TorchMatrix:
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+    gated: bool | Activation = False
+
+    def rows(self, ids: Sequence[int]) -> torch.Tensor:
+        return self.weight.index_select(0, upload(torch.tensor(ids), self.weight.device))
+
+
+class Context(Protocol):
+    """What a pass's queries attend to."""
+
+    rotations: torch.Tensor  # [rows, rotation_width]
+
+    def store(self, attention: Attention, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Both are [rows, kv_heads, head_size]."""
+
+    def attend(self, attention: Attention, queries: torch.Tensor) -> torch.Tensor:
+        """[rows, heads, head_size], in and out."""
+
+
+class TorchOps:
+    def __init__(self, context: Context | None = None) -> None:
+        self._context = context
+
+    def linear(self, x: torch.Tensor, matrix: TorchMatrix, residual: torch.Tensor | None = None) -> torch.Tensor:
+        x = functional.linear(x, matrix.weight, matrix.bias)
+        if matrix.gated:
+            x = _activate(matrix.gated if isinstance(matrix.gated, Activation) else SILU, *x.chunk(2, dim=-1))
+        return x if residual is None else self.reduce(x) + residual
+
+    def reduce(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        normed = self._normalized(x.float().unflatten(-1, (-1, len(norm.weight))), norm)
+        return (normed.to(norm.weight.dtype) * norm.weight).to(x.dtype).flatten(-2)
+
+    def concat(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return torch.cat([left, right], dim=-1)
+
+    def columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+        return x[..., start:stop]
+
+    def add(self, x: torch.Tensor, other: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+        return x.add(other, alpha=scale)
+
+    def scale(self, x: torch.Tensor, factor: float, cap: float = 0.0) -> torch.Tensor:
+        return cap * torch.tanh(x * (factor / cap)) if cap else x * factor
+
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, kind: Literal["sigmoid", "silu"]) -> torch.Tensor:
+        return x * (gates.sigmoid() if kind == "sigmoid" else functional.silu(gates))
+
+    def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
+        assert self._context
+        heads = qkv.unflatten(-1, (-1, attention.head_size or self._context.rotations.shape[-1]))
+        keys, values = heads[:, attention.heads :].chunk(2, dim=1)
+        self._context.store(attention, self._rotate(keys, attention.key_norm, attention.rotary), values)
+        rotary = attention.query_rotary or attention.rotary
+        return self._rotate(heads[:, : attention.heads], attention.query_norm, rotary).flatten(1)
+
+    def attend(self, queries: torch.Tensor, attention: Attention) -> torch.Tensor:
+        assert self._context
+        return self._context.attend(attention, queries.unflatten(-1, (attention.heads, -1))).flatten(1)
+
+    def experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
+        """The host has to see the choices, so this waits for the device."""
+        rows = (
+            sum(span.rows for span in self._context.read_spans()) if isinstance(self._context, PagedContext) else None
+        )
+        chosen, weights = _route(logits[:rows].float(), experts)
+        places = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(experts.downs)).tolist()
+        outputs = [
+            self.linear(self.linear(x[own // experts.routing.chosen], gate_up), down)
+            for own, gate_up, down in zip(places.split(counts), experts.gate_ups, experts.downs, strict=True)
+            if len(own)
+        ]
+        by_row = torch.cat(outputs)[places.argsort()].unflatten(0, chosen.shape)
+        return _filled_up((by_row * weights[..., None]).sum(dim=1), x)
+
+    def delta_rule(self, x: torch.Tensor, rule: DeltaRule) -> torch.Tensor:
+        assert isinstance(self._context, PagedContext)
+        spans = self._context.read_spans()
+        sizes = [span.rows for span in spans]
+        parts = x[: sum(sizes)].float().split(sizes)
+        return _filled_up(torch.cat([delta_rule(own, rule, span) for own, span in zip(parts, spans, strict=True)]), x)
+
+    def _normalized(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return functional.rms_norm(x, x.shape[-1:], eps=norm.eps)
+
+    def _rotate(self, heads: torch.Tensor, norm: Norm | None, columns: range | None) -> torch.Tensor:
+        assert self._context
+        heads = self.norm(heads, norm) if norm else heads
+        rotations = self._context.rotations[:, None]
+        if columns is not None:
+            rotations = rotations[..., columns.start : columns.stop]
+        half = rotations.shape[-1] // 2
+        cos, sin = rotations[..., :half], rotations[..., half:]
+        first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)
+
+
+def _activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    if activation.kind == "silu":
+        return functional.silu(gate) * up
+    if activation.kind == "gelu_tanh":
+        return functional.gelu(gate, approximate="tanh") * up
+    gate = gate.clamp(max=activation.limit)
+    return gate * torch.sigmoid(activation.alpha * gate) * (up.clamp(-activation.limit, activation.limit) + 1)
+
+
+def _route(logits: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, torch.Tensor]:
+    """From [rows, experts] to each row's experts and their weights, both [rows, chosen]."""
+    routing = experts.routing
+    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
+    keys = logits if experts.choice_bias is None else scores + experts.choice_bias
+    if routing.kept_groups < routing.groups:
+        grouped = keys.unflatten(1, (routing.groups, -1))
+        totals = grouped.topk(2, dim=2).values.sum(dim=2)
+        closed = torch.ones_like(totals, dtype=torch.bool).scatter(1, totals.topk(routing.kept_groups).indices, False)
+        keys = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+    chosen = keys.topk(routing.chosen).indices
+    weights = scores.gather(1, chosen)
+    if routing.normalize:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    return chosen, weights * routing.scale
+
+
+def _filled_up(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """In the type of `x`, and with its rows of padding."""
+    return functional.pad(result.to(x.dtype), (0, 0, 0, len(x) - len(result)))

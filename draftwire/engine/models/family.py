@@ -1,0 +1,92 @@
+"""What a model family says: how its config reads, how its tensors are named and split, and what one layer does."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.layers.layer import Layer
+from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.ops import Ops, Rows
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.settings import Settings
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+# The parts of a checkpoint that are not the language model's: for images and sound, and for drafting.
+OTHER_PARTS = r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.|medusa_head\.)"
+
+# Where the language model is inside one that also takes images.
+_WRAPPED = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}
+
+
+class DecoderLayer(Protocol):
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows: ...
+
+
+class Split(NamedTuple):
+    """Tensor-parallel ranks share out `units` of `size` indices each."""
+
+    units: int
+    size: int = 1
+    by_input: bool = False  # so that each rank's product is one term of the result
+
+
+@dataclass(frozen=True)
+class Family(DecoderConfig):
+    """A config that knows its model. As it stands, that is Llama's without any bias."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for what a config leaves out, as transformers has them
+
+    @classmethod
+    def of(cls, config: DecoderConfig) -> "Family":
+        return config if isinstance(config, Family) else Family(**vars(config))
+
+    @classmethod
+    def read(cls, config: Settings, context: int | None = None) -> Self:
+        return replace(super().read(config, context), qkv_bias=False, output_bias=False, mlp_bias=False, qk_norm=False)
+
+    def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
+        return Layer(loader, prefix, index)
+
+    def tidy(self, checkpoint: Checkpoint) -> None:
+        """Bring the stored tensors to the names that the layers load, and skip those that are of no use here."""
+        unwrap(checkpoint)
+        if self.tied and EMBEDDING not in checkpoint:  # safetensors' save_model keeps only one name of a shared tensor
+            checkpoint.rename(rf"^{HEAD}$", EMBEDDING)
+
+    def splits(self) -> dict[str, Split]:
+        """By the end of a module's name, numbers left out; the longest match counts. The others stay whole."""
+        queries, keys = Split(self.heads, self.head_size), Split(self.kv_heads, self.head_size)
+        splits = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries._replace(by_input=True)}
+        widths = {"": self.intermediate_size}
+        if self.experts:
+            widths["experts."] = self.experts.intermediate_size
+            widths["shared_expert."] = widths["shared_experts."] = self.experts.shared_size
+        for parent, width in widths.items():
+            splits[f"{parent}gate_proj"] = splits[f"{parent}up_proj"] = Split(width)
+            splits[f"{parent}down_proj"] = Split(width, by_input=True)
+        return splits
+
+    def shard(self, share: Callable[[int], int], ranks: int) -> Self:
+        """As one rank sees it. `share` gives how many of some units that rank has."""
+        experts = self.experts and replace(
+            self.experts,
+            intermediate_size=share(self.experts.intermediate_size),
+            shared_size=self.experts.shared_size and share(self.experts.shared_size),
+        )
+        heads, kv_heads, inner = share(self.heads), share(self.kv_heads), share(self.intermediate_size)
+        return replace(self, heads=heads, kv_heads=kv_heads, intermediate_size=inner, experts=experts)
+
+
+def unwrap(checkpoint: Checkpoint) -> None:
+    """Leave the language model alone, under the names that it has on its own."""
+    checkpoint.skip_matching(OTHER_PARTS)
+    for pattern, replacement in _WRAPPED.items():
+        checkpoint.rename(pattern, replacement)
+
+
+def stored_names(name: str) -> tuple[str, ...]:
+    """What a tensor may be called before `unwrap`."""
+    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)

@@ -1,0 +1,59 @@
+"""From named tensors to a back end's matrices and norms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.layers.ops import Activation, Backend, Matrix, Norm
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def peek(self, name: str) -> torch.Tensor: ...
+
+    def skip(self, name: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Loader:
+    weights: Weights
+    backend: Backend
+    config: DecoderConfig
+
+    def matrix(
+        self, outputs: Mapping[str, int], inputs: int, *, gated: bool | Activation = False, bias: bool | None = None
+    ) -> Matrix:
+        """The linear layers named in `outputs`, stacked into one. Unless `bias` says, the checkpoint does."""
+        return self.backend.matrix(*self._stacked(outputs, inputs, bias), gated=gated)
+
+    def exact_matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Matrix:
+        return self.backend.exact_matrix(*self._stacked(outputs, inputs, bias))
+
+    def floats(self, name: str, *shape: int) -> torch.Tensor:
+        """In float32 on the back end's device, whatever type the other weights have."""
+        return self.weights.take(name, *shape).to(self.backend.device, torch.float32, copy=True)
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        name, width = f"{name}.weight", width or self.config.hidden_size
+        if self.config.norm_offset:  # in 16 bits, the sum would lose most of the weight
+            return Norm(self.floats(name, width) + self.config.norm_offset, self.config.eps)
+        return Norm(self.backend.activations(self.weights.take(name, width)).clone(), self.config.eps)
+
+    def optional_norm(self, name: str, width: int | None = None) -> Norm | None:
+        return self.norm(name, width) if f"{name}.weight" in self.weights else None
+
+    def _stacked(
+        self, outputs: Mapping[str, int], inputs: int, bias: bool | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        take = self.weights.take
+        parts = [take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        if bias is None:
+            bias = any(f"{name}.bias" in self.weights for name in outputs)
+        biases = torch.cat([take(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
+        return torch.cat(parts) if len(parts) > 1 else parts[0], biases

@@ -1,0 +1,135 @@
+"""Qwen3.5: linear attention in most layers, and in the others attention with a gate on its output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from draftwire.engine.models.config import read_layer_types
+from draftwire.engine.models.family import DecoderLayer, Family, Split
+from draftwire.engine.models.layers.attention import SelfAttention
+from draftwire.engine.models.layers.layer import Block, Layer
+from draftwire.engine.models.layers.layout import RecurrentShape
+from draftwire.engine.models.layers.linear_attention import GatedDeltaNet
+from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.mlp import Mlp
+from draftwire.engine.models.layers.ops import Ops, Rows
+from draftwire.engine.weights.checkpoint import Checkpoint, View, stacked_rows
+from draftwire.engine.weights.settings import Settings
+from draftwire.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Qwen35(Family):
+    partial_rotary = True
+    defaults = {
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    }
+
+    linear: tuple[bool, ...] = ()
+
+    @classmethod
+    def read(cls, config: Settings, context: int | None = None) -> Self:
+        period = config.size("full_attention_interval")
+        linear = read_layer_types(config, "linear_attention", lambda layer: (layer + 1) % period)
+        keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+        shape = RecurrentShape(sum(linear), *(config.size(f"linear_{key}") for key in keys))
+        if shape.value_heads % shape.key_heads:
+            raise config.error("linear_num_key_heads", f"must divide the {shape.value_heads} value heads")
+        # For text, the three axes of its RoPE all have the token's position, which is plain RoPE.
+        model = super().read(config.updated({"layer_types": None}), context)
+        if model.activation.kind != "silu":
+            raise config.unsupported("hidden_act", "must be silu in linear attention")
+        bias = config.get("attention_bias", bool, False)
+        return replace(
+            model,
+            qkv_bias=bias,
+            output_bias=bias,
+            qk_norm=True,
+            norm_offset=1.0,
+            recurrent=shape if shape.layers else None,
+            linear=linear,
+        )
+
+    def tidy(self, checkpoint: Checkpoint) -> None:
+        super().tidy(checkpoint)
+        for index, linear in enumerate(self.linear):
+            if linear:
+                self._split_channels(checkpoint, f"model.layers.{index}.linear_attn")
+            else:
+                self._split_gates(checkpoint, f"model.layers.{index}.self_attn")
+
+    def splits(self) -> dict[str, Split]:
+        splits = super().splits() | {"q_gate": Split(self.heads, self.head_size)}
+        if shape := self.recurrent:
+            keys, values = Split(shape.key_heads, shape.key_size), Split(shape.value_heads, shape.value_size)
+            splits |= dict.fromkeys(("in_proj_q", "in_proj_k", "conv_q", "conv_k"), keys)
+            splits |= dict.fromkeys(("in_proj_v", "in_proj_z", "conv_v"), values)
+            splits |= dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), Split(shape.value_heads))
+            splits["out_proj"] = values._replace(by_input=True)
+        return splits
+
+    def shard(self, share: Callable[[int], int], ranks: int) -> Self:
+        shape = self.recurrent
+        if shape and shape.key_heads % ranks:
+            raise ConfigError(
+                f"--tensor-parallel-size {ranks} must divide linear attention's {shape.key_heads} key heads"
+            )
+        own = shape and replace(shape, key_heads=share(shape.key_heads), value_heads=share(shape.value_heads))
+        return replace(super().shard(share, ranks), recurrent=own)
+
+    def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
+        place = self.linear[:index].count(self.linear[index])  # among the layers of its kind
+        if self.linear[index]:
+            attention: Block = GatedDeltaNet(loader, f"{prefix}.linear_attn", place)
+        else:
+            attention = _GatedAttention(loader, prefix, index, place)
+        return Layer(loader, prefix, index, attention=attention, mlp=self.mlp(loader, f"{prefix}.mlp"))
+
+    def mlp(self, loader: Loader, name: str) -> Block:
+        return Mlp(loader, name)
+
+    def _split_channels(self, checkpoint: Checkpoint, name: str) -> None:
+        shape = self.recurrent
+        assert shape
+        keys = shape.key_heads * shape.key_size
+        heights = {"q": keys, "k": keys, "v": shape.value_heads * shape.value_size}
+        for stored, kind, *rest in (("in_proj_qkv", "in_proj", self.hidden_size), ("conv1d", "conv", 1, shape.taps)):
+            parts = stacked_rows({f"{name}.{kind}_{part}.weight": rows for part, rows in heights.items()})
+            checkpoint.split(f"{name}.{stored}.weight", (shape.channels, *rest), parts)
+
+    def _split_gates(self, checkpoint: Checkpoint, name: str) -> None:
+        """Each head's gate is stored after its query."""
+
+        def half(which: int) -> View:
+            return lambda both: both.unflatten(0, (self.heads, 2, -1))[:, which].flatten(0, 1)
+
+        rows = 2 * self.heads * self.head_size
+        shapes = {"weight": (rows, self.hidden_size), "bias": (rows,)}
+        for kind in ("weight", "bias") if self.qkv_bias else ("weight",):
+            parts = {f"{name}.q_proj.{kind}": half(0), f"{name}.q_gate.{kind}": half(1)}
+            checkpoint.split(f"{name}.q_proj.{kind}", shapes[kind], parts)
+
+
+class _GatedAttention(SelfAttention):
+    def __init__(self, loader: Loader, prefix: str, index: int, place: int) -> None:
+        super().__init__(loader, prefix, index, layer=place)
+        config = loader.config
+        gates = {f"{prefix}.self_attn.q_gate": config.heads * config.head_size}
+        self._gate = loader.matrix(gates, config.hidden_size, bias=config.qkv_bias)
+
+    def attend(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.gate(super().attend(ops, x), ops.linear(x, self._gate), "sigmoid")

@@ -1,0 +1,121 @@
+"""A tiny checkpoint for each family, with every option that sets it apart turned on.
+
+The widths fill no vector or block evenly, and every count of heads can be shared by two ranks.
+"""
+
+import copy
+
+import pytest
+import transformers
+
+from tests.support.models import make_model
+
+TRAINED = {"original_max_position_embeddings": 16}
+YARN = {"rope_type": "yarn", "factor": 4.0, **TRAINED}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
+FACTORS = {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 2.5, 4.0]}
+LONGROPE = {"rope_scaling": {"type": "longrope", **FACTORS}, "partial_rotary_factor": 0.5, "pad_token_id": None}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 38}
+GEMMA = {"sliding_window": 7, "query_pre_attn_scalar": 3, "attention_bias": True, "num_hidden_layers": 3}
+GEMMA3 = {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 70,
+}
+LINEAR_EXPERTS = {**LINEAR, **EXPERTS, "num_experts": 7, "shared_expert_intermediate_size": 21}
+
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+SIGLIP = {"vision_config": {**_TOWER, "image_size": 8, "patch_size": 2}, "mm_tokens_per_image": 4}
+PIXTRAL = {"vision_config": {**_TOWER, "model_type": "pixtral"}, "tie_word_embeddings": False, "image_token_index": 261}
+QWEN_VISION = {
+    "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+}
+
+MODELS = {
+    "llama": {"family": "llama"},
+    "llama-tied-sharded": {"family": "llama", "tie_word_embeddings": True, "shard_size": "60KB"},
+    "llama-biases-mha": {"family": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    "llama3-rope": {"family": "llama", "rope_scaling": LLAMA3},
+    "linear-rope": {"family": "llama", "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "dynamic-rope": {"family": "llama", "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+    "mistral-window": {"family": "mistral", "sliding_window": 7},
+    "qwen2-window": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3-yarn": {"family": "qwen3", "head_dim": 80, "rope_scaling": YARN},
+    "gemma2": {"family": "gemma2", **GEMMA, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 6.0},
+    "gemma3_text": {"family": "gemma3_text", **GEMMA3, "final_logit_softcapping": 6.0},
+    "gemma3": {"family": "gemma3_text", **GEMMA3, "wrapper": ("gemma3", SIGLIP)},
+    "mistral3": {"family": "mistral", "sliding_window": None, "wrapper": ("mistral3", PIXTRAL)},
+    "ministral3": {
+        "family": "ministral3",
+        "rope_parameters": {**YARN, "rope_theta": 1e4, "llama_4_scaling_beta": 0.5},
+        "wrapper": ("mistral3", PIXTRAL),
+    },
+    "phi3": {"family": "phi3", **LONGROPE, **TRAINED, "sliding_window": 9},
+    "phi3-short": {"family": "phi3", **LONGROPE, "original_max_position_embeddings": 256},
+    "granite": {
+        "family": "granite",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.11,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 1.7,
+    },
+    "smollm3": {
+        "family": "smollm3",
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "pad_token_id": None,
+    },
+    "olmo2": {"family": "olmo2", "attention_bias": True},
+    "mixtral": {"family": "mixtral", "num_local_experts": 5, "sliding_window": 7},
+    "mixtral-stacked": {"family": "mixtral", "num_local_experts": 5, "stacked": True},
+    "qwen3_moe": {
+        "family": "qwen3_moe",
+        **EXPERTS,
+        "num_experts": 19,
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "attention_bias": True,
+    },
+    "qwen3_moe-normalized": {"family": "qwen3_moe", **EXPERTS, "num_experts": 6, "norm_topk_prob": True},
+    "glm4_moe": {
+        "family": "glm4_moe",
+        **EXPERTS,
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 2.5,
+        "use_qk_norm": True,
+        "attention_bias": True,
+    },
+    "gpt_oss": {"family": "gpt_oss", "num_local_experts": 6, "sliding_window": 7, "swiglu_limit": 1.5},
+    "qwen3_5_text": {"family": "qwen3_5_text", **LINEAR},
+    "qwen3_5": {"family": "qwen3_5_text", **LINEAR, "wrapper": ("qwen3_5", QWEN_VISION)},
+    "qwen3_5_moe_text": {"family": "qwen3_5_moe_text", **LINEAR_EXPERTS},
+    "qwen3_5_moe": {
+        "family": "qwen3_5_moe_text",
+        **LINEAR_EXPERTS,
+        "wrapper": ("qwen3_5_moe", QWEN_VISION),
+        "stacked": True,
+    },
+}
+
+
+def make_family(name, tmp_path_factory):
+    settings = MODELS[name]
+    if settings["family"] not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} lacks {settings['family']}")
+    return make_model(tmp_path_factory.mktemp(name), **copy.deepcopy(settings))
