@@ -38,6 +38,14 @@ _CAUSES = {
     "Socket closed": "it closed the connection, as it would if it wanted TLS or a client certificate",
 }
 
+# And its words for a stream that ended while its peer lived: never reached, frozen or cut off, or shut down in order.
+_NO_DEATH = ("failed to connect", "ping timeout", "timed out", "Cancelling all calls")
+
+
+def is_death(status: str, details: str) -> bool:
+    """Whether the peer of a lost stream may have failed because of that stream."""
+    return status != "FAILED_PRECONDITION" and not any(sign in details for sign in _NO_DEATH)
+
 
 def open_channel(api: Any, address: str, tls: ClientTls | None, *options: tuple[str, int | str]) -> Any:
     """`api` is `grpc` or `grpc.aio`."""

@@ -11,6 +11,7 @@ from draftwire.hidden_states import HiddenStates, Rows
 from draftwire.info import DraftInfo
 from draftwire.limits import MAX_OUTCOMES
 from draftwire.proposal import Ahead, Budget
+from draftwire.rpc.channels import is_death
 from draftwire.rpc.outbox import Outbox
 from draftwire.tree import Path
 from draftwire.v1 import draft_pb2 as pb
@@ -119,7 +120,7 @@ class DraftConnection:
         except grpc.RpcError as error:
             log.warning("request %s lost drafter %s: %s", self._choice.name, self.replica.address, error.details())
             if error.code() == grpc.StatusCode.UNAVAILABLE:
-                self.lost = "failed to connect" not in (error.details() or "")
+                self.lost = is_death(error.code().name, error.details() or "")
                 self.replica.suspect(error.details() or "it is unavailable")
 
     def _ended(self, call: Any) -> None:

@@ -11,7 +11,7 @@ import grpc
 from draftwire.errors import FatalRequestError, UnavailableError, error_for_status
 from draftwire.hidden_states import HiddenStateIndices, HiddenStates
 from draftwire.info import TargetInfo
-from draftwire.rpc.channels import OWN_STATUS
+from draftwire.rpc.channels import OWN_STATUS, is_death
 from draftwire.tree import TokenTree
 from draftwire.v1 import target_pb2 as pb
 from draftwire.verdict import Verdict
@@ -69,14 +69,14 @@ class TargetStream:
             admitted, self._admitted = self._admitted, False
             if verdict:
                 return verdict
-            refused = (await self._call.code()).name == "FAILED_PRECONDITION"
-            details = await self._give_up_replica()
-            if admitted and not refused:
+            status, details = await self._give_up_replica()
+            died = is_death(status, details)
+            if admitted and died:
                 log.error("request %s is ended, since it has been on two targets as they failed", self._choice.name)
                 raise FatalRequestError(
                     f"two targets failed while they ran this request, so it is not resumed again (last: {details})"
                 )
-            suspect = suspect or not (refused or "failed to connect" in details)
+            suspect = suspect or died
         raise UnavailableError(f"the target was lost {_MAX_ATTEMPTS} times in one round")
 
     def close(self, finished: bool) -> None:
@@ -131,8 +131,8 @@ class TargetStream:
                 raise
         return None
 
-    async def _give_up_replica(self) -> str:
-        """Say how the stream was lost. If it was the request that the target refused, raise that."""
+    async def _give_up_replica(self) -> tuple[str, str]:
+        """Give the status and details with which the stream was lost. If it was the request that the target refused, raise that."""
         assert self._replica
         status, details = (await self._call.code()).name, await self._call.details() or ""
         # gRPC itself says INTERNAL, in many wordings, when a stream is reset or breaks under a write.
@@ -142,7 +142,7 @@ class TargetStream:
         log.warning("request %s lost target %s: %s", self._choice.name, self._replica.address, details)
         self._replica.suspect(details or status)
         self.close(finished=False)
-        return details or status
+        return status, details
 
 
 async def _hang_up(call: Any) -> None:

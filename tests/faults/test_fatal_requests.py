@@ -7,10 +7,11 @@ import pytest
 
 from draftwire.client import Client
 from draftwire.errors import FatalRequestError
+from target_service.quarantine import Quarantine
 from tests.faults.programs import bring_up, is_serving, target_program
 from tests.faults.streams import Stream, seeded_request
 from tests.support import trap
-from tests.support.cluster import ANY_PORT, eventually
+from tests.support.cluster import ANY_PORT, eventually, target_load
 
 
 @pytest.fixture(scope="module")
@@ -51,3 +52,15 @@ def test_it_is_ended_after_two_targets_and_the_bystanders_finish(cluster, shared
     for stream in bystanders:
         stream.assert_undisturbed(reference)
     assert [is_serving(target.address) for target in targets] == [False, False, True]
+
+
+def test_a_target_that_was_shut_down_is_held_against_no_request(cluster, gate, monkeypatch):
+    suspects, alone = [], Quarantine.alone
+    monkeypatch.setattr(Quarantine, "alone", lambda self: suspects.append(self) or alone(self))
+    targets = [cluster.target(private=True), cluster.target(private=True)]
+    stream = Stream(cluster.client(targets, **gate.flags), seeded_request(1, 40, 30))
+    gate.wait()
+    next(target for target in targets if target_load(target).open_sequences).stop()
+    gate.opened.set()
+    stream.assert_undisturbed(cluster.client())
+    assert not suspects
