@@ -6,18 +6,19 @@ from pathlib import Path
 from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
 from draft_service.checkpoints.detection import read_head
 from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.table import METHODS
 from draft_service.options import TargetChoice
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.weights.checkpoint import Checkpoint, NoWeightsError
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
+from draftwire.hidden_states import Rows
 from draftwire.process.options import HeadOptions
 from draftwire.process.progress import Progress
 
 Facts = list[tuple[str, str]]
 
-_NAMES = {"eagle": "EAGLE", "eagle3": "EAGLE-3", "peagle": "P-EAGLE", "dflash": "DFlash", "medusa": "Medusa"}
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "layernorms", "sample_from_anchor")
 
 
@@ -61,14 +62,7 @@ def _describe_model(config: DecoderConfig) -> Facts:
 
 
 def _describe_head(spec: HeadSpec) -> Facts:
-    if spec.method == "medusa":
-        layers = f"{spec.heads} heads of {spec.layers} each"
-    else:
-        config = spec.decoder_config()
-        window = f", window {max(config.windows)}" if any(config.windows) else ""
-        layers = (
-            f"{spec.layers}, of width {config.hidden_size}, {config.heads} heads, {config.kv_heads} KV heads{window}"
-        )
+    method = METHODS[spec.method]
     if not spec.aux_count:
         reads = "the final norm's output"
     else:
@@ -78,10 +72,10 @@ def _describe_head(spec: HeadSpec) -> Facts:
     options += [f"blocks of {spec.block_size}"] if spec.block_size else []
     options += [f"{spec.suggested_depth} speculative tokens"] if spec.suggested_depth else []
     return [
-        ("method", f"{spec.method} ({_NAMES[spec.method]})"),
+        ("method", f"{spec.method} ({method.title})"),
         ("format", spec.format),
         ("target", spec.trained_for or "not named"),
-        ("layers", layers),
+        ("layers", method.describe_layers(spec)),
         ("reads", reads + (f", of width {spec.width}" if spec.width else "")),
         ("vocabulary", f"{reduced}{spec.vocab_size}" if spec.vocab_size else "the target's"),
         ("options", ", ".join(options) or "none"),
@@ -93,6 +87,6 @@ def _traffic(spec: HeadSpec, dtype: str) -> str:
         return "one hidden state of the target's width"
     taps = len(set(spec.aux_layers)) or spec.aux_count or 1
     size = taps * spec.width * (4 if dtype == "float32" else 2)
-    if spec.method == "medusa":
+    if spec.indices.rows == Rows.LAST:
         return f"{size} bytes, from a {dtype} target"
     return f"{size} bytes for each token that it commits, from a {dtype} target; the same for each token of the prompt"

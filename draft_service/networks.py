@@ -2,21 +2,16 @@
 
 import logging
 from functools import partial
-from typing import Any
 
 import torch
 
 from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
 from draft_service.checkpoints.detection import read_head
-from draft_service.checkpoints.spec import HeadSpec, Method
+from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.neural import NeuralDrafter
-from draft_service.drafters.dflash import DFlash, DFlashDrafting
 from draft_service.drafters.draft_model import ModelDrafting
-from draft_service.drafters.eagle import Eagle, EagleDrafting
-from draft_service.drafters.eagle3 import Eagle3
-from draft_service.drafters.medusa import Medusa, MedusaDrafting
-from draft_service.drafters.peagle import ParallelEagle, ParallelEagleDrafting
+from draft_service.drafters.table import METHODS
 from draft_service.options import DraftOptions
 from draftwire.engine.backends.selection import choose_backend
 from draftwire.engine.engine import Engine
@@ -33,13 +28,6 @@ from draftwire.process.reporting import Reporter
 
 log = logging.getLogger(__name__)
 
-_METHODS: dict[Method, tuple[Any, Any]] = {
-    "eagle": (Eagle, EagleDrafting),
-    "eagle3": (Eagle3, EagleDrafting),
-    "peagle": (ParallelEagle, ParallelEagleDrafting),
-    "dflash": (DFlash, DFlashDrafting),
-    "medusa": (Medusa, MedusaDrafting),
-}
 _LONGEST = 1 << 20  # a head's declared positions are those that it was trained on, and never end drafting
 
 
@@ -65,10 +53,9 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     # A head that is complete in itself loads without its target, whose name may be a stranger's folder.
     if options.target.target_model or borrowed_parts(spec, checkpoint) or (spec.aux_count and not spec.aux_layers):
         target.fit(spec, checkpoint.name)
-    first = "blocks.0.layers.0.weight" if spec.method == "medusa" else "layers.0.self_attn.q_proj.weight"
-    backend = choose_backend(options.device, checkpoint, checkpoint.peek(first).dtype, drafter=True)
-    network_type, drafting_type = _METHODS[spec.method]
-    network = network_type(HeadParts(spec, checkpoint, target, backend))
+    method = METHODS[spec.method]
+    backend = choose_backend(options.device, checkpoint, checkpoint.peek(method.first_tensor).dtype, drafter=True)
+    network = method.network(HeadParts(spec, checkpoint, target, backend))
     fingerprint = checkpoint.finish()
 
     longest, cached = options.capacity.max_model_len or _LONGEST, network.cache_shape.layers > 0
@@ -76,7 +63,7 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     runner = build_runner(network, backend, options.device, options.capacity, slots, drafter=True)
     if isinstance(runner, TorchRunner):
         runner.warm_up(lambda rows: network.project(torch.zeros(rows, len(spec.indices.taps) * spec.width)))
-        if spec.method == "dflash":  # its block of masks has no features
+        if method.runs_without_features:
             runner.warm_up()
     model = ModelInfo(
         name=checkpoint.name,
@@ -95,7 +82,7 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
         log.info("%s", note)
     info = DraftInfo(spec.method, model, spec.indices, spec.trained_for, spec.suggested_depth)
     return NeuralDrafter(
-        info, _engine(runner, options), partial(drafting_type, head=network), options.device.pass_timeout
+        info, _engine(runner, options), partial(method.drafting, head=network), options.device.pass_timeout
     )
 
 

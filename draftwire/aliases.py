@@ -15,6 +15,7 @@ MOVED = {
     "draft_service.agreement": "draft_service.tree.agreement",
     "draft_service.blend": "draft_service.tree.blend",
     "draft_service.calibration": "draft_service.tree.calibration",
+    "draft_service.checkpoints.spec": "draft_service.checkpoints.fields",
     "draft_service.drafter": "draft_service.drafters.base.drafter",
     "draft_service.features": "draft_service.drafters.base.features",
     "draft_service.growth": "draft_service.tree.growth",

@@ -1,15 +1,15 @@
 """What a draft head is, whichever format it came in."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, Rows
 
-Method = Literal["eagle", "eagle3", "peagle", "dflash", "medusa"]
+Method = str  # a key of the table in drafters/table.py
 
+AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 
@@ -64,26 +64,3 @@ class HeadSpec:
     def indices(self) -> HiddenStateIndices:
         taps = tuple(sorted(set(self.aux_layers))) if self.aux_count else (FINAL_NORM,)
         return HiddenStateIndices(taps, Rows.LAST if self.method == "medusa" else Rows.ALL)
-
-
-def read_layer_fields(spec: HeadSpec, config: Settings) -> HeadSpec:
-    """The fields that the flat and speculators formats spell alike."""
-    spec.layers = spec.layer.size("num_hidden_layers", 1)
-    spec.width = config.size("target_hidden_size", spec.layer.size("hidden_size"))
-    spec.vocab_size = spec.layer.size("vocab_size")
-    spec.draft_vocab_size = config.size("draft_vocab_size", spec.vocab_size)
-    if spec.method in ("eagle3", "peagle"):
-        for name in NORM_FLAGS:
-            setattr(spec, name, config.get(name, bool, getattr(spec, name)))
-    if spec.method == "dflash":
-        spec.block_size = config.size("block_size", 8)
-        spec.sample_from_anchor = config.get("sample_from_anchor", bool, False)
-        spec.window_sees_block = config.get("sliding_window_non_causal", bool, spec.window_sees_block)
-        if not 2 <= spec.block_size <= 256:
-            raise config.error("block_size", f"must be from 2 to 256, not {spec.block_size}")
-    if spec.method in ("peagle", "dflash"):
-        key = next((key for key in ("mask_token_id", "ptd_token_id", "pard_token") if key in config), None)
-        spec.mask_token = config.get(key, int) if key else None
-        if key and not 0 <= (spec.mask_token or 0) < spec.vocab_size:
-            raise config.error(key, f"{spec.mask_token} is outside the vocabulary of {spec.vocab_size}")
-    return spec

@@ -1,34 +1,24 @@
-"""The speculators format: an envelope around any of four methods."""
+"""The speculators format: an envelope around one of several methods."""
 
-from typing import Any, cast
+from typing import Any
 
-from draft_service.checkpoints.spec import NORM_FLAGS, HeadSpec, Method, read_layer_fields
+from draft_service.checkpoints.fields import read_layer_fields
+from draft_service.checkpoints.spec import NORM_FLAGS, HeadSpec
+from draft_service.drafters.table import METHODS
 from draftwire.engine.weights.settings import Settings
-
-_TYPES = ("eagle", "eagle3", "peagle", "dflash")
-_LEGACY_EAGLE_NAMES = {r"^fusion_fc\.": "fc.", r"^transformer\.": "layers.0."}
 
 
 def read(config: Settings) -> HeadSpec | None:
     if "speculators_model_type" not in config:
         return None
-    if (kind := config.get("speculators_model_type", str)) not in _TYPES:
-        raise config.error("speculators_model_type", f"'{kind}' is not supported; Draftwire has {', '.join(_TYPES)}")
+    kind = config.get("speculators_model_type", str)
+    known = sorted(name for name, method in METHODS.items() if method.in_speculators)
+    if kind not in known:
+        raise config.error("speculators_model_type", f"'{kind}' is not supported; Draftwire has {', '.join(known)}")
     config.get("transformer_layer_config", dict)
-    spec = HeadSpec(cast(Method, kind), "speculators", config.section("transformer_layer_config"))
+    spec = HeadSpec(kind, "speculators", config.section("transformer_layer_config"))
     _read_envelope(spec, config.section("speculators_config"))
-    if kind == "eagle":
-        spec.renames = dict(_LEGACY_EAGLE_NAMES)
-        spec.layernorms = config.get("layernorms", bool, False)
-        spec.fc_bias = config.get("fusion_bias", bool, False)
-    else:
-        spec.aux_layers = tuple(
-            config.ids("eagle_aux_hidden_state_layer_ids") or config.ids("aux_hidden_state_layer_ids")
-        )
-        spec.aux_count = len(spec.aux_layers) or 3
-    if kind == "eagle3" and "norm_before_residual" not in config:
-        spec.norm_before_residual = True
-        spec.notes.append("norm_before_residual is not stated; it is taken to be true, as vLLM does")
+    METHODS[kind].read_speculators(spec, config)
     return read_layer_fields(spec, config)
 
 

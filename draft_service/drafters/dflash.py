@@ -4,14 +4,20 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.features import FeatureDrafting
 from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.method import (
+    HeadMethod,
+    read_mask_token,
+)
 from draft_service.drafters.base.neural import NeuralDrafter
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Mask, Ops, Rows
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
+from draftwire.engine.weights.settings import Settings
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening
 from draftwire.tree import TokenTree
@@ -84,3 +90,27 @@ class DFlashDrafting(FeatureDrafting):
         block = TokenTree.chain([*self.known(self.tokens[-1:]), *self._head.masks])
         self.by_depth = list((yield Segment(self.sequence, branch=block, outputs=self._head.predictions)).logits)
         return self.by_depth[0]
+
+
+class DFlashHead(HeadMethod):
+    name = "dflash"
+    title = "DFlash"
+    network = DFlash
+    drafting = DFlashDrafting
+    flat_section = "dflash_config"
+    runs_without_features = True  # its block of masks
+
+    def claims_config(self, config: Settings) -> bool:
+        return "dflash_config" in config
+
+    def read_flat(self, spec: HeadSpec, options: Settings, nested: Settings) -> None:
+        spec.aux_layers = tuple(k + 1 for k in options.ids("target_layer_ids"))
+        spec.aux_count, spec.window_sees_block = len(spec.aux_layers) or 3, True
+
+    def read_fields(self, spec: HeadSpec, config: Settings) -> None:
+        spec.block_size = config.size("block_size", 8)
+        spec.sample_from_anchor = config.get("sample_from_anchor", bool, False)
+        spec.window_sees_block = config.get("sliding_window_non_causal", bool, spec.window_sees_block)
+        if not 2 <= spec.block_size <= 256:
+            raise config.error("block_size", f"must be from 2 to 256, not {spec.block_size}")
+        read_mask_token(spec, config)

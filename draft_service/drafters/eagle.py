@@ -1,12 +1,17 @@
 """EAGLE-1 and -2: a layer that predicts the target's next final state, from its last one and the next token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
+from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.features import FeatureDrafting, Projection
 from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.method import (
+    HeadMethod,
+    holds,
+)
 from draft_service.drafters.base.neural import NeuralDrafter
 from draft_service.tree.growth import Node
 from draftwire.engine.models.layers.layer import Layer, optional_norm
@@ -14,6 +19,7 @@ from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
+from draftwire.engine.weights.settings import Settings
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening
 from draftwire.tree import Path
@@ -77,3 +83,22 @@ class EagleDrafting(FeatureDrafting):
         output = yield Segment(self.sequence, branch=branch, outputs=len(nodes), features=features)
         self._outputs.update(zip(paths, output.states, strict=True))
         return list(output.logits)
+
+
+class EagleHead(HeadMethod):
+    name = "eagle"
+    title = "EAGLE"
+    network = Eagle
+    drafting = EagleDrafting
+
+    def claims_config(self, config: Settings) -> bool:
+        return config.get("num_hidden_layers", int, 0) == 1
+
+    def claims_tensors(self, config: Settings, tensors: Collection[str]) -> bool:
+        # A language model has a final norm, and its layers under `model.`.
+        return holds(tensors, "fc.weight") or (self.first_tensor in tensors and not holds(tensors, "norm.weight"))
+
+    def read_speculators(self, spec: HeadSpec, config: Settings) -> None:
+        spec.renames = {r"^fusion_fc\.": "fc.", r"^transformer\.": "layers.0."}
+        spec.layernorms = config.get("layernorms", bool, False)
+        spec.fc_bias = config.get("fusion_bias", bool, False)

@@ -1,14 +1,23 @@
 """EAGLE-3: as EAGLE, from the joined states of several of the target's layers, with an output head of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
+from typing import Any, ClassVar
 
 import torch
 
+from draft_service.checkpoints.spec import AUX_KEY, NORM_FLAGS, HeadSpec
 from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.method import (
+    HeadMethod,
+    architecture,
+    holds,
+)
+from draft_service.drafters.eagle import EagleDrafting
 from draftwire.engine.models.layers.layer import Layer, optional_norm
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Ops, Rows
+from draftwire.engine.weights.settings import Settings
 
 
 class Eagle3:
@@ -56,3 +65,39 @@ class Eagle3:
     ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
         assert features is not None
         return self._body(self._embed(tokens), features, layout=layout)[0], {}
+
+
+class Eagle3Head(HeadMethod):
+    name = "eagle3"
+    title = "EAGLE-3"
+    network = Eagle3
+    drafting: ClassVar[Any] = EagleDrafting
+    overrides = ("rope_theta", *NORM_FLAGS)
+
+    def claims_config(self, config: Settings) -> bool:
+        return "eagle3" in architecture(config).lower() or "draft_vocab_size" in config or "eagle_config" in config
+
+    def claims_tensors(self, config: Settings, tensors: Collection[str]) -> bool:
+        return holds(tensors, "layers.0.hidden_norm.weight") or holds(tensors, "midlayer.")
+
+    def read_flat(self, spec: HeadSpec, options: Settings, nested: Settings) -> None:
+        """We count a layer's input. SpecForge counts its output, and the others do not say which they count."""
+        if not options.get("use_aux_hidden_state", bool, True):
+            return
+        ids = options.ids(AUX_KEY) or options.ids("aux_hidden_state_layer_ids")
+        certain = spec.format == "SpecForge" and AUX_KEY in nested
+        shift = int(certain or ids[:1] == [1])
+        spec.aux_layers, spec.aux_count = tuple(k + shift for k in ids), len(ids) or 3
+        if ids and not certain:
+            meaning = "outputs" if shift else "inputs"
+            spec.notes.append(f"layer ids {ids} are taken to mean those layers' {meaning}; --aux-layers overrides that")
+
+    def read_speculators(self, spec: HeadSpec, config: Settings) -> None:
+        super().read_speculators(spec, config)
+        if spec.method == "eagle3" and "norm_before_residual" not in config:
+            spec.norm_before_residual = True
+            spec.notes.append("norm_before_residual is not stated; it is taken to be true, as vLLM does")
+
+    def read_fields(self, spec: HeadSpec, config: Settings) -> None:
+        for name in NORM_FLAGS:
+            setattr(spec, name, config.get(name, bool, getattr(spec, name)))

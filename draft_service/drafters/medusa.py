@@ -1,11 +1,19 @@
 """Medusa: from the target's last state, one small head for each of the next few tokens. It has no cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from typing import ClassVar
 
 import torch
 
+from draft_service.checkpoints import medusa as medusa_format
+from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.head_parts import HeadParts, OutputHead
+from draft_service.drafters.base.method import (
+    HeadMethod,
+    count_numbered,
+    matrix_shape,
+)
 from draft_service.drafters.base.neural import NeuralDrafter, NeuralDrafting
 from draftwire.engine.models.layers.layout import CacheShape, Layout
 from draftwire.engine.models.layers.ops import Matrix, Ops, Rows
@@ -13,6 +21,8 @@ from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job
 from draftwire.engine.state_packing import unpack_states
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.settings import Settings
 from draftwire.hidden_states import HiddenStates
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening
@@ -105,3 +115,31 @@ class MedusaDrafting(NeuralDrafting):
         output = yield Segment(self.sequence, branch=TokenTree.chain([0]), outputs=1, features=state)
         self.by_depth = list(output.logits.reshape(self._head.heads, -1))
         return self.by_depth[0]
+
+
+class MedusaHeads(HeadMethod):
+    name = "medusa"
+    title = "Medusa"
+    network = Medusa
+    drafting = MedusaDrafting
+    renames: ClassVar[Mapping[str, str]] = {}
+    first_tensor = "blocks.0.layers.0.weight"
+    overrides = ()
+    in_speculators = has_layers = False
+
+    def read_own_format(self, config: Settings, tensors: Collection[str] | None, name: str) -> HeadSpec | None:
+        return medusa_format.read(config, tensors, name)
+
+    def measure(self, spec: HeadSpec, checkpoint: Checkpoint) -> None:
+        if spec.format == "whole model":
+            checkpoint.skip_matching(r"model\.")
+            if "lm_heads.0.weight" in checkpoint:
+                checkpoint.skip("lm_head.weight")
+        spec.heads = max(count_numbered(checkpoint, r"(?:blocks|lm_heads)\.(\d+)\."), 1)
+        spec.layers = max(count_numbered(checkpoint, r"blocks\.\d+\.layers\.(\d+)\."), 1)
+        spec.width = matrix_shape(checkpoint, self.first_tensor)[1]
+        if not spec.vocab_size and "lm_heads.0.weight" in checkpoint:
+            spec.vocab_size = spec.draft_vocab_size = matrix_shape(checkpoint, "lm_heads.0.weight")[0]
+
+    def describe_layers(self, spec: HeadSpec) -> str:
+        return f"{spec.heads} heads of {spec.layers} each"

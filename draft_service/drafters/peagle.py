@@ -1,13 +1,22 @@
 """P-EAGLE: EAGLE-3's layers, with masks in place of the later tokens, so that one pass proposes them all."""
 
+from collections.abc import Collection
+
 import torch
 
+from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.features import FeatureDrafting
 from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.method import (
+    architecture,
+    holds,
+    read_mask_token,
+)
 from draft_service.drafters.base.neural import NeuralDrafter
-from draft_service.drafters.eagle3 import Eagle3
+from draft_service.drafters.eagle3 import Eagle3, Eagle3Head
 from draftwire.engine.runner import Logits, Segment
 from draftwire.engine.scheduler import Job, run_whole
+from draftwire.engine.weights.settings import Settings
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening
 from draftwire.tree import TokenTree
@@ -47,3 +56,20 @@ class ParallelEagleDrafting(FeatureDrafting):
         elif backlog:
             yield from run_whole(backlog)
         return self.by_depth[0] if self.caught_up and self.by_depth else None
+
+
+class ParallelEagleHead(Eagle3Head):
+    name = "peagle"
+    title = "P-EAGLE"
+    network = ParallelEagle
+    drafting = ParallelEagleDrafting
+
+    def claims_config(self, config: Settings) -> bool:
+        return "peagle" in architecture(config).lower() or "ptd_token_id" in config or "pard_token" in config
+
+    def claims_tensors(self, config: Settings, tensors: Collection[str]) -> bool:
+        return holds(tensors, "mask_hidden") or (super().claims_tensors(config, tensors) and self.claims_config(config))
+
+    def read_fields(self, spec: HeadSpec, config: Settings) -> None:
+        super().read_fields(spec, config)
+        read_mask_token(spec, config)

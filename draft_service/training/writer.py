@@ -28,39 +28,39 @@ class Writer:
     ) -> Iterator[tuple[int, Brief, Text]]:
         """Each numbered brief with its text. Once it must stop, it gives the texts as far as they have come."""
         scheduler = Scheduler(self._runner, self._at_once, _PASS_ROWS)
-        running: dict[int, tuple[Brief, Work, _Manuscript]] = {}
+        running: dict[int, tuple[Brief, Work, _PartialText]] = {}
         while True:
             stopping = must_stop()
-            for number, (brief, work, manuscript) in list(running.items()):
+            for number, (brief, work, partial) in list(running.items()):
                 if work.result.done() and (error := work.result.exception()):
                     raise error
                 if stopping or work.result.done():
                     scheduler.remove(number)
                     del running[number]
-                    if text := manuscript.text():
+                    if text := partial.text():
                         yield number, brief, text
             while not stopping and len(running) < self._at_once and (numbered := next(briefs, None)):
                 number, brief = numbered
                 slots = sum(len(turn.given) + turn.most for turn in brief.turns)
-                work = Work(number, self._job(number, brief, manuscript := _Manuscript()), slots, tuple)
-                running[number] = brief, work, manuscript
+                work = Work(number, self._job(number, brief, partial := _PartialText()), slots, tuple)
+                running[number] = brief, work, partial
                 scheduler.add(work)
             if not running:
                 return
             scheduler.admit()
             scheduler.step()
 
-    def _job(self, sequence: int, brief: Brief, manuscript: "_Manuscript") -> Job[None]:
+    def _job(self, sequence: int, brief: Brief, partial: "_PartialText") -> Job[None]:
         def keep(output: Output) -> None:
             assert output.taps is not None
-            manuscript.states.append(output.taps.to("cpu", self._dtype, copy=True))
+            partial.states.append(output.taps.to("cpu", self._dtype, copy=True))
             self.tokens += output.rows
 
-        tokens = manuscript.tokens
+        tokens = partial.tokens
         for turn in brief.turns:
             tokens += turn.given
             is_answer = turn is brief.turns[-1]
-            manuscript.answer = len(tokens) if is_answer else None
+            partial.answer = len(tokens) if is_answer else None
             sampler = Sampler(
                 Opening(tuple(tokens), len(tokens), turn.sampling, turn.stop_ids, len(tokens) + turn.most)
             )
@@ -77,7 +77,7 @@ class Writer:
                     tokens.append(token)
 
 
-class _Manuscript:
+class _PartialText:
     """A text while it is written."""
 
     def __init__(self) -> None:
