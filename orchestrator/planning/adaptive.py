@@ -22,7 +22,7 @@ from orchestrator.round import Offer, Round
 _MAX_NODES = 31
 _MAX_CHILDREN = 4
 _LEAST_CHANCE = 0.04  # even a row that costs nothing is not worth its bookkeeping below this
-_HIGHEST_BAR = 0.9  # for the first node, so that a fast spell in the past cannot rule out all proposals
+_HIGHEST_THRESHOLD = 0.9  # for the first node, so that a fast spell in the past cannot rule out all proposals
 _FULL_PASS = 1.7  # when one node for each stream makes a round this much longer, no drafter is good enough
 _LEAST_SHARED_SPEEDUP = 1.1  # nearer to 1, streams take turns at drafting, and each turn holds up all the others
 _JITTER_MS = 20.0
@@ -147,19 +147,21 @@ class AdaptivePlan:
         return (2 * (usual_ms + plain_ms) + _JITTER_MS) / 1e3 if self._fixed_timeout is None else self._fixed_timeout
 
     def _budget_at(self, tokens_per_ms: float) -> Budget:
-        bars: list[float] = []
+        thresholds: list[float] = []
         for without, with_it in pairwise(map(self._round_ms, range(min(_MAX_NODES, self._target.max_tree_nodes) + 1))):
-            bar = (with_it - without) * tokens_per_ms
-            if bar >= 1 and bars:
+            threshold = (with_it - without) * tokens_per_ms
+            if threshold >= 1 and thresholds:
                 break
-            bars.append(max(bar if bars else min(bar, _HIGHEST_BAR), _LEAST_CHANCE))
+            thresholds.append(max(threshold if thresholds else min(threshold, _HIGHEST_THRESHOLD), _LEAST_CHANCE))
         step_ms, suggested = self._experience.step_ms, self._situation.drafter.suggested_depth
-        depth = min(len(bars), self._situation.room, suggested if suggested and not step_ms else _MAX_NODES)
+        depth = min(len(thresholds), self._situation.room, suggested if suggested and not step_ms else _MAX_NODES)
         # A drafter that has been claiming too much would go on for longer than `prune` would keep.
-        while depth > 2 and self._experience.trust**depth < bars[depth - 1]:
+        while depth > 2 and self._experience.trust**depth < thresholds[depth - 1]:
             depth -= 1
         children = _MAX_CHILDREN if self._target.trees else 1
-        return Budget(len(bars), depth, children, tuple(bars), (), step_ms * tokens_per_ms, suffix_matches=True)
+        return Budget(
+            len(thresholds), depth, children, tuple(thresholds), (), step_ms * tokens_per_ms, suffix_matches=True
+        )
 
     def _follow(self, probe: _Probe, round: Round) -> None:
         probe.tokens += round.verdict.tokens

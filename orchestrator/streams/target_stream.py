@@ -132,7 +132,7 @@ class TargetStream:
         return None
 
     async def _give_up_replica(self) -> tuple[str, str]:
-        """Give the status and details with which the stream was lost. If it was the request that the target refused, raise that."""
+        """The status and details of a lost stream. If it was the request that the target refused, raise that."""
         assert self._replica
         status, details = (await self._call.code()).name, await self._call.details() or ""
         # gRPC itself says INTERNAL, in many wordings, when a stream is reset or breaks under a write.

@@ -32,7 +32,8 @@ def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
         raise ConfigError(f"cannot load the tokenizer of {files.name}: {first_line(error)}") from None
     backend.no_truncation()
     backend.no_padding()
-    templates = tokenizer.chat_template or {}
+    # A model that takes images may keep its template with its processor's files.
+    templates = tokenizer.chat_template or files.settings("chat_template.json").optional("chat_template", str) or {}
     generation = files.settings("generation_config.json")
     places = generation, files.config, files.config.section("text_config")
     eos = next(filter(None, (place.ids("eos_token_id") for place in places)), [])

@@ -113,3 +113,9 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(cluster, tmp_path):
     ids = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model")).encode(text)
     assert Vocabulary(load_tokenizer(ModelFiles(str(folder)))).encode(text, 99)[-len(ids) :] == ids
     assert len(first_tokens(cluster, folder)) > 0
+
+
+def test_a_chat_template_among_a_processors_files(tmp_path):
+    Path(copy_model(TARGET, tmp_path), "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    assert load_tokenizer(ModelFiles(str(tmp_path))).chat_templates == {"default": "{{ messages }}"}

@@ -67,8 +67,9 @@ class CpuProgram:
             recurrent = cache.shape.recurrent
             states = np.array([_recurrence(span, recurrent) for span in layout.spans] if recurrent else [], np.intp)
             segments, *others = map(_address, (*tables, rotations))
-            placement = (segments, len(layout.spans), *others), int(rotations.shape[1]), _address(states)
-            _native.run(*self._engine, recording.code, rows, _address(buffers), cache.struct, *placement)
+            placement = segments, len(layout.spans), *others
+            program = recording.code, rows, _address(buffers)
+            _native.run(*self._engine, *program, cache.struct, placement, rotations.shape[1], _address(states))
         else:
             _native.run(*self._engine, recording.code, rows, _address(buffers))
         return [torch.from_numpy(arrays[index]) for index in recording.outputs]
