@@ -60,6 +60,7 @@ class CpuProgram:
         recording = self._recordings[key]
         arrays += [np.empty((rows, width), np.float32) for width in recording.widths]
         buffers = np.array([_address(array) for array in arrays], np.uintp)
+        pool, instruction_set = self._engine
         if layout and cache:
             expect(len(layout.positions) == rows)
             tables = _tables(layout)
@@ -68,10 +69,19 @@ class CpuProgram:
             states = np.array([_recurrence(span, recurrent) for span in layout.spans] if recurrent else [], np.intp)
             segments, *others = map(_address, (*tables, rotations))
             placement = segments, len(layout.spans), *others
-            program = recording.code, rows, _address(buffers)
-            _native.run(*self._engine, *program, cache.struct, placement, rotations.shape[1], _address(states))
+            _native.run(
+                pool,
+                instruction_set,
+                recording.code,
+                rows,
+                _address(buffers),
+                cache.struct,
+                placement,
+                rotations.shape[1],
+                _address(states),
+            )
         else:
-            _native.run(*self._engine, recording.code, rows, _address(buffers))
+            _native.run(pool, instruction_set, recording.code, rows, _address(buffers))
         return [torch.from_numpy(arrays[index]) for index in recording.outputs]
 
 
