@@ -28,6 +28,7 @@ from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import ConfigError
 from draftwire.process.options import CapacityOptions, DeviceOptions
 from draftwire.process.reporting import Reporter
+from tests.support.families import make_family
 from tests.support.models import EOS, TARGET, copy_model, make_model
 from tests.support.processes import error_line, run
 
@@ -314,3 +315,19 @@ def test_a_bad_prompt_file_is_refused_before_a_folder_is_made(options, tmp_path,
 def test_the_command_fails_with_one_line(tmp_path):
     (tmp_path / "thesis.tex").touch()
     assert "is not empty" in error_line(run("draftwire-draft", "train", "--target-model", TARGET, "--output", tmp_path))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_a_head_trains_and_drafts_for_the_text_model_inside_another(cluster, options, tmp_path_factory, family):
+    model = make_family(family, tmp_path_factory)
+    train(options, target_model=model)
+    target, request = cluster.target(model, private=True), {"seed": 1, "max_tokens": 20, "ignore_eos": True}
+    drafted = cluster.client(target, cluster.drafter(options.output, private=True), num_speculative_tokens=2)
+    result = drafted.complete(PROMPTS[0], **request)
+    assert result.token_ids == cluster.client(target).complete(PROMPTS[0], **request).token_ids
+    assert result.finish.acceptance.draft_tokens > 10
+
+
+def test_a_special_tokens_spelling_in_a_prompt_stays_text():
+    (turn,) = Briefs(load_tokenizer(ModelFiles(TARGET)), ["a<|eos|>"] * 2, 64, 0)[0].turns
+    assert turn.given == (256, 259, *b"a<|eos|>", EOS, 260)
