@@ -37,6 +37,9 @@ QWEN_VISION = {
     "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 }
 
+TRANSFORMERS_4 = transformers.__version__ < "5"
+SWIGLU_LIMIT = 7.0 if TRANSFORMERS_4 else 1.5  # transformers 4 does not read it
+
 MODELS = {
     "llama": {"family": "llama"},
     "llama-tied-sharded": {"family": "llama", "tie_word_embeddings": True, "shard_size": "60KB"},
@@ -101,7 +104,7 @@ MODELS = {
         "use_qk_norm": True,
         "attention_bias": True,
     },
-    "gpt_oss": {"family": "gpt_oss", "num_local_experts": 6, "sliding_window": 7, "swiglu_limit": 1.5},
+    "gpt_oss": {"family": "gpt_oss", "num_local_experts": 6, "sliding_window": 7, "swiglu_limit": SWIGLU_LIMIT},
     "qwen3_5_text": {"family": "qwen3_5_text", **LINEAR},
     "qwen3_5": {"family": "qwen3_5_text", **LINEAR, "wrapper": ("qwen3_5", QWEN_VISION)},
     "qwen3_5_moe_text": {"family": "qwen3_5_moe_text", **LINEAR_EXPERTS},

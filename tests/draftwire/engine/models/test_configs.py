@@ -15,7 +15,7 @@ from draftwire.engine.runner import Segment
 from draftwire.engine.running import decoder_fingerprint
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
-from tests.support.families import FACTORS, YARN, make_family
+from tests.support.families import FACTORS, TRANSFORMERS_4, YARN, make_family
 from tests.support.models import TARGET, copy_model, make_model, reference_model, start_sequence
 from tests.support.runners import load
 
@@ -69,6 +69,7 @@ def test_yarn_extends_the_context(tmp_path):
     assert parse(model_type="gpt_oss").max_positions == 131072  # which already holds the factor
 
 
+@pytest.mark.skipif(TRANSFORMERS_4, reason="transformers 4 reads it for longrope only")
 def test_the_trained_length_at_the_top_level_has_the_last_word(tmp_path):
     inner = make_model(tmp_path / "inner", rope_scaling=dict(YARN))
     outer = copy_model(inner, tmp_path / "outer", config={"original_max_position_embeddings": 100})

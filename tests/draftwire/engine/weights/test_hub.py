@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
 
@@ -70,6 +71,8 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_TOKEN", "hf_test")
+    if huggingface_hub.__version__ < "1":  # where a session stays offline if it began so
+        huggingface_hub.utils.reset_sessions()
     yield server
     server.shutdown()
     server.server_close()
@@ -81,7 +84,8 @@ def test_settings_come_at_once_and_weights_when_asked_for(hub):
     assert sorted(path.name for path in files.folder.iterdir()) == ["config.json", "generation_config.json"]
     (weights,) = files.fetch(["model.safetensors", "pytorch_model.bin"])
     assert weights.read_bytes() == FILES["model.safetensors"]
-    assert reports[-1] == ("Downloading acme/model/model.safetensors", 2_000_000, 2_000_000)
+    if huggingface_hub.__version__ >= "1":  # the one before draws its own bar
+        assert reports[-1] == ("Downloading acme/model/model.safetensors", 2_000_000, 2_000_000)
 
 
 def test_a_cache_that_another_program_left_partial_is_completed(hub):
