@@ -44,6 +44,7 @@ class TargetInfo:
     load: Load = field(default_factory=Load)
     uptime_seconds: float = 0.0
     isolates_suspects: bool = False
+    bundle_fingerprint: str = ""
 
 
 @dataclass(frozen=True)

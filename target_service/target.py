@@ -34,11 +34,12 @@ class Target:
         self.tokenizer = loaded.tokenizer
         self._info = TargetInfo(
             model,
-            hashlib.sha256(repr(model.identity).encode()).hexdigest()[:32],
+            _fingerprint(model.identity),
             min(limit for limit in (nodes, runner.capabilities.max_nodes, MAX_TREE_NODES) if limit is not None),
             runner.capabilities.trees,
             _measure_passes(runner),
             isolates_suspects=True,
+            bundle_fingerprint=_fingerprint(self.tokenizer),
         )
         self._grammars = IsolatedGrammars(self.tokenizer, model.vocab_size)
         self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
@@ -79,6 +80,10 @@ class Target:
         sampler = Sampler(opening, grammar)
         grammar.allowed()  # a schema that cannot be followed is refused before its prompt runs
         return sampler
+
+
+def _fingerprint(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
 def _measure_passes(runner: Runner) -> tuple[tuple[int, float], ...]:

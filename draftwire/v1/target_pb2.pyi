@@ -271,6 +271,7 @@ class TargetInfoResponse(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
     ISOLATES_SUSPECTS_FIELD_NUMBER: _builtins.int
+    BUNDLE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     output_fingerprint: _builtins.str
     """Equal for targets that give the same text: it covers weights, tokenizer, type, quantization and runner."""
     max_tree_nodes: _builtins.int
@@ -281,6 +282,8 @@ class TargetInfoResponse(_message.Message):
     """How long it has been serving, which tells the new model of a rollout from the old. 0 is unknown."""
     isolates_suspects: _builtins.bool
     """Whether it answers `VerifyOpen.suspect`."""
+    bundle_fingerprint: _builtins.str
+    """Equal for targets with the same reply to `GetTokenizer`, chat templates and defaults included. Empty is unknown."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
         """The model."""
@@ -304,10 +307,11 @@ class TargetInfoResponse(_message.Message):
         load: _common_pb2.Load | None = ...,
         uptime_seconds: _builtins.float = ...,
         isolates_suspects: _builtins.bool = ...,
+        bundle_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["isolates_suspects", b"isolates_suspects", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_fingerprint", b"bundle_fingerprint", "isolates_suspects", b"isolates_suspects", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

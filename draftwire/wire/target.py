@@ -46,6 +46,7 @@ def encode_info(info: TargetInfo) -> pb.TargetInfoResponse:
         load=common_pb2.Load(**vars(info.load)),
         uptime_seconds=info.uptime_seconds,
         isolates_suspects=info.isolates_suspects,
+        bundle_fingerprint=info.bundle_fingerprint,
     )
 
 
@@ -59,6 +60,7 @@ def decode_info(message: pb.TargetInfoResponse) -> TargetInfo:
         common.decode_flat(Load, message.load),
         message.uptime_seconds,
         message.isolates_suspects,
+        message.bundle_fingerprint,
     )
 
 

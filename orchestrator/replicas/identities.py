@@ -21,40 +21,47 @@ class ServedModel:
 
 
 @dataclass
-class _Identity:
+class _Version:
     vocabulary: Vocabulary
     since: float  # when its oldest replica started
 
 
+def _version(info: TargetInfo) -> tuple[str, str]:
+    return info.output_fingerprint, info.bundle_fingerprint
+
+
 class Identities:
-    """An identity is an `output_fingerprint`: replicas that share one give the same text."""
+    """An identity is an `output_fingerprint`: replicas that share one continue a sequence alike.
+
+    A new chat template, or new defaults, make a new version of it: new requests take those, on any of its replicas.
+    """
 
     def __init__(self) -> None:
         self.names: set[str] = set()  # of all that have been served, which clients may still ask for
-        self._known: dict[str, _Identity] = {}
+        self._known: dict[tuple[str, str], _Version] = {}
         self._current: ServedModel | None = None
 
     def __contains__(self, info: TargetInfo) -> bool:
-        return info.output_fingerprint in self._known
+        return _version(info) in self._known
 
     def add(self, info: TargetInfo, vocabulary: Vocabulary, *, at_start_up: bool) -> None:
         # A target that does not know its uptime is of an earlier release, and so the old side of any rollout.
         since = -math.inf if at_start_up and not info.uptime_seconds else time.monotonic()
-        self._known.setdefault(info.output_fingerprint, _Identity(vocabulary, since))
+        self._known.setdefault(_version(info), _Version(vocabulary, since))
 
     def observe(self, info: TargetInfo, others: Iterable[TargetInfo]) -> None:
         """Take in one replica's Info, and forget what no replica runs, so that a rollback counts as new."""
-        identity = self._known[info.output_fingerprint]
-        identity.since = min(identity.since, time.monotonic() - info.uptime_seconds)
+        version = self._known[_version(info)]
+        version.since = min(version.since, time.monotonic() - info.uptime_seconds)
         self.names.add(info.model.name)
-        running = {each.output_fingerprint for each in (info, *others)}
-        self._known = {fingerprint: each for fingerprint, each in self._known.items() if fingerprint in running}
+        running = {_version(each) for each in (info, *others)}
+        self._known = {key: each for key, each in self._known.items() if key in running}
 
     def newest(self, usable: Sequence[TargetInfo]) -> ServedModel | None:
         """The model for a new request, within the limits of all its replicas. With none usable, the last one."""
         if not usable:
             return self._current
-        info = max(usable, key=lambda each: self._known[each.output_fingerprint].since)
+        info = max(usable, key=lambda each: self._known[_version(each)].since)
         replicas = [each for each in usable if each.output_fingerprint == info.output_fingerprint]
         target = replace(
             info,
@@ -64,5 +71,5 @@ class Identities:
         )
         if self._current and self._current.target.output_fingerprint != info.output_fingerprint:
             log.warning("new requests now go to %s (identity %s)", info.model.name, info.output_fingerprint[:12])
-        self._current = ServedModel(target, self._known[info.output_fingerprint].vocabulary)
+        self._current = ServedModel(target, self._known[_version(info)].vocabulary)
         return self._current

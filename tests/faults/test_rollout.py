@@ -12,7 +12,7 @@ from draftwire.errors import UnavailableError
 from tests.faults.programs import bring_up, free_address, orchestrator_program, target_program
 from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import ANY_PORT, eventually
-from tests.support.models import FIXTURES, TARGET
+from tests.support.models import FIXTURES, TARGET, copy_model
 
 REQUEST = seeded_request(1, 40, 30)
 
@@ -120,3 +120,17 @@ def test_a_new_context_length_takes_effect(cluster):
     assert client.complete("Hi", ignore_eos=True).finish.usage.completion_tokens == 62
     short.stop()
     eventually(lambda: client.info().model.max_model_len == 2048)
+
+
+def test_a_new_template_and_new_defaults_take_effect(cluster, tmp_path):
+    edited = copy_model(TARGET, tmp_path, generation_config={"max_new_tokens": 3})
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    old, address = cluster.target(), free_address()
+    server = cluster.orchestrator([old, address], http=ANY_PORT, startup_timeout=0)
+    client = Client(server.address)
+    bare = client.complete("Hi", max_tokens=1).finish.usage.prompt_tokens
+    cluster.target(edited, private=True, listen=address)
+    eventually(lambda: client.info().model.name == edited)
+    body = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}
+    usage = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=60).json()["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (bare, 3)
