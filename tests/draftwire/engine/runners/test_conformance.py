@@ -30,7 +30,7 @@ CASES = {
     "torch-frozen-graphs": ("qwen3", {"runner": "torch", "device": "cpu"}),
     "transformers-gpt2": ("gpt2", {"device": "cpu"}),
     "transformers-llama": ("llama", {"runner": "transformers", "device": "cpu"}),
-    "transformers-window": ("gemma2", {"device": "cpu"}),
+    "transformers-window": ("gemma2", {"runner": "transformers", "device": "cpu"}),
     "transformers-alibi": ("bloom", {"device": "cpu"}),
     "cuda": ("qwen3", {"device": "cuda"}),
     "cuda-eager": ("llama", {"device": "cuda", "enforce_eager": True, "dtype": "float16"}),

@@ -118,9 +118,9 @@ def test_attention_is_given_views_of_the_cache(monkeypatch, other_model):
     runner = TorchRunner(load_network(other_model, backend), backend, 256)
     attention = torch.nn.functional.scaled_dot_product_attention
 
-    def spy(queries, keys, values, mask):
+    def spy(queries, keys, values, mask, scale):
         seen.update(part.untyped_storage().data_ptr() for part in (keys, values))
-        return attention(queries, keys, values, mask)
+        return attention(queries, keys, values, mask, scale=scale)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     play_round(runner)
