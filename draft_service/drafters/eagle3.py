@@ -11,6 +11,7 @@ from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import (
     HeadMethod,
     architecture,
+    aux_layer_ids,
     holds,
 )
 from draft_service.drafters.eagle import EagleDrafting
@@ -84,7 +85,7 @@ class Eagle3Head(HeadMethod):
         """We count a layer's input. SpecForge counts its output, and the others do not say which they count."""
         if not options.get("use_aux_hidden_state", bool, True):
             return
-        ids = options.ids(AUX_KEY) or options.ids("aux_hidden_state_layer_ids")
+        ids = aux_layer_ids(options)
         certain = spec.format == "SpecForge" and AUX_KEY in nested
         shift = int(certain or ids[:1] == [1])
         spec.aux_layers, spec.aux_count = tuple(k + shift for k in ids), len(ids) or 3

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.checkpoints.spec import AUX_KEY, HeadSpec
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
@@ -49,7 +49,7 @@ class HeadMethod:
         """`options` is the whole config, with those of the `nested` section on top."""
 
     def read_speculators(self, spec: HeadSpec, config: Settings) -> None:
-        layers = config.ids("eagle_aux_hidden_state_layer_ids") or config.ids("aux_hidden_state_layer_ids")
+        layers = aux_layer_ids(config)
         spec.aux_layers, spec.aux_count = tuple(layers), len(layers) or 3
 
     def read_fields(self, spec: HeadSpec, config: Settings) -> None:
@@ -80,6 +80,10 @@ class HeadMethod:
 
 def architecture(config: Settings) -> str:
     return " ".join(map(str, config.get("architectures", list, [])))
+
+
+def aux_layer_ids(config: Settings) -> list[int]:
+    return config.ids(AUX_KEY) or config.ids("aux_hidden_state_layer_ids")
 
 
 def holds(tensors: Collection[str], beginning: str) -> bool:
