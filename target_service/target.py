@@ -63,9 +63,8 @@ class Target:
         )
         opening.validate(model.vocab_size)
         if schema := opening.sampling.json_schema:
-            sampler = await asyncio.wrap_future(
-                self._grammar_threads.submit(self._constrained_sampler, opening, schema)
-            )
+            loop = asyncio.get_running_loop()
+            sampler = await loop.run_in_executor(self._grammar_threads, self._constrained_sampler, opening, schema)
         else:
             sampler = Sampler(opening)
         return Verification(self._engine, self._info, sampler, self._grammar_threads)

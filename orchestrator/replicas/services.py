@@ -101,8 +101,8 @@ class Services:
     def choose_target(self, tokens: Sequence[int], model: ServedModel | None = None) -> Replica[TargetInfo]:
         """For a request that was opened for `model`, or else for a new one."""
         model = model or self.model
-        if model and self.targets_for(model):
-            return self._target_router.choose(self.targets_for(model), tokens)
+        if model and (replicas := self.targets_for(model)):
+            return self._target_router.choose(replicas, tokens)
         problems = [
             f"{each.address}: {each.problem or objection(check_target, each.info, model.target)}"
             for each in self.targets.replicas.values()

@@ -45,7 +45,8 @@ class _Recording:
 class CpuProgram:
     def __init__(self, function: Function, pool: object, instruction_set: int) -> None:
         self._function = function
-        self._engine = pool, instruction_set
+        self._pool = pool
+        self._instruction_set = instruction_set
         self._recordings: dict[object, _Recording] = {}
 
     def __call__(self, *inputs: torch.Tensor, layout: Layout | None = None) -> Sequence[torch.Tensor]:
@@ -60,7 +61,6 @@ class CpuProgram:
         recording = self._recordings[key]
         arrays += [np.empty((rows, width), np.float32) for width in recording.widths]
         buffers = np.array([_address(array) for array in arrays], np.uintp)
-        pool, instruction_set = self._engine
         if layout and cache:
             expect(len(layout.positions) == rows)
             tables = _tables(layout)
@@ -70,8 +70,8 @@ class CpuProgram:
             segments, *others = map(_address, (*tables, rotations))
             placement = segments, len(layout.spans), *others
             _native.run(
-                pool,
-                instruction_set,
+                self._pool,
+                self._instruction_set,
                 recording.code,
                 rows,
                 _address(buffers),
@@ -81,7 +81,7 @@ class CpuProgram:
                 _address(states),
             )
         else:
-            _native.run(pool, instruction_set, recording.code, rows, _address(buffers))
+            _native.run(self._pool, self._instruction_set, recording.code, rows, _address(buffers))
         return [torch.from_numpy(arrays[index]) for index in recording.outputs]
 
 
