@@ -28,7 +28,10 @@ class DeviceOptions:
     kernels: Literal["auto", "avx512", "avx2", "portable"] = flag("auto", "The native kernels' instruction set.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto is as stored.")
     quantization: Literal["auto", "none", "int8", "int4"] = flag(
-        "auto", "auto is none for a target, int8 for a drafter."
+        "auto", "Of weights stored as floats; auto is none for a target, int8 for a drafter."
+    )
+    activations: Literal["auto", "int8", "int16"] = flag(
+        "auto", "What --quantization's weights are multiplied by. int8 is faster; auto is that for a drafter."
     )
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
     kv_cache_memory_bytes: int | None = flag(

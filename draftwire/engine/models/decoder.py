@@ -20,8 +20,10 @@ class Decoder:
         self.cache_shape = config.cache_shape
         self._config = config
         # The largest tensors go first, while there is memory to spare for their temporary copies.
-        table = checkpoint.take(EMBEDDING, config.vocab_size, config.hidden_size)
-        tied = config.tied and (HEAD not in checkpoint or torch.equal(checkpoint.peek(HEAD), table))
+        table = checkpoint.take_matrix(EMBEDDING, config.vocab_size, config.hidden_size)
+        tied = config.tied and (
+            HEAD not in checkpoint or torch.equal(checkpoint.peek(HEAD), checkpoint.peek(EMBEDDING))
+        )
         if tied:
             checkpoint.skip(HEAD)
         head = (

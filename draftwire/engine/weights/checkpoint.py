@@ -12,6 +12,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.quantized import Weight
 from draftwire.errors import ConfigError, first_line
 
 View = Callable[[torch.Tensor], torch.Tensor]
@@ -64,6 +65,10 @@ class Checkpoint:
         if not self._partial:
             self._progress(f"Loading {self.name}", min(self._taken_bytes, self.bytes - 1), self.bytes)
         return tensor
+
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        """Like `take`, but a quantized matrix stays so."""
+        return self.take(name, outputs, inputs)
 
     def take_optional(self, name: str, *shape: int) -> torch.Tensor | None:
         return self.take(name, *shape) if name in self else None

@@ -11,6 +11,7 @@ from draftwire.engine.backends.cpu.cpu_program import CpuProgram
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.ops import Activation, Embedding, Function
+from draftwire.engine.weights.quantized import Stack, Weight, dense
 from draftwire.errors import ConfigError
 
 
@@ -34,16 +35,16 @@ class CpuBackend:
         self._cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
     def matrix(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
+        self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
     ) -> PackedMatrix:
-        return PackedMatrix(weight, bias, gated, self.dtype, self.quantization, self._arena)
+        return PackedMatrix(dense(weight), bias, gated, self.dtype, self.quantization, self._arena)
 
     def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedMatrix:
         dtype = weight.dtype if weight.dtype in FORMATS else torch.float32
         return PackedMatrix(weight, bias, False, dtype, "none", self._arena)
 
-    def embedding(self, weight: torch.Tensor) -> Embedding:
-        table = weight.to(self.dtype, copy=True)
+    def embedding(self, weight: Weight) -> Embedding:
+        table = dense(weight).to(self.dtype, copy=True)
 
         def embed(ids: Sequence[int]) -> torch.Tensor:
             return table.index_select(0, torch.tensor(ids)).float()

@@ -10,6 +10,7 @@ from draftwire.engine.backends.torch.torch_steps import Recorder, Steps, padded,
 from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.layers.layout import CacheShape, Layout
 from draftwire.engine.models.layers.ops import Activation, Embedding, Function, Program
+from draftwire.engine.weights.quantized import Stack, Weight, dense
 
 
 class TorchBackend:
@@ -22,15 +23,16 @@ class TorchBackend:
         self._recorder = recorder
 
     def matrix(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
+        self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
     ) -> TorchMatrix:
         bias = None if bias is None else self.activations(bias)
-        return TorchMatrix(weight.to(self.device, self.dtype, copy=not weight.requires_grad), bias, gated)
+        whole = dense(weight, self.dtype)
+        return TorchMatrix(whole.to(self.device, self.dtype, copy=not whole.requires_grad), bias, gated)
 
     def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> TorchMatrix:
         return self.matrix(weight, bias)
 
-    def embedding(self, weight: torch.Tensor) -> Embedding:
+    def embedding(self, weight: Weight) -> Embedding:
         return self.matrix(weight).rows
 
     def activations(self, values: torch.Tensor) -> torch.Tensor:

@@ -8,12 +8,15 @@ import torch
 
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.layers.ops import Activation, Backend, Matrix, Norm
+from draftwire.engine.weights.quantized import Weight, dense
 
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> Weight: ...
 
     def peek(self, name: str) -> torch.Tensor: ...
 
@@ -33,7 +36,8 @@ class Loader:
         return self.backend.matrix(*self._stacked(outputs, inputs, bias), gated=gated)
 
     def exact_matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Matrix:
-        return self.backend.exact_matrix(*self._stacked(outputs, inputs, bias))
+        parts, biases = self._stacked(outputs, inputs, bias)
+        return self.backend.exact_matrix(dense(parts), biases)
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
         """In float32 on the back end's device, whatever type the other weights have."""
@@ -50,10 +54,10 @@ class Loader:
 
     def _stacked(
         self, outputs: Mapping[str, int], inputs: int, bias: bool | None
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    ) -> tuple[list[Weight], torch.Tensor | None]:
         take = self.weights.take
-        parts = [take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        parts = [self.weights.take_matrix(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         if bias is None:
             bias = any(f"{name}.bias" in self.weights for name in outputs)
         biases = torch.cat([take(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
-        return torch.cat(parts) if len(parts) > 1 else parts[0], biases
+        return parts, biases

@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 
 from draftwire.engine.models.layers.layout import CacheShape, CacheStorage, Layout, RecurrentShape
+from draftwire.engine.weights.quantized import Stack, Weight
 
 Rows = TypeVar("Rows")  # [rows, width]: a tensor, or a placeholder for one
 
@@ -155,15 +156,13 @@ class Backend(Protocol):
     quantization: str
     device: torch.device
 
-    def matrix(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
-    ) -> Matrix:
+    def matrix(self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False) -> Matrix:
         """From [outputs, inputs]. A gated matrix stacks gate on up, and True stands for silu."""
 
     def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         """One that is never quantized, because it is small and its outputs decide much, as a router's do."""
 
-    def embedding(self, weight: torch.Tensor) -> Embedding: ...
+    def embedding(self, weight: Weight) -> Embedding: ...
 
     def activations(self, values: torch.Tensor) -> torch.Tensor:
         """The values with the type and on the device that programs take."""

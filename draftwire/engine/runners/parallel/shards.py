@@ -86,6 +86,9 @@ class ShardWeights:
         dimension, length, part = cut
         return _filled(self._checkpoint.take(name, *shape[:dimension], length, *shape[dimension + 1 :], part=part), cut)
 
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
+        return self.take(name, outputs, inputs)
+
     def _cut(self, name: str) -> tuple[int, int, tuple[slice, ...]] | None:
         """The dimension that is split, its whole length, and the index of this rank's part."""
         cut, summed = self._shard.cut(self._module(name)), self._is_summed(name)
