@@ -29,7 +29,8 @@ def choose_backend(options: DeviceOptions, checkpoint: Checkpoint, stored: torch
         automatic = "int8" if drafter and checkpoint.bytes > _WORTH_QUANTIZING else "none"
         quantization = automatic if options.quantization == "auto" else options.quantization
         torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
-        return CpuBackend(dtype, quantization, options.threads or usable_cores(), options.kernels)
+        activations = ("int8" if drafter else "int16") if options.activations == "auto" else options.activations
+        return CpuBackend(dtype, quantization, options.threads or usable_cores(), options.kernels, activations)
     open_device(device, options, obstacle)
     if options.runner == "auto" and device == "cpu":
         log.warning(

@@ -1,33 +1,52 @@
 """The native CPU backend. A row's result depends on nothing but its own tokens: see docs/architecture.md."""
 
+import logging
 from collections.abc import Sequence
+from itertools import repeat
+from typing import cast
 
 import torch
 
 from draftwire.engine.backends.cpu.cpu_cache import CpuCache, value_size
-from draftwire.engine.backends.cpu.cpu_matrix import FORMATS, PackedMatrix
+from draftwire.engine.backends.cpu.cpu_grouped import GroupedMatrix, alike_runs, has_kernel
+from draftwire.engine.backends.cpu.cpu_matrix import FORMATS, CpuMatrix, JoinedMatrix, PackedMatrix
 from draftwire.engine.backends.cpu.cpu_memory import WeightArena
 from draftwire.engine.backends.cpu.cpu_program import CpuProgram
+from draftwire.engine.backends.cpu.cpu_rounding import rounded
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.ops import Activation, Embedding, Function
-from draftwire.engine.weights.quantized import Stack, Weight, dense
+from draftwire.engine.weights.quantized import QuantizedMatrix, Stack, Weight, dense, parts_of
 from draftwire.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 
 class CpuBackend:
-    """Activations are float32, whatever the weights are."""
+    """Between operations, activations are float32, whatever the weights are."""
 
     name = "cpu"
     device = torch.device("cpu")
 
-    def __init__(self, dtype: torch.dtype, quantization: str = "none", threads: int = 1, kernels: str = "auto") -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        quantization: str = "none",
+        threads: int = 1,
+        kernels: str = "auto",
+        activations: str = "int16",
+    ) -> None:
+        """`activations` is what the weights that `quantization` rounds are multiplied by."""
         available = _native.instruction_sets()
         self.kernels = available[0] if kernels == "auto" else kernels
         if self.kernels not in available:
             raise ConfigError(f"this processor cannot run the {kernels} kernels; it has {', '.join(available)}")
         self.dtype = dtype
-        self.quantization = quantization
+        self._rounding = quantization
+        self._rounds_activations = quantization != "none" and activations == "int8"
+        # Other arithmetic gives other bits, so it has another name.
+        self.quantization = f"{quantization}-a8" if self._rounds_activations else quantization
+        self._expanded: set[str] = set()
         self._instruction_set = available.index(self.kernels)
         self._pool = _native.create_pool(threads)
         self._arena = WeightArena()
@@ -36,15 +55,29 @@ class CpuBackend:
 
     def matrix(
         self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
-    ) -> PackedMatrix:
-        return PackedMatrix(dense(weight), bias, gated, self.dtype, self.quantization, self._arena)
+    ) -> CpuMatrix | JoinedMatrix:
+        parts = parts_of(weight)
+        if not any(isinstance(part, QuantizedMatrix) for part in parts):
+            if not self._rounds_activations:
+                return PackedMatrix(dense(parts), bias, gated, self.dtype, self._rounding, self._arena)
+            parts = [rounded(dense(part), self.dtype, self._rounding) for part in parts]
+        runs = alike_runs(parts)
+        if len(runs) == 1 and has_kernel(parts[0]):
+            return GroupedMatrix(cast(list[QuantizedMatrix], parts), bias, gated, self._arena, self.compile)
+        if len(runs) == 1 or gated:
+            self._warn_of_expansion(" with ".join(getattr(run[0], "kind", "floats") for run in runs))
+            return PackedMatrix(dense(parts), bias, gated, torch.float32, "none", self._arena)
+        biases = repeat(None) if bias is None else bias.split([sum(map(len, run)) for run in runs])
+        return JoinedMatrix([cast(CpuMatrix, each) for each in map(self.matrix, runs, biases)])
 
     def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedMatrix:
         dtype = weight.dtype if weight.dtype in FORMATS else torch.float32
         return PackedMatrix(weight, bias, False, dtype, "none", self._arena)
 
     def embedding(self, weight: Weight) -> Embedding:
-        table = dense(weight).to(self.dtype, copy=True)
+        if isinstance(weight, QuantizedMatrix):
+            return self.matrix(weight).rows
+        table = weight.to(self.dtype, copy=True)
 
         def embed(ids: Sequence[int]) -> torch.Tensor:
             return table.index_select(0, torch.tensor(ids)).float()
@@ -62,3 +95,8 @@ class CpuBackend:
 
     def cache(self, shape: CacheShape, pages: int) -> CpuCache:
         return CpuCache(shape, pages, self._cache_dtype)
+
+    def _warn_of_expansion(self, kind: str) -> None:
+        if kind not in self._expanded:
+            self._expanded.add(kind)
+            log.warning("no kernel reads this checkpoint's %s matrices, so they take 32 bits a weight", kind)

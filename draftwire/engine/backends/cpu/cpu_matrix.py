@@ -10,16 +10,18 @@ A matrix is cut into strips of 64 outputs, and a strip is stored input by input,
 A gated strip holds 32 gates and then the 32 outputs that they scale.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from draftwire.engine.backends.cpu.cpu_memory import WeightArena
+from draftwire.engine.backends.cpu.cpu_rounding import BITS, round_groups
 from draftwire.engine.backends.cpu.kernels import _native
-from draftwire.engine.backends.cpu.kernels._native import GROUP, STRIP
-from draftwire.engine.models.layers.ops import SILU, Activation
+from draftwire.engine.backends.cpu.kernels._native import STRIP
+from draftwire.engine.models.layers.ops import SILU, Activation, Matrix
 
 HALF = STRIP // 2
 FORMATS = {torch.float32: _native.FLOAT32, torch.float16: _native.FLOAT16, torch.bfloat16: _native.BFLOAT16}
@@ -27,7 +29,48 @@ _QUANTIZED = {"int8": _native.INT8, "int4": _native.INT4}
 _BATCH_ITEMS = 1 << 19  # weights packed at a time: their temporary copies stay in the processor's cache
 
 
-class PackedMatrix:
+class CpuMatrix(Matrix):
+    """What is the same in every format: which rows go into which strip."""
+
+    format: int
+    data: torch.Tensor
+
+    def __init__(self, height: int, inputs: int, bias: torch.Tensor | None, gated: bool | Activation) -> None:
+        self.activation = gated if isinstance(gated, Activation) else SILU
+        self.gated = bool(gated)
+        self.inputs = inputs
+        self.outputs = height // 2 if gated else height
+        self.strips = -(-height // STRIP)
+        self.bias = None if bias is None else self._cut(bias.float()[:, None], 0, self.strips).clone()
+
+    def _fill(self, arena: WeightArena, pack: Callable[[int, int], torch.Tensor], header: int = 0) -> None:
+        """`pack` takes a first strip and a count."""
+        strip_bytes = pack(0, 1).nbytes
+        self.data = arena.take(header + self.strips * strip_bytes)
+        strips = self.data[header:].view(self.strips, strip_bytes)
+        batch = max(1, _BATCH_ITEMS // (STRIP * self.inputs))
+        for first in range(0, self.strips, batch):
+            count = min(batch, self.strips - first)
+            strips[first : first + count] = as_bytes(pack(first, count), count)
+
+    def _row_ranges(self, first: int, count: int) -> list[range]:
+        """The rows that some strips hold: one range, or the gates' and the other half's."""
+        tops = (0, self.outputs) if self.gated else (0,)
+        height = STRIP // len(tops)
+        return [range(top, top + self.outputs)[first * height : (first + count) * height] for top in tops]
+
+    def _as_strips(self, halves: Sequence[torch.Tensor], count: int) -> torch.Tensor:
+        """From the rows of each range to [count, STRIP, width], padded with zeros past the last output."""
+        height = STRIP // len(halves)
+        if missing := count * height - len(halves[0]):
+            halves = [functional.pad(half, (0, 0, 0, missing)) for half in halves]
+        return torch.cat([half.reshape(count, height, -1) for half in halves], dim=1)
+
+    def _cut(self, weight: torch.Tensor, first: int, count: int) -> torch.Tensor:
+        return self._as_strips([weight[rows.start : rows.stop] for rows in self._row_ranges(first, count)], count)
+
+
+class PackedMatrix(CpuMatrix):
     def __init__(
         self,
         weight: torch.Tensor,
@@ -37,25 +80,15 @@ class PackedMatrix:
         quantization: str,
         arena: WeightArena,
     ) -> None:
-        self.activation = gated if isinstance(gated, Activation) else SILU
-        gated = bool(gated)
-        self.inputs = weight.shape[1]
-        self.outputs = len(weight) // 2 if gated else len(weight)
-        self.gated = gated
+        super().__init__(len(weight), weight.shape[1], bias, gated)
         self.format = _QUANTIZED.get(quantization, FORMATS[dtype])
         self._dtype = dtype
-        strips = -(-len(weight) // STRIP)
-        self.bias = None if bias is None else _strips(bias.float()[:, None], gated, 0, strips).clone()
 
         def pack(first: int, count: int) -> torch.Tensor:
-            return _pack(_strips(weight, gated, first, count).to(dtype), self.format).reshape(-1).view(torch.uint8)
+            strips = self._cut(weight, first, count).to(dtype)
+            return _pack_pairs(strips, BITS[quantization]) if quantization in BITS else pack_floats(strips)
 
-        strip_bytes = len(pack(0, 1))
-        self.data = arena.take(strips * strip_bytes)
-        batch = max(1, _BATCH_ITEMS // (STRIP * self.inputs))
-        for first in range(0, strips, batch):
-            count = min(batch, strips - first)
-            self.data[first * strip_bytes : (first + count) * strip_bytes] = pack(first, count)
+        self._fill(arena, pack)
 
     def rows(self, ids: Sequence[int]) -> torch.Tensor:
         strip, column = np.divmod(ids, STRIP)
@@ -65,32 +98,30 @@ class PackedMatrix:
         return torch.from_numpy(items[strip, :, column]).view(self._dtype).float()
 
 
-def _strips(weight: torch.Tensor, gated: bool, first: int, count: int) -> torch.Tensor:
-    """[count, STRIP, inputs], padded with zeros past the last output."""
-    height = HALF if gated else STRIP
-    parts = [part[first * height : (first + count) * height] for part in (weight.chunk(2) if gated else [weight])]
-    if missing := count * height - len(parts[0]):
-        parts = [functional.pad(part, (0, 0, 0, missing)) for part in parts]
-    return torch.cat([part.reshape(count, height, -1) for part in parts], dim=1)
+def as_bytes(tensor: torch.Tensor, *leading: int) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8).view(*leading, -1)
 
 
-def _pack(strips: torch.Tensor, format: int) -> torch.Tensor:
-    if format == _native.BFLOAT16:
+def pack_floats(strips: torch.Tensor) -> torch.Tensor:
+    if strips.dtype == torch.bfloat16:
         return torch.stack(strips.chunk(2, dim=1), dim=-1).view(torch.int32).transpose(1, 2)
-    if format in (_native.FLOAT32, _native.FLOAT16):
-        return strips.transpose(1, 2)
-    groups = functional.pad(strips.float(), (0, -strips.shape[2] % GROUP)).unflatten(2, (-1, GROUP))
-    levels, scales = _quantize(groups, 127 if format == _native.INT8 else 7)
-    if format == _native.INT4:
+    return strips.transpose(1, 2)
+
+
+def _pack_pairs(strips: torch.Tensor, bits: int) -> torch.Tensor:
+    levels, scales = round_groups(strips, bits)
+    if bits == 4:
         levels = levels[:, :HALF] & 15 | levels[:, HALF:] << 4
     pairs = levels.view(torch.int16).permute(0, 2, 3, 1).flatten(2)
     return torch.cat([pairs, scales.view(torch.int16).squeeze(3).transpose(1, 2)], dim=2)
 
 
-def _quantize(groups: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Levels and a float16 scale for each group along the last dimension."""
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    # The extreme weight takes the extra negative level, which matters when there are only 16.
-    scales = (torch.where(high > -low, high, low) / -(top + 1)).half()
-    levels = (groups / scales.float()).nan_to_num_(0).round_().clamp_(-top - 1, top)
-    return levels.to(torch.int8), scales
+@dataclass(frozen=True)
+class JoinedMatrix:
+    """Matrices that are stacked in the model but differ in form, as Q4_K_M's queries and values do."""
+
+    parts: Sequence[CpuMatrix]
+
+    def rows(self, ids: Sequence[int]) -> torch.Tensor:
+        places = [(part, row) for part in self.parts for row in range(part.outputs)]
+        return torch.cat([part.rows([row]) for part, row in (places[index] for index in ids)])

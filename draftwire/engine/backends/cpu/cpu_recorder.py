@@ -1,11 +1,12 @@
 """The operations on placeholders, each written down as the fields of a `struct op`."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal
 
 import torch
 
-from draftwire.engine.backends.cpu.cpu_matrix import PackedMatrix
+from draftwire.engine.backends.cpu.cpu_matrix import CpuMatrix, JoinedMatrix
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.ops import Attention, DeltaRule, Experts, Norm
@@ -35,11 +36,19 @@ class Recorder:
         self.tensors: list[torch.Tensor] = []  # those whose addresses the operations hold
         self._cache = cache
 
-    def linear(self, x: Value, matrix: PackedMatrix, residual: Value | None = None) -> Value:
+    def linear(self, x: Value, matrix: CpuMatrix | JoinedMatrix, residual: Value | None = None) -> Value:
+        if isinstance(matrix, JoinedMatrix):
+            joined = reduce(self.concat, [self.linear(x, part) for part in matrix.parts])
+            return joined if residual is None else self.add(joined, residual)
         expect(x.width == matrix.inputs and (residual is None or residual.width == matrix.outputs))
         weights, bias = self._address(matrix.data), self._address(matrix.bias)
         fields = {"weights": weights, "bias": bias, **_matrix_fields(matrix)}
         return self._add(_native.LINEAR, x, matrix.outputs, residual, **fields)
+
+    def embed(self, ids: Value, matrix: CpuMatrix) -> Value:
+        """The rows of a matrix that stays quantized. The caller checks the ids."""
+        expect(ids.width == 1 and matrix.format == _native.GROUPED and not matrix.gated)
+        return self._add(_native.EMBED, ids, matrix.inputs, None, weights=self._address(matrix.data))
 
     def reduce(self, x: Value) -> Value:
         return x
@@ -117,7 +126,7 @@ class Recorder:
         addresses: list[int] = []
         for gate_up, down in zip(experts.gate_ups, experts.downs, strict=True):
             expect(gate_up.inputs == down.outputs == x.width and gate_up.outputs == down.inputs == first.outputs)
-            expect(_matrix_fields(gate_up) == _matrix_fields(first) and down.format == first.format)
+            expect(_matrix_fields(gate_up) == _matrix_fields(first) and down.format == experts.downs[0].format)
             addresses += map(self._address, (gate_up.data, gate_up.bias, down.data, down.bias))
         return self._add(
             _native.EXPERTS,
@@ -128,6 +137,7 @@ class Recorder:
             bias=self._floats(experts.choice_bias, count),
             experts=count,
             inner=first.outputs,
+            down_format=experts.downs[0].format,
             **_matrix_fields(first),
             **vars(routing),
         )
@@ -180,7 +190,7 @@ def expect(condition: bool) -> None:
         raise ValueError("the operands of a kernel do not fit each other")
 
 
-def _matrix_fields(matrix: PackedMatrix) -> dict[str, float]:
+def _matrix_fields(matrix: CpuMatrix) -> dict[str, float]:
     activation = matrix.activation
     gated = getattr(_native, activation.kind.upper()) if matrix.gated else 0
     return {"format": matrix.format, "gated": gated, "alpha": activation.alpha, "limit": activation.limit}

@@ -27,7 +27,7 @@ class Matrix(Protocol):
     """A linear layer in its backend's layout."""
 
     def rows(self, ids: Sequence[int]) -> torch.Tensor:
-        """[ids, inputs]: rows of an unquantized matrix, so that a tied head can serve as the embedding."""
+        """[ids, inputs]: so that a tied head, unless the back end rounded it, can serve as the embedding."""
 
 
 @dataclass(frozen=True)

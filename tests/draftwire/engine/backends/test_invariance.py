@@ -21,6 +21,8 @@ FORMATS = [
     (torch.float16, "none"),
     (torch.bfloat16, "int8"),
     (torch.float32, "int4"),
+    (torch.bfloat16, "int8-a8"),
+    (torch.float32, "int4-a8"),
 ]
 tokens = st.integers(0, 261)
 formats = st.sampled_from(FORMATS)
@@ -52,8 +54,9 @@ def new_runner(tmp_path_factory):
     )
 
     @cache
-    def load(*arguments):
-        backend = CpuBackend(*arguments)
+    def load(dtype, quantization, *arguments):
+        weights, _, narrow = quantization.partition("-")
+        backend = CpuBackend(dtype, weights, *arguments, activations="int8" if narrow else "int16")
         return load_network(folder, backend), backend
 
     return lambda format, threads=1, kernels="auto": PagedRunner(*load(*format, threads, kernels), 2048)

@@ -1,5 +1,6 @@
 STRIP: int
 GROUP: int
+BLOCK: int
 PAGE: int
 
 FLOAT32: int
@@ -7,6 +8,8 @@ FLOAT16: int
 BFLOAT16: int
 INT8: int
 INT4: int
+FLOAT8: int
+GROUPED: int
 
 CAUSAL: int
 BLOCK_CAUSAL: int
@@ -23,6 +26,7 @@ SCALE: int
 GATE: int
 EXPERTS: int
 DELTA_RULE: int
+EMBED: int
 
 SILU: int
 GELU_TANH: int

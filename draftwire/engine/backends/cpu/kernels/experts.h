@@ -116,9 +116,11 @@ static int run_experts(const struct op *op, const struct pass *pass) {
     struct op up = *op, down = *op;
     up.outputs = down.inputs = op->inner;
     down.gated = UNGATED;
+    down.format = op->down_format;
 
     size_t size = 0;
-    extend(&size, product_scratch_bytes(up.inputs > down.inputs ? &up : &down, places));
+    const size_t up_bytes = product_scratch_bytes(&up, places), down_bytes = product_scratch_bytes(&down, places);
+    extend(&size, up_bytes > down_bytes ? up_bytes : down_bytes);
     const size_t choices = extend(&size, places * sizeof(struct choice)), rows = extend(&size, places * sizeof(int));
     const size_t hidden = extend(&size, (size_t)places * op->inner * sizeof(float));
     const size_t outputs = extend(&size, (size_t)places * op->outputs * sizeof(float));

@@ -14,6 +14,9 @@
 #define LANES 16
 #define TILE_VECTORS 4
 #define TILE_STEPS 1
+#define GROUPED_ROWS 4
+#define GROUPED_VECTORS 2
+#define SIGNED_LEVELS 0
 #include "vector.h"
 
 INLINE floats splat(float value) { return _mm512_set1_ps(value); }
@@ -30,6 +33,21 @@ INLINE void store_halves(void *destination, floats values) {
 INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
     /* With the intrinsic, GCC 12 copies every sum to another register and back on each step. */
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(_mm512_set1_epi32(inputs)));
+    return sums;
+}
+
+INLINE floats load_float8s(const void *source) {
+    return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(source)), 7) & _mm256_set1_epi16(~0x4000));
+}
+
+INLINE words look_up(const uint8_t table[16], words bytes) {
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)bytes);
+}
+
+INLINE int quads_at_once(int bits) { return 1; }
+
+INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *inputs) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(*levels), "v"(splat_quad(inputs)));
     return sums;
 }
 

@@ -3,10 +3,15 @@
 #include <arm_neon.h>
 #endif
 
+#if !defined(DOT_PRODUCT)
 #define RUN run_portable
+#endif
 #define LANES 4
 #define TILE_VECTORS 4
 #define TILE_STEPS 1
+#define GROUPED_ROWS 2
+#define GROUPED_VECTORS 2
+#define SIGNED_LEVELS 1
 #include "vector.h"
 
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
@@ -22,6 +27,14 @@ INLINE pairs load_byte_pairs(const void *source) {
     return __builtin_convertvector(stored, pairs);
 }
 
+INLINE floats load_float8s(const void *source) {
+    int16_t widened[LANES];
+    for (int i = 0; i < LANES; i++) widened[i] = (int16_t)(((const int8_t *)source)[i] * 128 & ~0x4000);
+    return load_halves(widened);
+}
+
+INLINE int quads_at_once(int bits) { return 1; }
+
 #if defined(__aarch64__)
 /* Each of these is an instruction or two there, which no compiler reliably finds in the arithmetic below. */
 INLINE floats fused(floats a, floats b, floats c) { return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
@@ -34,6 +47,21 @@ INLINE void store_halves(void *destination, floats values) {
 INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
     int16x8_t left = (int16x8_t)weights, right = vreinterpretq_s16_s32(vdupq_n_s32(inputs));
     return sums + (ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+}
+
+INLINE words look_up(const uint8_t table[16], words bytes) { return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes); }
+
+INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *inputs) {
+    int8x16_t left = (int8x16_t)*levels, right = (int8x16_t)splat_quad(inputs);
+#if defined(DOT_PRODUCT)
+    /* In assembly, since compilers differ in whether a pragma unlocks the intrinsic. */
+    __asm__(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(left), "w"(right));
+    return sums;
+#else
+    /* Inputs are never -128, so a pair of products fits in 16 bits. */
+    int16x8_t both = vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
+    return (ints)vpadalq_s16((int32x4_t)sums, both);
+#endif
 }
 #else
 INLINE floats fused(floats a, floats b, floats c) {
@@ -62,6 +90,16 @@ INLINE void store_halves(void *destination, floats values) {
 
 INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
     return sums + ((ints)((words)weights << 16) >> 16) * (int16_t)inputs + ((ints)weights >> 16) * (inputs >> 16);
+}
+
+INLINE words look_up(const uint8_t table[16], words bytes) {
+    for (uint8_t *byte = (uint8_t *)&bytes; byte < (uint8_t *)(&bytes + 1); byte++) *byte = table[*byte];
+    return bytes;
+}
+
+INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *inputs) {
+    UNROLL for (int i = 0; i < 4; i++) sums += ((ints)(*levels << (24 - 8 * i)) >> 24) * inputs[i];
+    return sums;
 }
 #endif
 

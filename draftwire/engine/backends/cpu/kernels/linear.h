@@ -4,13 +4,11 @@
  * they prefetch a later one at an even pace, so a pass costs the larger of its memory time and its arithmetic. */
 #pragma once
 
+#include "grouped_tile.h"
 #include "linear_tile.h"
 #include "norm.h"
 
-enum {
-    BAND = 15 * TILE, /* the most rows in a task */
-    LOOKAHEAD = 4096, /* bytes ahead of a lone tile; several tiles together prefetch the whole next block */
-};
+enum { BAND = 15 * TILE }; /* the most rows in a task */
 
 /* Rows that are multiplied by the same weights, in one task for each strip. */
 struct band {
@@ -27,26 +25,17 @@ struct product {
     const int *source_rows; /* where each row is in `source`; NULL if they are in order */
     const float *residual;
     float *result;
-    char *inputs;      /* [blocks, rows, block_inputs]: float32, or int16 for quantized weights */
+    char *inputs;      /* [blocks, rows, block_inputs]: float32, int16 for INT8 and INT4, or a `struct rounded` */
     float *row_scales; /* what one int16 step is worth in each row */
     int blocks, strips;
 };
 
-INLINE size_t input_block_bytes(int format) { return block_inputs(format) * (is_quantized(format) ? 2 : 4); }
+INLINE size_t input_block_bytes(int format) {
+    return format == GROUPED ? sizeof(struct rounded) : block_inputs(format) * (is_quantized(format) ? 2u : 4u);
+}
 
 INLINE char *input_block(const struct product *product, int format, int block, int row) {
     return product->inputs + ((size_t)block * product->rows + row) * input_block_bytes(format);
-}
-
-/* Magnitudes order as their bits do, with NaN on top: so a row that holds one gives NaN, as it does unquantized. */
-static float largest_magnitude(const float *values, int count) {
-    union { int32_t bits; float value; } largest = {0};
-    for (int i = 0; i < count; i++) {
-        int32_t bits;
-        memcpy(&bits, values + i, sizeof bits);
-        largest.bits = max(largest.bits, bits & 0x7fffffff);
-    }
-    return largest.value;
 }
 
 static void quantize_row(const struct product *product, const float *source, int row) {
@@ -64,13 +53,22 @@ static void quantize_row(const struct product *product, const float *source, int
     }
 }
 
+/* Each expert may have its own order of inputs. */
+static const struct form *form_of(const struct product *product, int row) {
+    const struct band *band = product->bands;
+    while (row >= band->first_row + band->rows) band++;
+    return (const struct form *)band->weights;
+}
+
 static void arrange_task(const void *context, int task, int worker) {
     const struct product *product = context;
     const struct op *op = product->op;
     const int depth = block_inputs(FLOAT32);
     for (int row = task * ROWS_PER_TASK; row < min((task + 1) * ROWS_PER_TASK, product->rows); row++) {
         const float *source = product->source + (size_t)(product->source_rows ? product->source_rows[row] : row) * op->inputs;
-        if (is_quantized(op->format)) quantize_row(product, source, row);
+        if (op->format == GROUPED)
+            round_row(form_of(product, row), source, op->inputs, (struct rounded *)product->inputs + row, product->rows);
+        else if (is_quantized(op->format)) quantize_row(product, source, row);
         else for (int block = 0; block < product->blocks; block++)
             memcpy(input_block(product, FLOAT32, block, row), source + block * depth,
                    min(depth, op->inputs - block * depth) * sizeof(float));
@@ -80,8 +78,8 @@ static void arrange_task(const void *context, int task, int worker) {
 INLINE void multiply_strip(int format, const struct product *product, const struct band *band, int strip, float *sums) {
     const int quantized = is_quantized(format), width = product->op->inputs, first_row = band->first_row, rows = band->rows;
     const int steps = quantized ? GROUP / 2 : block_inputs(format);
-    const size_t block_bytes = steps * step_bytes(format) + (quantized ? 2 * STRIP : 0);
-    const size_t strip_bytes = quantized ? product->blocks * block_bytes : (size_t)width * step_bytes(format);
+    const size_t block_bytes = steps * step_bytes(format) + scale_bytes(format);
+    const size_t strip_bytes = scale_bytes(format) ? product->blocks * block_bytes : (size_t)width * step_bytes(format);
     /* Tiles are of nearly equal height, since a tile of one row wastes most of its time on the weights. */
     const int tiles = divide_up(rows, TILE), height = rows / tiles, taller = rows % tiles;
     const int loops = taller * tiles_per_strip(height + 1) + (tiles - taller) * tiles_per_strip(height);
@@ -133,6 +131,10 @@ static void strip_task(const void *context, int task, int worker) {
     case BFLOAT16: multiply_strip(BFLOAT16, product, band, strip, sums); break;
     case INT8: multiply_strip(INT8, product, band, strip, sums); break;
     case INT4: multiply_strip(INT4, product, band, strip, sums); break;
+    case FLOAT8: multiply_strip(FLOAT8, product, band, strip, sums); break;
+    case GROUPED:
+        multiply_grouped(&(struct grouped_strip){band->weights, strip, product->blocks, band->rows,
+                                                 (struct rounded *)product->inputs + band->first_row, product->rows, sums});
     }
     for (int row = 0; row < band->rows; row++)
         finish_row(product, band->bias, strip, band->first_row + row, sums + row * STRIP);

@@ -6,7 +6,10 @@
 
 #include "vector.h"
 
-enum { HALF = STRIP / 2 };
+enum {
+    HALF = STRIP / 2,
+    LOOKAHEAD = 4096, /* bytes ahead of a lone tile; several tiles together prefetch the whole next block */
+};
 
 struct tile {
     float *sums;        /* [rows, STRIP] */
@@ -17,11 +20,14 @@ struct tile {
     int ahead_step;     /* bytes for each step of the loop */
 };
 
-INLINE int is_quantized(int format) { return format >= INT8; }
-INLINE int block_inputs(int format) { return is_quantized(format) ? GROUP : 128; }
+INLINE int is_quantized(int format) { return format == INT8 || format == INT4; }
+INLINE int block_inputs(int format) { return format == GROUPED ? BLOCK : is_quantized(format) ? GROUP : 128; }
 
 /* One step of the loop takes one input, or two when quantized. */
-INLINE int step_bytes(int format) { return format == FLOAT32 ? 4 * STRIP : format == INT4 ? STRIP : 2 * STRIP; }
+INLINE int step_bytes(int format) { return STRIP * (format == FLOAT32 ? 4 : format == INT4 || format == FLOAT8 ? 1 : 2); }
+
+/* Of the scales that follow each block. */
+INLINE int scale_bytes(int format) { return STRIP * (is_quantized(format) ? 2 : format == FLOAT8 ? 4 : 0); }
 
 /* Even vectors lie in the strip's first half and odd ones in its second: bfloat16 and int4 store them together. */
 INLINE int column(int first, int vector) { return first + vector / 2 * LANES + vector % 2 * HALF; }
@@ -29,6 +35,7 @@ INLINE int column(int first, int vector) { return first + vector / 2 * LANES + v
 INLINE floats load_weights(int format, const char *step, int first, int vector) {
     if (format == FLOAT32) return load(step + 4 * column(first, vector));
     if (format == FLOAT16) return load_halves(step + 2 * column(first, vector));
+    if (format == FLOAT8) return load_float8s(step + column(first, vector));
     words both = (words)load(step + 4 * column(first, vector & ~1));
     return (floats)(vector % 2 ? both & 0xffff0000u : both << 16);
 }
@@ -65,7 +72,8 @@ INLINE void float_tile(int rows, int vectors, int format, struct tile *tile, int
     const char *step = tile->weights, *ahead = tile->ahead;
     const int ahead_step = tile->ahead_step;
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = load(tile->sums + r * STRIP + column(first, v));
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[r][v] = format == FLOAT8 ? splat(0) : load(tile->sums + r * STRIP + column(first, v));
     /* A full tile is bound by its instructions. Where a step reads half a line, every other prefetch can go too. */
     if (TILE_STEPS > 1 && rows == TILE && 2 * step_bytes(format) * vectors * LANES == LINE * STRIP)
         for (; end - inputs >= TILE_STEPS; inputs += TILE_STEPS, step += TILE_STEPS * step_bytes(format))
@@ -77,8 +85,11 @@ INLINE void float_tile(int rows, int vectors, int format, struct tile *tile, int
         ahead = prefetch(format, rows, vectors, ahead, ahead_step);
         float_step(rows, vectors, format, sums, inputs, step, first);
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) store(tile->sums + r * STRIP + column(first, v), sums[r][v]);
+    const float *scales = (const float *)(tile->weights + block_inputs(format) * step_bytes(format));
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) {
+        float *total = tile->sums + r * STRIP + column(first, v);
+        store(total, format == FLOAT8 ? fused(sums[r][v], load(scales + column(first, v)), load(total)) : sums[r][v]);
+    }
     tile->ahead = ahead;
 }
 

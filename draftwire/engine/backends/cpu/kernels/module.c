@@ -7,6 +7,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 typedef unsigned long long address;
@@ -31,6 +33,10 @@ static void detect(void) {
             supported[supported_count++] = (struct instruction_set){"avx512", run_avx512};
         supported[supported_count++] = (struct instruction_set){"avx2", run_avx2};
     }
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported[supported_count++] = (struct instruction_set){"dotprod", run_dotprod};
+#elif defined(__ARM_FEATURE_DOTPROD)
+    supported[supported_count++] = (struct instruction_set){"dotprod", run_dotprod};
 #endif
     supported[supported_count++] = (struct instruction_set){"portable", run_portable};
 }
@@ -65,7 +71,7 @@ static const struct field {
     FIELD(layer), FIELD(heads), FIELD(window), FIELD(mask), FIELD(scale), FIELD(cap), FIELD(alpha), FIELD(limit),
     FIELD(first), FIELD(width), FIELD(query_rotary), FIELD(key_rotary), FIELD(unrotated), FIELD(experts), FIELD(chosen),
     FIELD(inner), FIELD(groups), FIELD(kept_groups), FIELD(sigmoid), FIELD(normalize), FIELD(layers), FIELD(key_heads),
-    FIELD(key_size), FIELD(value_size), FIELD(taps),
+    FIELD(key_size), FIELD(value_size), FIELD(taps), FIELD(down_format),
 };
 
 static PyObject *encode(PyObject *module, PyObject *args, PyObject *keywords) {
@@ -140,7 +146,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                     EXPORT(BLOCK_FULL) && EXPORT(LINEAR) && EXPORT(NORM) && EXPORT(CONCAT) && EXPORT(STORE) &&
                     EXPORT(ATTEND) && EXPORT(COLUMNS) && EXPORT(ADD) && EXPORT(SCALE) && EXPORT(GATE) &&
                     EXPORT(EXPERTS) && EXPORT(DELTA_RULE) && EXPORT(SILU) && EXPORT(GELU_TANH) &&
-                    EXPORT(CLAMPED_SILU) && EXPORT(SIGMOID)))
+                    EXPORT(CLAMPED_SILU) && EXPORT(SIGMOID) && EXPORT(BLOCK) && EXPORT(FLOAT8) &&
+                    EXPORT(GROUPED) && EXPORT(EMBED)))
         Py_CLEAR(module);
     return module;
 }

@@ -8,12 +8,21 @@
 
 enum {
     STRIP = 64, /* outputs of a matrix that are stored together */
-    GROUP = 64, /* inputs that share a scale in a quantized matrix */
+    GROUP = 64, /* inputs that share a scale in an INT8 or INT4 matrix */
+    BLOCK = 32, /* 8-bit inputs that share a scale, for a GROUPED matrix */
     PAGE = 16,  /* slots in a page of the KV cache */
     TILE = 6,   /* rows whose sums stay in registers */
 };
 
-enum format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 };
+enum format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FLOAT8, GROUPED };
+
+/* The first line of a GROUPED matrix. `Form` and `Blocks` in quantized.py say what these mean. */
+struct form {
+    const int32_t *order; /* or NULL */
+    size_t strip_bytes;
+    int32_t bits, fp4, zero, span_blocks, scale_format;
+    int32_t multipliers, offsets, minimums; /* whether it has them */
+};
 
 enum mask {
     CAUSAL,       /* a row sees its ancestors; the window ends at the row */
@@ -26,7 +35,7 @@ enum activation { UNGATED, SILU, GELU_TANH, CLAMPED_SILU, SIGMOID };
 
 /* `source`, `result` and `other` index the pass's buffers, each float32 [rows, width]. ops.py describes each kind. */
 struct op {
-    enum { LINEAR, NORM, CONCAT, STORE, ATTEND, COLUMNS, ADD, SCALE, GATE, EXPERTS, DELTA_RULE } kind;
+    enum { LINEAR, NORM, CONCAT, STORE, ATTEND, COLUMNS, ADD, SCALE, GATE, EXPERTS, DELTA_RULE, EMBED } kind;
     int source, result;
     int other; /* the second operand, or -1. LINEAR: the residual to add. EXPERTS: the router's logits. */
     int inputs, outputs;
@@ -40,7 +49,7 @@ struct op {
     float alpha, limit;                      /* of CLAMPED_SILU */
     int first, width;                        /* COLUMNS: where they start. NORM: of each group. Else of `other`. */
     int query_rotary, key_rotary, unrotated; /* two columns of `rotations`, and how much of a head they leave alone */
-    int experts, chosen, inner, groups, kept_groups, sigmoid, normalize;
+    int experts, chosen, inner, groups, kept_groups, sigmoid, normalize, down_format;
     int layers, key_heads, key_size, value_size, taps;
 };
 
@@ -88,7 +97,8 @@ struct pass {
     const struct recurrence *recurrences; /* one for each segment, if the model has linear attention */
 };
 
-/* Each returns 0, or -1 when memory ran out. All three give the same bits. */
+/* Each returns 0, or -1 when memory ran out. All give the same bits. */
 int run_portable(const struct op *ops, size_t count, const struct pass *pass);
+int run_dotprod(const struct op *ops, size_t count, const struct pass *pass);
 int run_avx2(const struct op *ops, size_t count, const struct pass *pass);
 int run_avx512(const struct op *ops, size_t count, const struct pass *pass);

@@ -1,8 +1,9 @@
 /* Vectors of LANES floats, and the arithmetic that every instruction set shares.
  *
  * Lanes hold different outputs, never parts of one sum, so the width of a vector cannot change a result.
- * Before including this, an isa_*.c file defines LANES, TILE_VECTORS and TILE_STEPS (how far a product's loop is
- * unrolled); after it, the functions declared here. */
+ * Before including this, an isa_*.c file defines LANES, TILE_VECTORS, TILE_STEPS (how far a product's loop is
+ * unrolled), GROUPED_ROWS and GROUPED_VECTORS (the tile for 8-bit inputs) and SIGNED_LEVELS (how add_quads reads a
+ * byte); after it, the functions declared here. */
 #pragma once
 
 #include <math.h>
@@ -44,6 +45,12 @@ INLINE floats load_halves(const void *source);
 INLINE void store_halves(void *destination, floats values); /* to nearest even; values are in range */
 INLINE pairs load_byte_pairs(const void *source);
 INLINE ints add_products(ints sums, pairs weights, int32_t inputs); /* each lane's pair with the pair in `inputs` */
+INLINE floats load_float8s(const void *source);                     /* E4M3, each divided by 256 */
+INLINE words look_up(const uint8_t table[16], words bytes);
+
+/* Each lane's four levels of so many bits with four inputs, for quads_at_once() vectors of levels. */
+INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *inputs);
+INLINE int quads_at_once(int bits);
 
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
@@ -59,6 +66,12 @@ INLINE floats load(const void *source) {
     return values;
 }
 
+INLINE words splat_quad(const int8_t *source) {
+    uint32_t quad;
+    memcpy(&quad, source, sizeof quad);
+    return (words){0} + quad;
+}
+
 INLINE void store(void *destination, floats values) { memcpy(destination, &values, sizeof values); }
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 INLINE floats clamp(floats values, float limit) { return smaller(splat(limit), larger(splat(-limit), values)); }
@@ -67,6 +80,17 @@ INLINE float largest_lane(floats values) {
     float largest = values[0];
     for (int i = 1; i < LANES; i++) largest = values[i] > largest ? values[i] : largest;
     return largest;
+}
+
+/* Magnitudes order as their bits do, with NaN on top: so a row that holds one gives NaN, as it does unquantized. */
+INLINE float largest_magnitude(const float *values, int count) {
+    union { int32_t bits; float value; } largest = {0};
+    for (int i = 0; i < count; i++) {
+        int32_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        largest.bits = max(largest.bits, bits & 0x7fffffff);
+    }
+    return largest.value;
 }
 
 /* Adding this leaves the nearest integer in a float's low bits. */
