@@ -2,6 +2,7 @@ PYTHON ?= python3
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it briefly.
 VENV := .venv
 BIN := $(VENV)/bin
+PEERS := .venv-peers
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard draftwire/engine/backends/cpu/kernels/*.[ch])
 
 .PHONY: run test lint stubs benchmark install dev
@@ -23,7 +24,7 @@ lint: dev
 stubs: dev
 	$(BIN)/python scripts/generate_stubs.py
 
-benchmark: dev .venv-peer/.installed
+benchmark: dev $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.report --prompts "$(PROMPTS)" $(FLAGS)
 
 install: $(VENV)/.installed
@@ -40,8 +41,12 @@ $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
 
-# llama.cpp, compiled for this processor, in an environment of its own.
-.venv-peer/.installed:
-	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/pip install --constraint constraints.txt llama-cpp-python gguf transformers torch
+# llama.cpp compiled for this processor and again for AVX2 alone, and OpenVINO, whose telemetry is turned off.
+$(PEERS)/.installed:
+	$(PYTHON) -m venv $(PEERS)/llama_cpp $(PEERS)/openvino
+	$(PEERS)/llama_cpp/bin/pip install --constraint constraints.txt llama-cpp-python gguf transformers torch
+	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON -DLLAVA_BUILD=OFF" \
+		$(PEERS)/llama_cpp/bin/pip install --no-cache-dir --no-deps --target $(PEERS)/avx2 llama-cpp-python
+	$(PEERS)/openvino/bin/pip install --constraint constraints.txt openvino-genai optimum-intel nncf torch
+	$(PEERS)/openvino/bin/opt_in_out --opt_out
 	@touch $@

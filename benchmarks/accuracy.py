@@ -1,12 +1,14 @@
-"""What the speed does not cost: greedy tokens against transformers, and the perplexity of an int8 target."""
+"""What the speed does not cost: greedy tokens against transformers, and perplexity beside each peer's."""
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.harness import say
+from benchmarks.harness import say, table
+from benchmarks.peer import Peer
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Segment
 from draftwire.engine.weights.hub import ModelFiles
@@ -23,7 +25,7 @@ def chat_ids(prompts: Sequence[BenchPrompt]) -> list[list[int]]:
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
 
-def against_transformers(prompts: Sequence[BenchPrompt], samples: Sequence[Sample], peak_mb: float) -> dict[str, str]:
+def against_transformers(prompts: Sequence[BenchPrompt], samples: Sequence[Sample]) -> str:
     """Every token must be transformers' greedy choice after the tokens before it."""
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, dtype=torch.float32)
     gaps = []
@@ -36,36 +38,36 @@ def against_transformers(prompts: Sequence[BenchPrompt], samples: Sequence[Sampl
                 say(f"{sample.category}, token {position}: {token}, not {int(row.argmax())}; gap {gaps[-1]:.4f}")
     if max(gaps) >= EXCUSABLE_GAP:
         raise SystemExit("the output differs from transformers' by more than a near-tie")
-    weights_mb = 2 * model.num_parameters() / 1e6
-    return {
-        "Tokens that differ from transformers in float32, on the tuning prompts": (
-            f"{sum(gap > 0 for gap in gaps)} of {len(gaps)}" + f", by at most {max(gaps):.3f} in logits" * any(gaps)
-        ),
-        "The target's peak memory, loading and cache included": (
-            f"{peak_mb:,.0f} MB: {peak_mb / weights_mb:.2f} times its weights"
-        ),
-    }
+    widest = f", by at most {max(gaps):.3f} in logits" * any(gaps)
+    share = f"{sum(gap > 0 for gap in gaps)} of {len(gaps)}"
+    return f"In bfloat16, {share} greedy tokens differ from transformers in float32{widest}."
 
 
-def perplexity(texts: Sequence[list[int]], quantization: str) -> float:
-    options = DeviceOptions(device="cpu", quantization=quantization)  # type: ignore[arg-type]
-    runner = load_decoder(ModelFiles(DEFAULT_TARGET), options, CapacityOptions(), drafter=False).runner
+def our_loss(texts: Sequence[list[int]], model: str) -> float:
+    runner = load_decoder(ModelFiles(model), DeviceOptions(device="cpu"), CapacityOptions(), drafter=False).runner
     loss = 0.0
     for ids in texts:
         runner.open(0)
         runner.reserve(0, len(ids))
         (output,) = runner.run([Segment(0, ids[:-1], outputs=len(ids) - 1)])
         runner.release(0)
-        loss += torch.nn.functional.cross_entropy(
-            torch.from_numpy(output.logits), torch.tensor(ids[1:]), reduction="sum"
-        )
-    return math.exp(loss / sum(len(ids) - 1 for ids in texts))
+        logits = torch.from_numpy(output.logits)
+        loss += float(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="sum"))
+    return loss
 
 
-def report(prompts: Sequence[BenchPrompt]) -> str:
+def perplexities(prompts: Sequence[BenchPrompt], environments: Path) -> str:
     texts = chat_ids(prompts)
-    stored, int8 = perplexity(texts, "none"), perplexity(texts, "int8")
-    return (
-        f"On {len(texts)} of the summarization prompts ({sum(map(len, texts)):,} tokens), perplexity is {stored:.3f} "
-        f"as stored and {int8:.3f} in int8: {int8 / stored - 1:+.2%}."
-    )
+    count = sum(len(ids) - 1 for ids in texts)
+
+    def theirs(name: str, precision: str) -> float:
+        with Peer(environments, name, precision) as peer:
+            return math.exp(sum(peer.call("loss", ids) for ids in texts) / count)
+
+    rows = [["bfloat16, as published", f"{math.exp(our_loss(texts, DEFAULT_TARGET) / count):.3f}", "", ""]]
+    for precision in "q8_0", "q4_k_m", "q4_0":
+        ours = math.exp(our_loss(texts, Peer.gguf_file(environments, precision)) / count)
+        llama = theirs("llama_cpp", precision)
+        rows.append([precision.upper(), f"{ours:.3f}", f"{llama:.3f}", f"{ours / llama - 1:+.2%}"])
+    rows += [[f"OpenVINO's {each}", "", f"{theirs('openvino', each):.3f}", ""] for each in ("int8", "int4")]
+    return table([f"Perplexity over {count:,} tokens", "Draftwire", "The peer", "Difference"], rows)

@@ -1,182 +1,136 @@
-"""Draftwire beside llama.cpp and transformers. All stay loaded and take each prompt in turn, since machines drift."""
+"""Draftwire beside another engine. Both stay loaded and take each prompt in turn, since machines drift."""
 
 import json
-import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.harness import memory_mb, say, table
+from benchmarks.accuracy import chat_ids
+from benchmarks.harness import memory_mb, say
+from benchmarks.peer import Peer
+from benchmarks.peers.llama_cpp_setups import Setup
 from benchmarks.programs import UNCACHED, Programs
-from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET
+from benchmarks.spec_bench import HELD_OUT, TUNING, SpecBench
+from draftwire.client import Client
+from draftwire.process.options import DEFAULT_TARGET
 from orchestrator.bench.figures import Figures
 from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample, time_grpc
 
 GREEDY, WARM = BenchOptions(), BenchOptions(temperature=0.7)
-LLAMA_SETUPS = ("5:0.4", "7:0.5")
-TASKS = {
-    "coding": "Coding",
-    "translation": "Translation",
-    "summarization": "Summary",
-    "qa": "QA",
-    "math_reasoning": "Maths",
-    "rag": "RAG",
-}
-
-OURS, PLAIN, INT8 = "Draftwire", "Draftwire, plain", "Draftwire, int8"
-OURS_WARM, PLAIN_WARM, PLAIN_INT8 = "Draftwire at 0.7", "Draftwire, plain at 0.7", "Draftwire, int8, plain"
-LLAMA_PLAIN, ASSISTED = "llama.cpp F16, plain", "transformers, assisted"
-
-Timer = Callable[[BenchPrompt], Sample]
+OURS, PLAIN, OURS_WARM, PEER_PLAIN = "Draftwire", "Draftwire, plain", "Draftwire at 0.7", "plain"
+PLAIN_PROMPTS = len(TUNING)  # plain decoding is as fast on one text as on another, so it gets one of each task
+OPENVINO_LENGTHS = (3, 5, 7)
+SAVED = Path(__file__).parents[1] / ".benchmarks"
 
 
-@dataclass(frozen=True)
-class Comparison:
-    samples: Mapping[str, Sequence[Sample]]  # by engine
-    rounds: Sequence[Mapping[str, Any]]  # the trace of `OURS`, less its prefills
+class Match(NamedTuple):
+    peer: str
+    precision: str
+    kernels: str
+    prompts: int
 
-    def decode(self, engine: str, task: str | None = None) -> float:
-        return Figures.of([each for each in self.samples[engine] if task in (None, each.category)]).decode_tok_s
+    def __str__(self) -> str:
+        return f"{self.peer}-{self.precision}-{self.kernels}"
 
-    def prefill(self, engine: str) -> float:
-        return Figures.of(self.samples[engine]).prefill_tok_s
-
-    def best_llama(self, precision: str) -> str:
-        return max((_llama_name(precision, setup) for setup in LLAMA_SETUPS), key=self.decode)
-
-    def same_tokens(self, first: str, second: str) -> bool:
-        return [each.token_ids for each in self.samples[first]] == [each.token_ids for each in self.samples[second]]
+    @property
+    def file_precision(self) -> str:
+        """OpenVINO reads its own files, so it meets the GGUF of about their size."""
+        return {"int4": "q4_0", "int8": "q8_0"}.get(self.precision, self.precision)
 
 
-def _llama_name(precision: str, setup: str) -> str:
-    return f"llama.cpp {precision}, {setup.replace(':', ' at ')}"
+HEADLINE = Match("llama_cpp", "q4_k_m", "avx512", 24)
+MATCHES = (
+    HEADLINE,
+    Match("llama_cpp", "q4_0", "avx512", 12),
+    Match("llama_cpp", "q8_0", "avx512", 12),
+    Match("llama_cpp", "f16", "avx512", 24),
+    Match("llama_cpp", "q4_k_m", "avx2", 12),
+    Match("llama_cpp", "q4_0", "avx2", 12),
+    Match("llama_cpp", "q8_0", "avx2", 12),
+    Match("llama_cpp", "f16", "avx2", 24),
+    Match("openvino", "int4", "avx512", 6),
+    Match("openvino", "int8", "avx512", 6),
+)
 
 
-def _peer(programs: Programs, python: str, kind: str, precision: str) -> Callable[[str, BenchPrompt], Sample]:
-    command = [python, str(Path(__file__).with_name("peer.py")), kind, DEFAULT_TARGET, DEFAULT_DRAFT, precision]
-    child = programs.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+@dataclass
+class Result:
+    ours: dict[str, list[Sample]] = field(default_factory=dict)
+    theirs: dict[str, list[Sample]] = field(default_factory=dict)  # by set-up
+    rounds: list[dict[str, Any]] = field(default_factory=list)  # the trace of `OURS`, less its prefills
+    loading_mb: float = 0.0  # the target's peak, before any request
 
-    def timed(setup: str, prompt: BenchPrompt, max_tokens: int = GREEDY.max_tokens) -> Sample:
-        assert child.stdout
-        request = {"text": prompt.text, "max_tokens": max_tokens, "setup": setup}
-        print(json.dumps(request), file=child.stdin, flush=True)
-        if not (reply := child.stdout.readline()):
-            raise SystemExit(f"{kind} failed under {python}")
-        length, prefill, decode, ids = json.loads(reply)
-        return Sample(prompt.category, 0.0, prefill, prefill + decode, len(ids), length, 0, len(ids), 1, ids)
+    def save(self, match: Match) -> None:
+        SAVED.mkdir(exist_ok=True)
+        (SAVED / f"{match}.json").write_text(json.dumps(asdict(self)))
 
-    timed(LLAMA_SETUPS[0], BenchPrompt("warm-up", "Name ten rivers."), 12)
-    return timed
+    @classmethod
+    def saved(cls) -> dict[Match, "Result"]:
+        results = {}
+        for match in MATCHES:
+            if (path := SAVED / f"{match}.json").is_file():
+                results[match] = result = cls(**json.loads(path.read_text()))
+                for side in result.ours, result.theirs:
+                    side.update({name: [Sample(**each) for each in samples] for name, samples in side.items()})
+        return results
 
 
-def compare(prompt_sets: Sequence[Sequence[BenchPrompt]], peer_python: str) -> tuple[list[Comparison], float]:
-    """A comparison for each set, and the target's peak memory in MB."""
+def run(match: Match, questions: SpecBench, environments: Path, tuning: bool = False) -> Result:
+    """With `tuning`, on the prompts that may be looked at while the code is being changed."""
+    result, prompts = Result(), questions.take(TUNING if tuning else HELD_OUT[: match.prompts])
     with tempfile.NamedTemporaryFile("r") as trace, Programs() as programs:
-        drafter = programs.drafter(UNCACHED).address
-        target, small = programs.target(UNCACHED), programs.target(UNCACHED, "--quantization=int8")
-        plain, ours = programs.client(target), programs.client(target, drafter, f"--trace={trace.name}")
-        f16, q8 = (_peer(programs, peer_python, "llama.cpp", precision) for precision in ("f16", "q8_0"))
-        short, long = LLAMA_SETUPS
-        # Those that are compared most closely run next to each other.
-        engines: dict[str, Timer] = {
-            LLAMA_PLAIN: partial(f16, "0:0"),
-            PLAIN: partial(time_grpc, plain, GREEDY),
-            OURS: partial(time_grpc, ours, GREEDY),
-            _llama_name("F16", long): partial(f16, long),
-            _llama_name("F16", short): partial(f16, short),
-            ASSISTED: partial(_peer(programs, peer_python, "transformers", "bfloat16"), ""),
-            PLAIN_WARM: partial(time_grpc, plain, WARM),
-            OURS_WARM: partial(time_grpc, programs.client(target, drafter), WARM),
-            _llama_name("Q8_0", short): partial(q8, short),
-            INT8: partial(time_grpc, programs.client(small, drafter), GREEDY),
-            _llama_name("Q8_0", long): partial(q8, long),
-            PLAIN_INT8: partial(time_grpc, programs.client(small), GREEDY),
-        }
-        comparisons = []
-        for prompts in prompt_sets:
-            trace.read()
-            samples: dict[str, list[Sample]] = {name: [] for name in engines}
-            for prompt in prompts:
-                for name, timer in engines.items():
-                    samples[name].append(sample := timer(prompt))
-                    say(f"{prompt.category}: {name}: {Figures.of([sample]).decode_tok_s:.1f} tokens a second")
-            lines = [json.loads(line) for line in trace]
-            rounds = [line for last, line in pairwise(lines) if line["request"] == last["request"]]
-            comparisons.append(Comparison(samples, rounds))
-        return comparisons, memory_mb(target.pid, "VmHWM")
+        peer = programs.enter_context(Peer(environments, match.peer, match.precision, match.kernels))
+        flags = UNCACHED, f"--kernels={match.kernels}"
+        target = programs.target(*flags, f"--model={our_model(environments, match.file_precision)}")
+        result.loading_mb = memory_mb(target.pid, "VmHWM")
+        drafter = programs.drafter(*flags).address
+        plain, warm = programs.client(target), programs.client(target, drafter)
+        ours = programs.client(target, drafter, f"--trace={trace.name}")
+        plain_setup, setups = _setups(match, peer, ours, questions.take(TUNING))
+        trace.read()
+        for index, (prompt, ids) in enumerate(zip(prompts, chat_ids(prompts), strict=True)):
+            own, theirs = {OURS: (ours, GREEDY)}, setups
+            if index < PLAIN_PROMPTS:
+                own, theirs = own | {PLAIN: (plain, GREEDY)}, {PEER_PLAIN: plain_setup} | setups
+            if match == HEADLINE:
+                own[OURS_WARM] = warm, WARM
+            for name, (client, options) in own.items():
+                _record(result.ours, name, time_grpc(client, options, prompt))
+            timings = peer.call("generate", ids, GREEDY.max_tokens, list(theirs.values()))
+            for name, (prefill, decode, first, tokens) in zip(theirs, timings, strict=True):
+                times = 0.0, prefill, prefill + decode
+                _record(
+                    result.theirs, name, Sample(prompt.category, *times, 0, len(ids), 0, len(tokens), first, tokens)
+                )
+        lines = [json.loads(line) for line in trace]
+        result.rounds = [line for last, line in pairwise(lines) if line["request"] == last["request"]]
+    return result
 
 
-def speed_table(result: Comparison) -> str:
-    def row(engine: str) -> list[str]:
-        speeds = result.prefill(engine), result.decode(engine), *(result.decode(engine, task) for task in TASKS)
-        return [engine, *(f"{speed:.1f}" for speed in speeds)]
-
-    order = sorted(result.samples, key=lambda name: (not name.startswith(OURS), "int8" in name, name))
-    return table(["Tokens a second", "Prefill", "Decode", *TASKS.values()], map(row, order))
+def our_model(environments: Path, precision: str) -> str:
+    """The very file that llama.cpp reads; but in 16 bits, the checkpoint that Draftwire's users have."""
+    return DEFAULT_TARGET if precision == "f16" else Peer.gguf_file(environments, precision)
 
 
-def ratios(result: Comparison) -> dict[str, str]:
-    decode, prefill, f16, q8 = result.decode, result.prefill, result.best_llama("F16"), result.best_llama("Q8_0")
-    by_task = [
-        decode(OURS, task) / max(decode(_llama_name("F16", setup), task) for setup in LLAMA_SETUPS) for task in TASKS
-    ]
-    figures = {
-        "Against llama.cpp's best with F16": decode(OURS) / decode(f16),
-        "The same in our worst task": min(by_task),
-        "Against transformers' assisted generation": decode(OURS) / decode(ASSISTED),
-        "Against our own plain decoding": decode(OURS) / decode(PLAIN),
-        "The same at temperature 0.7": decode(OURS_WARM) / decode(PLAIN_WARM),
-        "int8 target, against llama.cpp's best with Q8_0": decode(INT8) / decode(q8),
-        "Plain decoding, against llama.cpp's": decode(PLAIN) / decode(LLAMA_PLAIN),
-        "Prefill, against llama.cpp's": prefill(PLAIN) / prefill(LLAMA_PLAIN),
-        "The same when both also run their drafters": prefill(OURS) / prefill(f16),
-    }
-    pairs = (OURS, PLAIN), (OURS_WARM, PLAIN_WARM), (INT8, PLAIN_INT8)
-    same = all(result.same_tokens(*pair) for pair in pairs)
-    return {name: f"{value:.2f}" for name, value in figures.items()} | {
-        "Tokens equal plain decoding's: greedy, at 0.7 and in int8": "yes" if same else "**no**"
-    }
+def _setups(match: Match, peer: Peer, ours: Client, tuning: Sequence[BenchPrompt]) -> tuple[Any, dict[str, Any]]:
+    """The peer's plain set-up, and its speculative ones by name. Both engines are warm afterwards."""
+    texts = [(ids, time_grpc(ours, GREEDY, each).token_ids) for ids, each in zip(chat_ids(tuning), tuning, strict=True)]
+    plain: Any = 0
+    setups: dict[str, Any] = {f"length {length}": length for length in OPENVINO_LENGTHS}
+    if match.peer == "llama_cpp":
+        best, *others = map(Setup._make, peer.call("sweep", texts))
+        second = next(setup for setup in others if setup.length != best.length)
+        plain, setups = Setup(), {str(setup): setup for setup in (best, second)}
+    peer.call("generate", texts[0][0][:16], 8, [plain, *setups.values()])
+    return plain, setups
 
 
-def round_times(result: Comparison) -> dict[str, str]:
-    """The orchestrator's part is all the time at the client that neither service accounts for."""
-    samples, count = result.samples[OURS], len(result.rounds)
-    whole = 1e3 * sum(each.last_at - each.first_at for each in samples) / count
-    draft, target = (sum(line[key] for line in result.rounds) / count for key in ("drafter_ms", "target_ms"))
-    return {
-        "Tokens": f"{Figures.of(samples).tokens_per_chunk:.2f}",
-        "Nodes verified": f"{sum(len(line['tokens']) for line in result.rounds) / count:.1f}",
-        "Milliseconds in the target": f"{target:.1f}",
-        "Milliseconds in the drafter": f"{draft:.1f}",
-        "Milliseconds in the orchestrator and in RPCs": f"{whole - draft - target:.1f}",
-    }
-
-
-def draw_chart(results: Mapping[str, Comparison], path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3 * len(results)), layout="constrained")
-    for axes, (title, result) in zip(figure.subplots(len(results), sharey=True), results.items(), strict=True):
-        bars = {
-            ASSISTED: (ASSISTED, "#c9c9c9"),
-            "llama.cpp, best speculative": (result.best_llama("F16"), "#7d7d7d"),
-            PLAIN: (PLAIN, "#9ec5e8"),
-            OURS: (OURS, "#1764ab"),
-        }
-        for index, (label, (engine, colour)) in enumerate(bars.items()):
-            places = [task + (index - 1.5) * 0.21 for task in range(len(TASKS) + 1)]
-            speeds = [result.decode(engine, task) for task in (*TASKS, None)]
-            axes.bar_label(axes.bar(places, speeds, 0.2, label=label, color=colour), fmt="%.0f", fontsize=8)
-        axes.set_xticks(range(len(TASKS) + 1), [*TASKS.values(), "All"])
-        axes.set(title=title, ylabel="decode tokens a second")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "draftwire"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+def _record(side: dict[str, list[Sample]], name: str, sample: Sample) -> None:
+    side.setdefault(name, []).append(sample)
+    figures = Figures.of([sample])
+    say(f"{sample.category}: {name}: decodes {figures.decode_tok_s:.1f}, prefills {figures.prefill_tok_s:.0f}")

@@ -1,81 +1,39 @@
-"""Another engine as a process that stays loaded, and times one prompt for each line of its input.
-
-It runs in the environment that has llama-cpp-python, and imports nothing of Draftwire.
-"""
+"""Starting another engine, in the environment that `make benchmark` installs for it."""
 
 import json
 import os
-import sys
-import time
-from collections.abc import Callable
+import subprocess
+from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import AutoTokenizer
 
-Timing = tuple[float, float, list[int]]  # seconds to the first token, seconds from there to the last, the tokens
-Engine = Callable[[list[int], int, str], Timing]
+from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET
 
-
-def llama_cpp(target_name: str, draft_name: str, precision: str, eos: int) -> Engine:
-    """A set-up is a draft length and a confidence cut-off, such as 5:0.4."""
-    import llama_peer as peer
-
-    peer.lc.llama_log_set(peer.quiet, None)
-    peer.lc.llama_backend_init()
-    target = peer.Model(peer.gguf_file(target_name, precision), os.cpu_count())
-    draft = peer.Model(peer.gguf_file(draft_name, "q8_0"), os.cpu_count())
-
-    def generate(prompt: list[int], max_tokens: int, setup: str) -> Timing:
-        most, least_confidence = setup.split(":")
-        started = time.perf_counter()
-        result = peer.run(target, draft, [prompt], eos, max_tokens, int(most), float(least_confidence))
-        seconds, (tokens,) = time.perf_counter() - started, result["outputs"]
-        decoding = (len(tokens) - 1) / result["decode_tok_s"]
-        return seconds - decoding, decoding, tokens
-
-    return generate
+_ROOT = Path(__file__).parents[1]
 
 
-class Clock:
-    """A streamer that notes when the first new tokens come, after the prompt."""
+class Peer(subprocess.Popen[str]):
+    def __init__(self, environments: Path, name: str, precision: str, kernels: str = "avx512") -> None:
+        """The builds of llama.cpp differ only in the library that is first on the path."""
+        eos = str(AutoTokenizer.from_pretrained(DEFAULT_TARGET).eos_token_id)
+        arguments = "benchmarks.peers.worker", name, DEFAULT_TARGET, DEFAULT_DRAFT, precision, eos
+        environment = os.environ | {"PYTHONPATH": str(environments / "avx2") if kernels == "avx2" else ""}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        super().__init__([environments / name / "bin/python", "-m", *arguments], cwd=_ROOT, env=environment, **pipes)
+        self._name = name
+        if name == "llama_cpp" and self.call("has_avx512") != (kernels == "avx512"):
+            self.kill()
+            raise SystemExit(f"llama.cpp was not compiled for {kernels}")
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
+    def call(self, method: str, *arguments: object) -> Any:
+        assert self.stdout
+        print(json.dumps([method, *arguments]), file=self.stdin, flush=True)
+        if not (reply := self.stdout.readline()):
+            raise SystemExit(f"{self._name} failed")
+        return json.loads(reply)
 
-    def put(self, tokens: torch.Tensor) -> None:
-        self.times += [time.perf_counter()] * tokens.numel()
-
-    def end(self) -> None:
-        pass
-
-
-def assisted(target_name: str, draft_name: str, precision: str, eos: int) -> Engine:
-    """transformers' assisted generation, with its default schedule."""
-    target, draft = (AutoModelForCausalLM.from_pretrained(name, dtype=precision) for name in (target_name, draft_name))
-
-    def generate(prompt: list[int], max_tokens: int, setup: str) -> Timing:
-        clock, started, ids = Clock(), time.perf_counter(), torch.tensor([prompt])
-        settings = {"max_new_tokens": max_tokens, "do_sample": False, "eos_token_id": eos, "streamer": clock}
-        output = target.generate(ids, attention_mask=torch.ones_like(ids), assistant_model=draft, **settings)
-        first, *_, last = times = clock.times[len(prompt) :]
-        # As everywhere, decoding leaves out the first chunk, which here can be several tokens.
-        return first - started, last - first, output[0, len(prompt) + times.count(first) - 1 :].tolist()
-
-    return generate
-
-
-def main(kind: str, target: str, draft: str, precision: str) -> None:
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    tokenizer = AutoTokenizer.from_pretrained(target)
-    engine = {"llama.cpp": llama_cpp, "transformers": assisted}[kind](target, draft, precision, tokenizer.eos_token_id)
-    for line in sys.stdin:
-        request: dict[str, Any] = json.loads(line)
-        messages = [{"role": "user", "content": request["text"]}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        print(json.dumps([len(prompt), *engine(prompt, request["max_tokens"], request["setup"])]), flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    @staticmethod
+    def gguf_file(environments: Path, precision: str) -> str:
+        command = environments / "llama_cpp/bin/python", "-m", "benchmarks.peers.gguf_files", DEFAULT_TARGET, precision
+        return subprocess.check_output(command, cwd=_ROOT, text=True).splitlines()[-1]

@@ -2,42 +2,39 @@
 
 import argparse
 import re
-import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import accuracy, adversity, compare, limits, serving
-from benchmarks.harness import say, table
-from benchmarks.spec_bench import HELD_OUT, SHORT, SUMMARIZATION, TUNING, SpecBench
+from benchmarks import accuracy, adversity, compare, compare_tables, limits, serving
+from benchmarks.harness import running, say
+from benchmarks.spec_bench import SHORT, SUMMARIZATION, TUNING, SpecBench
+from draftwire.engine.backends.cpu.kernels import _native
+from orchestrator.bench.timing import time_grpc
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
 Sections = Mapping[str, str]
 
 
-def side_by_side(questions: SpecBench, peer_python: str, quick: bool) -> Sections:
-    prompts = {"Tuning prompts": questions.take(TUNING)}
-    if not quick:
-        prompts["Held-out prompts"] = questions.take(HELD_OUT)
-    results, peak_mb = compare.compare(list(prompts.values()), peer_python)
-
-    def by_set(heading: str, figures: Callable[[compare.Comparison], Mapping[str, str]]) -> str:
-        columns = [figures(result) for result in results]
-        return table([heading, *prompts], ([name, *(column[name] for column in columns)] for name in columns[0]))
-
-    sections = {
-        "ratios": by_set("Draftwire's speed", compare.ratios),
-        "tuning": compare.speed_table(results[0]),
-        "round": by_set("A mean round", compare.round_times),
-    }
+def side_by_side(questions: SpecBench, environments: Path, matches: Sequence[str], quick: bool) -> Sections:
+    """Each match's result is saved, so that the tables also hold those of earlier runs."""
+    chosen = [match for match in compare.MATCHES if str(match) in matches]
     if quick:
-        return sections
-    compare.draw_chart(dict(zip(prompts, results, strict=True)), PAGE.with_suffix(".svg"))
-    checks = accuracy.against_transformers(prompts["Tuning prompts"], results[0].samples[compare.OURS], peak_mb)
-    return sections | {
-        "held-out": compare.speed_table(results[1]),
-        "checks": table(["Check", "Result"], checks.items()),
-    }
+        return compare_tables.sections({match: compare.run(match, questions, environments, True) for match in chosen})
+    for match in chosen:
+        say(f"Match: {match}")
+        compare.run(match, questions, environments).save(match)
+    results = compare.Result.saved()
+    if compare.HEADLINE in results:
+        compare_tables.draw_chart(results[compare.HEADLINE], PAGE.with_suffix(".svg"))
+    return compare_tables.sections(results)
+
+
+def checks(questions: SpecBench) -> Sections:
+    prompts = questions.take(TUNING)
+    with running() as (client, _):
+        samples = [time_grpc(client, compare.GREEDY, prompt) for prompt in prompts]
+    return {"checks": accuracy.against_transformers(prompts, samples)}
 
 
 def write(sections: Sections) -> None:
@@ -53,23 +50,28 @@ def write(sections: Sections) -> None:
 
 def main() -> None:
     benchmarks: dict[str, Callable[[], Sections]] = {
-        "compare": lambda: side_by_side(questions, args.peer_python, args.quick),
-        "perplexity": lambda: {"perplexity": accuracy.report(questions.take(SUMMARIZATION))},
+        "compare": lambda: side_by_side(questions, args.peers, args.matches, args.quick),
+        "checks": lambda: checks(questions),
+        "perplexity": lambda: {"perplexity": accuracy.perplexities(questions.take(SUMMARIZATION), args.peers)},
         "floors": lambda: {"floors": adversity.floors(tuning, questions.take(SHORT), tuning[2])},
         "ahead": lambda: {"ahead": adversity.drafting_ahead(tuning)},
         "limits": lambda: {"limits": limits.report()},
         "serving": lambda: {"serving": serving.report()},
     }
+    runnable = [str(match) for match in compare.MATCHES if match.kernels in _native.instruction_sets()]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=Path, required=True, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--peer-python", default=".venv-peer/bin/python", help="one that has llama-cpp-python and gguf")
+    parser.add_argument("--peers", type=Path, default=PAGE.parents[1] / ".venv-peers", help="their environments")
+    parser.add_argument("--matches", nargs="*", choices=list(map(str, compare.MATCHES)), default=runnable)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
-    parser.add_argument("--quick", action="store_true", help="skip the held-out prompts, and leave the page as it is")
+    parser.add_argument(
+        "--quick", action="store_true", help="compare on the tuning prompts, and leave the page as it is"
+    )
     args = parser.parse_args()
     if not args.prompts.is_file():
         parser.error(f"{args.prompts} is not a file")
-    if "compare" in args.only and not shutil.which(args.peer_python):
-        parser.error(f"there is no {args.peer_python}; `make benchmark` installs it")
+    if {"compare", "perplexity"} & set(args.only) and not args.peers.is_dir():
+        parser.error(f"there is no {args.peers}; `make benchmark` installs it")
     questions = SpecBench(args.prompts)
     tuning = questions.take(TUNING)
     for name in args.only:

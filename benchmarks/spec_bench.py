@@ -8,9 +8,10 @@ from orchestrator.bench.prompts import BenchPrompt
 
 # One for each task. The planner's constants were chosen on these.
 TUNING = (122, 162, 261, 322, 402, 509)
-# The first and the last of the same tasks.
-HELD_OUT = (121, 130, 161, 240, 241, 320, 321, 400, 401, 480, 481, 560)
-SUMMARIZATION = range(241, 321, 8)
+_TASKS = range(121, 131), range(161, 241), range(241, 321), range(321, 401), range(401, 481), range(481, 561)
+# Four of each of the same tasks, evenly spaced. Each six in a row have one of every task.
+HELD_OUT = tuple(task[(len(task) - 1) * third // 3] for third in (0, 3, 1, 2) for task in _TASKS)
+SUMMARIZATION = range(245, 321, 20)
 SHORT = range(331, 363)
 
 

@@ -69,15 +69,24 @@ INLINE void grouped_blocks(int bits, int offsets, const struct grouped_strip *st
     const char *ahead = cursor.next + LOOKAHEAD;
     for (int i = 0; i < strip->blocks; i++, inputs += strip->stride) {
         const char *block = next_block(bits, &cursor);
-        for (int first = 0; first < STRIP; first += WIDTH, ahead += share) {
-            UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(ahead + line * LINE, 0, 2);
+        UNROLL for (int first = 0; first < STRIP; first += WIDTH, ahead += share) {
+            UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(ahead + line * LINE, 0, 3);
             grouped_tile(bits, offsets, &cursor, block, first, rows, inputs, strip->sums);
         }
     }
 }
 
+/* Each in a function of its own: inlined together, they get a far worse allocation of registers. */
+#define VARIANTS(bits)                                                                                                     \
+    static void grouped_##bits(const struct grouped_strip *strip) { grouped_blocks(bits, 0, strip); } \
+    static void grouped_##bits##_offsets(const struct grouped_strip *strip) { grouped_blocks(bits, 1, strip); }
+VARIANTS(FP4) VARIANTS(4) VARIANTS(5) VARIANTS(6) VARIANTS(8)
+
 static void multiply_grouped(const struct grouped_strip *strip) {
+    static void (*const variants[][2])(const struct grouped_strip *) = {
+        [FP4] = {grouped_FP4, grouped_FP4_offsets}, [4] = {grouped_4, grouped_4_offsets}, [5] = {grouped_5, grouped_5_offsets},
+        [6] = {grouped_6, grouped_6_offsets},       [8] = {grouped_8, grouped_8_offsets},
+    };
     const struct form *form = (const struct form *)strip->matrix;
-    if (form->offsets) WITH_CONSTANT_BITS(form, grouped_blocks, 1, strip)
-    else WITH_CONSTANT_BITS(form, grouped_blocks, 0, strip)
+    variants[form->fp4 ? FP4 : form->bits][form->offsets](strip);
 }

@@ -14,7 +14,7 @@
 #define LANES 16
 #define TILE_VECTORS 4
 #define TILE_STEPS 1
-#define GROUPED_ROWS 4
+#define GROUPED_ROWS 2
 #define GROUPED_VECTORS 2
 #define SIGNED_LEVELS 0
 #include "vector.h"

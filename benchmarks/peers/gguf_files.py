@@ -1,0 +1,72 @@
+"""A model as GGUF, at any precision that llama.cpp writes."""
+
+import ctypes
+import json
+import sys
+from pathlib import Path
+
+import gguf
+import llama_cpp as lc
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+CACHE = Path.home() / ".cache" / "llama-peer" / "with-vocabulary"
+
+
+def write_f16(repo: str, path: Path) -> None:
+    """Convert a single-file SmolLM2 checkpoint, with its vocabulary and chat template."""
+    folder = Path(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"]))
+    config = json.loads((folder / "config.json").read_text())
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    out = gguf.GGUFWriter(path, "llama")
+    out.add_block_count(config["num_hidden_layers"])
+    out.add_context_length(config["max_position_embeddings"])
+    out.add_embedding_length(config["hidden_size"])
+    out.add_feed_forward_length(config["intermediate_size"])
+    out.add_head_count(heads)
+    out.add_head_count_kv(kv_heads)
+    out.add_rope_freq_base(config["rope_theta"])
+    out.add_rope_dimension_count(config["hidden_size"] // heads)
+    out.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    out.add_vocab_size(config["vocab_size"])
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
+    tokens = sorted(ids, key=ids.get)
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(tokens)
+    out.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    out.add_add_bos_token(False)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(out)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if rotated := heads if "q_proj" in name else kv_heads if "k_proj" in name else 0:
+            # llama.cpp rotates adjacent pairs, transformers rotates halves.
+            weight = weight.view(rotated, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+        dtype = torch.float16 if weight.ndim == 2 else torch.float32
+        out.add_tensor(names.get_name(name, (".weight",)), weight.to(dtype).numpy())
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+def gguf_file(repo: str, precision: str) -> Path:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    path = CACHE / f"{repo.split('/')[-1]}-{precision}.gguf"
+    partial = path.with_suffix(".partial")
+    if path.exists():
+        return path
+    if precision == "f16":
+        write_f16(repo, partial)
+    else:
+        params = lc.llama_model_quantize_default_params()
+        params.ftype = getattr(lc, f"LLAMA_FTYPE_MOSTLY_{precision.upper()}")
+        if lc.llama_model_quantize(bytes(gguf_file(repo, "f16")), bytes(partial), ctypes.byref(params)):
+            raise RuntimeError(f"could not quantize {repo}")
+    return partial.rename(path)
+
+
+if __name__ == "__main__":
+    print(gguf_file(*sys.argv[1:]))
