@@ -10,6 +10,7 @@ from draft_service.drafters.table import METHODS
 from draft_service.options import TargetChoice
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.weights.checkpoint import Checkpoint, NoWeightsError
+from draftwire.engine.weights.formats.gguf.header import is_gguf
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
@@ -24,7 +25,7 @@ _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output",
 
 def inspect(path: str, revision: str | None, choice: TargetChoice, overrides: HeadOptions, progress: Progress) -> Facts:
     checkpoint = None
-    if Path(path).is_file():
+    if Path(path).is_file() and not is_gguf(Path(path)):
         config = Settings.read(Path(path))
     else:
         config = (files := ModelFiles(path, revision, progress)).config

@@ -54,7 +54,7 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     if options.target.target_model or borrowed_parts(spec, checkpoint) or (spec.aux_count and not spec.aux_layers):
         target.fit(spec, checkpoint.name)
     method = METHODS[spec.method]
-    backend = choose_backend(options.device, checkpoint, checkpoint.peek(method.first_tensor).dtype, drafter=True)
+    backend = choose_backend(options.device, checkpoint, checkpoint.float_type(method.first_tensor), drafter=True)
     network = method.network(HeadParts(spec, checkpoint, target, backend))
     fingerprint = checkpoint.finish()
 

@@ -9,6 +9,7 @@ from draftwire.engine.models.families import text_settings
 from draftwire.engine.models.family import EMBEDDING, HEAD, stored_names, unwrap
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.quantized import dense
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from draftwire.process.progress import Progress
@@ -60,8 +61,9 @@ class TargetParts:
         """Of two tied tensors, either may be the one that is stored."""
         checkpoint = self._holding(name)
         if name not in checkpoint and self.config.get("tie_word_embeddings", bool, False):
-            return self._holding(twin).take(twin, *shape)
-        return checkpoint.take(name, *shape)
+            checkpoint, name = self._holding(twin), twin
+        dtype = checkpoint.float_type(name)
+        return dense(checkpoint.take_matrix(name, *shape), dtype).to(dtype)
 
     def _holding(self, name: str) -> Checkpoint:
         checkpoint = Checkpoint(self._files, only=stored_names(name))

@@ -50,7 +50,7 @@ def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acc
 
     files = ModelFiles(options.target_model, options.target_revision, reporter.progress)
     longest = min(options.max_model_len, DecoderConfig.parse(files.config).max_positions)
-    name = str(files.folder.resolve()) if Path(files.name).expanduser().is_dir() else files.name
+    name = _from_anywhere(files.name)
     target = TargetParts(name, options.target_revision, reporter.progress)
     method = METHODS[options.method].for_target(target, name, options.draft_vocab_size, longest)
     with open_run(options.output, _recipe(options, name, prompts), started) as run:
@@ -71,6 +71,12 @@ def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acc
             return fit_head(run, options, method, torch.device(place))
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"{place} has too little memory to train this head: {first_line(error)}") from None
+
+
+def _from_anywhere(model: str) -> str:
+    """A file's link is not followed, because the parts of a split GGUF find each other by name."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if path.is_dir() else str(path.absolute()) if path.is_file() else model
 
 
 def _read_prompts(path: str) -> list[str]:

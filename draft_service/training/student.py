@@ -14,6 +14,7 @@ from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import TorchMatrix
 from draftwire.engine.models.layers.ops import Activation
 from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.quantized import Stack, dense
 from draftwire.hidden_states import FINAL_NORM
 
 Tensors = dict[str, torch.Tensor]
@@ -96,16 +97,19 @@ class _Weights(Checkpoint):
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.name = "the head in training"
         self.shapes = {name: tuple(each.shape) for name, each in tensors.items()}
-        self._tensors = tensors
+        self._in_memory = tensors
 
     def take(self, name: str, *shape: int, floating: bool = True, part: tuple[slice, ...] = ()) -> torch.Tensor:
-        return self._tensors[name]
+        return self._in_memory[name]
+
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
+        return self._in_memory[name]
 
 
 class _Backend(TorchBackend):
     """It does not copy a weight that is already in place, such as the embedding."""
 
     def matrix(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
+        self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
     ) -> TorchMatrix:
-        return TorchMatrix(weight.to(self.dtype), None if bias is None else bias.to(self.dtype), gated)
+        return TorchMatrix(dense(weight).to(self.dtype), None if bias is None else bias.to(self.dtype), gated)

@@ -103,12 +103,11 @@ def _runs_natively(order: Order) -> bool:
 def _load_paged(order: Order) -> Running:
     config = order.config()
     longest, checkpoint = order.longest(config.max_positions), order.checkpoint(config)
-    backend = choose_backend(order.options, checkpoint, checkpoint.peek(EMBEDDING).dtype, drafter=order.drafter)
+    backend = choose_backend(order.options, checkpoint, checkpoint.float_type(EMBEDDING), drafter=order.drafter)
     decoder = Decoder(config, checkpoint, backend)
     fingerprint = decoder_fingerprint(checkpoint.finish(), config)
     runner = build_runner(decoder, backend, order.options, order.capacity, longest, drafter=order.drafter)
     if isinstance(runner, TorchRunner):
         runner.warm_up()
-    return Running(
-        runner, backend.name, backend.dtype, fingerprint, longest, decoder_shape(config), backend.quantization
-    )
+    quantization = backend.quantization if checkpoint.quantization == "none" else checkpoint.quantization
+    return Running(runner, backend.name, backend.dtype, fingerprint, longest, decoder_shape(config), quantization)

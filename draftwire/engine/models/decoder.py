@@ -21,9 +21,7 @@ class Decoder:
         self._config = config
         # The largest tensors go first, while there is memory to spare for their temporary copies.
         table = checkpoint.take_matrix(EMBEDDING, config.vocab_size, config.hidden_size)
-        tied = config.tied and (
-            HEAD not in checkpoint or torch.equal(checkpoint.peek(HEAD), checkpoint.peek(EMBEDDING))
-        )
+        tied = config.tied and not _has_own_head(checkpoint)
         if tied:
             checkpoint.skip(HEAD)
         head = (
@@ -66,3 +64,11 @@ class Decoder:
     def _project(self, head: Matrix, ops: Ops[Rows], states: Rows) -> list[Rows]:
         logits, scale, cap = ops.linear(states, head), self._config.logit_scale, self._config.logit_cap
         return [ops.scale(logits, scale, cap) if cap or scale != 1 else logits]
+
+
+def _has_own_head(checkpoint: Weights) -> bool:
+    """Some checkpoints store a tied head a second time, and some that say that it is tied have trained it apart."""
+    if HEAD not in checkpoint:
+        return False
+    quantized = checkpoint.is_quantized(HEAD) or checkpoint.is_quantized(EMBEDDING)
+    return quantized or not torch.equal(checkpoint.peek(HEAD), checkpoint.peek(EMBEDDING))

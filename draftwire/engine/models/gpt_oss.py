@@ -70,8 +70,10 @@ class GptOss(Family):
                 }
                 weights = {f"{module}.weight": view for module, view in views.items()}
                 biases = {f"{module}.bias": view for module, view in views.items()}
-                checkpoint.split(f"{name}.{stack}", (count, inputs, outputs), weights)
-                checkpoint.split(f"{name}.{stack}_bias", (count, outputs), biases)
+                if f"{name}.0.down_proj.weight" not in checkpoint:  # a quantized format has taken them apart itself
+                    checkpoint.split(f"{name}.{stack}", (count, inputs, outputs), weights)
+                if f"{name}.0.down_proj.bias" not in checkpoint:
+                    checkpoint.split(f"{name}.{stack}_bias", (count, outputs), biases)
 
     def splits(self) -> dict[str, Split]:
         return super().splits() | {"sinks": Split(self.heads)}

@@ -1,25 +1,26 @@
 """A checkpoint's tensors, read one at a time so that loading takes little more memory than the result."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from itertools import accumulate
 from operator import itemgetter
 from pathlib import Path
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 
+from draftwire.engine.weights.formats.gguf.decoding import check_types, quantization_of
+from draftwire.engine.weights.formats.gguf.tensors import gguf_tensors
 from draftwire.engine.weights.hub import ModelFiles
-from draftwire.engine.weights.quantized import Weight
-from draftwire.errors import ConfigError, first_line
-
-View = Callable[[torch.Tensor], torch.Tensor]
+from draftwire.engine.weights.quantized import QuantizedMatrix, Weight, dense
+from draftwire.engine.weights.stored import Stored, StoredMatrix, Tensors, digest_of, stored_bytes, tensors_in
+from draftwire.engine.weights.stored import View as View
+from draftwire.errors import ConfigError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _INDEX = ".index.json"
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_DECLARED_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _RECOMPUTED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
@@ -30,15 +31,23 @@ class Checkpoint:
         """With `only`, fetch just the shards that hold those tensors."""
         self.name = files.name
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._readers: dict[str, Callable[[], torch.Tensor]] = {}
+        self.quantization = "none"  # or as its format calls it, such as Q4_K_M or gptq
+        self._tensors: Tensors = {}
         self._digests: dict[str, bytes] = {}
+        self._config = files.config
         self._progress = files.progress
         self._partial = bool(only)
         self._taken_bytes = 0
-        paths = _weight_files(files, only)
-        self.bytes = sum(path.stat().st_size for path in paths)
-        for path in paths:
-            self._index(path)
+        if files.gguf:
+            check_types(files.gguf)
+            self.bytes = sum(entry.size for entry in files.gguf.entries.values())
+            self.quantization, tensors = quantization_of(files.gguf), gguf_tensors(files.gguf, files.config)
+        else:
+            paths = _weight_files(files, only)
+            self.bytes = sum(path.stat().st_size for path in paths)
+            tensors = _joined(self.name, paths)
+        for name, tensor in tensors.items():
+            self._add(name, tensor)
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -48,27 +57,46 @@ class Checkpoint:
             raise ConfigError(f"{self.name} lacks the tensor {name}")
         return self.shapes[name]
 
-    def peek(self, name: str) -> torch.Tensor:
-        """A tensor of any type, which does not count as used."""
+    def is_quantized(self, name: str) -> bool:
+        return isinstance(self._tensors.get(name), StoredMatrix)
+
+    def float_type(self, name: str) -> torch.dtype:
+        """The model's: that of this tensor, or in a quantized checkpoint the one that its config declares."""
         self.shape(name)
-        return self._readers[name]()
+        if self.quantization != "none":
+            declared = self._config.get("dtype", str, self._config.get("torch_dtype", str, ""))
+            if declared in _DECLARED_TYPES or self.is_quantized(name):
+                return _DECLARED_TYPES.get(declared, torch.float16)
+        return self.peek(name).dtype
+
+    def peek(self, name: str) -> torch.Tensor:
+        """A tensor of any type, which does not count as used. A quantized one is expanded."""
+        self.shape(name)
+        return dense(self._tensors[name].read())
 
     def take(self, name: str, *shape: int, floating: bool = True, part: tuple[slice, ...] = ()) -> torch.Tensor:
         """A tensor, or only a `part` of it. It may be a view of the file: copy what is to be kept."""
         self._require_shape(name, shape)
-        whole = self.peek(name)
-        tensor = whole[part].contiguous()
+        whole = self._tensors[name].read()
+        if isinstance(whole, QuantizedMatrix):
+            rows, columns = (*part, slice(None), slice(None))[:2]
+            tensor = whole[rows].expand()[:, columns].contiguous()
+        else:
+            tensor = whole[part].contiguous()
         if floating and tensor.dtype not in _FLOATS:
             raise ConfigError(f"{self.name}: {name} is quantized to {tensor.dtype}, which Draftwire does not read")
-        self._digests[name] = xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        self._taken_bytes += whole.nbytes
-        if not self._partial:
-            self._progress(f"Loading {self.name}", min(self._taken_bytes, self.bytes - 1), self.bytes)
+        self._count(name, whole, digest_of(tensor))
         return tensor
 
     def take_matrix(self, name: str, outputs: int, inputs: int) -> Weight:
         """Like `take`, but a quantized matrix stays so."""
-        return self.take(name, outputs, inputs)
+        self._require_shape(name, (outputs, inputs))
+        stored = self._tensors[name]
+        if not isinstance(stored, StoredMatrix):
+            return self.take(name, outputs, inputs)
+        matrix = stored.read()
+        self._count(name, matrix, stored.digest() + digest_of(matrix.rows) + repr(matrix.form).encode())
+        return matrix
 
     def take_optional(self, name: str, *shape: int) -> torch.Tensor | None:
         return self.take(name, *shape) if name in self else None
@@ -85,9 +113,9 @@ class Checkpoint:
         """Replace a tensor that holds several by views of it, each under a name of its own."""
         self._require_shape(name, shape)
         del self.shapes[name]
-        read, stand_in = self._readers.pop(name), torch.empty(shape, device="meta")
+        whole = self._tensors.pop(name)
         for part, view in parts.items():
-            self._add(part, view(stand_in).shape, partial(_viewed, read, view))
+            self._add(part, whole.viewed(view))
 
     def rename(self, pattern: str, replacement: str) -> None:
         """Bring one publisher's tensor names to the form that a model reads."""
@@ -95,14 +123,14 @@ class Checkpoint:
             if (renamed := re.sub(pattern, replacement, name)) != name:
                 if renamed in self:
                     raise ConfigError(f"{self.name} has both {name} and {renamed}, which mean the same")
-                self.shapes[renamed], self._readers[renamed] = self.shapes.pop(name), self._readers.pop(name)
+                self.shapes[renamed], self._tensors[renamed] = self.shapes.pop(name), self._tensors.pop(name)
 
     def finish(self) -> str:
         """Check that every tensor was used, and return a hash of them all."""
         if unused := sorted(name for name in self.shapes.keys() - self._digests.keys() if not _RECOMPUTED.search(name)):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise ConfigError(f"{self.name} has tensors that its model does not use: {', '.join(unused[:3])}{more}")
-        self._readers.clear()
+        self._tensors.clear()
         self._progress(f"Loading {self.name}", self.bytes, self.bytes)
         return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
 
@@ -110,22 +138,16 @@ class Checkpoint:
         if self.shape(name) != shape:
             raise ConfigError(f"{self.name}: {name} has shape {list(self.shapes[name])}, but {list(shape)} is expected")
 
-    def _index(self, path: Path) -> None:
-        if path.suffix != ".safetensors":
-            for name, tensor in _unpickle(path).items():
-                self._add(name, tensor.shape, tensor.detach().contiguous)
-            return
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    self._add(name, file.get_slice(name).get_shape(), partial(_read, path, name))
-        except (SafetensorError, OSError) as error:
-            raise ConfigError(f"{path} is truncated or damaged: {first_line(error)}") from None
+    def _count(self, name: str, weight: Weight, digest: bytes) -> None:
+        self._digests[name] = digest
+        self._taken_bytes += stored_bytes(weight)
+        if not self._partial:
+            self._progress(f"Loading {self.name}", min(self._taken_bytes, self.bytes - 1), self.bytes)
 
-    def _add(self, name: str, shape: Sequence[int], reader: Callable[[], torch.Tensor]) -> None:
+    def _add(self, name: str, tensor: Stored) -> None:
         if name in self:
-            raise ConfigError(f"{self.name} has {name} twice, as in two of its shards that are from different saves")
-        self.shapes[name], self._readers[name] = tuple(shape), reader
+            raise ConfigError(f"{self.name} has {name} both on its own and as a part of another tensor")
+        self.shapes[name], self._tensors[name] = tensor.shape, tensor
 
 
 def stacked_rows(heights: Mapping[str, int]) -> dict[str, View]:
@@ -136,25 +158,12 @@ def stacked_rows(heights: Mapping[str, int]) -> dict[str, View]:
     }
 
 
-def _viewed(read: Callable[[], torch.Tensor], view: View) -> torch.Tensor:
-    return view(read())
-
-
-def _read(path: Path, name: str) -> torch.Tensor:
-    # A mapping of its own, whose pages stop counting as ours when the tensor is dropped.
-    with safe_open(path, "pt") as file:
-        tensor: torch.Tensor = file.get_tensor(name)
-    return tensor
-
-
-def _unpickle(path: Path) -> dict[str, torch.Tensor]:
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle raises nearly anything
-        problem = "holds more than tensors, and its code is never run" if "weights_only" in str(error) else None
-        raise ConfigError(f"{path} {problem or f'is truncated or damaged: {first_line(error)}'}") from None
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
-        raise ConfigError(f"{path} does not hold a dictionary of tensors")
+def _joined(model: str, paths: list[Path]) -> Tensors:
+    tensors: Tensors = {}
+    for shard in map(tensors_in, paths):
+        if twice := min(shard.keys() & tensors.keys(), default=None):
+            raise ConfigError(f"{model} has {twice} twice, as in two of its shards that are from different saves")
+        tensors |= shard
     return tensors
 
 

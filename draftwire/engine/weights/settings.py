@@ -102,6 +102,11 @@ class Settings:
         """A nested object, which is empty if absent."""
         return Settings(self.get(key, dict, {}), self.source, f"{self._prefix}{key}.")
 
+    def prefixed(self, prefix: str) -> "Settings":
+        """The fields whose names start so, by the rest of their names."""
+        values = {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
+        return Settings(values, self.source, self._prefix + prefix)
+
     def sections(self, key: str) -> list["Settings"]:
         """A list of objects."""
         items = self.get(key, list, [])

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+from draftwire.engine.weights.formats.gguf.tokenizer import GgufTokenizer
 from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError, InvalidRequestError, first_line
 from draftwire.info import TokenizerBundle
 from draftwire.sampling import SamplingOptions, validate_ranges
@@ -17,6 +19,14 @@ _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float,
 
 
 def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
+    if not files.gguf:
+        return _through_transformers(files)
+    own = GgufTokenizer(files.gguf.metadata)
+    eos, defaults = tuple(sorted(own.eos_token_ids)), _sampling_defaults(files.generation)
+    return TokenizerBundle(own.to_json(), own.chat_templates, own.special_tokens, eos, defaults, None)
+
+
+def _through_transformers(files: ModelFiles) -> TokenizerBundle:
     # transformers adjusts tokenizer.json by model class and tokenizer_config.json, and its ids are the reference.
     from transformers import AutoTokenizer
     from transformers.utils import logging
@@ -34,7 +44,7 @@ def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
     backend.no_padding()
     # A model that takes images may keep its template with its processor's files.
     templates = tokenizer.chat_template or files.settings("chat_template.json").optional("chat_template", str) or {}
-    generation = files.settings("generation_config.json")
+    generation = files.generation
     places = generation, files.config, files.config.section("text_config")
     eos = next(filter(None, (place.ids("eos_token_id") for place in places)), [])
     return TokenizerBundle(
@@ -43,7 +53,7 @@ def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         # A chat model's turn ends with the tokenizer's EOS, which its generation_config.json sometimes leaves out.
         eos_token_ids=tuple(sorted({*eos, tokenizer.eos_token_id} - {None})),
-        sampling_defaults=_sampling_defaults(files),
+        sampling_defaults=_sampling_defaults(generation),
         max_tokens=generation.size("max_new_tokens") if "max_new_tokens" in generation else None,
     )
 
@@ -77,8 +87,7 @@ def _as_plain_utf8(folder: Path) -> Iterator[Path]:
         yield Path(copy)
 
 
-def _sampling_defaults(files: ModelFiles) -> SamplingOptions:
-    generation = files.settings("generation_config.json")
+def _sampling_defaults(generation: Settings) -> SamplingOptions:
     defaults: dict[str, Any] = {
         name: generation.get(name, kind) for name, kind in _DEFAULTS.items() if name in generation
     }

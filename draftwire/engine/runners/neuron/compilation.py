@@ -61,6 +61,7 @@ def compile_command(
 
 
 def _compile(order: Order) -> _Compiled:
+    order.files.require_plain("neuron")
     if (family := order.files.config.get("model_type", str)) not in _FAMILIES:
         raise order.files.config.error("model_type", f"'{family}' is not supported; Neuron runs {', '.join(_FAMILIES)}")
     config = order.config()

@@ -27,7 +27,7 @@ def load_parallel(order: Order) -> Running:
         if under_torchrun():
             return None
         settings = json.dumps([asdict(order.options), asdict(order.capacity), order.drafter])
-        return start_followers(order.options.tensor_parallel_size, [str(order.files.folder), settings])
+        return start_followers(order.options.tensor_parallel_size, [order.files.location, settings])
 
     running, group = load_shard(order, meet, end_service)
     return replace(running, runner=LeaderRunner(running.runner, group))
@@ -46,7 +46,7 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
         torch.accelerator.set_device_index(device)
     checkpoint = order.checkpoint(config)
     backend = ShardBackend(
-        choose_dtype(options, checkpoint.peek(EMBEDDING).dtype), device, choose_recorder(options, device)
+        choose_dtype(options, checkpoint.float_type(EMBEDDING)), device, choose_recorder(options, device)
     )
 
     group = Group(rank, ranks, device, meet(), on_loss)
@@ -64,7 +64,8 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     )
     runner.warm_up()
     fingerprint = decoder_fingerprint(" ".join(hashes), config)
-    return Running(runner, backend.name, backend.dtype, fingerprint, longest, decoder_shape(config)), group
+    shape = decoder_shape(config)
+    return Running(runner, backend.name, backend.dtype, fingerprint, longest, shape, checkpoint.quantization), group
 
 
 def _own_device(device: str, local_rank: int) -> str:

@@ -69,6 +69,9 @@ class ShardWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint
 
+    def is_quantized(self, name: str) -> bool:
+        return self._checkpoint.is_quantized(name)
+
     def skip(self, name: str) -> None:
         self._checkpoint.skip(name)
 

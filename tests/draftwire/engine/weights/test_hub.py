@@ -117,7 +117,7 @@ def test_what_the_hub_refuses(hub, name, revision, cause):
 
 def test_a_repository_of_another_format_is_refused(hub):
     del hub.files["config.json"]
-    with pytest.raises(ConfigError, match="not GGUF or ONNX"):
+    with pytest.raises(ConfigError, match="lacks both config.json and a GGUF"):
         ModelFiles("acme/model")
 
 

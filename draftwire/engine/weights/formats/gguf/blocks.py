@@ -1,0 +1,89 @@
+"""The types that stay quantized in memory: how each one's block of bytes is laid out."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from draftwire.engine.weights.formats.bits import Bytes, halved_powers, planes
+from draftwire.engine.weights.quantized import Blocks, Form
+
+
+class BlockType(NamedTuple):
+    form: Form
+    decode: Callable[[Bytes], Blocks]  # from [blocks, bytes], as if each block were a row
+
+
+def _q8_0(block: Bytes) -> Blocks:
+    return Blocks(_tensor(block[:, 2:] ^ 128), _half(block, 0))
+
+
+def _q4_0(block: Bytes) -> Blocks:
+    return Blocks(_tensor(planes(block[:, 2:], 4, 16)), _half(block, 0))
+
+
+def _q4_1(block: Bytes) -> Blocks:
+    return Blocks(_tensor(planes(block[:, 4:], 4, 16)), _half(block, 0), offsets=-_half(block, 2))
+
+
+def _q5_0(block: Bytes) -> Blocks:
+    return Blocks(_five_bits(block[:, 2:]), _half(block, 0))
+
+
+def _q5_1(block: Bytes) -> Blocks:
+    return Blocks(_five_bits(block[:, 4:]), _half(block, 0), offsets=-_half(block, 2))
+
+
+def _q4_k(block: Bytes) -> Blocks:
+    return _with_groups(block, planes(block[:, 16:], 4, 32))
+
+
+def _q5_k(block: Bytes) -> Blocks:
+    return _with_groups(block, planes(block[:, 48:], 4, 32) | planes(block[:, 16:48], 1, 32) << 4)
+
+
+def _q6_k(block: Bytes) -> Blocks:
+    levels = planes(block[:, :128], 4, 64) | planes(block[:, 128:192], 2, 32) << 4
+    return Blocks(_tensor(levels), _half(block, 208), _tensor(block[:, 192:208]).view(torch.int8))
+
+
+def _mxfp4(block: Bytes) -> Blocks:
+    return Blocks(_tensor(planes(block[:, 1:], 4, 16)), halved_powers(block[:, :1]))
+
+
+def _five_bits(packed: Bytes) -> torch.Tensor:
+    """Four bytes of highest bits, then sixteen of nibbles."""
+    highest = np.unpackbits(packed[:, :4].ravel(), bitorder="little").reshape(-1, 32)
+    return _tensor(planes(packed[:, 4:], 4, 16) | highest << 4)
+
+
+def _with_groups(block: Bytes, levels: Bytes) -> Blocks:
+    """Twelve bytes hold eight multipliers and eight minimums of six bits. The later four of each are in two pieces."""
+    first, nibbles = block[:, 4:12].reshape(-1, 2, 4), planes(block[:, 12:16], 4, 4).reshape(-1, 2, 4)
+    both = np.concatenate([first & 63, first >> 6 << 4 | nibbles], axis=2)
+    multipliers, minimums = _tensor(both[:, 0]).view(torch.int8), _tensor(both[:, 1])
+    return Blocks(_tensor(levels), _half(block, 0), multipliers, _half(block, 2), minimums)
+
+
+def _half(block: Bytes, offset: int) -> torch.Tensor:
+    return _tensor(block[:, offset : offset + 2].view(np.float16))
+
+
+def _tensor(array: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array))
+
+
+BLOCK_TYPES = {
+    Type.Q8_0: BlockType(Form(8, 32, zero=128), _q8_0),
+    Type.Q4_0: BlockType(Form(4, 32, zero=8), _q4_0),
+    Type.Q4_1: BlockType(Form(4, 32), _q4_1),
+    Type.Q5_0: BlockType(Form(5, 32, zero=16), _q5_0),
+    Type.Q5_1: BlockType(Form(5, 32), _q5_1),
+    Type.Q4_K: BlockType(Form(4, 256), _q4_k),
+    Type.Q5_K: BlockType(Form(5, 256), _q5_k),
+    Type.Q6_K: BlockType(Form(6, 256, zero=32, group=16), _q6_k),
+    Type.MXFP4: BlockType(Form(4, 32, values="fp4"), _mxfp4),
+}

@@ -1,0 +1,146 @@
+"""A GGUF's vocabulary, as the tokenizer that it was made from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from draftwire.engine.weights.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from draftwire.engine.weights.settings import Settings
+from draftwire.errors import ConfigError, first_line
+
+_SPACE = "▁"  # as SentencePiece writes it
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+# A file has room for one EOS, where generation_config.json had a list. So llama.cpp knows the others by their text.
+_ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
+_ENDS_IN_HARMONY = {"<|return|>", "<|call|>"}  # where <|end|> only closes a message
+
+
+class GgufTokenizer:
+    def __init__(self, metadata: Settings) -> None:
+        self._metadata = metadata
+        self._own = own = metadata.prefixed("tokenizer.ggml.")
+        self._architecture = metadata.get("general.architecture", str)
+        self._kind = own.get("model", str)
+        if self._kind not in ("gpt2", "llama"):
+            raise own.error("model", f"is '{self._kind}', and neither gpt2 (byte-level BPE) nor llama (SentencePiece)")
+        self._tokens: list[str] = own.get("tokens", list)
+        if not self._tokens or not isinstance(self._tokens[0], str):
+            raise own.error("tokens", "must be a list of texts")
+        self._types = self._for_each_token("token_type", TokenType.NORMAL)
+        if self._kind == "llama":  # the converter writes an added token's spaces plainly
+            self._tokens = [token.replace(" ", _SPACE) for token in self._tokens]
+        # The converter fills the ids that the tokenizer lacks, up to the embedding's size.
+        self._ids = {
+            token: index
+            for index, token in reversed(list(enumerate(self._tokens)))
+            if not (self._types[index] == TokenType.UNUSED and token.startswith("[PAD"))
+        }
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        named = self._metadata.prefixed("tokenizer.chat_template.")
+        templates = {name: named.get(name, str) for name in named.values}
+        default = self._metadata.optional("tokenizer.chat_template", str)
+        return templates | ({"default": default} if default else {})
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        ids = {role: self._id(name) for role, name in _ROLES.items()}
+        return {role: self._tokens[index] for role, index in ids.items() if index is not None}
+
+    @property
+    def eos_token_ids(self) -> set[int]:
+        ends = _ENDS | (_ENDS_IN_HARMONY if self._ids.keys() >= _ENDS_IN_HARMONY else {"<|end|>"})
+        known = (self._ids[text] for text in ends if text in self._ids)
+        named = (self._id(name) for name in ("eos", "eot", "eom"))
+        return {index for index in (*known, *named) if index is not None}
+
+    def to_json(self) -> str:
+        try:
+            tokenizer = self._sentencepiece() if self._kind == "llama" else self._byte_level()
+        except ConfigError:
+            raise
+        except Exception as error:  # tokenizers raises a bare Exception
+            raise ConfigError(f"cannot load the tokenizer of {self._own.source}: {first_line(error)}") from None
+        return str(tokenizer.to_str())
+
+    def _byte_level(self) -> Tokenizer:
+        rule = self._pre_tokenizer()
+        merges = [tuple(merge.split(" ")) for merge in self._own.get("merges", list, [])]
+        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=rule.whole_words))
+        if rule.composes:
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        return self._completed(tokenizer, adds_bos=rule.adds_bos)
+
+    def _pre_tokenizer(self) -> PreTokenizer:
+        name = self._own.get("pre", str, "default")
+        if (name, self._architecture) == ("refact", "granite"):  # the converter takes it for one that splits digits
+            name = "gpt-2"
+        if name not in PRE_TOKENIZERS:
+            raise self._own.error("pre", f"'{name}' is not one that Draftwire knows: {', '.join(PRE_TOKENIZERS)}")
+        return PRE_TOKENIZERS[name]
+
+    def _sentencepiece(self) -> Tokenizer:
+        scores = self._for_each_token("scores", 0.0)
+        pieces = {text: scores[index] for text, index in self._ids.items() if self._types[index] != TokenType.CONTROL}
+        unknown = self._tokens[self._types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in self._types else None
+        tokenizer = Tokenizer(
+            models.BPE(self._ids, _merges(pieces), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        )
+        prefixed = self._own.get("add_space_prefix", bool, True)
+        marking = [normalizers.Prepend(_SPACE)] * prefixed + [normalizers.Replace(" ", _SPACE)]
+        unmarking = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.normalizer = normalizers.Sequence(marking)
+        tokenizer.decoder = decoders.Sequence(unmarking + [decoders.Strip(" ", 1, 0)] * prefixed)
+        # Gemma's runs of spaces are added tokens, which are found only once the spaces are marked.
+        return self._completed(tokenizer, adds_bos=True, normalized=not prefixed)
+
+    def _completed(self, tokenizer: Tokenizer, *, adds_bos: bool, normalized: bool = False) -> Tokenizer:
+        """With its added tokens, and those that go around a prompt."""
+        ends, added = self.eos_token_ids, []
+        for text, index in sorted(self._ids.items(), key=lambda item: item[1]):
+            special = self._types[index] in (TokenType.CONTROL, TokenType.UNKNOWN) or index in ends
+            if special or self._types[index] == TokenType.USER_DEFINED:
+                options = {"normalized": normalized and not special, "rstrip": self._takes_spaces(text)}
+                added.append(AddedToken(text, special=special, **options))
+        tokenizer.add_tokens(added)
+        bos = self._id("bos") if self._own.get("add_bos_token", bool, adds_bos) else None
+        eos = self._id("eos") if self._own.get("add_eos_token", bool, False) else None
+        around = {"bos": bos, "$A": 0, "eos": eos}
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[name for name, index in around.items() if index is not None],
+            special_tokens=[
+                {"id": name, "ids": [index], "tokens": [self._tokens[index]]}
+                for name, index in (("bos", bos), ("eos", eos))
+                if index is not None
+            ],
+        )
+        return tokenizer
+
+    def _takes_spaces(self, text: str) -> bool:
+        """Those of Phi-3's added tokens that swallow the white space after them, which no file records."""
+        return (self._architecture, self._kind) == ("phi3", "llama") and text not in ("<unk>", "<s>", "<|endoftext|>")
+
+    def _id(self, name: str) -> int | None:
+        index = self._own.optional(f"{name}_token_id", int)
+        return index if index is not None and 0 <= index < len(self._tokens) else None
+
+    def _for_each_token(self, key: str, default: float) -> list[Any]:
+        values = self._own.get(key, list, [default] * len(self._tokens))
+        if len(values) != len(self._tokens):
+            raise self._own.error(key, f"has {len(values)} entries for {len(self._tokens)} tokens")
+        return values
+
+
+def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the piece with the best score, however that piece is cut."""
+    cuts = ((piece[:at], piece[at:]) for piece in scores for at in range(1, len(piece)))
+    merges = [(left, right) for left, right in cuts if left in scores and right in scores]
+    return sorted(merges, key=lambda pair: (scores[pair[0] + pair[1]], len(pair[0]), len(pair[1])), reverse=True)

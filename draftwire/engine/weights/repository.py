@@ -1,0 +1,147 @@
+"""Files in a folder, or in a repository on the Hugging Face Hub."""
+
+import inspect
+import io
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any, TypeVar
+
+from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download
+from tqdm import tqdm
+
+from draftwire.engine.weights.retries import with_retries
+from draftwire.errors import ConfigError, first_line
+from draftwire.process.progress import Progress, no_progress
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_DOWNLOADS = 8  # at once
+
+
+class Repository:
+    def __init__(self, name: str, revision: str | None = None, progress: Progress = no_progress) -> None:
+        self.name = name
+        self.progress = progress
+        self.folder = Path(name).expanduser()  # for one on the Hub, it is known from the first download on
+        self._revision = revision
+        self._is_local = self.folder.is_dir()
+        self._on_hub: list[str] = []  # the files that can be downloaded
+        self._pinned = False  # to a commit
+        self._unreachable = ""  # why the cache stands in for the Hub
+        if not self._is_local:
+            if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+                raise ConfigError(f"model folder {name} does not exist")
+            self._look_up()
+
+    def listing(self) -> list[str]:
+        """Of a folder, only its own files and those of the folders in it."""
+        if not self._is_local:
+            return self._on_hub
+        paths = (*self.folder.glob("*"), *self.folder.glob("*/*"))
+        return [str(path.relative_to(self.folder)) for path in paths if os.path.isfile(path)]  # noqa: PTH113
+
+    def has(self, filename: str) -> bool:
+        return (self.folder / filename).is_file() if self._is_local else filename in self._on_hub
+
+    def lacks(self, what: str) -> ConfigError:
+        if self._unreachable:
+            return ConfigError(f"{self._unreachable}; what is cached of it lacks {what}")
+        return ConfigError(f"{self.name} lacks {what}")
+
+    def fetch(self, filenames: Sequence[str]) -> list[Path]:
+        """Those of the files that exist."""
+        wanted = [filename for filename in filenames if filename in self._on_hub]
+        if wanted and not self._pinned:
+            first = wanted.pop(0)
+            self.folder, self._pinned = self._download(first, self._revision).parents[first.count("/")], True
+        if wanted:
+            # The folder is named for the commit, so a branch cannot move between two downloads.
+            with ThreadPool(min(len(wanted), _DOWNLOADS)) as pool:  # unlike an executor's, its threads hold up no exit
+                list(pool.imap_unordered(partial(self._download, revision=self.folder.name), wanted))
+        return [self.folder / filename for filename in filenames if self.has(filename)]
+
+    def _look_up(self) -> None:
+        # `snapshot_download` needs a listing that some mirrors lack, and then passes off a partial cache as whole.
+        try:
+            info = self._ask(HfApi().model_info, self._revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
+        except ConfigError as error:
+            cached = _cached_folder(self.name, self._revision or "main")
+            if not cached:
+                raise
+            self.folder, self._is_local, self._unreachable = cached, True, str(error)
+        else:
+            self._on_hub = [file.rfilename for file in info.siblings or ()]
+
+    def _download(self, filename: str, revision: str | None) -> Path:
+        bar = _reporting_bar(self.progress, f"Downloading {self.name}/{filename}")
+        # The huggingface_hub that transformers 4 needs draws its own bar.
+        options = {"tqdm_class": bar} if "tqdm_class" in inspect.signature(hf_hub_download).parameters else {}
+        return Path(self._ask(hf_hub_download, revision, filename=filename, **options))
+
+    def _ask(self, request: Callable[..., T], revision: str | None, **options: Any) -> T:
+        token = False if self._token_problem else None
+        with _explained(self.name, revision, self._token_problem):
+            return with_retries(partial(request, self.name, revision=revision, token=token, **options))
+
+    @cached_property
+    def _token_problem(self) -> str:
+        try:
+            get_token()
+        except OSError as error:
+            problem = (
+                f"the token in {constants.HF_TOKEN_PATH} cannot be read ({error.strerror}): "
+                f"make that file readable by user {os.getuid()}, or set HF_TOKEN instead"
+            )
+            log.warning("%s. Until then, only public models can be downloaded", problem)
+            return problem
+        return ""
+
+
+def _cached_folder(name: str, revision: str) -> Path | None:
+    """In the layout that huggingface_hub documents. Its own look-up needs the name of a file that is there."""
+    cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    branch = cache / "refs" / revision
+    folder = cache / "snapshots" / (branch.read_text() if branch.is_file() else revision)
+    return folder if folder.is_dir() else None
+
+
+@contextmanager
+def _explained(name: str, revision: str | None, token_problem: str) -> Iterator[None]:
+    try:
+        yield
+        return
+    except errors.GatedRepoError:
+        problem = f"is gated: accept its terms at https://huggingface.co/{name} and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is not a folder, and the Hugging Face Hub does not have it (a private one needs HF_TOKEN)"
+    except errors.OfflineModeIsEnabled:
+        problem = "is not a folder or in the cache, and HF_HUB_OFFLINE is set"
+    except Exception as error:  # each release of huggingface_hub has its own HTTP library's errors
+        cause = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
+        problem = f"is not a folder or in the cache, and could not be downloaded: {first_line(cause or error)}"
+    raise ConfigError("; ".join(filter(None, [f"model {name} {problem}", token_problem])))
+
+
+def _reporting_bar(progress: Progress, label: str) -> Any:
+    class Bar(tqdm):  # type: ignore[type-arg]
+        """Hands the bytes written to `progress`, and draws nothing. A small file gets no bar of its own."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            self._counts_bytes = not options.get("desc", "").endswith("downloading bytes")  # Xet's second bar
+            super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self._counts_bytes and self.total and self.total > 1e6:
+                progress(label, int(self.n), int(self.total))
+
+    return Bar
