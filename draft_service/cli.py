@@ -43,7 +43,7 @@ def compile_for_neuron(options: DraftOptions) -> None:
 @app.command()
 @with_groups
 def inspect(
-    path: Annotated[str, typer.Argument(help="A hub name, a folder, or a config.json alone.")],
+    path: Annotated[str, typer.Argument(help="A hub name, a folder, a GGUF, or a config.json alone.")],
     target: TargetChoice,
     overrides: HeadOptions,
     revision: Annotated[str | None, typer.Option(envvar="DRAFTWIRE_REVISION", help="Its revision on the Hub.")] = None,

@@ -32,7 +32,7 @@ _LONGEST = 1 << 20  # a head's declared positions are those that it was trained 
 
 
 def load_network_drafter(options: DraftOptions, reporter: Reporter) -> NeuralDrafter:
-    files = ModelFiles(options.model, options.device.revision, reporter.progress)
+    files = ModelFiles(options.model, options.device.revision, reporter.progress).with_adapter(options.device.lora)
     checkpoint = Checkpoint(files)
     spec = read_head(files.config, checkpoint, options.drafter.head)
     reporter.names_target(spec.trained_for if spec else "")

@@ -22,7 +22,7 @@ class TargetChoice:
 
 @dataclass(frozen=True)
 class DraftOptions:
-    model: str = flag(DEFAULT_DRAFT, "A draft model or head, as a hub name or a folder; or suffix.")
+    model: str = flag(DEFAULT_DRAFT, "A draft model or head, as a hub name, a folder or a GGUF; or suffix.")
     listen: str = flag(DRAFT_ADDRESS, "The gRPC address.")
     metrics_listen: str | None = flag(None, "An HTTP address for Prometheus metrics.")
     target: TargetChoice = field(default_factory=TargetChoice)

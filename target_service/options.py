@@ -21,7 +21,7 @@ class TargetServerOptions(ServerOptions):
 
 @dataclass(frozen=True)
 class TargetOptions:
-    model: str = flag(DEFAULT_TARGET, "A hub name or a folder.")
+    model: str = flag(DEFAULT_TARGET, "A hub name, a folder, a GGUF file, or a repository's GGUF such as repo:Q4_K_M.")
     listen: str = flag(TARGET_ADDRESS, "The gRPC address.")
     metrics_listen: str | None = flag(None, "An HTTP address for Prometheus metrics.")
     device: DeviceOptions = field(default_factory=DeviceOptions)

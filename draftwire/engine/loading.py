@@ -56,7 +56,7 @@ def load_decoder(
         load = load_transformers
     else:
         load = load_parallel if device.tensor_parallel_size > 1 else _load_paged
-    tokenizer = load_tokenizer(files)
+    tokenizer = load_tokenizer(order.files)
     try:
         running = load(order)
     except torch.OutOfMemoryError as error:

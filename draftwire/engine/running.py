@@ -26,6 +26,10 @@ class Order:
     max_nodes: int | None = None  # of a proposal to a target, where a flag limits them
     opened: Checkpoint | None = None
 
+    def __post_init__(self) -> None:
+        """Here, so that no way of loading can overlook --lora."""
+        object.__setattr__(self, "files", self.files.with_adapter(self.options.lora))
+
     def longest(self, positions: int) -> int:
         """The context to load for, in a model that has this many positions."""
         longest = self.capacity.max_model_len or positions

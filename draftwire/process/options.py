@@ -52,6 +52,7 @@ class DeviceOptions:
     pass_timeout: float | None = flag(
         None, "Seconds after which a pass counts as stuck. Default: 30, and more for a slow model.", min=0.1
     )
+    lora: str | None = flag(None, "A PEFT LoRA adapter to merge into the weights, as a hub name or a folder.")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ class StackOptions:
     """The three programs on this host."""
 
     target_model: str | None = flag(
-        None, f"A hub name or a folder. Default: the one that a draft head names, or {DEFAULT_TARGET}."
+        None,
+        f"A hub name, a folder, a GGUF or repo:Q4_K_M. Default: the one that a draft head names, or {DEFAULT_TARGET}.",
     )
     draft_model: str | None = flag(
         None,
@@ -33,6 +34,7 @@ class StackOptions:
     target: Annotated[DeviceOptions, "target"] = field(default_factory=DeviceOptions)
     draft: Annotated[DeviceOptions, "draft"] = field(default_factory=DeviceOptions)
     drafter: Annotated[DrafterOptions, "draft"] = field(default_factory=DrafterOptions)
+    lora: str | None = flag(None, "The same as --target-lora.")
 
 
 @dataclass(frozen=True)

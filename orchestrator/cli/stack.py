@@ -77,6 +77,7 @@ class Stack:
         options.rounds.fixed_budget()
         self._reporter.waiting("Starting the services")
         target = replace(options.target, revision=options.target.revision or options.revision)
+        target = replace(target, lora=target.lora or options.lora)
         target_model = options.target_model
         draft_model = options.draft_model or (DEFAULT_DRAFT if target_model in (None, DEFAULT_TARGET) else "suffix")
         inner = ServerOptions(drain_seconds=0, log_level=self._server.log_level, supervised=True)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from draftwire.engine.models.layers.layout import CacheShape, RecurrentShape
 from draftwire.engine.models.layers.ops import SILU, Activation, Routing
 from draftwire.engine.models.layers.rope import Rope, context_length
+from draftwire.engine.weights.formats.table import format_of
 from draftwire.engine.weights.settings import Settings
 
 if TYPE_CHECKING:
@@ -116,13 +117,8 @@ class DecoderConfig:
 
 
 def refuse_quantized(config: Settings) -> None:
-    if "quantization_config" in config:
-        method = config.section("quantization_config").get("quant_method", str, "an unknown method")
-        raise config.error(
-            "quantization_config",
-            f"says the weights are quantized with {method}, which Draftwire does not read; "
-            "use the unquantized checkpoint, with --quantization if it is too large",
-        )
+    """Unless it is in a format that Draftwire reads."""
+    format_of(config)
 
 
 def read_layer_types(config: Settings, kind: str, default: Callable[[int], object]) -> tuple[bool, ...]:

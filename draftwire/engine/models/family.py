@@ -9,13 +9,10 @@ from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.names import EMBEDDING as EMBEDDING
+from draftwire.engine.weights.names import HEAD as HEAD
+from draftwire.engine.weights.names import OTHER_PARTS as OTHER_PARTS
 from draftwire.engine.weights.settings import Settings
-
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-
-# The parts of a checkpoint that are not the language model's: for images and sound, and for drafting.
-OTHER_PARTS = r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.|medusa_head\.)"
 
 # Where the language model is inside one that also takes images.
 _WRAPPED = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}

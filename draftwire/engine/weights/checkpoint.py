@@ -11,13 +11,13 @@ import xxhash
 
 from draftwire.engine.weights.formats.gguf.decoding import check_types, quantization_of
 from draftwire.engine.weights.formats.gguf.tensors import gguf_tensors
-from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.formats.table import format_of
+from draftwire.engine.weights.hub import WEIGHT_FILES, ModelFiles
 from draftwire.engine.weights.quantized import QuantizedMatrix, Weight, dense
 from draftwire.engine.weights.stored import Stored, StoredMatrix, Tensors, digest_of, stored_bytes, tensors_in
 from draftwire.engine.weights.stored import View as View
 from draftwire.errors import ConfigError
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _INDEX = ".index.json"
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _DECLARED_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -43,9 +43,12 @@ class Checkpoint:
             self.bytes = sum(entry.size for entry in files.gguf.entries.values())
             self.quantization, tensors = quantization_of(files.gguf), gguf_tensors(files.gguf, files.config)
         else:
-            paths = _weight_files(files, only)
-            self.bytes = sum(path.stat().st_size for path in paths)
-            tensors = _joined(self.name, paths)
+            tensors = self._from_shards(files, () if files.adapter else only)
+        if files.adapter:
+            if self.quantization != "none":
+                remedy = "an adapter is merged only into unquantized weights"
+                raise ConfigError(f"{self.name} is quantized ({self.quantization}), and {remedy}")
+            files.adapter.merge_into(tensors, files.location if files.adapter.name == self.name else self.name)
         for name, tensor in tensors.items():
             self._add(name, tensor)
 
@@ -127,12 +130,29 @@ class Checkpoint:
 
     def finish(self) -> str:
         """Check that every tensor was used, and return a hash of them all."""
-        if unused := sorted(name for name in self.shapes.keys() - self._digests.keys() if not _RECOMPUTED.search(name)):
+        if unused := sorted(name for name in self.shapes.keys() - self._digests.keys() if not self._is_spare(name)):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise ConfigError(f"{self.name} has tensors that its model does not use: {', '.join(unused[:3])}{more}")
         self._tensors.clear()
         self._progress(f"Loading {self.name}", self.bytes, self.bytes)
         return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
+
+    def _from_shards(self, files: ModelFiles, only: tuple[str, ...]) -> Tensors:
+        self.quantization, quantized = format_of(files.config)
+        paths = _weight_files(files, only)
+        self.bytes = sum(path.stat().st_size for path in paths)
+        tensors = _joined(self.name, paths)
+        if only:  # another layer may have some of its tensors in a shard that was not fetched
+            tensors = {name: tensor for name, tensor in tensors.items() if _module(name) in map(_module, only)}
+        if quantized:
+            quantized.assemble(tensors, self.name)
+        return tensors
+
+    def _is_spare(self, name: str) -> bool:
+        """AutoGPTQ gives a bias of zeros to each layer that has none."""
+        if name.endswith(".bias") and self.is_quantized(f"{_module(name)}.weight"):
+            return not self.peek(name).any()
+        return bool(_RECOMPUTED.search(name))
 
     def _require_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if self.shape(name) != shape:
@@ -167,6 +187,10 @@ def _joined(model: str, paths: list[Path]) -> Tensors:
     return tensors
 
 
+def _module(tensor: str) -> str:
+    return tensor.rpartition(".")[0]
+
+
 class NoWeightsError(ConfigError):
     pass
 
@@ -174,7 +198,7 @@ class NoWeightsError(ConfigError):
 def _weight_files(files: ModelFiles, only: tuple[str, ...]) -> list[Path]:
     """Those that transformers would take: the one that the config names, or else a whole file before its index."""
     named = files.config.optional("transformers_weights", str)
-    choices = [named] if named else [name + ending for name in _WEIGHT_FILES for ending in ("", _INDEX)]
+    choices = [named] if named else WEIGHT_FILES
     chosen = next(filter(files.has, choices), None)
     if named and not chosen:
         raise files.config.error("transformers_weights", f"names {named}, which is not there")
@@ -183,7 +207,9 @@ def _weight_files(files: ModelFiles, only: tuple[str, ...]) -> list[Path]:
     if not chosen.endswith(_INDEX):
         return files.fetch([chosen])
     index = files.settings(chosen).get("weight_map", dict)
-    shards = sorted({str(shard) for tensor, shard in index.items() if not only or tensor in only})
+    shards = sorted(
+        {str(shard) for tensor, shard in index.items() if not only or _module(tensor) in map(_module, only)}
+    )
     if missing := next((shard for shard in shards if not files.has(shard)), None):
         raise ConfigError(f"{files.name} lacks {missing}, which its index lists")
     return files.fetch(shards)

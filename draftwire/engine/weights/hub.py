@@ -1,19 +1,30 @@
-"""A model's files, from the name that a user gives: transformers' own, or a GGUF."""
+"""A model's files, from the name that a user gives: transformers' own or a GGUF, and perhaps an adapter."""
 
+import copy
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Self
 
 from draftwire.engine.weights.formats.gguf.config import read_config, read_generation
 from draftwire.engine.weights.formats.gguf.files import choose_file, gguf_models, open_gguf
 from draftwire.engine.weights.formats.gguf.header import Header
+from draftwire.engine.weights.formats.lora import ADAPTER_CONFIG, Adapter
+from draftwire.engine.weights.formats.table import quantization_config
 from draftwire.engine.weights.repository import Repository
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from draftwire.process.progress import Progress, no_progress
 
+# In the order in which transformers looks for them, and then Medusa's.
+WEIGHT_FILES = tuple(
+    name + ending
+    for name in ("model.safetensors", "pytorch_model.bin", "medusa_lm_head.safetensors", "medusa_lm_head.pt")
+    for ending in ("", ".index.json")
+)
+
 _CONFIG = "config.json"
-_ADAPTER = "adapter_config.json"
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = (
     "generation_config.json",
     "*.index.json",
@@ -35,18 +46,31 @@ class ModelFiles:
         self.name = name
         self.progress = progress
         self.gguf: Header | None = None
+        self.adapter: Adapter | None = None
         place, wanted = _place_and_file(name)
-        self._repository = repository = Repository(place, revision, progress)
-        if not wanted and repository.has(_ADAPTER):
-            raise ConfigError(f"{name} has {_ADAPTER}, and Draftwire does not apply adapters")
-        if wanted or (not _has_checkpoint(repository) and gguf_models(repository)):
-            self.gguf = open_gguf(repository, choose_file(repository, wanted))
-            self.config = read_config(self.gguf)
-        elif repository.has(_CONFIG):
-            _fetch_settings(repository, _CONFIG)
-            self.config = Settings.read(self.folder / _CONFIG)
+        repository = Repository(place, revision, progress)
+        if wanted or not repository.has(ADAPTER_CONFIG):
+            self._open(repository, wanted)
+            return
+        adapter = _open_adapter(repository)
+        if _has_checkpoint(repository):
+            self._open(repository, "")
         else:
-            raise repository.lacks("both config.json and a GGUF file, so it is no model that Draftwire reads")
+            self._open_base(adapter)
+        self._adapt(adapter)
+
+    def with_adapter(self, name: str | None) -> Self:
+        """The same model with this adapter, if one is named."""
+        if not name or (self.adapter and self.adapter.name == name):
+            return self
+        if self.adapter:
+            raise ConfigError(f"{self.name} has an adapter of its own, so --lora cannot add a second")
+        path = Path(name).expanduser()
+        if path.is_file() and not path.name.startswith("adapter_"):
+            raise ConfigError(f"{name} is a file; --lora takes the folder or the hub name of a PEFT adapter")
+        adapted = copy.copy(self)
+        adapted._adapt(_open_adapter(Repository(str(path.parent) if path.is_file() else name, None, self.progress)))
+        return adapted
 
     @property
     def folder(self) -> Path:
@@ -56,6 +80,13 @@ class ModelFiles:
     def location(self) -> str:
         """The name under which another process on this host finds the same files, without the Hub."""
         return self.gguf.metadata.source if self.gguf else str(self.folder)
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """None if there is no tokenizer but a GGUF's. An adapter may have been trained with one of its own."""
+        folders = [self.adapter.folder] if self.adapter else []
+        folders += [] if self.gguf else [self.folder]
+        return next((folder for folder in folders if any((folder / name).is_file() for name in _TOKENIZERS)), None)
 
     @property
     def generation(self) -> Settings:
@@ -75,8 +106,45 @@ class ModelFiles:
 
     def require_plain(self, runner: str) -> None:
         """For a runner that has transformers read the folder."""
-        if self.gguf:
-            raise ConfigError(f"{self.name} is a GGUF, which the {runner} runner does not read: use cpu or torch")
+        method = quantization_config(self.config).optional("quant_method", str)
+        kinds = {"is a GGUF": self.gguf, "has an adapter": self.adapter, f"is quantized with {method}": method}
+        if kind := next(filter(kinds.get, kinds), None):
+            raise ConfigError(
+                f"{self.name} {kind}, which the {runner} runner does not take: that needs a native family, "
+                "on the cpu or the torch runner"
+            )
+
+    def _open(self, repository: Repository, wanted: str) -> None:
+        self._repository = repository
+        if wanted or (not _has_checkpoint(repository) and gguf_models(repository)):
+            self.gguf = open_gguf(repository, choose_file(repository, wanted))
+            self.config = read_config(self.gguf)
+        elif repository.has(_CONFIG):
+            _fetch_settings(repository, _CONFIG)
+            self.config = Settings.read(self.folder / _CONFIG)
+        else:
+            raise repository.lacks("both config.json and a GGUF file, so it is no model that Draftwire reads")
+
+    def _open_base(self, adapter: Adapter) -> None:
+        try:
+            place, wanted = _place_and_file(adapter.config.get("base_model_name_or_path", str))
+            base = Repository(place, adapter.config.optional("revision", str), self.progress)
+            if not wanted and base.has(ADAPTER_CONFIG):
+                raise ConfigError(f"its base {base.name} is an adapter too")
+            self._open(base, wanted)
+            if quantization_config(self.config).values:
+                raise ConfigError(f"its base {base.name} is quantized")
+        except ConfigError as error:
+            remedy = f"give its unquantized base as the model, with --lora {self.name}"
+            raise ConfigError(f"{self.name} is an adapter, and {error}; {remedy}") from None
+
+    def _adapt(self, adapter: Adapter) -> None:
+        self.adapter, self.config = adapter, adapter.adjusted(self.config)
+
+
+def _open_adapter(repository: Repository) -> Adapter:
+    _fetch_settings(repository, ADAPTER_CONFIG)
+    return Adapter(repository)
 
 
 def _place_and_file(name: str) -> tuple[str, str]:
@@ -98,9 +166,8 @@ def _place_and_file(name: str) -> tuple[str, str]:
 
 
 def _has_checkpoint(repository: Repository) -> bool:
-    """Some who publish GGUF files put the original's config.json beside them."""
-    weights = (".safetensors", ".bin", ".pt", ".index.json")
-    return repository.has(_CONFIG) and any(name.endswith(weights) for name in repository.listing())
+    """Some who publish a GGUF or an adapter put the original's config.json beside it."""
+    return repository.has(_CONFIG) and any(repository.has(name) for name in WEIGHT_FILES)
 
 
 def _fetch_settings(repository: Repository, first: str) -> None:

@@ -19,24 +19,24 @@ _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float,
 
 
 def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
+    if files.tokenizer_folder:
+        return _through_transformers(files, files.tokenizer_folder)
     if not files.gguf:
-        return _through_transformers(files)
+        raise ConfigError(f"{files.name} has no tokenizer.json")
     own = GgufTokenizer(files.gguf.metadata)
     eos, defaults = tuple(sorted(own.eos_token_ids)), _sampling_defaults(files.generation)
     return TokenizerBundle(own.to_json(), own.chat_templates, own.special_tokens, eos, defaults, None)
 
 
-def _through_transformers(files: ModelFiles) -> TokenizerBundle:
+def _through_transformers(files: ModelFiles, folder: Path) -> TokenizerBundle:
     # transformers adjusts tokenizer.json by model class and tokenizer_config.json, and its ids are the reference.
     from transformers import AutoTokenizer
     from transformers.utils import logging
 
     logging.set_verbosity_error()
-    if not any((files.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise ConfigError(f"{files.name} has no tokenizer.json")
     try:
-        with _as_plain_utf8(files.folder) as folder:
-            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with _as_plain_utf8(folder) as readable:
+            tokenizer: Any = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # tokenizers raises a bare Exception
         raise ConfigError(f"cannot load the tokenizer of {files.name}: {first_line(error)}") from None

@@ -26,7 +26,8 @@ def load_parallel(order: Order) -> Running:
     def meet() -> Store | None:
         if under_torchrun():
             return None
-        settings = json.dumps([asdict(order.options), asdict(order.capacity), order.drafter])
+        options = replace(order.options, lora=str(order.files.adapter.folder)) if order.files.adapter else order.options
+        settings = json.dumps([asdict(options), asdict(order.capacity), order.drafter])
         return start_followers(order.options.tensor_parallel_size, [order.files.location, settings])
 
     running, group = load_shard(order, meet, end_service)

@@ -21,8 +21,8 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", *_STATE_ARGUMENTS)  # by release
 def read_config(files: ModelFiles) -> Any:
     """The model's transformers config, unless it shows that the model cannot be served."""
     family = files.config.get("model_type", str)
-    files.require_plain("transformers")
     refuse_quantized(files.config)
+    files.require_plain("transformers")
     if family not in transformers.CONFIG_MAPPING:
         raise files.config.error("model_type", f"'{family}' is not known to transformers {transformers.__version__}")
     try:

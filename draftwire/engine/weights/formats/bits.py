@@ -9,11 +9,9 @@ Bytes = NDArray[np.uint8]
 
 def planes(packed: Bytes, bits: int, run: int) -> Bytes:
     """[rows, bytes] to [rows, numbers], where each run of bytes holds its first numbers in its lowest bits."""
-    runs = np.ascontiguousarray(packed).reshape(-1, run)
-    numbers = np.empty((len(runs), 8 // bits, run), np.uint8)
-    for plane in range(8 // bits):
-        numbers[:, plane] = runs >> plane * bits & (1 << bits) - 1
-    return numbers.reshape(len(packed), -1)
+    whole, run_type = np.ascontiguousarray(packed).ravel(), np.dtype(f"V{run}")  # numpy moves a run as one item
+    numbers = [(whole >> shift & (1 << bits) - 1).view(run_type) for shift in range(0, 8, bits)]
+    return np.stack(numbers, axis=1).view(np.uint8).reshape(len(packed), -1)
 
 
 def unpacked(words: torch.Tensor, bits: int) -> torch.Tensor:

@@ -42,7 +42,9 @@ def _q4_k(block: Bytes) -> Blocks:
 
 
 def _q5_k(block: Bytes) -> Blocks:
-    return _with_groups(block, planes(block[:, 48:], 4, 32) | planes(block[:, 16:48], 1, 32) << 4)
+    levels = planes(block[:, 48:], 4, 32)
+    levels |= planes(block[:, 16:48], 1, 32) << 4
+    return _with_groups(block, levels)
 
 
 def _q6_k(block: Bytes) -> Blocks:

@@ -11,14 +11,15 @@ from draftwire.engine.weights.formats.gguf.architectures import architecture_of
 from draftwire.engine.weights.formats.gguf.config import ROPE_TENSORS
 from draftwire.engine.weights.formats.gguf.decoding import stored
 from draftwire.engine.weights.formats.gguf.header import Entry, Header
+from draftwire.engine.weights.names import EMBEDDING, HEAD
 from draftwire.engine.weights.settings import Settings
 from draftwire.engine.weights.stored import Stored, StoredMatrix, Tensors
 from draftwire.errors import ConfigError
 
 _OUTSIDE_LAYERS = {
-    "token_embd.weight": "model.embed_tokens.weight",
+    "token_embd.weight": EMBEDDING,
     "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
+    "output.weight": HEAD,
 }
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.([^.]+)(.*)", re.DOTALL)
 

@@ -1,0 +1,7 @@
+"""Tensors that every family calls the same."""
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+# The parts of a checkpoint that are not the language model's: for images and sound, and for drafting.
+OTHER_PARTS = r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.|medusa_head\.)"
