@@ -32,7 +32,7 @@ _LONGEST = 1 << 20  # a head's declared positions are those that it was trained 
 
 
 def load_network_drafter(options: DraftOptions, reporter: Reporter) -> NeuralDrafter:
-    files = ModelFiles(options.model, options.device.revision, reporter.progress)
+    files = ModelFiles(options.model, options.device.revision, reporter.progress).with_adapter(options.device.lora)
     checkpoint = Checkpoint(files)
     spec = read_head(files.config, checkpoint, options.drafter.head)
     reporter.names_target(spec.trained_for if spec else "")
@@ -54,7 +54,7 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     if options.target.target_model or borrowed_parts(spec, checkpoint) or (spec.aux_count and not spec.aux_layers):
         target.fit(spec, checkpoint.name)
     method = METHODS[spec.method]
-    backend = choose_backend(options.device, checkpoint, checkpoint.peek(method.first_tensor).dtype, drafter=True)
+    backend = choose_backend(options.device, checkpoint, checkpoint.float_type(method.first_tensor), drafter=True)
     network = method.network(HeadParts(spec, checkpoint, target, backend))
     fingerprint = checkpoint.finish()
 
