@@ -40,6 +40,8 @@ def open_device(device: str, options: DeviceOptions, obstacle: str) -> None:
     if options.runner == "cpu" or options.quantization in ("int8", "int4"):
         wish = "--runner cpu" if options.runner == "cpu" else f"--quantization {options.quantization}"
         raise ConfigError(f"{wish} needs the native CPU runner, but {obstacle}")
+    if options.activations != "auto":
+        raise ConfigError(f"--activations needs the native CPU runner, but {obstacle}")
     try:
         if plugin := _PLUGINS.get(device.partition(":")[0]):
             importlib.import_module(plugin)

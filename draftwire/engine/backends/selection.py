@@ -1,6 +1,7 @@
 """The choice between the native kernels and torch."""
 
 import logging
+import math
 import platform
 
 import torch
@@ -26,10 +27,8 @@ def choose_backend(options: DeviceOptions, checkpoint: Checkpoint, stored: torch
     if not obstacle:
         from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 
-        automatic = "int8" if drafter and checkpoint.bytes > _WORTH_QUANTIZING else "none"
-        quantization = automatic if options.quantization == "auto" else options.quantization
+        quantization, activations = _arithmetic(options, checkpoint, drafter=drafter)
         torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
-        activations = ("int8" if drafter else "int16") if options.activations == "auto" else options.activations
         return CpuBackend(dtype, quantization, options.threads or usable_cores(), options.kernels, activations)
     open_device(device, options, obstacle)
     if options.runner == "auto" and device == "cpu":
@@ -38,7 +37,28 @@ def choose_backend(options: DeviceOptions, checkpoint: Checkpoint, stored: torch
             "logit nearly ties with another",
             obstacle,
         )
+    if checkpoint.quantization != "none":
+        gib = sum(map(math.prod, checkpoint.shapes.values())) * dtype.itemsize / 2**30
+        log.warning("torch expands %s weights to %s, in which they take %.1f GiB", checkpoint.quantization, dtype, gib)
     return TorchBackend(dtype, device, choose_recorder(options, device))
+
+
+def _arithmetic(options: DeviceOptions, checkpoint: Checkpoint, *, drafter: bool) -> tuple[str, str]:
+    """How the native back end rounds the weights that are stored as floats, and what it multiplies those by."""
+    if checkpoint.quantization != "none":
+        stored = f"{checkpoint.name} is already quantized ({checkpoint.quantization})"
+        if options.quantization not in ("auto", "none"):
+            raise ConfigError(f"{stored}, and is never quantized twice: drop --quantization {options.quantization}")
+        if options.activations != "auto":
+            raise ConfigError(f"{stored}, which decides its arithmetic: drop --activations")
+        return "none", "int8"
+    automatic = "int8" if drafter and checkpoint.bytes > _WORTH_QUANTIZING else "none"
+    quantization = automatic if options.quantization == "auto" else options.quantization
+    if options.activations == "auto":
+        return quantization, "int8" if drafter else "int16"
+    if quantization == "none":
+        raise ConfigError(f"--activations {options.activations} needs --quantization int8 or int4")
+    return quantization, options.activations
 
 
 def wants_neuron(options: DeviceOptions, device: str) -> bool:
