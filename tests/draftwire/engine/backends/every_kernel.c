@@ -2,6 +2,7 @@
  * be built for another processor. RUN names the instruction set. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "program.h"
 
@@ -19,8 +20,39 @@ static float *random_floats(float scale) {
     return values;
 }
 
+/* A form for each row count, so that every kind of level runs. One span holds all the inputs. */
+static void *random_grouped(int rows) {
+    static const struct form forms[] = {
+        {.bits = 4, .zero = 8, .scale_format = FLOAT16},
+        {.bits = 4, .fp4 = 1, .scale_format = BFLOAT16},
+        {.bits = 5, .scale_format = FLOAT16, .multipliers = 1, .offsets = 1, .minimums = 1},
+        {.bits = 6, .zero = 32, .scale_format = FLOAT16, .multipliers = 1},
+        {.bits = 8, .zero = 128, .scale_format = FLOAT32},
+        {.bits = 8, .scale_format = FLOAT16, .offsets = 1, .minimums = 1},
+    };
+    struct form form = forms[rows % 6];
+    form.span_blocks = 3;
+    const int groups = form.bits == 6 ? 2 : 1, item = form.scale_format == FLOAT32 ? 4 : 2;
+    const size_t scales = STRIP * item * (1 + form.offsets);
+    form.strip_bytes = scales + 3 * STRIP * (groups * (form.multipliers + form.minimums) + form.bits * BLOCK / 8);
+    const int top_byte = form.scale_format != FLOAT16 ? (form.fp4 ? 0x3c : 0x3a) : form.multipliers ? 0x02 : form.bits == 8 ? 0x10 : 0x24;
+    uint8_t *bytes = malloc(ITEMS);
+    for (size_t i = 0; i < ITEMS - 64; i++)
+        bytes[64 + i] = i % form.strip_bytes < scales && i % item == item - 1u ? top_byte : random_bits();
+    return memcpy(bytes, &form, sizeof form);
+}
+
+static void *random_float8s(void) {
+    const int levels = 128 * STRIP, block = levels + 4 * STRIP;
+    uint8_t *bytes = malloc(ITEMS);
+    for (int i = 0; i < ITEMS; i++) bytes[i] = i % block >= levels && i % 4 == 3 ? 0x3e : random_bits();
+    return bytes;
+}
+
 /* Small and finite numbers are valid weights in any order. Some of the float16 ones are subnormal. */
-static void *random_weights(int format) {
+static void *random_weights(int format, int rows) {
+    if (format == GROUPED) return random_grouped(rows);
+    if (format == FLOAT8) return random_float8s();
     if (format == FLOAT32) return random_floats(0.2f);
     const int levels = GROUP * STRIP / (format == INT8 ? 2 : 4), block = levels + STRIP; /* in 16-bit words */
     uint16_t *words = malloc(ITEMS * sizeof *words);
@@ -39,7 +71,7 @@ static int run_layer(int format, int rows) {
     float *buffers[BUFFERS];
     for (int i = 0; i < BUFFERS; i++) buffers[i] = random_floats(1);
     const float *norm = random_floats(2), *bias = random_floats(0.1f);
-    const void *weights = random_weights(format);
+    const void *weights = random_weights(format, rows);
     struct expert experts[EXPERTS_COUNT];
     for (int i = 0; i < EXPERTS_COUNT; i++) experts[i] = (struct expert){weights, bias + i, weights, bias + 2 * i};
     const float rates[2 * HEADS] = {0.1f, 0.5f, 1, 3, -1, 0, 1, 2};
@@ -52,7 +84,8 @@ static int run_layer(int format, int rows) {
         {LINEAR, 5, 6, 0, INNER, WIDTH, weights, NULL, format},
         {COLUMNS, 6, 7, -1, WIDTH, EXPERTS_COUNT, .first = 3},
         {EXPERTS, 1, 8, 7, WIDTH, WIDTH, experts, bias, format, CLAMPED_SILU, .scale = 1, .alpha = 1.7f, .limit = 2,
-         .experts = EXPERTS_COUNT, .chosen = 2, .inner = INNER, .groups = 3, .kept_groups = 2, .sigmoid = rows % 2},
+         .experts = EXPERTS_COUNT, .chosen = 2, .inner = INNER, .groups = 3, .kept_groups = 2, .sigmoid = rows % 2,
+         .down_format = format},
         {LINEAR, 8, 9, -1, WIDTH, MIXED, weights, NULL, format},
         {DELTA_RULE, 9, 10, -1, MIXED, WIDTH, norm, rates, .heads = HEADS, .layers = 1, .key_heads = KV_HEADS,
          .key_size = KEY, .value_size = SIZE, .taps = TAPS},
@@ -74,7 +107,7 @@ static int run_layer(int format, int rows) {
 }
 
 int main(void) {
-    for (int format = FLOAT32; format <= INT4; format++)
+    for (int format = FLOAT32; format <= GROUPED; format++)
         for (int rows = 1; rows <= TILE + 1; rows++)
             if (run_layer(format, rows > TILE ? ROWS : rows)) return 1;
     return 0;

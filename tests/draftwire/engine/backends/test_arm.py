@@ -37,7 +37,10 @@ def test_arm_gives_the_same_bits(arm_program, tmp_path):
     here = subprocess.check_output([build(tmp_path, "gcc", _native.instruction_sets()[0])])
     values = np.frombuffer(here, np.float32)
     assert np.isfinite(values).all() and len(np.unique(values)) > 0.9 * len(values) > 10_000
-    assert subprocess.check_output(["qemu-aarch64", arm_program]) == here
+    assert subprocess.check_output(["qemu-aarch64", "-cpu", "cortex-a72", arm_program]) == here
+    with_dot_product = build(tmp_path, f"{ARM}gcc", "dotprod")
+    assert subprocess.check_output(["qemu-aarch64", "-cpu", "neoverse-n1", with_dot_product]) == here
+    assert "sdot" in subprocess.check_output([f"{ARM}objdump", "--disassemble=grouped_4", with_dot_product], text=True)
 
 
 @pytest.mark.parametrize("function", ["strip_task", "attention_task"])

@@ -26,14 +26,15 @@ def build(folder, compiler, flags=""):
     return next(folder.rglob("_native*.so"), None)
 
 
-def logits(dtype, quantization, instruction_set):
-    runner = load_runner(TARGET, cpu_backend.CpuBackend(dtype, quantization, 2, instruction_set))
+def logits(dtype, quantization, activations, instruction_set):
+    runner = load_runner(TARGET, cpu_backend.CpuBackend(dtype, quantization, 2, instruction_set, activations))
     return runner.run([Segment(start_sequence(runner), range(50), outputs=50)])[0].logits
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
 def test_clang_builds_kernels_with_the_same_bits(tmp_path, monkeypatch):
     formats = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "int8"), (torch.float16, "int4")]
+    formats = [(*format, "int16") for format in formats] + [(*format, "int8") for format in formats[2:]]
     expected = [logits(*format, "auto") for format in formats]
     spec = importlib.util.spec_from_file_location("_native", build(tmp_path, "clang", "-Wall -Werror"))
     module = importlib.util.module_from_spec(spec)

@@ -77,7 +77,7 @@ INLINE void grouped_blocks(int bits, int offsets, const struct grouped_strip *st
 }
 
 /* Each in a function of its own: inlined together, they get a far worse allocation of registers. */
-#define VARIANTS(bits)                                                                                                     \
+#define VARIANTS(bits)                                                                                \
     static void grouped_##bits(const struct grouped_strip *strip) { grouped_blocks(bits, 0, strip); } \
     static void grouped_##bits##_offsets(const struct grouped_strip *strip) { grouped_blocks(bits, 1, strip); }
 VARIANTS(FP4) VARIANTS(4) VARIANTS(5) VARIANTS(6) VARIANTS(8)
@@ -88,5 +88,5 @@ static void multiply_grouped(const struct grouped_strip *strip) {
         [6] = {grouped_6, grouped_6_offsets},       [8] = {grouped_8, grouped_8_offsets},
     };
     const struct form *form = (const struct form *)strip->matrix;
-    variants[form->fp4 ? FP4 : form->bits][form->offsets](strip);
+    variants[level_kind(form)][form->offsets](strip);
 }

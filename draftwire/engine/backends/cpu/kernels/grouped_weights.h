@@ -11,16 +11,7 @@ enum {
     FP4_ZERO = 12,
 };
 
-/* Calls `call` with the form's kind of level first, as a constant. */
-#define WITH_CONSTANT_BITS(form, call, ...)     \
-    switch ((form)->fp4 ? FP4 : (form)->bits) { \
-    case FP4: call(FP4, __VA_ARGS__); break;    \
-    case 4: call(4, __VA_ARGS__); break;        \
-    case 5: call(5, __VA_ARGS__); break;        \
-    case 6: call(6, __VA_ARGS__); break;        \
-    default: call(8, __VA_ARGS__); break;       \
-    }
-
+INLINE int level_kind(const struct form *form) { return form->fp4 ? FP4 : form->bits; }
 INLINE int stored_bits(int bits) { return bits == FP4 ? 4 : bits; }
 INLINE int unpacked_bits(int bits) { return bits == FP4 ? 5 : bits; }
 INLINE int block_groups(int bits) { return bits == 6 ? 2 : 1; }
@@ -95,9 +86,9 @@ INLINE const char *next_block(int bits, struct cursor *cursor) {
                    : form->scale_format == BFLOAT16 ? read_floats(BFLOAT16, next, cursor->of_span[i])
                                                     : read_floats(FLOAT32, next, cursor->of_span[i]);
     }
-    if (form->multipliers) UNROLL for (int group = 0; group < block_groups(bits); group++)
+    if (form->multipliers) for (int group = 0; group < block_groups(bits); group++)
         next = read_factors(1, next, cursor->of_span[0], cursor->of_group[0][group]);
-    if (form->minimums) UNROLL for (int group = 0; group < block_groups(bits); group++)
+    if (form->minimums) for (int group = 0; group < block_groups(bits); group++)
         next = read_factors(0, next, cursor->of_span[1], cursor->of_group[1][group]);
     cursor->next = next + stored_bits(bits) * STRIP * BLOCK / 8;
     return next;
@@ -142,8 +133,8 @@ static void round_row(const struct form *form, const float *source, int width, s
     }
 }
 
-INLINE void expand_row(int bits, const struct op *op, int row, float *result) {
-    const int output = row % STRIP, lane = output % LANES;
+static void expand_row(const struct op *op, int row, float *result) {
+    const int bits = level_kind(op->weights), output = row % STRIP, lane = output % LANES;
     struct cursor cursor;
     open_strip(&cursor, op->weights, row / STRIP);
     for (int first = 0; first < op->outputs; first += BLOCK) {
@@ -164,8 +155,7 @@ static void embed_task(const void *context, int row, int worker) {
     const struct step *step = context;
     const struct op *op = step->op;
     float *const *buffers = step->pass->buffers;
-    WITH_CONSTANT_BITS((const struct form *)op->weights, expand_row, op, (int)buffers[op->source][row],
-                       buffers[op->result] + (size_t)row * op->outputs)
+    expand_row(op, (int)buffers[op->source][row], buffers[op->result] + (size_t)row * op->outputs);
 }
 
 static int run_embed(const struct op *op, const struct pass *pass) {

@@ -60,11 +60,15 @@ static const struct form *form_of(const struct product *product, int row) {
     return (const struct form *)band->weights;
 }
 
+/* Rounding to blocks is slow enough that even a small tree's rows are worth sharing out. */
+INLINE int arranged_together(int format) { return format == GROUPED ? 2 : ROWS_PER_TASK; }
+
 static void arrange_task(const void *context, int task, int worker) {
     const struct product *product = context;
     const struct op *op = product->op;
     const int depth = block_inputs(FLOAT32);
-    for (int row = task * ROWS_PER_TASK; row < min((task + 1) * ROWS_PER_TASK, product->rows); row++) {
+    const int height = arranged_together(op->format);
+    for (int row = task * height; row < min((task + 1) * height, product->rows); row++) {
         const float *source = product->source + (size_t)(product->source_rows ? product->source_rows[row] : row) * op->inputs;
         if (op->format == GROUPED)
             round_row(form_of(product, row), source, op->inputs, (struct rounded *)product->inputs + row, product->rows);
@@ -160,7 +164,7 @@ static void multiply(struct pool *pool, struct product *product, char *scratch) 
     product->strips = divide_up(op->outputs, op->gated ? HALF : STRIP);
     product->inputs = scratch;
     product->row_scales = (float *)input_block(product, op->format, product->blocks, 0);
-    pool_run(pool, divide_up(product->rows, ROWS_PER_TASK), arrange_task, product);
+    pool_run(pool, divide_up(product->rows, arranged_together(op->format)), arrange_task, product);
     pool_run(pool, product->band_count * product->strips, strip_task, product);
 }
 
