@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 import transformers
 
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.decoder import Decoder
+from draftwire.engine.runner import Segment
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
@@ -17,6 +19,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 TARGET = str(FIXTURES / "target")
 VOCAB = 262
 EOS = 257
+SOME_TOKENS = [index * 89 % 256 for index in range(1, 41)]
 
 transformers.utils.logging.disable_progress_bar()
 
@@ -98,3 +101,20 @@ def start_sequence(runner, sequence=0, slots=256, prefix=()):
     runner.open(sequence, prefix)
     runner.reserve(sequence, slots)
     return sequence
+
+
+def prompt_logits(model):
+    """[tokens, vocabulary] after each of SOME_TOKENS, on torch in float32."""
+    runner = load_runner(str(model), TorchBackend(torch.float32))
+    return runner.run([Segment(start_sequence(runner), SOME_TOKENS, outputs=len(SOME_TOKENS))])[0].logits
+
+
+def logits_of(module):
+    """The same, from one of transformers' models."""
+    with torch.no_grad():
+        return module.eval()(torch.tensor([SOME_TOKENS])).logits[0].numpy()
+
+
+def served_tokens(cluster, model, drafter=None, **flags):
+    client = cluster.client(cluster.target(str(model), private=True, **flags), drafter)
+    return client.complete("Hi", seed=1, max_tokens=12, ignore_eos=True).token_ids

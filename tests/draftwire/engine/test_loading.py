@@ -25,7 +25,7 @@ def refusal(cluster, model, **flags):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"model_type": "mamba"}, "lacks the tensor backbone"),
         ({"model_type": "abacus"}, "'abacus' is not known to transformers"),
         ({"model_type": "t5"}, "not a decoder-only language model"),
@@ -93,7 +93,7 @@ def test_shards_that_overlap_or_are_missing(cluster, tmp_path):
 
 def test_an_adapter_beside_the_weights_is_not_ignored(cluster, tmp_path):
     Path(copy_model(TARGET, tmp_path), "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "has adapter_config.json" in refusal(cluster, tmp_path)
+    assert "lacks adapter_model.safetensors" in refusal(cluster, tmp_path)
 
 
 def test_the_transformers_runner_accounts_for_every_tensor_too(cluster, tmp_path):

@@ -51,14 +51,16 @@ class Adapter:
             raise repository.lacks(f"{_WEIGHT_FILES[0]}, the weights that go with its {ADAPTER_CONFIG}")
         self._factors: dict[str, dict[str, StoredTensor]] = {}  # by module
         self._replacements: dict[str, StoredTensor] = {}  # tensors that were trained or saved whole
-        for name, tensor in tensors_in(*repository.fetch([chosen])).items():
-            name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        self._frozen: set[str] = set()  # those of them that were only saved, as an embedding is that has grown
+        for stored, tensor in tensors_in(*repository.fetch([chosen])).items():
+            name = stored.removeprefix("base_model.model.").replace(".base_layer.", ".")
             if re.match(OTHER_PARTS, name):
                 continue
             if factor := _FACTOR.fullmatch(name):
                 self._factors.setdefault(factor[1], {})[factor[2]] = tensor
             else:
                 self._replacements[_unwrapped(name)] = tensor
+                self._frozen |= {_unwrapped(name)} if ".base_layer." in stored else set()
 
     def adjusted(self, config: Settings) -> Settings:
         """The base model's config, with the vocabulary that the adapter has grown."""
@@ -72,17 +74,20 @@ class Adapter:
 
     def merge_into(self, tensors: Tensors, model: str) -> None:
         names = {_unwrapped(name): name for name in tensors}
-        changed = {*self._replacements, *(_unwrapped(f"{module}.weight") for module in self._factors)}
+        replacements = dict(self._replacements)
+        changed = {*replacements, *(_unwrapped(f"{module}.weight") for module in self._factors)}
         for name, twin in ((HEAD, EMBEDDING), (EMBEDDING, HEAD)):
             if changed & {name, twin} and name not in names and twin in names:  # a change to one unties the two
                 names[name], tensors[name] = name, tensors[names[twin]]
+            if twin in self._frozen and tensors.get(names.get(name, "")) is tensors.get(names.get(twin, "")):
+                replacements.setdefault(name, replacements[twin])
 
         def stored_name(name: str) -> str:
             if _unwrapped(name) not in names:
                 raise ConfigError(f"the adapter {self.name} is for another model: {model} lacks its {name}")
             return names[_unwrapped(name)]
 
-        for name, tensor in self._replacements.items():
+        for name, tensor in replacements.items():
             base = tensors[stored_name(name)]
             self._require(tensor.shape[1:] == base.shape[1:], name, base, model)
             tensors[stored_name(name)] = StoredTensor(tensor.shape, partial(_as_type_of, base, tensor))

@@ -8,11 +8,16 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants, file_download, hf_hub_download
+from safetensors.torch import save
 
 from draftwire.engine.weights import retries
+from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
+from tests.support.gguf_files import Type, write_gguf
+from tests.support.models import TARGET, VOCAB
 
 COMMIT = "c" * 40
 FILES = {
@@ -117,7 +122,7 @@ def test_what_the_hub_refuses(hub, name, revision, cause):
 
 def test_a_repository_of_another_format_is_refused(hub):
     del hub.files["config.json"]
-    with pytest.raises(ConfigError, match="lacks both config.json and a GGUF"):
+    with pytest.raises(ConfigError, match=r"lacks both config\.json and a GGUF"):
         ModelFiles("acme/model")
 
 
@@ -172,7 +177,38 @@ def test_a_token_that_cannot_be_read_costs_only_the_gated_models(hub, monkeypatc
         ModelFiles("acme/gated")
 
 
-def test_an_adapter_on_the_hub_is_refused(hub):
-    hub.files = {"adapter_config.json": b"{}"}
-    with pytest.raises(ConfigError, match="does not apply adapters"):
+def test_an_adapter_on_the_hub_brings_its_base(hub):
+    config = json.dumps({"base_model_name_or_path": TARGET, "lora_alpha": 4})
+    factors = {"lora_A.weight": torch.ones(2, 32), "lora_B.weight": torch.ones(VOCAB, 2)}
+    weights = save({f"base_model.model.lm_head.{name}": factor for name, factor in factors.items()})
+    hub.files = {"adapter_config.json": config.encode(), "adapter_model.safetensors": weights}
+    merged, base = (Checkpoint(ModelFiles(name)).peek("lm_head.weight") for name in ("acme/model", TARGET))
+    assert torch.equal(merged, base + 4)
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    write_gguf(TARGET, folder / "m-Q4_0.gguf", kind=Type.Q4_0)
+    write_gguf(TARGET, folder / "m-Q8_0.gguf", kind=Type.Q8_0, split_max_tensors=40)
+    hub.files = {"Q8_0/" * ("Q8_0" in path.name) + path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.files |= {"m-Q4_0_4_4.gguf": b"not wanted", "mmproj-Q4_0.gguf": b"not wanted", "config.json": b"{}"}
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("wanted", "kind", "count"), [(":q4_0", "Q4_0", 1), ("/m-Q4_0.gguf", "Q4_0", 1), (":Q8_0", "Q8_0", 2)]
+)
+def test_one_gguf_is_downloaded_alone_and_then_opens_offline(gguf_hub, monkeypatch, wanted, kind, count):
+    files = ModelFiles(f"acme/model{wanted}")
+    downloads = {path.rpartition("/")[2] for path, _ in gguf_hub.requests if "/resolve/" in path}
+    assert Checkpoint(files).quantization == kind and len(downloads) == count
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert ModelFiles(f"acme/model{wanted}").location == ModelFiles(files.location).location == files.location
+    with pytest.raises(ConfigError, match="HF_HUB_OFFLINE is set; what is cached of it lacks a GGUF file for Q6_K"):
+        ModelFiles("acme/model:Q6_K")
+
+
+def test_a_repository_with_several_gguf_files_lists_them(gguf_hub):
+    with pytest.raises(ConfigError, match=r"name one, as in acme/model:Q8_0: .*m-Q4_0, m-Q4_0_4_4$"):
         ModelFiles("acme/model")

@@ -102,6 +102,8 @@ def architecture_of(metadata: Settings) -> Architecture:
     kind, name = metadata.get("general.type", str, "model"), metadata.get("general.architecture", str, "")
     if kind != "model":
         raise metadata.error("general.type", f"is '{kind}', so this file is not a language model")
+    if "prism.hadamard.version" in metadata:
+        raise metadata.error("prism.hadamard.version", "rotates the activations, which Draftwire does not do")
     if name not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise metadata.error("general.architecture", f"'{name}' is not one that Draftwire reads from GGUF: {known}")

@@ -1,0 +1,135 @@
+"""A GGUF's tokenizer gives the ids that its original gives."""
+
+import io
+import json
+import string
+from pathlib import Path
+
+import gguf
+import pytest
+import sentencepiece
+from hypothesis import example, given
+from hypothesis import strategies as st
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+from draftwire.engine.weights.formats.gguf.header import read_header
+from draftwire.engine.weights.formats.gguf.tokenizer import GgufTokenizer
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_fingerprint
+from tests.support.gguf_files import add_byte_level, finish, write_gguf
+from tests.support.models import EOS, TARGET, VOCAB, copy_model
+
+CORPUS = [*Path(__file__).read_text().splitlines(), *["It's 12345 o'clock:  DON'T  naïve café 日本語!\n\n"] * 30]
+WORDS = [*["It's", "DON'T", "12345", "7", "tokenizer", "café", "café", "日本語", "🙂", "):", "<think>"], " ", "  ", "\n", "\r\n", "\t"]
+TEXTS = st.lists(st.sampled_from([*WORDS, *string.printable, *"ßİ²١\x00\u00a0\u200d"])).map("".join)
+
+QWEN2 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+AS_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+ORIGINALS = {
+    "gpt-2": [pre_tokenizers.ByteLevel(add_prefix_space=False)],
+    "smollm": [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)],
+    "qwen2": [pre_tokenizers.Split(Regex(QWEN2), "isolated"), AS_BYTES],
+    "dbrx": [pre_tokenizers.Split(Regex(QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), "isolated"), AS_BYTES],
+}
+
+
+def read_back(writer):
+    finish(writer)
+    return GgufTokenizer(read_header(writer.path).metadata)
+
+
+@pytest.fixture(scope="module", params=ORIGINALS)
+def byte_level(request, tmp_path_factory):
+    original = Tokenizer(models.BPE())
+    original.pre_tokenizer = AS_BYTES  # its merges then cross every boundary, so a wrong split shows
+    original.train_from_iterator(
+        CORPUS, trainers.BpeTrainer(vocab_size=700, initial_alphabet=AS_BYTES.alphabet(), show_progress=False)
+    )
+    original.pre_tokenizer = pre_tokenizers.Sequence(ORIGINALS[request.param])
+    if request.param == "qwen2":
+        original.normalizer = normalizers.NFC()
+    original.add_tokens(["<think>"])
+    writer = gguf.GGUFWriter(tmp_path_factory.mktemp("bpe") / "vocabulary.gguf", "llama")
+    add_byte_level(writer, json.loads(original.to_str()), 720, request.param)
+    return original, Tokenizer.from_str(read_back(writer).to_json())
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma2"])
+def pieces(request, tmp_path_factory):
+    """Llama's begins a text with a space. Gemma's does not, and has symbols that never merge."""
+    prefixed, model = request.param == "llama", io.BytesIO()
+    symbols = [] if prefixed else ["▁▁", "\n", "<think>"]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=700,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=prefixed,
+        user_defined_symbols=symbols,
+        minloglevel=2,
+    )
+    original = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    texts = original.id_to_piece(list(range(700)))
+    kinds = {"UNKNOWN": original.is_unknown, "CONTROL": original.is_control, "BYTE": original.is_byte}
+    kinds |= {"USER_DEFINED": lambda index: texts[index] in symbols, "NORMAL": lambda index: True}
+    writer = gguf.GGUFWriter(tmp_path_factory.mktemp("spm") / "vocabulary.gguf", request.param)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([text.replace("▁", " ") if text in symbols else text for text in texts])
+    writer.add_token_scores(original.get_score(list(range(700))))
+    writer.add_token_types([next(gguf.TokenType[kind] for kind in kinds if kinds[kind](index)) for index in range(700)])
+    writer.add_bos_token_id(original.bos_id())
+    writer.add_add_space_prefix(prefixed)
+    return original, Tokenizer.from_str(read_back(writer).to_json())
+
+
+@given(text=TEXTS)
+@example(text="".join(WORDS) + " ".join(WORDS))
+def test_byte_level_bpe(byte_level, text):
+    original, ours = byte_level
+    assert ours.encode(text).ids == original.encode(text).ids
+
+
+@given(text=TEXTS)
+@example(text="".join(WORDS) + " ".join(WORDS))
+def test_sentencepiece(pieces, text):
+    original, ours = pieces
+    ids = ours.encode(text).ids
+    assert ids == original.encode(text, add_bos=True) and ours.decode(ids) == text
+
+
+@pytest.mark.parametrize(
+    ("controls", "ends"),
+    [
+        (["</s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"], {0, 2, 3}),
+        (["<|endoftext|>", "<|assistant|>", "<|end|>"], {0, 2}),
+        (["<|return|>", "<|end|>", "<|call|>"], {0, 2}),
+    ],
+)
+def test_the_tokens_that_end_a_turn(tmp_path, controls, ends):
+    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(controls)
+    writer.add_eos_token_id(0)
+    assert read_back(writer).eos_token_ids == ends
+
+
+def test_templates_and_defaults_come_from_the_file_and_padding_is_no_token(tmp_path):
+    def edit(writer, tensors):
+        writer.add_chat_template([{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}])
+        writer.add_float32("general.sampling.temp", 0.6)
+        writer.add_int32("general.sampling.top_k", 20)
+
+    padded = copy_model(TARGET, tmp_path, config={"vocab_size": VOCAB + 8})
+    ours, original = (
+        load_tokenizer(ModelFiles(name)) for name in (write_gguf(padded, tmp_path / "a.gguf", edit=edit), TARGET)
+    )
+    assert ours.chat_templates == {"default": "a", "tool_use": "b"}
+    assert ours.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    assert EOS in ours.eos_token_ids and ours.special_tokens["eos_token"] == original.special_tokens["eos_token"]
+    assert vocabulary_fingerprint(ours, VOCAB + 8) == vocabulary_fingerprint(original, VOCAB + 8)
