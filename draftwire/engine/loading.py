@@ -95,6 +95,7 @@ def _runs_natively(order: Order) -> bool:
     except UnsupportedError as error:
         if order.options.runner != "auto":
             raise
+        order.files.require_plain("transformers", f"and the others cannot run it: {error}")
         log.info("%s; so it runs through transformers, which is slower and not exact", error)
         return False
     return True

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
 
-from draftwire.engine.weights.formats.gguf.config import read_config, read_generation
-from draftwire.engine.weights.formats.gguf.files import choose_file, gguf_models, open_gguf
+from draftwire.engine.weights.formats.gguf.gguf_config import read_config, read_generation
+from draftwire.engine.weights.formats.gguf.gguf_files import choose_file, gguf_models, open_gguf
 from draftwire.engine.weights.formats.gguf.header import Header
 from draftwire.engine.weights.formats.lora import ADAPTER_CONFIG, Adapter
 from draftwire.engine.weights.formats.table import quantization_config
@@ -104,15 +104,13 @@ class ModelFiles:
         """Those of the files that exist."""
         return self._repository.fetch(filenames)
 
-    def require_plain(self, runner: str) -> None:
-        """For a runner that has transformers read the folder."""
+    def require_plain(self, runner: str, why: str = "") -> None:
+        """For a runner that has transformers read the folder. `why` says how it came to be chosen."""
         method = quantization_config(self.config).optional("quant_method", str)
         kinds = {"is a GGUF": self.gguf, "has an adapter": self.adapter, f"is quantized with {method}": method}
         if kind := next(filter(kinds.get, kinds), None):
-            raise ConfigError(
-                f"{self.name} {kind}, which the {runner} runner does not take: that needs a native family, "
-                "on the cpu or the torch runner"
-            )
+            remedy = why or "use the cpu or the torch runner"
+            raise ConfigError(f"{self.name} {kind}, which the {runner} runner does not take; {remedy}")
 
     def _open(self, repository: Repository, wanted: str) -> None:
         self._repository = repository

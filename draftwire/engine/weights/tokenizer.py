@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from draftwire.engine.weights.formats.gguf.tokenizer import GgufTokenizer
+from draftwire.engine.weights.formats.gguf.gguf_tokenizer import GgufTokenizer
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError, InvalidRequestError, first_line

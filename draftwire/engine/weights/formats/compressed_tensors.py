@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from draftwire.engine.weights.formats.bits import unpacked
-from draftwire.engine.weights.formats.layer import (
+from draftwire.engine.weights.formats.stored_layer import (
     SCALES,
     Grouped,
     StoredLayer,

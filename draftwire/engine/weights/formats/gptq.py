@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from draftwire.engine.weights.formats.bits import unpacked
-from draftwire.engine.weights.formats.layer import SCALES, Grouped, StoredLayer, layers_with
+from draftwire.engine.weights.formats.stored_layer import SCALES, Grouped, StoredLayer, layers_with
 from draftwire.engine.weights.quantized import QuantizedMatrix
 from draftwire.engine.weights.settings import Settings
 from draftwire.engine.weights.stored import Tensors

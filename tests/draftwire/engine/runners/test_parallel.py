@@ -21,6 +21,7 @@ from draftwire.errors import ConfigError
 from tests.draftwire.engine.runners import two_ranks
 from tests.support.cluster import eventually
 from tests.support.families import MODELS, make_family
+from tests.support.gguf_files import Type, make_original, write_gguf
 from tests.support.models import FIXTURES, TARGET, load_runner, make_model, start_sequence
 from tests.support.processes import command, is_gone, serving
 
@@ -87,6 +88,10 @@ def test_a_follower_does_not_outlive_a_killed_leader(tmp_path):
 def test_two_ranks_give_every_familys_logits(tmp_path, tmp_path_factory):
     known = [name for name, settings in MODELS.items() if settings["family"] in transformers.CONFIG_MAPPING]
     folders = [make_family(name, tmp_path_factory) for name in known]
+    for name in ("llama", "qwen3_5_moe")[: 1 + ("qwen3_5_moe" in known)]:
+        original, architecture = make_original(name, tmp_path / name)
+        folders.append(str(tmp_path_factory.mktemp("gguf")))
+        write_gguf(original, f"{folders[-1]}/model.gguf", architecture, Type.Q4_1)
     variables = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     script = sys.executable, "-P", two_ranks.__file__
     ranks = [subprocess.Popen([*script, str(rank), tmp_path / "store", *folders], env=variables) for rank in range(2)]

@@ -12,7 +12,7 @@ Fields = dict[str, Any]
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
-    # The fields of its config that `config.py` does not find: from the file's own, and from those that were found.
+    # The fields of its config that `gguf_config.py` does not find: from the file's own, and from those that were found.
     settings: Callable[[Settings, Fields], Fields] = lambda own, config: {}
     modules: Mapping[str, str] = field(default_factory=dict)  # where it differs from `tensors.py`
     paired_rope: bool = False  # queries and keys are reordered, to rotate neighbours and not halves

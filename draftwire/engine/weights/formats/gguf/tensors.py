@@ -8,8 +8,8 @@ from operator import itemgetter
 import torch
 
 from draftwire.engine.weights.formats.gguf.architectures import architecture_of
-from draftwire.engine.weights.formats.gguf.config import ROPE_TENSORS
 from draftwire.engine.weights.formats.gguf.decoding import stored
+from draftwire.engine.weights.formats.gguf.gguf_config import ROPE_TENSORS
 from draftwire.engine.weights.formats.gguf.header import Entry, Header
 from draftwire.engine.weights.names import EMBEDDING, HEAD
 from draftwire.engine.weights.settings import Settings

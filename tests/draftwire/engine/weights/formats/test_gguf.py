@@ -124,7 +124,7 @@ def test_a_file_alone_serves_and_drafts(cluster, q8, tmp_path):
     drafter = cluster.drafter(write_gguf(TARGET, tmp_path / "q4.gguf", kind=Type.Q4_0), private=True)
     assert served_tokens(cluster, TARGET, drafter) == served_tokens(cluster, TARGET)
     assert served_tokens(cluster, q8, drafter) == served_tokens(cluster, q8)
-    assert cluster.client(cluster.target(str(q8), private=True)).info().target.quantization == "Q8_0"
+    assert cluster.client(cluster.target(str(q8), private=True)).info().model.quantization == "Q8_0"
 
 
 def test_a_head_borrows_from_it_and_inspect_reads_it(q8):
@@ -216,6 +216,7 @@ def test_a_damaged_header(q8, tmp_path, after, skip, number, cause):
     [
         (lambda writer, tensors: writer.add_string("general.architecture", "mamba"), "'mamba' is not one that"),
         (lambda writer, tensors: writer.add_type("adapter"), "is 'adapter', so this file is not a language model"),
+        (lambda writer, tensors: writer.add_rope_dimension_count(4), "others cannot run it: .*partial_rotary_factor"),
         (lambda writer, tensors: writer.add_causal_attention(False), "an embedding model"),
         (lambda writer, tensors: writer.add_uint32("prism.hadamard.version", 1), "rotates the activations"),
         (lambda writer, tensors: writer.add_tokenizer_pre("abacus"), "tokenizer.ggml.pre 'abacus' is not one that"),

@@ -12,15 +12,22 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
+from draftwire.engine.weights.formats.gguf.gguf_tokenizer import GgufTokenizer
 from draftwire.engine.weights.formats.gguf.header import read_header
-from draftwire.engine.weights.formats.gguf.tokenizer import GgufTokenizer
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_fingerprint
 from tests.support.gguf_files import add_byte_level, finish, write_gguf
 from tests.support.models import EOS, TARGET, VOCAB, copy_model
 
 CORPUS = [*Path(__file__).read_text().splitlines(), *["It's 12345 o'clock:  DON'T  naïve café 日本語!\n\n"] * 30]
-WORDS = [*["It's", "DON'T", "12345", "7", "tokenizer", "café", "café", "日本語", "🙂", "):", "<think>"], " ", "  ", "\n", "\r\n", "\t"]
+WORDS = [
+    *["It's", "DON'T", "12345", "7", "tokenizer", "café", "café", "日本語", "🙂", "):", "<think>"],
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+]
 TEXTS = st.lists(st.sampled_from([*WORDS, *string.printable, *"ßİ²١\x00\u00a0\u200d"])).map("".join)
 
 QWEN2 = (
