@@ -30,9 +30,6 @@ class DeviceOptions:
     quantization: Literal["auto", "none", "int8", "int4"] = flag(
         "auto", "Of weights stored as floats; auto is none for a target, int8 for a drafter."
     )
-    activations: Literal["auto", "int8", "int16"] = flag(
-        "auto", "What --quantization's weights are multiplied by. int8 is faster; auto is that for a drafter."
-    )
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
     kv_cache_memory_bytes: int | None = flag(
         None, "The most memory for the KV cache. Default: 4 GiB, or on CUDA by --gpu-memory-utilization.", min=1
@@ -51,6 +48,9 @@ class DeviceOptions:
     neuron_cache_dir: str = flag("~/.cache/draftwire/neuron", "Where compiled Neuron models are kept.")
     pass_timeout: float | None = flag(
         None, "Seconds after which a pass counts as stuck. Default: 30, and more for a slow model.", min=0.1
+    )
+    activations: Literal["auto", "int8", "int16"] = flag(
+        "auto", "What --quantization's weights are multiplied by. int8 is faster; auto is that for a drafter."
     )
     lora: str | None = flag(None, "A PEFT LoRA adapter to merge into the weights, as a hub name or a folder.")
 

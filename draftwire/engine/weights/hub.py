@@ -61,15 +61,18 @@ class ModelFiles:
 
     def with_adapter(self, name: str | None) -> Self:
         """The same model with this adapter, if one is named."""
-        if not name or (self.adapter and self.adapter.name == name):
+        if not name:
             return self
-        if self.adapter:
-            raise ConfigError(f"{self.name} has an adapter of its own, so --lora cannot add a second")
         path = Path(name).expanduser()
         if path.is_file() and not path.name.startswith("adapter_"):
             raise ConfigError(f"{name} is a file; --lora takes the folder or the hub name of a PEFT adapter")
+        place = str(path.parent) if path.is_file() else name
+        if self.adapter and self.adapter.name == place:
+            return self
+        if self.adapter:
+            raise ConfigError(f"{self.name} has an adapter of its own, so --lora cannot add a second")
         adapted = copy.copy(self)
-        adapted._adapt(_open_adapter(Repository(str(path.parent) if path.is_file() else name, None, self.progress)))
+        adapted._adapt(_open_adapter(Repository(place, None, self.progress)))
         return adapted
 
     @property

@@ -92,7 +92,8 @@ class StoredLayer:
         """From a tensor with each input's group: the inputs sorted by group, unless they already are."""
         groups, order = self.read(part, torch.int32, torch.int64).long().sort(stable=True)
         inputs = torch.arange(len(order))
-        if not torch.equal(groups, inputs // span):
+        never_set = bool((groups == -1).all())  # as compressed-tensors begins it
+        if not (never_set or torch.equal(groups, inputs // span)):
             raise self.error(f"has a {part} that does not put {span} inputs in each group")
         return None if torch.equal(order, inputs) else order
 

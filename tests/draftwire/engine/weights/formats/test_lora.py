@@ -73,7 +73,10 @@ def test_every_way_to_give_it_serves_the_merged_model(cluster, adapter, tmp_path
     folder, merged = adapter
     expected = served_tokens(cluster, merged)
     assert served_tokens(cluster, TARGET, lora=folder) == expected != served_tokens(cluster, TARGET)
-    assert served_tokens(cluster, folder, cluster.drafter(TARGET, private=True, lora=folder)) == expected
+    assert (
+        served_tokens(cluster, folder, cluster.drafter(TARGET, private=True, lora=f"{folder}/adapter_config.json"))
+        == expected
+    )
     assert served_tokens(cluster, write_gguf(TARGET, tmp_path / "f32.gguf"), lora=folder) == expected
     beside = copy_model(
         folder, copy_model(TARGET, tmp_path / "both"), adapter_config={"base_model_name_or_path": "./gone"}
