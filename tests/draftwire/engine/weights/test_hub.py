@@ -203,9 +203,10 @@ def test_one_gguf_is_downloaded_alone_and_then_opens_offline(gguf_hub, monkeypat
     files = ModelFiles(f"acme/model{wanted}")
     downloads = {path.rpartition("/")[2] for path, _ in gguf_hub.requests if "/resolve/" in path}
     assert Checkpoint(files).quantization == kind and len(downloads) == count
+    gguf_hub.down = True
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert ModelFiles(f"acme/model{wanted}").location == ModelFiles(files.location).location == files.location
-    with pytest.raises(ConfigError, match="HF_HUB_OFFLINE is set; what is cached of it lacks a GGUF file for Q6_K"):
+    with pytest.raises(ConfigError, match="what is cached of it lacks a GGUF file for Q6_K"):
         ModelFiles("acme/model:Q6_K")
 
 
