@@ -41,7 +41,7 @@ class Adapter:
         self.config = config = Settings.read(self.folder / ADAPTER_CONFIG)
         remedy = "merge it with PEFT's merge_and_unload(), and serve the folder that is saved from that"
         if config.get("peft_type", str, "LORA").upper() != "LORA":
-            raise config.error("peft_type", f"is {config.get('peft_type', str)}, and not LORA: {remedy}")
+            raise config.error("peft_type", f"is '{config.get('peft_type', str)}', and not LORA: {remedy}")
         if option := next(filter(config.values.get, _NOT_MERGED), None):
             raise config.error(option, f"is set, which Draftwire does not apply: {remedy}")
         if config.values.get("init_lora_weights", True) not in _KEEP_THE_BASE:

@@ -40,7 +40,8 @@ class Entry:
 
     def bytes(self) -> NDArray[np.uint8]:
         """[..., bytes in a row]: a mapping of its own, whose pages stop counting as ours when it is dropped."""
-        return np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.size)).reshape(*self.shape[:-1], -1)
+        mapped = np.memmap(str(self.path), np.uint8, "c", self.offset, self.size)  # it would resolve a Path each time
+        return np.asarray(mapped).reshape(*self.shape[:-1], -1)
 
     def rows(self, first: int, stop: int) -> "Entry":
         offset = self.offset + self.size // self.shape[0] * first

@@ -94,7 +94,7 @@ def test_its_own_tokenizer_comes_first(adapter, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"peft_type": "IA3"}, "is IA3, and not LORA"),
+        ({"peft_type": "IA3"}, "is 'IA3', and not LORA"),
         ({"init_lora_weights": "pissa"}, "changed the base model as well"),
         ({"layer_replication": [[0, 2]]}, "layer_replication is set"),
         ({"alpha_pattern": {"(": 1}}, "not a regular expression"),
