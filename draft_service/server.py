@@ -24,6 +24,8 @@ from draftwire.v1 import draft_pb2_grpc
 from draftwire.wire import common
 from draftwire.wire import draft as wire
 
+_FEATURES = frozenset({"prediction", "cache_salt"})
+
 
 @dataclass(frozen=True)
 class _Round:
@@ -45,7 +47,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
 
     async def Info(self, request: pb.DraftInfoRequest, context: Context) -> pb.DraftInfoResponse:
         async with errors_as_status(context):
-            return wire.encode_info(replace(self.model.info, load=self.model.load()))
+            return wire.encode_info(replace(self.model.info, load=self.model.load(), features=_FEATURES))
 
     async def Propose(self, requests: AsyncIterator[pb.ProposeRequest], context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):

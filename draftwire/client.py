@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, Unpack, cast
 
 import grpc
 
 from draftwire.errors import require
-from draftwire.generation import Chat, Chunk, Finish, Prompt, Request, ServerInfo
+from draftwire.generation import Call, Chat, Chunk, Finish, Prompt, Request, ServerInfo, Tool, calls_of, text_of
 from draftwire.process.options import ORCHESTRATOR_ADDRESS
 from draftwire.rpc.address import Address
 from draftwire.rpc.channels import error_from_rpc, open_channel
@@ -19,7 +19,7 @@ from draftwire.v1.generation_pb2_grpc import GenerationStub
 from draftwire.verdict import TokenLogprobs
 from draftwire.wire import generation as wire
 
-__all__ = ["AsyncClient", "Chat", "Chunk", "Client", "ClientTls", "Completion", "Options"]
+__all__ = ["AsyncClient", "Chat", "Chunk", "Client", "ClientTls", "Completion", "Options", "Tool"]
 
 
 class Options(SamplingOptions, total=False):
@@ -30,6 +30,14 @@ class Options(SamplingOptions, total=False):
     stop_token_ids: Sequence[int]
     ignore_eos: bool
     n: int
+    echo: bool
+    prompt_logprobs: int
+    prediction: str
+    cache_salt: str
+    skip_special_tokens: bool
+    add_special_tokens: bool
+    include_stop_str_in_output: bool
+    truncate_prompt_tokens: int
     timeout: float  # seconds for the whole request
 
 
@@ -41,6 +49,10 @@ class Completion:
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
     finish: Finish
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    prompt_token_ids: list[int] = field(default_factory=list)  # with `echo` or `prompt_logprobs`
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     @classmethod
     def join(cls, chunks: Iterable[Chunk], index: int = 0) -> "Completion":
@@ -50,7 +62,18 @@ class Completion:
             raise ValueError(f"these chunks do not hold the end of choice {index}")
         ids = [token for chunk in own for token in chunk.token_ids]
         logprobs = [entry for chunk in own for entry in chunk.logprobs]
-        return cls("".join(chunk.text for chunk in own), ids, logprobs, finish)
+        parts = [part for chunk in own for part in chunk.parts]
+        echoes = [chunk.echo for chunk in own if chunk.echo]
+        return cls(
+            "".join(chunk.text for chunk in own),
+            ids,
+            logprobs,
+            finish,
+            text_of(parts, "reasoning"),
+            calls_of(parts),
+            [token for echo in echoes for token in echo.token_ids],
+            [entry for echo in echoes for entry in echo.logprobs],
+        )
 
 
 class _Connection:
@@ -73,14 +96,8 @@ class _Connection:
             raise error_from_rpc(error, self.address) from None
 
     @contextmanager
-    def _generation(self, prompt: Prompt, options: Options) -> Iterator[Any]:
-        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        timeout = given.pop("timeout", None)
-        if isinstance(given.get("stop"), str):
-            given["stop"] = [given["stop"]]
-        sampling = {name: given.pop(name) for name in SamplingOptions.__annotations__ if name in given}
-        message = wire.encode_request(Request(prompt, cast(SamplingOptions, sampling), **given))
-        call = self._stub.Generate(message, timeout=timeout, metadata=self._metadata)
+    def _generation(self, request: Request, timeout: float | None) -> Iterator[Any]:
+        call = self._stub.Generate(wire.encode_request(request), timeout=timeout, metadata=self._metadata)
         try:
             with self._errors():
                 yield call
@@ -89,6 +106,19 @@ class _Connection:
 
     def _info(self, timeout: float) -> Any:
         return self._stub.Info(GenerationInfoRequest(), timeout=timeout, metadata=self._metadata)
+
+
+def _request(prompt: Prompt, options: Options) -> Request:
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None and name != "timeout"}
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    sampling = {name: given.pop(name) for name in SamplingOptions.__annotations__ if name in given}
+    return Request(prompt, cast(SamplingOptions, sampling), **given)
+
+
+def _require_features(request: Request, server: ServerInfo) -> None:
+    missing = ", ".join(sorted(request.features - server.features))
+    require(not missing, f"the server is of an earlier release, which lacks {missing}")
 
 
 def _require_one_choice(options: Options) -> None:
@@ -102,7 +132,10 @@ class Client(_Connection):
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Chunk]:
         """Stream the continuation of text or token ids, or the answer to a `Chat`. Leaving early cancels it."""
-        with self._generation(prompt, options) as call:
+        request = _request(prompt, options)
+        if request.features:
+            _require_features(request, self.info())
+        with self._generation(request, options.get("timeout")) as call:
             yield from map(wire.decode_chunk, call)
 
     def complete(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -129,7 +162,10 @@ class AsyncClient(_Connection):
     _api = grpc.aio
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncIterator[Chunk]:
-        with self._generation(prompt, options) as call:
+        request = _request(prompt, options)
+        if request.features:
+            _require_features(request, await self.info())
+        with self._generation(request, options.get("timeout")) as call:
             async for message in call:
                 yield wire.decode_chunk(message)
 

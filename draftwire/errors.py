@@ -8,6 +8,8 @@ class DraftwireError(Exception):
 
     status = "INTERNAL"
     http_status = 500
+    code: str | None = None  # OpenAI's
+    param: str | None = None  # the request's field that is at fault
 
 
 class ConfigError(DraftwireError):
@@ -21,9 +23,32 @@ class InvalidRequestError(DraftwireError):
     http_status = 400
 
 
+class FieldError(InvalidRequestError):
+    def __init__(self, message: str, param: str, code: str) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+class ContextLengthError(InvalidRequestError):
+    """Agent frameworks know it by its code and its first words, and then shorten the conversation."""
+
+    code = "context_length_exceeded"
+
+    @classmethod
+    def of(cls, context: int, cause: str) -> "ContextLengthError":
+        return cls(f"This model's maximum context length is {context} tokens. However, {cause}")
+
+
+class UnknownModelError(InvalidRequestError):
+    http_status = 404
+    code = "model_not_found"
+    param = "model"
+
+
 class UnauthenticatedError(DraftwireError):
     status = "UNAUTHENTICATED"
     http_status = 401
+    code = "invalid_api_key"
 
 
 class OutOfStepError(DraftwireError):
@@ -35,6 +60,7 @@ class OutOfStepError(DraftwireError):
 class OverloadedError(DraftwireError):
     status = "RESOURCE_EXHAUSTED"
     http_status = 429
+    code = "rate_limit_exceeded"
 
 
 class UnavailableError(DraftwireError):

@@ -1,20 +1,47 @@
 """What a client asks for and receives. generation.proto describes each field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from draftwire.errors import require
 from draftwire.info import Load, ModelInfo
 from draftwire.sampling import SamplingOptions
 from draftwire.verdict import TokenLogprobs
 
+FEATURES = frozenset({"tools", "grammars", "prompt_logprobs", "cache_salt", "text_options"})
+
+ToolChoice = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON schema
+    strict: bool | None = None
+
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation. Each message has a `role` and a `content`."""
+    """A conversation. A message has a `role` and a `content`, and may have a `reasoning`, `tool_calls` in OpenAI's
+    shape, or a `tool_call_id`.
+    """
 
     messages: Sequence[Mapping[str, Any]]
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    allowed_tools: Sequence[str] = ()
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+
+    def callable_tools(self) -> list[Tool]:
+        known, allowed = {tool.name for tool in self.tools}, set(self.allowed_tools)
+        for name in self.allowed_tools:
+            require(name in known, f"tool_choice names {name[:100]}, which is not among the tools")
+        require(self.tools or self.tool_choice != "required", "tool_choice is required, but there are no tools")
+        return [tool for tool in self.tools if self.tool_choice != "none" and (not allowed or tool.name in allowed)]
 
 
 Prompt = str | Chat | Sequence[int]
@@ -29,6 +56,30 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     n: int = 1
+    echo: bool = False
+    prompt_logprobs: int | None = None
+    prediction: str = ""
+    cache_salt: str = ""
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What an orchestrator must have, since one without would ignore a field that changes the reply."""
+        chat = self.prompt if isinstance(self.prompt, Chat) else Chat(())
+        needs = {
+            "tools": chat.tools or any(message.keys() - {"role", "content"} for message in chat.messages),
+            "grammars": self.sampling.keys() & {"regex", "choice", "grammar"},
+            "prompt_logprobs": self.echo or self.prompt_logprobs is not None,
+            "cache_salt": self.cache_salt,
+            "text_options": chat.continue_final_message
+            or self.include_stop_str_in_output
+            or not self.skip_special_tokens
+            or (self.add_special_tokens, self.truncate_prompt_tokens) != (None, None),
+        }
+        return frozenset(name for name, needed in needs.items() if needed)
 
 
 @dataclass(frozen=True)
@@ -36,6 +87,9 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 @dataclass
@@ -61,6 +115,48 @@ class Finish:
     seed: int
     usage: Usage
     acceptance: Acceptance
+    stop_string: str = ""
+
+
+PartKind = Literal["content", "reasoning", "call", "arguments"]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of the output. A `call` has a tool's name as its text, and its `arguments` follow it."""
+
+    kind: PartKind
+    text: str
+    call_id: str = ""
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str  # JSON, unless the output was cut off
+
+
+def text_of(parts: Iterable[Part], kind: PartKind) -> str:
+    return "".join(part.text for part in parts if part.kind == kind)
+
+
+def calls_of(parts: Iterable[Part]) -> list[Call]:
+    """The calls in all the parts of a choice."""
+    calls: list[tuple[Part, list[str]]] = []
+    for part in parts:
+        if part.kind == "call":
+            calls.append((part, []))
+        elif part.kind == "arguments":
+            calls[-1][1].append(part.text)
+    return [Call(start.call_id, start.text, "".join(arguments)) for start, arguments in calls]
+
+
+@dataclass(frozen=True)
+class Echo:
+    token_ids: tuple[int, ...]
+    text: str
+    logprobs: tuple[TokenLogprobs, ...] = ()  # the first token's is NaN
 
 
 @dataclass(frozen=True)
@@ -75,6 +171,8 @@ class Chunk:
     drafted_characters: int = 0
     finish: Finish | None = None
     usage: Usage = Usage()
+    parts: tuple[Part, ...] = ()
+    echo: Echo | None = None
 
 
 @dataclass(frozen=True)
@@ -95,3 +193,4 @@ class ServerInfo:
     waiting: int
     acceptance: Acceptance
     generated_tokens: int = 0
+    features: frozenset[str] = frozenset()

@@ -45,6 +45,7 @@ class TargetInfo:
     uptime_seconds: float = 0.0
     isolates_suspects: bool = False
     bundle_fingerprint: str = ""
+    features: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class DraftInfo:
     suggested_depth: int = 0
     load: Load = field(default_factory=Load)
     drafts_ahead: bool = False
+    features: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

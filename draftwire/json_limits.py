@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
 
 from draftwire import limits
 from draftwire.errors import InvalidRequestError, require
+from draftwire.schemas import resolve
 
 _CONTAINERS = (dict, list, tuple, Mapping)
 
@@ -30,6 +30,13 @@ def require_bounded(value: Any, what: str, max_depth: int, max_values: int) -> N
         if not level:
             return
     raise InvalidRequestError(f"{what} is nested more than {max_depth} levels deep")
+
+
+def schema_text(schema: Any) -> str:
+    """No longer than the client wrote it, since its size has a limit."""
+    text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
+    validate_schema(text)
+    return text
 
 
 @lru_cache(4)  # every prompt of a request has the same one
@@ -63,7 +70,7 @@ def _require_short_chains(schema: dict[str, Any]) -> None:
                 len(chain) <= limits.MAX_SCHEMA_REFERENCES,
                 f"the JSON schema has a chain of more than {limits.MAX_SCHEMA_REFERENCES} references",
             )
-            chain.append(_references(_resolve(schema, reference)))
+            chain.append(_references(resolve(schema, reference)))
 
 
 def _references(schema: Any) -> Iterator[str]:
@@ -77,16 +84,6 @@ def _references(schema: Any) -> Iterator[str]:
             pending += (child for key, child in node.items() if key not in ("$defs", "definitions"))
             if isinstance(node.get("$ref"), str):
                 yield node["$ref"]
-
-
-def _resolve(schema: Any, reference: str) -> Any:
-    """None for what is not a pointer into the schema itself, which is for the compiler to judge."""
-    for step in unquote(reference.partition("#")[2]).split("/")[1:]:
-        try:
-            schema = schema[int(step) if isinstance(schema, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return schema if "#/" in reference else None
 
 
 def _children(node: Any) -> Any:

@@ -1,6 +1,6 @@
 """The parameters that decide a sequence's tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -11,6 +11,8 @@ from draftwire.tree import validate_tokens
 
 SEEDS = 1 << 64
 _INT32_MAX = (1 << 31) - 1
+
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 _RANGES = {
     "temperature": (0, 100),
@@ -23,6 +25,7 @@ _RANGES = {
     "repetition_penalty": (0.01, 100),
     "min_tokens": (0, _INT32_MAX),
     "logprobs": (0, limits.MAX_LOGPROBS),
+    "prompt_logprobs": (0, limits.MAX_LOGPROBS),
 }
 
 
@@ -41,6 +44,10 @@ class SamplingOptions(TypedDict, total=False):
     min_tokens: int
     logprobs: int
     json_schema: str
+    strict: bool
+    regex: str
+    choice: Sequence[str]
+    grammar: str
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,15 @@ class SamplingParams:
     min_tokens: int = 0
     logprobs: int | None = None
     json_schema: str | None = None
+    strict: bool = False
+    regex: str | None = None
+    choice: Sequence[str] = ()
+    grammar: str | None = None
+
+    @property
+    def constraints(self) -> list[str]:
+        """The names of those that are set."""
+        return [name for name in CONSTRAINTS if getattr(self, name) not in (None, (), [])]
 
     @property
     def penalized(self) -> bool:
@@ -69,6 +85,29 @@ class SamplingParams:
         require(all(-100 <= bias <= 100 for bias in self.logit_bias.values()), "logit_bias must be from -100 to 100")
         if self.json_schema is not None:
             validate_schema(self.json_schema)
+        require(len(self.constraints) <= 1, f"{' and '.join(self.constraints)} cannot be used together")
+        for name, texts in (("regex", [self.regex]), ("choice", self.choice), ("grammar", [self.grammar])):
+            size = sum(len(text.encode()) + 1 for text in texts if text is not None)
+            require(size <= limits.MAX_SCHEMA_BYTES, f"the {name} is over {limits.MAX_SCHEMA_BYTES} bytes")
+
+
+@dataclass(frozen=True)
+class FrameSchema:
+    text: str
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The grammar of a whole reply, as in common.proto."""
+
+    lark: str
+    schemas: tuple[FrameSchema, ...] = ()
+
+    def validate(self) -> None:
+        require_frame_size(len(self.lark) + sum(len(schema.text) for schema in self.schemas))
+        for schema in self.schemas:
+            validate_schema(schema.text)
 
 
 @dataclass(frozen=True)
@@ -80,6 +119,29 @@ class Opening:
     sampling: SamplingParams
     stop_token_ids: frozenset[int]
     max_length: int
+    frame: Frame | None = None
+    prompt_logprobs: int | None = None
+    cache_salt: bytes = b""
+    prediction: tuple[int, ...] = ()
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.frame or self.sampling.constraints)
+
+    @property
+    def salt(self) -> int:
+        """As a runner takes it."""
+        return int.from_bytes(self.cache_salt)
+
+    @property
+    def target_features(self) -> frozenset[str]:
+        """What a target must have, since one without would ignore a field."""
+        needs = {
+            "grammars": self.frame or set(self.sampling.constraints) - {"json_schema"},
+            "prompt_logprobs": self.prompt_logprobs is not None,
+            "cache_salt": self.cache_salt,
+        }
+        return frozenset(name for name, needed in needs.items() if needed)
 
     def validate(self, vocab_size: int) -> None:
         length = len(self.tokens)
@@ -90,6 +152,15 @@ class Opening:
         require_at_most(limits.MAX_STOP_TOKENS, self.stop_token_ids, "stop_token_ids")
         validate_tokens(self.stop_token_ids, vocab_size, "stop_token_ids")
         self.sampling.validate(vocab_size)
+        if self.frame:
+            self.frame.validate()
+        validate_ranges({"prompt_logprobs": self.prompt_logprobs})
+        require_at_most(limits.MAX_SALT_BYTES, self.cache_salt, "cache_salt", "bytes")
+        validate_tokens(self.prediction, vocab_size, "the prediction")
+
+
+def require_frame_size(size: int) -> None:
+    require(size <= limits.MAX_FRAME_BYTES, f"the grammar of the tools' calls is over {limits.MAX_FRAME_BYTES} bytes")
 
 
 def validate_ranges(options: Mapping[str, Any]) -> None:

@@ -30,3 +30,4 @@ class Verdict:
     queue_ms: float = 0.0
     compute_ms: float = 0.0
     pass_rows: int = 0
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # from the second token; they travel ahead of the result

@@ -1,26 +1,45 @@
 """The truth about one choice of one request: its tokens, and the chunks that the client gets for them."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from draftwire.generation import Acceptance, Chunk, Finish, FinishReason, Usage
+from draftwire.generation import Acceptance, Chunk, Echo, Finish, FinishReason, Part, Usage, text_of
+from draftwire.prediction import Follower, Prediction
 from draftwire.sampling import Opening
 from draftwire.verdict import Logprob, TokenLogprobs, Verdict
-from orchestrator.text.detokenizer import Detokenizer
-from orchestrator.text.stops import StopStrings
+from orchestrator.text.output import Output, OutputOptions
+from orchestrator.text.parsing.parser import joined
 from orchestrator.text.vocabulary import Vocabulary
 
 
+@dataclass(frozen=True)
+class ChoiceOptions:
+    output: OutputOptions = field(default_factory=OutputOptions)
+    echo: str | None = None  # the prompt's text, if the prompt is to be sent back
+    prediction: Prediction | None = None
+    prompt_only: bool = False  # the round that runs the prompt gives a token, which is then dropped
+
+
 class Choice:
-    def __init__(self, name: str, index: int, opening: Opening, stops: Sequence[str], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        name: str,
+        index: int,
+        opening: Opening,
+        stops: Sequence[str],
+        vocabulary: Vocabulary,
+        options: ChoiceOptions | None = None,
+    ) -> None:
         self.name = name
         self.tokens = list(opening.tokens)
         self.max_length = opening.max_length
         self._index = index
         self._opening = opening
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary.tokenizer, opening.tokens)
-        self._stops = StopStrings(stops)
+        self._options = options = options or ChoiceOptions()
+        self._output = Output(vocabulary, opening.tokens, stops, options.output)
+        self._follower = Follower(options.prediction) if options.prediction else None
         self._acceptance = Acceptance()
         self._cached_tokens = 0
 
@@ -30,48 +49,67 @@ class Choice:
 
     def opening(self) -> Opening:
         """What a service needs to take up the sequence from here."""
-        return replace(self._opening, tokens=tuple(self.tokens))
+        unscored = None if self.generated else self._opening.prompt_logprobs
+        return replace(self._opening, tokens=tuple(self.tokens), prompt_logprobs=unscored)
 
     def commit(self, verdict: Verdict, proposed: int) -> Chunk:
         """Take a round's tokens one by one, exactly as plain decoding would, up to the first that ends the choice."""
+        echo = None
         if not self.generated:
-            self._cached_tokens = verdict.cached_tokens
-        pieces: list[str] = []
-        reason = None
+            self._cached_tokens, echo = verdict.cached_tokens, self._echo(verdict)
+        pieces: list[list[Part]] = []
+        reason: FinishReason | None = "length" if self._options.prompt_only else None
         for token in verdict.tokens:
-            text, reason = self._push(token)
-            pieces.append(text)
             if reason:
                 break
-        drafted = min(len(verdict.accepted), len(pieces))
+            parts, reason = self._push(token)
+            pieces.append(parts)
+        tokens, drafted = verdict.tokens[: len(pieces)], min(len(verdict.accepted), len(pieces))
         self._acceptance.add_round(proposed, drafted)
-        usage = Usage(self._opening.prompt_length, self.generated, self._cached_tokens)
+        if self._follower:
+            self._follower.extend(tokens)
+        parts, usage, seed = (
+            joined(part for piece in pieces for part in piece),
+            self._usage(),
+            self._opening.sampling.seed,
+        )
         return Chunk(
             self._index,
-            "".join(pieces),
-            verdict.tokens[: len(pieces)],
+            text_of(parts, "content"),
+            tokens,
             tuple(map(self._with_text, verdict.logprobs[: len(pieces)])),
             drafted,
-            sum(map(len, pieces[:drafted])),
-            Finish(reason, self._opening.sampling.seed, usage, self._acceptance) if reason else None,
+            sum(len(text_of(piece, "content")) for piece in pieces[:drafted]),
+            Finish(reason, seed, usage, self._acceptance, self._output.stop_string) if reason else None,
             usage,
+            tuple(parts),
+            echo,
         )
 
-    def _push(self, token: int) -> tuple[str, FinishReason | None]:
+    def _push(self, token: int) -> tuple[list[Part], FinishReason | None]:
         self.tokens.append(token)
         is_stop = token in self._opening.stop_token_ids
         is_last = is_stop or len(self.tokens) >= self.max_length
-        text = "" if is_stop else self._detokenizer.push(token)
-        if is_last:
-            text += self._detokenizer.flush()
-        if self.generated > self._opening.sampling.min_tokens:
-            text = self._stops.push(text)
-        if is_last:
-            text += self._stops.flush()
-        return text, "stop" if is_stop or self._stops.found else "length" if is_last else None
+        may_stop = self.generated > self._opening.sampling.min_tokens
+        parts = self._output.push(token, is_stop=is_stop, is_last=is_last, may_stop=may_stop)
+        return parts, "stop" if is_stop or self._output.stop_string else "length" if is_last else None
+
+    def _usage(self) -> Usage:
+        predicted = (self._follower.accepted, self._follower.rejected) if self._follower else ()
+        counts = self._opening.prompt_length, self.generated, self._cached_tokens, self._output.reasoning_tokens
+        return Usage(*counts, *predicted)
+
+    def _echo(self, verdict: Verdict) -> Echo | None:
+        prompt = self._opening.tokens
+        if self._options.echo is None:
+            return None
+        if self._opening.prompt_logprobs is None:
+            return Echo(prompt, self._options.echo)
+        scores = TokenLogprobs(Logprob(prompt[0], math.nan)), *verdict.prompt_logprobs
+        return Echo(prompt, self._options.echo, tuple(map(self._with_text, scores)))
 
     def _with_text(self, logprobs: TokenLogprobs) -> TokenLogprobs:
         def spelled(entry: Logprob) -> Logprob:
-            return replace(entry, text=self._vocabulary.token_bytes(entry.token_id))
+            return Logprob(entry.token_id, entry.logprob, self._vocabulary.token_bytes(entry.token_id))
 
         return TokenLogprobs(spelled(logprobs.chosen), tuple(map(spelled, logprobs.top)))

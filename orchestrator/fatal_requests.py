@@ -29,4 +29,4 @@ class FatalRequests:
 def _key(choice: Choice) -> int:
     """Without the seed, of which an unseeded request has a new one each time."""
     opening = choice.opening()
-    return hash((opening.tokens[: opening.prompt_length], repr(replace(opening.sampling, seed=0))))
+    return hash((opening.tokens[: opening.prompt_length], repr(replace(opening.sampling, seed=0)), opening.frame))

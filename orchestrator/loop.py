@@ -1,7 +1,9 @@
 """The round loop: plan, propose, verify, emit."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
+from functools import partial
 
 from draftwire.hidden_states import HiddenStateIndices
 from draftwire.proposal import Budget, Proposal
@@ -34,7 +36,8 @@ async def run_rounds(choice: Choice, plan: Plan, drafter: DraftStream, target: T
             times = 1e3 * (proposed - started), 1e3 * (time.perf_counter() - proposed)
             drafter.forward(verdict.hidden_states)
 
-            chunk = choice.commit(verdict, len(proposal.tree))
+            commit = partial(choice.commit, verdict, len(proposal.tree))
+            chunk = await asyncio.to_thread(commit) if verdict.prompt_logprobs else commit()  # they can be many
             finished = chunk.finish is not None
             round = Round(
                 choice.name, committed, budget, offer, proposal, ahead, verdict, chunk, drafter.late(), *times

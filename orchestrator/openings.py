@@ -1,65 +1,132 @@
 """Checks a request, and applies the model's defaults to it."""
 
+import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
 from draftwire import limits
-from draftwire.errors import require, require_at_most
-from draftwire.generation import Request
+from draftwire.errors import ContextLengthError, require, require_at_most
+from draftwire.generation import FEATURES, Request
 from draftwire.info import ModelInfo
+from draftwire.prediction import Prediction
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
-from orchestrator.choice import Choice
+from orchestrator.choice import Choice, ChoiceOptions
+from orchestrator.syntax import with_syntax
+from orchestrator.text.output import OutputOptions
 from orchestrator.text.vocabulary import Vocabulary
 
 
-def open_choices(requests: Sequence[Request], name: str, vocabulary: Vocabulary, model: ModelInfo) -> list[Choice]:
+def open_choices(
+    requests: Sequence[Request], name: str, vocabulary: Vocabulary, model: ModelInfo, features: Set[str] = FEATURES
+) -> list[Choice]:
+    """`features` are the target's."""
     for request in requests:  # before any of them is tokenized
         _validate(request)
-        vocabulary.require_plausible(request.prompt, model.max_model_len)
-    pairs = [(opening, request.stop) for request in requests for opening in _openings(request, vocabulary, model)]
-    return [
-        Choice(f"{name}-{index}" if len(pairs) > 1 else name, index, opening, stops, vocabulary)
-        for index, (opening, stops) in enumerate(pairs)
-    ]
+        vocabulary.require_plausible(request.prompt, _readable(request, model))
+    texts = {request.prediction for request in requests if request.prediction}
+    predictions = {text: Prediction(vocabulary.encode_prediction(text, model.max_model_len)) for text in texts}
+    numbered = sum(request.n for request in requests) > 1
+    choices: list[Choice] = []
+    logprobs = 0
+    for request in requests:
+        prediction = predictions.get(request.prediction)
+        first = _opening(request, vocabulary, model, prediction)
+        first, syntax = with_syntax(first, request.prompt, vocabulary, "grammars" in features)
+        _validate_opening(request, first, model, features)
+        if request.prompt_logprobs is not None:
+            logprobs += request.n * first.prompt_length * (1 + request.prompt_logprobs)
+        require(
+            logprobs <= limits.MAX_PROMPT_LOGPROBS,
+            f"the request asks for more than {limits.MAX_PROMPT_LOGPROBS} log-probabilities of its prompts",
+        )
+        options = ChoiceOptions(
+            OutputOptions(syntax, request.skip_special_tokens, request.include_stop_str_in_output),
+            _echo(request, first, vocabulary),
+            prediction,
+            prompt_only=request.max_tokens == 0,
+        )
+        for opening in _seeded(first, request.n):
+            own = f"{name}-{len(choices)}" if numbered else name
+            choices.append(Choice(own, len(choices), opening, request.stop, vocabulary, options))
+    return choices
 
 
-def _openings(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[Opening]:
-    defaults = vocabulary.bundle
-    tokens = vocabulary.encode(request.prompt, model.max_model_len)
-    require(
-        len(tokens) < model.max_model_len,
-        f"the prompt has {len(tokens)} tokens, which leaves no room in the context of {model.max_model_len}",
-    )
-    max_tokens = request.max_tokens or defaults.max_tokens or model.max_model_len
+def _opening(request: Request, vocabulary: Vocabulary, model: ModelInfo, prediction: Prediction | None) -> Opening:
+    defaults, tokens = vocabulary.bundle, _prompt(request, vocabulary, model)
+    max_tokens = 1 if request.max_tokens == 0 else request.max_tokens or defaults.max_tokens or model.max_model_len
     # A fresh seed is small enough for any JSON reader to hold exactly.
     sampling = SamplingParams(
         **SamplingOptions(seed=secrets.randbits(48)) | defaults.sampling_defaults | request.sampling
     )
     require(sampling.min_tokens <= max_tokens, f"min_tokens {sampling.min_tokens} is more than max_tokens {max_tokens}")
     eos = () if request.ignore_eos else (token for token in defaults.eos_token_ids if token < model.vocab_size)
-    first = Opening(
+    return Opening(
         tuple(tokens),
         len(tokens),
         sampling,
         frozenset((*eos, *request.stop_token_ids)),
         min(len(tokens) + max_tokens, model.max_model_len),
+        prompt_logprobs=request.prompt_logprobs,
+        cache_salt=hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b"",
+        prediction=prediction.tokens if prediction else (),
     )
-    first.validate(model.vocab_size)
-    return [replace(first, sampling=replace(sampling, seed=(sampling.seed + i) % SEEDS)) for i in range(request.n)]
+
+
+def _prompt(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[int]:
+    context, kept = model.max_model_len, request.truncate_prompt_tokens
+    tokens = vocabulary.encode(request.prompt, _readable(request, model), request.add_special_tokens)
+    if kept == -1:
+        kept = max(context - (request.max_tokens or 1), 1)
+    tokens = tokens[-kept:] if kept else tokens
+    if len(tokens) >= context:
+        raise ContextLengthError.of(context, f"the prompt has {len(tokens)} tokens, which leaves no room for a reply")
+    return tokens
+
+
+def _readable(request: Request, model: ModelInfo) -> int:
+    """The most tokens that the prompt may have before it is truncated."""
+    return max(model.max_model_len, limits.MAX_READ_TOKENS if request.truncate_prompt_tokens else 0)
+
+
+def _echo(request: Request, opening: Opening, vocabulary: Vocabulary) -> str | None:
+    if not request.echo and request.prompt_logprobs is None:
+        return None
+    if isinstance(request.prompt, str) and not request.truncate_prompt_tokens:
+        return request.prompt
+    return vocabulary.decode(opening.tokens)
+
+
+def _seeded(opening: Opening, count: int) -> Iterator[Opening]:
+    sampling = opening.sampling
+    return (replace(opening, sampling=replace(sampling, seed=(sampling.seed + i) % SEEDS)) for i in range(count))
 
 
 def _validate(request: Request) -> None:
     require(1 <= request.n <= limits.MAX_CHOICES, f"n must be from 1 to {limits.MAX_CHOICES}, not {request.n}")
+    least = 0 if request.echo or request.prompt_logprobs is not None else 1
     require(
-        request.max_tokens is None or request.max_tokens >= 1,
-        f"max_tokens must be at least 1, not {request.max_tokens}",
+        request.max_tokens is None or request.max_tokens >= least,
+        f"max_tokens must be at least 1, or 0 with echo or prompt_logprobs, not {request.max_tokens}",
     )
+    kept = request.truncate_prompt_tokens
+    require(kept is None or kept == -1 or kept >= 1, f"truncate_prompt_tokens must be -1 or at least 1, not {kept}")
     require_at_most(limits.MAX_STOP_STRINGS, request.stop, "stop", "strings")
     require(
         all(0 < len(stop) <= limits.MAX_STOP_CHARACTERS for stop in request.stop),
         f"each stop string must have from 1 to {limits.MAX_STOP_CHARACTERS} characters",
     )
-    if "json_schema" in request.sampling:
-        require(not request.ignore_eos, "ignore_eos cannot be used with a JSON schema, after which only EOS may come")
-        require(not request.sampling.get("min_tokens"), "min_tokens cannot be used with a JSON schema")
+    require(
+        all(0 < len(tool.name) <= limits.MAX_TOOL_NAME for tool in getattr(request.prompt, "tools", ())),
+        f"each tool's name must have from 1 to {limits.MAX_TOOL_NAME} characters",
+    )
+
+
+def _validate_opening(request: Request, opening: Opening, model: ModelInfo, features: Set[str]) -> None:
+    opening.validate(model.vocab_size)
+    if opening.constrained:
+        constraint = "a JSON schema, a grammar or a forced call"
+        require(not request.ignore_eos, f"ignore_eos cannot be used with {constraint}, after which only EOS may come")
+        require(not opening.sampling.min_tokens, f"min_tokens cannot be used with {constraint}")
+    missing = ", ".join(sorted(opening.target_features - features))
+    require(not missing, f"a target is of an earlier release, which lacks {missing}")

@@ -1,6 +1,7 @@
 """The orchestrator's flags."""
 
 import ast
+import json
 from dataclasses import dataclass, field
 
 from draftwire.errors import ConfigError, InvalidRequestError
@@ -24,6 +25,11 @@ class RoundOptions:
     draft_timeout: float | None = flag(None, "Seconds that a round waits for its proposal before going plain.", min=0)
     trace: str | None = flag(None, "Write a JSON line for each verified round to this file.")
     chat_template: str | None = flag(None, "A Jinja chat template, or its file, in place of the model's.")
+    reasoning_parser: str | None = flag(
+        None, "How the model marks its thinking, or none. Default: as its template does."
+    )
+    tool_call_parser: str | None = flag(None, "How the model writes a call. Default: as its template does.")
+    enable_auto_tool_choice: bool = flag(False, "Accepted, as by vLLM. It is always on.")
 
     def fixed_budget(self) -> Budget | None:
         """The budget of every round, unless the planner is to decide."""
@@ -51,10 +57,24 @@ class FrontOptions:
     """What clients see."""
 
     listen: str = flag(ORCHESTRATOR_ADDRESS, "The gRPC address.")
-    http: str | None = flag(None, "An address for the OpenAI-compatible API, /health and /metrics.")
+    http: str | None = flag(None, "An address for OpenAI's and Anthropic's APIs, /health and /metrics.")
     served_model_name: str | None = flag(None, "The model's name for clients. Default: the target's.")
     api_key: str | None = flag(None, "Refuse clients that do not present this key.")
     max_num_queued: int = flag(1024, "The most choices that wait for their turn; more are refused.", min=0)
+    allowed_origins: str | None = flag(
+        None, 'The origins whose pages may call the HTTP API, such as ["*"]. Default: none.'
+    )
+
+    def origins(self) -> list[str]:
+        """From a JSON list, as vLLM takes it, or from names with commas between them."""
+        text = (self.allowed_origins or "").strip()
+        try:
+            origins = json.loads(text) if text.startswith("[") else text.replace(",", " ").split()
+        except ValueError:
+            origins = [None]
+        if not all(isinstance(origin, str) for origin in origins):
+            raise ConfigError('--allowed-origins must be a list such as ["https://example.com"] or ["*"]')
+        return origins
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from draftwire.errors import DeadlineError, FatalRequestError, OverloadedError
-from draftwire.generation import Chunk, Request, ServerInfo
+from draftwire.generation import FEATURES, Chunk, Request, ServerInfo
 from draftwire.info import Load, ModelInfo
 from orchestrator.choice import Choice
 from orchestrator.fatal_requests import FatalRequests
@@ -22,7 +22,8 @@ from orchestrator.replicas.identities import ServedModel
 from orchestrator.replicas.services import Services
 from orchestrator.streams.draft_stream import DraftStream
 from orchestrator.streams.target_stream import ModelReplacedError, TargetStream
-from orchestrator.text.chat_template import read_template
+from orchestrator.text.chat.chat_template import read_template
+from orchestrator.text.parsing.forms import Parsers
 from orchestrator.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ class Orchestrator:
         self.ready = False
         self._planner = Planner(rounds)
         template = rounds.chat_template and read_template(rounds.chat_template)
-        self.services = Services(options.services, template, options.server.supervised, self._planner.check)
+        parsers = Parsers(rounds.reasoning_parser, rounds.tool_call_parser)
+        self.services = Services(options.services, template, options.server.supervised, self._planner.check, parsers)
         self.metrics = OrchestratorMetrics()
         self._fatal = FatalRequests()
         self._trace = Trace(rounds.trace) if rounds.trace else None
@@ -77,6 +79,7 @@ class Orchestrator:
             self._admitted - self._running,
             self.metrics.acceptance,
             self.metrics.generated_tokens,
+            FEATURES,
         )
 
     async def generate(
@@ -107,7 +110,7 @@ class Orchestrator:
         return self.options.front.served_model_name or (model.target.model.name if model else "")
 
     def _open(self, requests: Sequence[Request], name: str, model: ServedModel) -> list[Choice]:
-        choices = open_choices(requests, name, model.vocabulary, model.target.model)
+        choices = open_choices(requests, name, model.vocabulary, model.target.model, model.target.features)
         for choice in choices:
             self._fatal.check(choice)
         return choices
@@ -156,6 +159,8 @@ class Orchestrator:
         async with self._turns:
             self.metrics.queue_time.observe(time.monotonic() - arrived)
             self._running += 1
+            # Any replica may take it over that has what it needs, though the others may have more.
+            model = replace(model, target=replace(model.target, features=choice.opening().target_features))
             drafter = DraftStream(self.services, choice, model.target)
             target = TargetStream(self.services, choice, model, leading=leading)
             rounds = run_rounds(choice, self._planner.plan(model.target), drafter, target)

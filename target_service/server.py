@@ -95,6 +95,8 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
                 self.model.watchdog.require_working()
             raise
         self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(request.round.tree.tokens))
+        for part in wire.encode_prompt_logprobs(verdict):
+            await context.write(pb.VerifyResponse(prompt_logprobs=part))
         await context.write(pb.VerifyResponse(result=wire.encode_verdict(verdict)))
 
 

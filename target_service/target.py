@@ -40,6 +40,7 @@ class Target:
             _measure_passes(runner),
             isolates_suspects=True,
             bundle_fingerprint=_fingerprint(self.tokenizer),
+            features=frozenset({"grammars", "prompt_logprobs", "cache_salt"}),
         )
         self._grammars = IsolatedGrammars(self.tokenizer, model.vocab_size)
         self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
@@ -62,9 +63,9 @@ class Target:
             f"the context of {model.max_model_len}",
         )
         opening.validate(model.vocab_size)
-        if schema := opening.sampling.json_schema:
+        if opening.constrained:
             loop = asyncio.get_running_loop()
-            sampler = await loop.run_in_executor(self._grammar_threads, self._constrained_sampler, opening, schema)
+            sampler = await loop.run_in_executor(self._grammar_threads, self._constrained_sampler, opening)
         else:
             sampler = Sampler(opening)
         return Verification(self._engine, self._info, sampler, self._grammar_threads)
@@ -74,8 +75,8 @@ class Target:
         self._grammars.close()
         self._grammar_threads.shutdown(wait=False)
 
-    def _constrained_sampler(self, opening: Opening, schema: str) -> Sampler:
-        grammar = self._grammars.for_schema(schema)
+    def _constrained_sampler(self, opening: Opening) -> Sampler:
+        grammar = self._grammars.build(opening.sampling, opening.frame)
         sampler = Sampler(opening, grammar)
         grammar.allowed()  # a schema that cannot be followed is refused before its prompt runs
         return sampler

@@ -19,7 +19,9 @@ from draftwire.info import TargetInfo
 from draftwire.limits import CHUNK_BYTES
 from draftwire.sampling import Opening
 from draftwire.tree import ROOT, TokenTree
-from draftwire.verdict import Verdict
+from draftwire.verdict import TokenLogprobs, Verdict
+
+_SCORED_ROWS = 64  # of a prompt, whose logits are held at once
 
 
 def walk(tree: TokenTree, logits: Logits, sampler: Sampler, drawn: Sequence[int] | None = None) -> Verdict:
@@ -73,7 +75,10 @@ class Verification:
         slots = runner.capabilities.sequence_slots or runner.total_slots
         nodes = _usable_nodes(tree, self._sampler.opening, committed, slots)
         job = self._verify(tree.subtree(nodes), indices, on_states, time.perf_counter())
-        verdict = await self._engine.run(self._sequence, job, committed + len(nodes), lambda: tokens[:-1])
+        # A cached position has no logits.
+        reusable = 0 if self._must_score else committed - 1
+        salt = self._sampler.opening.salt
+        verdict = await self._engine.run(self._sequence, job, committed + len(nodes), lambda: tokens[:reusable], salt)
         if not isinstance(verdict, Verdict):
             verdict = await asyncio.get_running_loop().run_in_executor(self._threads, verdict)
         return replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted))
@@ -81,6 +86,10 @@ class Verification:
     def close(self) -> None:
         self._engine.release(self._sequence)
         self._sampler.constraint = None  # ends its process now, and not at some later collection of garbage
+
+    @property
+    def _must_score(self) -> bool:
+        return self._sampler.opening.prompt_logprobs is not None and self._cached_tokens is None
 
     def _verify(
         self, tree: TokenTree, indices: HiddenStateIndices, on_states: Callable[[HiddenStates], object], arrived: float
@@ -92,6 +101,7 @@ class Verification:
         position = runner.length(self._sequence)
         # After a pre-emption the prefill runs again, but its hidden states have been sent.
         send_prefill = indices.rows == Rows.ALL and self._cached_tokens is None
+        must_score = self._must_score
         if self._cached_tokens is None:
             self._cached_tokens = position
 
@@ -102,6 +112,7 @@ class Verification:
             position += output.rows
 
         taps = indices.taps if indices.rows else ()
+        scores = (yield from self._score_prompt(taps, on_output)) if must_score else ()
         draw = _draw(self._sampler.opening, len(tokens), tree) if runner.capabilities.sampling else None
         output = yield from run_whole(
             Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps, draw=draw), on_output
@@ -117,6 +128,7 @@ class Verification:
                 queue_ms=1e3 * (started - arrived),
                 compute_ms=1e3 * (time.perf_counter() - started),
                 pass_rows=pass_rows,
+                prompt_logprobs=scores,
             )
 
         if self._sampler.constraint:
@@ -124,6 +136,23 @@ class Verification:
         verdict = conclude()
         self._commit()
         return verdict
+
+    def _score_prompt(
+        self, taps: tuple[int, ...], on_output: Callable[[Output], None]
+    ) -> Job[tuple[TokenLogprobs, ...]]:
+        """Run all of the prompt but its last token, and keep of each row's logits only the few that were asked for."""
+        opening = self._sampler.opening
+        prompt = opening.tokens[: opening.prompt_length]
+        # A runner that verifies no proposal gives one row's logits in a pass.
+        step = 1 if self._engine.runner.capabilities.max_nodes == 0 else _SCORED_ROWS
+        scores = []
+        for start in range(0, len(prompt) - 1, step):
+            following = prompt[start + 1 : start + 1 + step]
+            trunk = prompt[start : start + len(following)]
+            output = yield from run_whole(Segment(self._sequence, trunk, outputs=len(trunk), taps=taps), on_output)
+            for logits, token in zip(output.logits, following, strict=True):
+                scores.append(token_logprobs(logits, token, opening.prompt_logprobs or 0))
+        return tuple(scores)
 
     def _commit(self) -> None:
         """Keep the nodes that the walk accepted, but for one that holds the last token."""
@@ -151,7 +180,7 @@ def _draw(opening: Opening, committed: int, tree: TokenTree) -> Draw | None:
     """A draw at every node, unless the host needs the logits: to alter them, or to report them."""
     params = opening.sampling
     too_short = committed - opening.prompt_length < params.min_tokens
-    if params.penalized or too_short or params.logit_bias or params.json_schema or params.logprobs is not None:
+    if params.penalized or too_short or params.logit_bias or opening.constrained or params.logprobs is not None:
         return None
     return Draw(params, [committed + depth for depth in (0, *tree.depths)])
 

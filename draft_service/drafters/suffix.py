@@ -59,7 +59,7 @@ class SuffixDrafting:
         self._drafter = drafter
         self._opening = opening
         self._tokens = list(opening.tokens)
-        self._repeats = Repeats(self._tokens, drafter.store.index)
+        self._repeats = Repeats(self._tokens, drafter.store.index, opening=opening)
         self._growth: Growth | None = None
         self._prepared: Sequence[Growth] = ()
 
@@ -83,7 +83,8 @@ class SuffixDrafting:
 
     def close(self) -> None:
         self._drafter.open_sequences -= 1
-        self._drafter.store.add(self._tokens[self._opening.prompt_length :])
+        if not self._opening.cache_salt:  # or another tenant could tell from its own speed what this one was told
+            self._drafter.store.add(self._tokens[self._opening.prompt_length :])
 
     def _grow(self, growth: Growth) -> Proposal:
         growth.exhaust(self._repeats.guesses, self._drafter.calibration)

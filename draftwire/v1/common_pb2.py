@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/common.proto\x12\x0c\x64raftwire.v1\"\xbb\x04\n\x0eSamplingParams\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.draftwire.v1.SamplingParams.LogitBiasEntry\x12\x17\n\nmin_tokens\x18\n \x01(\x05H\x08\x88\x01\x01\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\t\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\x0c \x01(\tH\n\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\x0b\n\t_logprobsB\x0e\n\x0c_json_schema\"\x8c\x01\n\x07Opening\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x16\n\x0estop_token_ids\x18\x04 \x03(\r\x12\x12\n\nmax_length\x18\x05 \x01(\r\",\n\tTokenTree\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0f\n\x07parents\x18\x02 \x03(\x11\"e\n\x12HiddenStateIndices\x12\x0e\n\x06layers\x18\x01 \x03(\r\x12\x12\n\nfinal_norm\x18\x02 \x01(\x08\x12+\n\x04rows\x18\x03 \x01(\x0e\x32\x1d.draftwire.v1.HiddenStateRows\"^\n\x0cHiddenStates\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05shape\x18\x02 \x03(\r\x12\"\n\x05\x64type\x18\x03 \x01(\x0e\x32\x13.draftwire.v1.DType\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\":\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\x0c\"Z\n\rTokenLogprobs\x12%\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Logprob\x12\"\n\x03top\x18\x02 \x03(\x0b\x32\x15.draftwire.v1.Logprob\"\xda\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1b\n\x13weights_fingerprint\x18\x02 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x03 \x01(\t\x12\x14\n\x0cquantization\x18\x04 \x01(\t\x12\x0e\n\x06runner\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x15\n\rmax_model_len\x18\x08 \x01(\r\x12\x13\n\x0bhidden_size\x18\t \x01(\r\x12\x0e\n\x06layers\x18\n \x01(\r\"\x7f\n\x04Load\x12\x16\n\x0eopen_sequences\x18\x01 \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x02 \x01(\x04\x12\x19\n\x11\x66ree_cache_tokens\x18\x03 \x01(\x04\x12\x19\n\x11waiting_sequences\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04*k\n\x0fHiddenStateRows\x12!\n\x1dHIDDEN_STATE_ROWS_UNSPECIFIED\x10\x00\x12\x1a\n\x16HIDDEN_STATE_ROWS_LAST\x10\x01\x12\x19\n\x15HIDDEN_STATE_ROWS_ALL\x10\x02*\\\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44_TYPE_FLOAT32\x10\x01\x12\x12\n\x0e\x44_TYPE_FLOAT16\x10\x02\x12\x13\n\x0f\x44_TYPE_BFLOAT16\x10\x03\x42\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/common.proto\x12\x0c\x64raftwire.v1\"\xab\x05\n\x0eSamplingParams\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.draftwire.v1.SamplingParams.LogitBiasEntry\x12\x17\n\nmin_tokens\x18\n \x01(\x05H\x08\x88\x01\x01\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\t\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\x0c \x01(\tH\n\x88\x01\x01\x12\x13\n\x06strict\x18\r \x01(\x08H\x0b\x88\x01\x01\x12\x12\n\x05regex\x18\x0e \x01(\tH\x0c\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x0f \x03(\t\x12\x14\n\x07grammar\x18\x10 \x01(\tH\r\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\x0b\n\t_logprobsB\x0e\n\x0c_json_schemaB\t\n\x07_strictB\x08\n\x06_regexB\n\n\x08_grammar\"+\n\x0b\x46rameSchema\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06strict\x18\x02 \x01(\x08\"A\n\x05\x46rame\x12\x0c\n\x04lark\x18\x01 \x01(\t\x12*\n\x07schemas\x18\x02 \x03(\x0b\x32\x19.draftwire.v1.FrameSchema\"\x8a\x02\n\x07Opening\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x16\n\x0estop_token_ids\x18\x04 \x03(\r\x12\x12\n\nmax_length\x18\x05 \x01(\r\x12\"\n\x05\x66rame\x18\x06 \x01(\x0b\x32\x13.draftwire.v1.Frame\x12\x1c\n\x0fprompt_logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\x0c\x12\x12\n\nprediction\x18\t \x03(\rB\x12\n\x10_prompt_logprobs\",\n\tTokenTree\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0f\n\x07parents\x18\x02 \x03(\x11\"e\n\x12HiddenStateIndices\x12\x0e\n\x06layers\x18\x01 \x03(\r\x12\x12\n\nfinal_norm\x18\x02 \x01(\x08\x12+\n\x04rows\x18\x03 \x01(\x0e\x32\x1d.draftwire.v1.HiddenStateRows\"^\n\x0cHiddenStates\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05shape\x18\x02 \x03(\r\x12\"\n\x05\x64type\x18\x03 \x01(\x0e\x32\x13.draftwire.v1.DType\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\":\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\x0c\"Z\n\rTokenLogprobs\x12%\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Logprob\x12\"\n\x03top\x18\x02 \x03(\x0b\x32\x15.draftwire.v1.Logprob\"\xda\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1b\n\x13weights_fingerprint\x18\x02 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x03 \x01(\t\x12\x14\n\x0cquantization\x18\x04 \x01(\t\x12\x0e\n\x06runner\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x15\n\rmax_model_len\x18\x08 \x01(\r\x12\x13\n\x0bhidden_size\x18\t \x01(\r\x12\x0e\n\x06layers\x18\n \x01(\r\"\x7f\n\x04Load\x12\x16\n\x0eopen_sequences\x18\x01 \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x02 \x01(\x04\x12\x19\n\x11\x66ree_cache_tokens\x18\x03 \x01(\x04\x12\x19\n\x11waiting_sequences\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04*k\n\x0fHiddenStateRows\x12!\n\x1dHIDDEN_STATE_ROWS_UNSPECIFIED\x10\x00\x12\x1a\n\x16HIDDEN_STATE_ROWS_LAST\x10\x01\x12\x19\n\x15HIDDEN_STATE_ROWS_ALL\x10\x02*\\\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44_TYPE_FLOAT32\x10\x01\x12\x12\n\x0e\x44_TYPE_FLOAT16\x10\x02\x12\x13\n\x0f\x44_TYPE_BFLOAT16\x10\x03\x42\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,28 +34,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z\030draftwire/v1;draftwirev1'
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_HIDDENSTATEROWS']._serialized_start=1507
-  _globals['_HIDDENSTATEROWS']._serialized_end=1614
-  _globals['_DTYPE']._serialized_start=1616
-  _globals['_DTYPE']._serialized_end=1708
+  _globals['_HIDDENSTATEROWS']._serialized_start=1857
+  _globals['_HIDDENSTATEROWS']._serialized_end=1964
+  _globals['_DTYPE']._serialized_start=1966
+  _globals['_DTYPE']._serialized_end=2058
   _globals['_SAMPLINGPARAMS']._serialized_start=44
-  _globals['_SAMPLINGPARAMS']._serialized_end=615
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=402
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=450
-  _globals['_OPENING']._serialized_start=618
-  _globals['_OPENING']._serialized_end=758
-  _globals['_TOKENTREE']._serialized_start=760
-  _globals['_TOKENTREE']._serialized_end=804
-  _globals['_HIDDENSTATEINDICES']._serialized_start=806
-  _globals['_HIDDENSTATEINDICES']._serialized_end=907
-  _globals['_HIDDENSTATES']._serialized_start=909
-  _globals['_HIDDENSTATES']._serialized_end=1003
-  _globals['_LOGPROB']._serialized_start=1005
-  _globals['_LOGPROB']._serialized_end=1063
-  _globals['_TOKENLOGPROBS']._serialized_start=1065
-  _globals['_TOKENLOGPROBS']._serialized_end=1155
-  _globals['_MODELINFO']._serialized_start=1158
-  _globals['_MODELINFO']._serialized_end=1376
-  _globals['_LOAD']._serialized_start=1378
-  _globals['_LOAD']._serialized_end=1505
+  _globals['_SAMPLINGPARAMS']._serialized_end=727
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=481
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=529
+  _globals['_FRAMESCHEMA']._serialized_start=729
+  _globals['_FRAMESCHEMA']._serialized_end=772
+  _globals['_FRAME']._serialized_start=774
+  _globals['_FRAME']._serialized_end=839
+  _globals['_OPENING']._serialized_start=842
+  _globals['_OPENING']._serialized_end=1108
+  _globals['_TOKENTREE']._serialized_start=1110
+  _globals['_TOKENTREE']._serialized_end=1154
+  _globals['_HIDDENSTATEINDICES']._serialized_start=1156
+  _globals['_HIDDENSTATEINDICES']._serialized_end=1257
+  _globals['_HIDDENSTATES']._serialized_start=1259
+  _globals['_HIDDENSTATES']._serialized_end=1353
+  _globals['_LOGPROB']._serialized_start=1355
+  _globals['_LOGPROB']._serialized_end=1413
+  _globals['_TOKENLOGPROBS']._serialized_start=1415
+  _globals['_TOKENLOGPROBS']._serialized_end=1505
+  _globals['_MODELINFO']._serialized_start=1508
+  _globals['_MODELINFO']._serialized_end=1726
+  _globals['_LOAD']._serialized_start=1728
+  _globals['_LOAD']._serialized_end=1855
 # @@protoc_insertion_point(module_scope)

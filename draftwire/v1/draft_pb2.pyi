@@ -317,6 +317,7 @@ class DraftInfoResponse(_message.Message):
     SUGGESTED_DEPTH_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     """The method, such as "draft_model" or "suffix"."""
     trained_for: _builtins.str
@@ -337,6 +338,10 @@ class DraftInfoResponse(_message.Message):
     def load(self) -> _common_pb2.Load:
         """What it holds now."""
 
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Which of "prediction" and "cache_salt" it has."""
+
     def __init__(
         self,
         *,
@@ -347,10 +352,11 @@ class DraftInfoResponse(_message.Message):
         suggested_depth: _builtins.int = ...,
         load: _common_pb2.Load | None = ...,
         drafts_ahead: _builtins.bool = ...,
+        features: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_state_indices", b"hidden_state_indices", "load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts_ahead", b"drafts_ahead", "hidden_state_indices", b"hidden_state_indices", "load", b"load", "method", b"method", "model", b"model", "suggested_depth", b"suggested_depth", "trained_for", b"trained_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts_ahead", b"drafts_ahead", "features", b"features", "hidden_state_indices", b"hidden_state_indices", "load", b"load", "method", b"method", "model", b"model", "suggested_depth", b"suggested_depth", "trained_for", b"trained_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

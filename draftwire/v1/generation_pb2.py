@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"Q\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\x12\x1c\n\x14template_kwargs_json\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xa4\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12+\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.TokenIdsH\x00\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x0e\n\x01n\x18\t \x01(\x05H\x02\x88\x01\x01\x42\x08\n\x06promptB\r\n\x0b_max_tokensB\x04\n\x02_n\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"[\n\nAcceptance\x12\x0e\n\x06rounds\x18\x01 \x01(\x04\x12\x0e\n\x06\x64rafts\x18\x02 \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x03 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x04 \x01(\x04\"\x94\x01\n\x06\x46inish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12,\n\nacceptance\x18\x04 \x01(\x0b\x32\x18.draftwire.v1.Acceptance\"\xef\x01\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12-\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\x12\x16\n\x0e\x64rafted_tokens\x18\x05 \x01(\r\x12\x1a\n\x12\x64rafted_characters\x18\x06 \x01(\r\x12$\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x14.draftwire.v1.Finish\x12\"\n\x05usage\x18\x08 \x01(\x0b\x32\x13.draftwire.v1.Usage\"\x17\n\x15GenerationInfoRequest\"y\n\x0bReplicaInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12&\n\x05model\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12 \n\x04load\x18\x04 \x01(\x0b\x32\x12.draftwire.v1.Load\"\x9e\x02\n\x16GenerationInfoResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12\x19\n\x11has_chat_template\x18\x02 \x01(\x08\x12*\n\x07targets\x18\x03 \x03(\x0b\x32\x19.draftwire.v1.ReplicaInfo\x12+\n\x08\x64rafters\x18\x04 \x03(\x0b\x32\x19.draftwire.v1.ReplicaInfo\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12,\n\nacceptance\x18\x07 \x01(\x0b\x32\x18.draftwire.v1.Acceptance\x12\x18\n\x10generated_tokens\x18\x08 \x01(\x04*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xac\x01\n\nGeneration\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x12Q\n\x04Info\x12#.draftwire.v1.GenerationInfoRequest\x1a$.draftwire.v1.GenerationInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\x81\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12*\n\ntool_calls\x18\x04 \x03(\x0b\x32\x16.draftwire.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\x90\x01\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x1c\n\x0fparameters_json\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06strict\x18\x04 \x01(\x08H\x02\x88\x01\x01\x42\x0e\n\x0c_descriptionB\x12\n\x10_parameters_jsonB\t\n\x07_strict\"\x94\x02\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\x12\x1c\n\x14template_kwargs_json\x18\x02 \x01(\t\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.draftwire.v1.Tool\x12-\n\x0btool_choice\x18\x04 \x01(\x0e\x32\x18.draftwire.v1.ToolChoice\x12\x15\n\rallowed_tools\x18\x05 \x03(\t\x12 \n\x13parallel_tool_calls\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x07 \x01(\x08\x42\x16\n\x14_parallel_tool_calls\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xe2\x04\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12+\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.TokenIdsH\x00\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x0e\n\x01n\x18\t \x01(\x05H\x02\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\n \x01(\x08\x12\x1c\n\x0fprompt_logprobs\x18\x0b \x01(\x05H\x03\x88\x01\x01\x12\x12\n\nprediction\x18\x0c \x01(\t\x12\x12\n\ncache_salt\x18\r \x01(\t\x12 \n\x13skip_special_tokens\x18\x0e \x01(\x08H\x04\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x0f \x01(\x08H\x05\x88\x01\x01\x12\"\n\x1ainclude_stop_str_in_output\x18\x10 \x01(\x08\x12#\n\x16truncate_prompt_tokens\x18\x11 \x01(\x05H\x06\x88\x01\x01\x42\x08\n\x06promptB\r\n\x0b_max_tokensB\x04\n\x02_nB\x12\n\x10_prompt_logprobsB\x16\n\x14_skip_special_tokensB\x15\n\x13_add_special_tokensB\x19\n\x17_truncate_prompt_tokens\"\xb2\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\x12\"\n\x1a\x61\x63\x63\x65pted_prediction_tokens\x18\x05 \x01(\r\x12\"\n\x1arejected_prediction_tokens\x18\x06 \x01(\r\"[\n\nAcceptance\x12\x0e\n\x06rounds\x18\x01 \x01(\x04\x12\x0e\n\x06\x64rafts\x18\x02 \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x03 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x04 \x01(\x04\"\xa9\x01\n\x06\x46inish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12,\n\nacceptance\x18\x04 \x01(\x0b\x32\x18.draftwire.v1.Acceptance\x12\x13\n\x0bstop_string\x18\x05 \x01(\t\"K\n\x04Part\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.draftwire.v1.PartKind\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\"V\n\x04\x45\x63ho\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\"\xb4\x02\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12-\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\x12\x16\n\x0e\x64rafted_tokens\x18\x05 \x01(\r\x12\x1a\n\x12\x64rafted_characters\x18\x06 \x01(\r\x12$\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x14.draftwire.v1.Finish\x12\"\n\x05usage\x18\x08 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12!\n\x05parts\x18\t \x03(\x0b\x32\x12.draftwire.v1.Part\x12 \n\x04\x65\x63ho\x18\n \x01(\x0b\x32\x12.draftwire.v1.Echo\"\x17\n\x15GenerationInfoRequest\"y\n\x0bReplicaInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12&\n\x05model\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12 \n\x04load\x18\x04 \x01(\x0b\x32\x12.draftwire.v1.Load\"\xb0\x02\n\x16GenerationInfoResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12\x19\n\x11has_chat_template\x18\x02 \x01(\x08\x12*\n\x07targets\x18\x03 \x03(\x0b\x32\x19.draftwire.v1.ReplicaInfo\x12+\n\x08\x64rafters\x18\x04 \x03(\x0b\x32\x19.draftwire.v1.ReplicaInfo\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12,\n\nacceptance\x18\x07 \x01(\x0b\x32\x18.draftwire.v1.Acceptance\x12\x18\n\x10generated_tokens\x18\x08 \x01(\x04\x12\x10\n\x08\x66\x65\x61tures\x18\t \x03(\t*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*\x82\x01\n\x08PartKind\x12\x19\n\x15PART_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11PART_KIND_CONTENT\x10\x01\x12\x17\n\x13PART_KIND_REASONING\x10\x02\x12\x12\n\x0ePART_KIND_CALL\x10\x03\x12\x17\n\x13PART_KIND_ARGUMENTS\x10\x04\x32\xac\x01\n\nGeneration\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x12Q\n\x04Info\x12#.draftwire.v1.GenerationInfoRequest\x1a$.draftwire.v1.GenerationInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,30 +33,42 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.generation_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030draftwire/v1;draftwirev1'
-  _globals['_FINISHREASON']._serialized_start=1528
-  _globals['_FINISHREASON']._serialized_end=1623
-  _globals['_CHATMESSAGE']._serialized_start=74
-  _globals['_CHATMESSAGE']._serialized_end=118
-  _globals['_CHAT']._serialized_start=120
-  _globals['_CHAT']._serialized_end=201
-  _globals['_TOKENIDS']._serialized_start=203
-  _globals['_TOKENIDS']._serialized_end=226
-  _globals['_GENERATEREQUEST']._serialized_start=229
-  _globals['_GENERATEREQUEST']._serialized_end=521
-  _globals['_USAGE']._serialized_start=523
-  _globals['_USAGE']._serialized_end=603
-  _globals['_ACCEPTANCE']._serialized_start=605
-  _globals['_ACCEPTANCE']._serialized_end=696
-  _globals['_FINISH']._serialized_start=699
-  _globals['_FINISH']._serialized_end=847
-  _globals['_GENERATERESPONSE']._serialized_start=850
-  _globals['_GENERATERESPONSE']._serialized_end=1089
-  _globals['_GENERATIONINFOREQUEST']._serialized_start=1091
-  _globals['_GENERATIONINFOREQUEST']._serialized_end=1114
-  _globals['_REPLICAINFO']._serialized_start=1116
-  _globals['_REPLICAINFO']._serialized_end=1237
-  _globals['_GENERATIONINFORESPONSE']._serialized_start=1240
-  _globals['_GENERATIONINFORESPONSE']._serialized_end=1526
-  _globals['_GENERATION']._serialized_start=1626
-  _globals['_GENERATION']._serialized_end=1798
+  _globals['_TOOLCHOICE']._serialized_start=2704
+  _globals['_TOOLCHOICE']._serialized_end=2793
+  _globals['_FINISHREASON']._serialized_start=2795
+  _globals['_FINISHREASON']._serialized_end=2890
+  _globals['_PARTKIND']._serialized_start=2893
+  _globals['_PARTKIND']._serialized_end=3023
+  _globals['_CHATMESSAGE']._serialized_start=75
+  _globals['_CHATMESSAGE']._serialized_end=204
+  _globals['_TOOLCALL']._serialized_start=206
+  _globals['_TOOLCALL']._serialized_end=261
+  _globals['_TOOL']._serialized_start=264
+  _globals['_TOOL']._serialized_end=408
+  _globals['_CHAT']._serialized_start=411
+  _globals['_CHAT']._serialized_end=687
+  _globals['_TOKENIDS']._serialized_start=689
+  _globals['_TOKENIDS']._serialized_end=712
+  _globals['_GENERATEREQUEST']._serialized_start=715
+  _globals['_GENERATEREQUEST']._serialized_end=1325
+  _globals['_USAGE']._serialized_start=1328
+  _globals['_USAGE']._serialized_end=1506
+  _globals['_ACCEPTANCE']._serialized_start=1508
+  _globals['_ACCEPTANCE']._serialized_end=1599
+  _globals['_FINISH']._serialized_start=1602
+  _globals['_FINISH']._serialized_end=1771
+  _globals['_PART']._serialized_start=1773
+  _globals['_PART']._serialized_end=1848
+  _globals['_ECHO']._serialized_start=1850
+  _globals['_ECHO']._serialized_end=1936
+  _globals['_GENERATERESPONSE']._serialized_start=1939
+  _globals['_GENERATERESPONSE']._serialized_end=2247
+  _globals['_GENERATIONINFOREQUEST']._serialized_start=2249
+  _globals['_GENERATIONINFOREQUEST']._serialized_end=2272
+  _globals['_REPLICAINFO']._serialized_start=2274
+  _globals['_REPLICAINFO']._serialized_end=2395
+  _globals['_GENERATIONINFORESPONSE']._serialized_start=2398
+  _globals['_GENERATIONINFORESPONSE']._serialized_end=2702
+  _globals['_GENERATION']._serialized_start=3026
+  _globals['_GENERATION']._serialized_end=3198
 # @@protoc_insertion_point(module_scope)

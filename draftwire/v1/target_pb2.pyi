@@ -129,6 +129,7 @@ class VerifyResponse(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     ADMITTED_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     admitted: _builtins.bool
     """The reply to a suspect's opening: its first round is now to be sent, within ten seconds."""
     @_builtins.property
@@ -139,22 +140,51 @@ class VerifyResponse(_message.Message):
     def hidden_states(self) -> _common_pb2.HiddenStates:
         """Part of the prompt's hidden states. Cached positions yield none, and a slow reader loses the oldest parts."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> Global___PromptLogprobs:
+        """Part of the prompt's log-probabilities, if the opening asks for them."""
+
     def __init__(
         self,
         *,
         result: Global___VerifyResult | None = ...,
         hidden_states: _common_pb2.HiddenStates | None = ...,
         admitted: _builtins.bool = ...,
+        prompt_logprobs: Global___PromptLogprobs | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "hidden_states", b"hidden_states", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "hidden_states", b"hidden_states", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "hidden_states", b"hidden_states", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "hidden_states", b"hidden_states", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["result", "hidden_states", "admitted"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["result", "hidden_states", "admitted", "prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
+
+@_typing.final
+class PromptLogprobs(_message.Message):
+    """The log-probabilities of consecutive tokens of the prompt. The first part begins with the second token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprobs]:
+        """One for each token."""
+
+    def __init__(
+        self,
+        *,
+        entries: _abc.Iterable[_common_pb2.TokenLogprobs] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptLogprobs: _TypeAlias = PromptLogprobs  # noqa: Y015
 
 @_typing.final
 class VerifyResult(_message.Message):
@@ -272,6 +302,7 @@ class TargetInfoResponse(_message.Message):
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
     ISOLATES_SUSPECTS_FIELD_NUMBER: _builtins.int
     BUNDLE_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     output_fingerprint: _builtins.str
     """Equal for targets that give the same text: it covers weights, tokenizer, type, quantization and runner."""
     max_tree_nodes: _builtins.int
@@ -296,6 +327,10 @@ class TargetInfoResponse(_message.Message):
     def load(self) -> _common_pb2.Load:
         """What it holds now."""
 
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Which of "grammars", "prompt_logprobs" and "cache_salt" it has."""
+
     def __init__(
         self,
         *,
@@ -308,10 +343,11 @@ class TargetInfoResponse(_message.Message):
         uptime_seconds: _builtins.float = ...,
         isolates_suspects: _builtins.bool = ...,
         bundle_fingerprint: _builtins.str = ...,
+        features: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_fingerprint", b"bundle_fingerprint", "isolates_suspects", b"isolates_suspects", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_fingerprint", b"bundle_fingerprint", "features", b"features", "isolates_suspects", b"isolates_suspects", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from draftwire import limits
 from draftwire.errors import require, require_at_most
 from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, HiddenStates, Rows
-from draftwire.sampling import Opening, SamplingOptions, SamplingParams
+from draftwire.sampling import Frame, FrameSchema, Opening, SamplingOptions, SamplingParams
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2 as pb
 from draftwire.verdict import Logprob, TokenLogprobs
@@ -28,6 +28,10 @@ def decode_flat(kind: type[Flat], message: Message) -> Flat:
     return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})
 
 
+def optional(message: Message, name: str, default: Any = None) -> Any:
+    return getattr(message, name) if message.HasField(name) else default
+
+
 def encode_sampling(options: Mapping[str, Any]) -> pb.SamplingParams:
     return pb.SamplingParams(**options)
 
@@ -37,6 +41,9 @@ def decode_sampling(message: pb.SamplingParams) -> SamplingOptions:
     options = {field.name: value for field, value in message.ListFields()}
     if message.logit_bias:
         options["logit_bias"] = dict(message.logit_bias)
+    if message.choice:
+        require_at_most(limits.MAX_SCHEMA_BYTES, message.choice, "choice")
+        options["choice"] = tuple(message.choice)
     return cast(SamplingOptions, options)
 
 
@@ -47,18 +54,36 @@ def encode_opening(opening: Opening) -> pb.Opening:
         sampling=encode_sampling(vars(opening.sampling)),
         stop_token_ids=sorted(opening.stop_token_ids),
         max_length=opening.max_length,
+        frame=_encode_frame(opening.frame) if opening.frame else None,
+        prompt_logprobs=opening.prompt_logprobs,
+        cache_salt=opening.cache_salt,
+        prediction=opening.prediction,
     )
+
+
+def _encode_frame(frame: Frame) -> pb.Frame:
+    return pb.Frame(lark=frame.lark, schemas=[pb.FrameSchema(**vars(schema)) for schema in frame.schemas])
+
+
+def _decode_frame(message: pb.Frame) -> Frame:
+    require_at_most(limits.MAX_CHAT_VALUES, message.schemas, "the frame", "schemas")
+    return Frame(message.lark, tuple(decode_flat(FrameSchema, schema) for schema in message.schemas))
 
 
 def decode_opening(message: pb.Opening) -> Opening:
     require_at_most(limits.MAX_SEQUENCE_TOKENS, message.tokens, "the opening", "tokens")
     require_at_most(limits.MAX_STOP_TOKENS, message.stop_token_ids, "stop_token_ids")
+    require_at_most(limits.MAX_SEQUENCE_TOKENS, message.prediction, "the prediction", "tokens")
     return Opening(
         tuple(message.tokens),
         message.prompt_length,
         SamplingParams(**decode_sampling(message.sampling)),
         frozenset(message.stop_token_ids),
         message.max_length,
+        _decode_frame(message.frame) if message.HasField("frame") else None,
+        optional(message, "prompt_logprobs"),
+        message.cache_salt,
+        tuple(message.prediction),
     )
 
 

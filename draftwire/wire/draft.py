@@ -72,6 +72,7 @@ def encode_info(info: DraftInfo) -> pb.DraftInfoResponse:
         suggested_depth=info.suggested_depth,
         load=common_pb2.Load(**vars(info.load)),
         drafts_ahead=info.drafts_ahead,
+        features=sorted(info.features),
     )
 
 
@@ -84,4 +85,5 @@ def decode_info(message: pb.DraftInfoResponse) -> DraftInfo:
         message.suggested_depth,
         common.decode_flat(Load, message.load),
         message.drafts_ahead,
+        frozenset(message.features),
     )

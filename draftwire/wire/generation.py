@@ -1,16 +1,33 @@
 """The messages of generation.proto."""
 
-import json
+from collections.abc import Iterator
+from typing import get_args
 
 from draftwire import limits
-from draftwire.errors import InvalidRequestError, require, require_at_most
-from draftwire.generation import Acceptance, Chat, Chunk, Finish, Prompt, ReplicaInfo, Request, ServerInfo, Usage
+from draftwire.errors import InvalidRequestError, require_at_most
+from draftwire.generation import (
+    Acceptance,
+    Chat,
+    Chunk,
+    Echo,
+    Finish,
+    Part,
+    PartKind,
+    Prompt,
+    ReplicaInfo,
+    Request,
+    ServerInfo,
+    Usage,
+)
 from draftwire.info import Load, ModelInfo
-from draftwire.json_limits import parse_json
 from draftwire.sampling import validate_ranges
 from draftwire.v1 import common_pb2
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.wire import common
+from draftwire.wire.chat import decode_chat, encode_chat
+
+_PART_KINDS = {kind: pb.PartKind.Value(f"PART_KIND_{kind.upper()}") for kind in get_args(PartKind)}
+_PART_KIND_NAMES = {number: kind for kind, number in _PART_KINDS.items()}
 
 
 def encode_request(request: Request) -> pb.GenerateRequest:
@@ -23,16 +40,23 @@ def encode_request(request: Request) -> pb.GenerateRequest:
             stop_token_ids=request.stop_token_ids,
             ignore_eos=request.ignore_eos,
             n=request.n,
+            echo=request.echo,
+            prompt_logprobs=request.prompt_logprobs,
+            prediction=request.prediction,
+            cache_salt=request.cache_salt,
+            skip_special_tokens=request.skip_special_tokens,
+            add_special_tokens=request.add_special_tokens,
+            include_stop_str_in_output=request.include_stop_str_in_output,
+            truncate_prompt_tokens=request.truncate_prompt_tokens,
         )
         match request.prompt:
             case str(text):
                 message.text = text
-            case Chat(messages, kwargs):
-                turns = [pb.ChatMessage(**turn) for turn in messages]
-                message.chat.CopyFrom(pb.Chat(messages=turns, template_kwargs_json=json.dumps(dict(kwargs))))
+            case Chat() as chat:
+                message.chat.CopyFrom(encode_chat(chat))
             case ids:
                 message.token_ids.CopyFrom(pb.TokenIds(ids=ids))
-    except (TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"the request cannot be sent: {error}") from None
     return message
 
@@ -41,12 +65,7 @@ def _decode_prompt(message: pb.GenerateRequest) -> Prompt:
     if message.HasField("token_ids"):
         require_at_most(limits.MAX_SEQUENCE_TOKENS, message.token_ids.ids, "the prompt", "tokens")
         return list(message.token_ids.ids)
-    if not message.HasField("chat"):
-        return message.text
-    require_at_most(limits.MAX_MESSAGES, message.chat.messages, "the chat", "messages")
-    kwargs = parse_json(message.chat.template_kwargs_json.encode() or b"{}", "template_kwargs_json")
-    require(isinstance(kwargs, dict), "template_kwargs_json must be a JSON object")
-    return Chat([{"role": turn.role, "content": turn.content} for turn in message.chat.messages], kwargs)
+    return decode_chat(message.chat) if message.HasField("chat") else message.text
 
 
 def decode_request(message: pb.GenerateRequest) -> Request:
@@ -55,11 +74,19 @@ def decode_request(message: pb.GenerateRequest) -> Request:
     return Request(
         _decode_prompt(message),
         common.decode_sampling(message.sampling),
-        message.max_tokens if message.HasField("max_tokens") else None,
+        common.optional(message, "max_tokens"),
         tuple(message.stop),
         tuple(message.stop_token_ids),
         message.ignore_eos,
-        message.n if message.HasField("n") else 1,
+        common.optional(message, "n", 1),
+        message.echo,
+        common.optional(message, "prompt_logprobs"),
+        message.prediction,
+        message.cache_salt,
+        common.optional(message, "skip_special_tokens", True),
+        common.optional(message, "add_special_tokens"),
+        message.include_stop_str_in_output,
+        common.optional(message, "truncate_prompt_tokens"),
     )
 
 
@@ -69,6 +96,7 @@ def _encode_finish(finish: Finish) -> pb.Finish:
         seed=finish.seed,
         usage=pb.Usage(**vars(finish.usage)),
         acceptance=pb.Acceptance(**vars(finish.acceptance)),
+        stop_string=finish.stop_string,
     )
 
 
@@ -78,7 +106,22 @@ def _decode_finish(message: pb.Finish) -> Finish:
         message.seed,
         common.decode_flat(Usage, message.usage),
         common.decode_flat(Acceptance, message.acceptance),
+        message.stop_string,
     )
+
+
+def encode_echo(chunk: Chunk) -> Iterator[pb.GenerateResponse]:
+    """What is sent ahead of the chunk, in messages that a client's default limit on their size lets through."""
+    echo = chunk.echo or Echo((), "")
+    for start in range(0, len(echo.token_ids), limits.LOGPROBS_IN_A_MESSAGE):
+        rows = slice(start, start + limits.LOGPROBS_IN_A_MESSAGE)
+        logprobs = map(common.encode_logprobs, echo.logprobs[rows])
+        piece = pb.Echo(token_ids=echo.token_ids[rows], text="" if start else echo.text, logprobs=logprobs)
+        yield pb.GenerateResponse(index=chunk.index, echo=piece)
+
+
+def _decode_echo(message: pb.Echo) -> Echo:
+    return Echo(tuple(message.token_ids), message.text, tuple(map(common.decode_logprobs, message.logprobs)))
 
 
 def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
@@ -91,6 +134,7 @@ def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
         drafted_characters=chunk.drafted_characters,
         finish=_encode_finish(chunk.finish) if chunk.finish else None,
         usage=pb.Usage(**vars(chunk.usage)),
+        parts=[pb.Part(kind=_PART_KINDS[part.kind], text=part.text, call_id=part.call_id) for part in chunk.parts],
     )
 
 
@@ -104,6 +148,12 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
         message.drafted_characters,
         _decode_finish(message.finish) if message.HasField("finish") else None,
         common.decode_flat(Usage, message.usage),
+        tuple(
+            Part(_PART_KIND_NAMES[part.kind], part.text, part.call_id)
+            for part in message.parts
+            if part.kind in _PART_KIND_NAMES
+        ),
+        _decode_echo(message.echo) if message.HasField("echo") else None,
     )
 
 
@@ -131,6 +181,7 @@ def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
         waiting=info.waiting,
         acceptance=pb.Acceptance(**vars(info.acceptance)),
         generated_tokens=info.generated_tokens,
+        features=sorted(info.features),
     )
 
 
@@ -144,4 +195,5 @@ def decode_info(message: pb.GenerationInfoResponse) -> ServerInfo:
         message.waiting,
         common.decode_flat(Acceptance, message.acceptance),
         message.generated_tokens,
+        frozenset(message.features),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from draftwire.info import Load, ModelInfo, TargetInfo, TokenizerBundle
-from draftwire.limits import CHUNK_BYTES
+from draftwire.limits import CHUNK_BYTES, LOGPROBS_IN_A_MESSAGE
 from draftwire.v1 import common_pb2
 from draftwire.v1 import target_pb2 as pb
 from draftwire.verdict import Verdict
@@ -21,6 +21,12 @@ def encode_verdict(verdict: Verdict) -> pb.VerifyResult:
         compute_ms=verdict.compute_ms,
         pass_rows=verdict.pass_rows,
     )
+
+
+def encode_prompt_logprobs(verdict: Verdict) -> Iterator[pb.PromptLogprobs]:
+    for start in range(0, len(verdict.prompt_logprobs), LOGPROBS_IN_A_MESSAGE):
+        entries = verdict.prompt_logprobs[start : start + LOGPROBS_IN_A_MESSAGE]
+        yield pb.PromptLogprobs(entries=map(common.encode_logprobs, entries))
 
 
 def decode_verdict(message: pb.VerifyResult) -> Verdict:
@@ -47,6 +53,7 @@ def encode_info(info: TargetInfo) -> pb.TargetInfoResponse:
         uptime_seconds=info.uptime_seconds,
         isolates_suspects=info.isolates_suspects,
         bundle_fingerprint=info.bundle_fingerprint,
+        features=sorted(info.features),
     )
 
 
@@ -61,6 +68,7 @@ def decode_info(message: pb.TargetInfoResponse) -> TargetInfo:
         message.uptime_seconds,
         message.isolates_suspects,
         message.bundle_fingerprint,
+        frozenset(message.features),
     )
 
 

@@ -19,6 +19,8 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
             decoded = await asyncio.to_thread(wire.decode_request, request)
             async with aclosing(self._orchestrator.generate([decoded])) as chunks:
                 async for chunk in chunks:
+                    for piece in wire.encode_echo(chunk):
+                        await context.write(piece)
                     await context.write(wire.encode_chunk(chunk))
 
     async def Info(self, request: pb.GenerationInfoRequest, context: Context) -> pb.GenerationInfoResponse:

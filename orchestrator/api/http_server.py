@@ -6,15 +6,15 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
-from draftwire.errors import DraftwireError, UnavailableError
+from draftwire.errors import UnavailableError
 from draftwire.rpc.address import Address
 from draftwire.rpc.security import warn_if_exposed
+from orchestrator.api.dialects import dialect_of
 from orchestrator.api.http_app import build_app
 from orchestrator.orchestrator import Orchestrator
 
@@ -41,12 +41,13 @@ class _Interruptible:
         try:
             await self._app(scope, receive, note_and_send)
         except asyncio.CancelledError:
-            respond: Any = self._app.exception_handlers[DraftwireError]
-            response = respond(None, UnavailableError("the server is shutting down"))
+            dialect, error = dialect_of(scope["path"]), UnavailableError("the server is shutting down")
             if not last:
-                await response(scope, receive, send)
+                await dialect.error_response(error)(scope, receive, send)
             elif last.get("more_body"):  # only event streams come in parts
-                await send({"type": "http.response.body", "body": b"data: %s\n\ndata: [DONE]\n\n" % response.body})
+                await send(
+                    {"type": "http.response.body", "body": dialect.encode([dialect.error_body(error)], last=True)}
+                )
 
 
 class HttpServer:

@@ -10,11 +10,12 @@ from rich.console import Console
 
 from draftwire.client import Chat, Chunk, Client
 from draftwire.errors import InvalidRequestError, require
-from draftwire.generation import Prompt
+from draftwire.generation import Prompt, text_of
 from draftwire.process.escaping import as_prose, one_line
 from orchestrator.cli.options import OutputFlags
 
 _DRAFTED = "\x1b[36m{}\x1b[0m"
+_THINKING = "\x1b[2m{}\x1b[0m"
 
 
 def generate(client: Client, text: str, raw: bool, flags: OutputFlags) -> None:
@@ -67,13 +68,24 @@ def _answer(client: Client, prompt: Prompt, flags: OutputFlags) -> str:
 
 
 def _show(chunks: Iterable[Chunk]) -> str:
-    """On a terminal, drafted text is in colour and the figures follow. A pipe gets the text alone."""
+    """On a terminal, drafted text is in colour and the figures follow. A pipe gets the answer alone."""
     terminal = sys.stdout.isatty()
     coloured = terminal and not Console().no_color
-    text, first_at, later_tokens = "", 0.0, 0
+    text, first_at, later_tokens, thinking = "", 0.0, 0, False
     for chunk in chunks:
         later_tokens += len(chunk.token_ids) if first_at else 0
         first_at = first_at or time.perf_counter()
+        if thought := as_prose(text_of(chunk.parts, "reasoning")):
+            print(
+                _THINKING.format(thought) if coloured and sys.stderr.isatty() else thought,
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+        thinking = thinking or bool(thought)
+        if thinking and (chunk.text or chunk.finish):
+            print("\n", file=sys.stderr)
+            thinking = False
         drafted, own = chunk.text[: chunk.drafted_characters], chunk.text[chunk.drafted_characters :]
         if terminal:
             drafted, own = as_prose(drafted), as_prose(own)

@@ -68,6 +68,7 @@ class Identities:
             model=replace(info.model, max_model_len=min(each.model.max_model_len for each in replicas)),
             max_tree_nodes=min(each.max_tree_nodes for each in replicas),
             trees=all(each.trees for each in replicas),
+            features=info.features.intersection(*(each.features for each in replicas)),
         )
         if self._current and self._current.target.output_fingerprint != info.output_fingerprint:
             log.warning("new requests now go to %s (identity %s)", info.model.name, info.output_fingerprint[:12])

@@ -18,6 +18,7 @@ from orchestrator.replicas.identities import Identities, ServedModel
 from orchestrator.replicas.pairing import check_drafter, check_target, objection
 from orchestrator.replicas.pool import INFO_TIMEOUT, Pool, Replica
 from orchestrator.replicas.routing import Router
+from orchestrator.text.parsing.forms import Parsers
 from orchestrator.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Services:
         chat_template: str | None,
         supervised: bool,
         check: Callable[[TargetInfo], None] = lambda target: None,
+        parsers: Parsers | None = None,
     ) -> None:
         """`check` raises ConfigError for a target that this orchestrator's flags cannot work with."""
         if not options.target:
@@ -43,6 +45,7 @@ class Services:
         self.identities = Identities()
         self._check = check
         self._chat_template = chat_template
+        self._parsers = parsers
         self._changed = changed = asyncio.Condition()
         self.targets = Pool(
             "target", options.target, tls, target_pb2_grpc.TargetStub, self._inspect_target, changed, supervised
@@ -111,13 +114,15 @@ class Services:
         raise UnavailableError(f"no target is available ({'; '.join(problems) or self.targets.problems()})")
 
     def choose_drafter(
-        self, tokens: Sequence[int], failed: str = "", target: TargetInfo | None = None
+        self, tokens: Sequence[int], failed: str = "", target: TargetInfo | None = None, salted: bool = False
     ) -> Replica[DraftInfo] | None:
         """One that suits `target`. The one at the address `failed` is the last resort."""
         usable = [
             each
             for each in self.drafters.usable()
             if not (target and each.info and objection(check_drafter, each.info, target))
+            # One of an earlier release would share a salted sequence's cache with all.
+            and not (salted and each.info and "cache_salt" not in each.info.features)
         ]
         others = [replica for replica in usable if replica.address != failed]
         return self._draft_router.choose(others or usable, tokens) if usable else None
@@ -128,7 +133,7 @@ class Services:
         if info not in self.identities:
             call = replica.stub.GetTokenizer(target_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
             bundle = target_wire.decode_tokenizer([part async for part in call])
-            vocabulary = await asyncio.to_thread(Vocabulary, bundle, self._chat_template)
+            vocabulary = await asyncio.to_thread(Vocabulary, bundle, self._chat_template, self._parsers)
             self.identities.add(info, vocabulary, at_start_up=self.targets.starting)
         others = (each.info for each in self.targets.replicas.values() if each is not replica and each.info)
         self.identities.observe(info, others)

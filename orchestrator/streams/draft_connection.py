@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -44,7 +45,7 @@ class DraftConnection:
         self._held: list[HiddenStates] = []  # consecutive
         self._choice = choice
         self._outbox = Outbox[pb.ProposeRequest](max_seconds=_STATES_SECONDS)
-        opening = common.encode_opening(choice.opening())
+        opening = common.encode_opening(replace(choice.opening(), frame=None))  # a drafter follows no grammar
         self._outbox.put(pb.ProposeRequest(open=pb.ProposeOpen(opening=opening, vocab_size=vocab_size)))
         replica.streams += 1
         call = replica.stub.Propose(self._outbox)

@@ -27,6 +27,7 @@ class DraftStream:
         self._services = services
         self._choice = choice
         self._target = target
+        self._salted = bool(choice.opening().cache_salt)
         self._connection: DraftConnection | None = None
         self._retry_at = 0.0
         self._owed = Budget()  # the budget whose proposal has not been handed on yet
@@ -59,7 +60,9 @@ class DraftStream:
             not self._connection
             and self._losses < _MAX_LOSSES
             and time.monotonic() >= self._retry_at
-            and (replica := self._services.choose_drafter(self._choice.tokens, self._failed, self._target))
+            and (
+                replica := self._services.choose_drafter(self._choice.tokens, self._failed, self._target, self._salted)
+            )
         ):
             self._connection = DraftConnection(replica, self._choice, self._target.model.vocab_size)
         return self._connection is not None and not self._connection.overdue

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -14,7 +15,7 @@ from draftwire.info import TargetInfo
 from draftwire.rpc.channels import OWN_STATUS, is_death
 from draftwire.tree import TokenTree
 from draftwire.v1 import target_pb2 as pb
-from draftwire.verdict import Verdict
+from draftwire.verdict import TokenLogprobs, Verdict
 from draftwire.wire import common
 from draftwire.wire import target as wire
 from orchestrator.choice import Choice
@@ -105,7 +106,7 @@ class TargetStream:
         replica.streams += 1
         replica.calls.add(self._call)
         return pb.VerifyOpen(
-            opening=common.encode_opening(self._choice.opening()),
+            opening=common.encode_opening(replace(self._choice.opening(), prediction=())),
             output_fingerprint=model.target.output_fingerprint,
             suspect=suspect and replica.info is not None and replica.info.isolates_suspects,
         )
@@ -114,6 +115,7 @@ class TargetStream:
         self, opening: pb.VerifyOpen | None, round: pb.VerifyRound, on_states: Callable[[HiddenStates], None]
     ) -> Verdict | None:
         """None when the stream has ended; its status says why."""
+        scores: list[TokenLogprobs] = []
         try:
             if opening is not None:
                 await self._call.write(pb.VerifyRequest(open=opening))
@@ -121,8 +123,12 @@ class TargetStream:
             await self._call.write(pb.VerifyRequest(round=round))
             while (response := await self._call.read()) is not grpc.aio.EOF:
                 if response.HasField("result"):
-                    return wire.decode_verdict(response.result)
-                on_states(common.decode_states(response.hidden_states))
+                    verdict = wire.decode_verdict(response.result)
+                    return replace(verdict, prompt_logprobs=tuple(scores)) if scores else verdict
+                if response.HasField("prompt_logprobs"):
+                    scores += map(common.decode_logprobs, response.prompt_logprobs.entries)
+                else:
+                    on_states(common.decode_states(response.hidden_states))
         except (grpc.RpcError, asyncio.InvalidStateError):
             pass
         except asyncio.CancelledError:

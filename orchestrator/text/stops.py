@@ -1,4 +1,4 @@
-"""Ending a stream of text at a stop string, with no part of it passed on."""
+"""Ending a stream of text at a stop string."""
 
 from collections.abc import Sequence
 
@@ -6,16 +6,20 @@ from collections.abc import Sequence
 class StopStrings:
     """Passes text on up to the first stop string, and holds back what may turn out to begin one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], inclusive: bool = False) -> None:
+        """`inclusive` passes the stop string on too."""
         self.found = False
+        self.match = ""
+        self._inclusive = inclusive
         self._stops = stops
         self._held = ""
 
     def push(self, text: str) -> str:
         text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if matches := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, self.match = min(matches)
             self.found, self._held = True, ""
-            return text[: min(starts)]
+            return text[:start] + (self.match if self._inclusive else "")
         safe = min((partial_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

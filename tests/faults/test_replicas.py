@@ -180,7 +180,7 @@ def test_a_drain_that_runs_out_of_time_ends_streams_as_unavailable(cluster, gate
         eventually(lambda: open_streams([cluster.target()]) == [3])
         server.stop()
         *_, error, done = filter(None, streamed.iter_lines())
-    assert json.loads(error.removeprefix("data: "))["error"]["code"] == 503 and done == "data: [DONE]"
+    assert json.loads(error.removeprefix("data: "))["error"]["code"] == "service_unavailable" and done == "data: [DONE]"
     assert isinstance(stream.wait().error, UnavailableError)
     assert posted.result().status_code == 503
     eventually(lambda: is_empty(target_load(cluster.target())))

@@ -30,7 +30,8 @@ class FeatureDrafting(NeuralDrafting):
 
     def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: Projection) -> None:
         super().__init__(drafter, opening, vocab_size)
-        self.salt = self.tokens[0]  # a shifted slot holds the next token, so no slot holds the first
+        # A shifted slot holds the next token, so no slot holds the first.
+        self.salt = opening.salt << 32 | self.tokens[0]
         self._projection = head
         self._pending: list[HiddenStates] = []
         self._position = 0  # the next one that the cache lacks

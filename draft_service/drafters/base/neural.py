@@ -64,8 +64,8 @@ class NeuralDrafting:
         self.sequence = drafter.engine.open()
         self.sampler = Sampler(opening)
         self.tokens = self.sampler.tokens
-        self.repeats = Repeats(self.tokens)
-        self.salt = 0
+        self.repeats = Repeats(self.tokens, opening=opening)
+        self.salt = opening.salt
         self.rows: dict[Path, int] = {}  # of the paths that this job has put in the runner's branch
         self.logits: dict[Path, Logits] = {}  # of the token after each path that this job has run
         self.by_depth: Sequence[Logits] = ()  # from a method that guesses whatever the tokens in between

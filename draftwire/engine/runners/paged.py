@@ -53,7 +53,7 @@ class PagedRunner:
         return self._pool.available * PAGE
 
     def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
-        key = page_key(b"", [salt]) if self.capabilities.prefix_reuse else None
+        key = page_key(b"%d" % salt, ()) if self.capabilities.prefix_reuse else None
         keys = self._pool.published_keys(key, prefix) if key else []
         if self._states:
             keys = keys[: self._states.open(sequence, keys)]

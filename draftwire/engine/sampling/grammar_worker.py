@@ -1,6 +1,6 @@
 """The process that `isolated_grammar` starts. It holds the tokenizer, and forks a child for each sequence.
 
-A child is sent a schema, and from then on lists of new tokens. It answers each list with the bitmask of the tokens
+A child is sent its constraints, and then lists of new tokens. It answers each list with the bitmask of the tokens
 that may follow, or with an error. Past its limits on time and memory it dies, and its socket closes.
 """
 
@@ -36,10 +36,10 @@ def main(service: Connection) -> None:
 def _follow(grammars: Grammars, sequence: Connection) -> None:
     _limit_memory()
     sequence.send(None)  # from here on, it is the schema's fault if this process dies
-    schema, tokens = sequence.recv(), sequence.recv()
+    (sampling, frame), tokens = sequence.recv(), sequence.recv()
     try:
         _limit_time()
-        grammar = grammars.for_schema(schema)
+        grammar = grammars.build(sampling, frame)
         while True:
             for token in tokens:
                 _limit_time()

@@ -15,21 +15,27 @@ from multiprocessing.reduction import send_handle
 import numpy as np
 from numpy.typing import NDArray
 
-from draftwire.engine.sampling.grammar import unpack_bitmask
+from draftwire.engine.sampling.grammar import subject_of, unpack_bitmask
 from draftwire.errors import DraftwireError, InvalidRequestError
 from draftwire.info import TokenizerBundle
 from draftwire.limits import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_SECONDS
+from draftwire.sampling import Frame, SamplingParams
 
 
 class IsolatedGrammar:
     """Its process ends when this object is dropped, which closes the connection."""
 
-    def __init__(self, connection: Connection, schema: str, vocab_size: int) -> None:
+    def __init__(
+        self, connection: Connection, schema: str | SamplingParams, vocab_size: int, frame: Frame | None = None
+    ) -> None:
+        """`schema` is a JSON schema, or parameters with any constraint."""
+        sampling = SamplingParams(json_schema=schema) if isinstance(schema, str) else schema
+        self._subject = subject_of(sampling)
         self._connection = connection
         self._vocab_size = vocab_size
         self._unsent: list[int] = []
         self._bitmask = b""
-        connection.send(schema)
+        connection.send((sampling, frame))
 
     def commit(self, token: int) -> None:
         self._unsent.append(token)
@@ -45,7 +51,7 @@ class IsolatedGrammar:
             reply: bytes | InvalidRequestError = self._connection.recv()
         except (EOFError, OSError):
             raise InvalidRequestError(
-                f"the JSON schema is too complex: its grammar needs more than {MAX_GRAMMAR_SECONDS:.0f} seconds for a "
+                f"{self._subject} is too complex: its grammar needs more than {MAX_GRAMMAR_SECONDS:.0f} seconds for a "
                 f"step, more than {MAX_GRAMMAR_BYTES >> 20} MiB, or too deep a recursion"
             ) from None
         if isinstance(reply, InvalidRequestError):
@@ -63,10 +69,13 @@ class IsolatedGrammars:
         self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def for_schema(self, schema: str) -> IsolatedGrammar:
+        return self.build(SamplingParams(json_schema=schema))
+
+    def build(self, sampling: SamplingParams, frame: Frame | None = None) -> IsolatedGrammar:
         with self._lock:
             for _ in range(2):
                 try:
-                    return IsolatedGrammar(self._fork(), schema, self._vocab_size)
+                    return IsolatedGrammar(self._fork(), sampling, self._vocab_size, frame)
                 except (EOFError, OSError):
                     self.close()
         raise DraftwireError("the process that builds grammars could not be started")

@@ -1,19 +1,20 @@
-"""Chunks as OpenAI's replies, streamed or whole."""
+"""Chunks as the replies of OpenAI's two completion routes, streamed or whole."""
 
+import math
 import secrets
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from draftwire.generation import Chunk, Usage
-from draftwire.verdict import Logprob
-from orchestrator.api.openai.messages import callable_functions
-from orchestrator.api.openai.schemas import Body, ChatBody
-from orchestrator.api.openai.tool_calls import ToolCallReader
+from draftwire.generation import Chunk, Echo, Part, Usage, calls_of, text_of
+from draftwire.verdict import Logprob, TokenLogprobs
+from orchestrator.api.bodies import Body, Json
+from orchestrator.api.chats import call_message
+from orchestrator.api.openai.schemas import ChatBody
 
-Json = dict[str, Any]
+_COMPLETION_DETAILS = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
 
 
 class Reply:
@@ -21,13 +22,13 @@ class Reply:
 
     id_prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # whole, streamed
+    prompt_at_top: ClassVar[bool]  # where vLLM puts what it says of the prompt; if not, in each choice
 
     def __init__(self, body: Body, model: str) -> None:
         self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._body = body
         self._header = {"id": self.id, "object": self.kinds[body.stream], "created": int(time.time()), "model": model}
-        self._prompts: dict[int, Usage] = {}
-        self._completion_tokens = 0
+        self._usages: dict[int, Usage] = {}
 
     def set_model(self, name: str) -> None:
         self._header["model"] = name
@@ -35,7 +36,7 @@ class Reply:
     def events(self, chunk: Chunk) -> list[Json]:
         choice, options = self._choice(chunk), self._body.stream_options
         usage = {"usage": self._usage() if options.continuous_usage_stats else None} if options.include_usage else {}
-        return [{**self._header, "choices": [choice], **usage}]
+        return [{**self._header, "choices": [choice], **usage, **self._about_prompt(chunk, top=True)}]
 
     def last_events(self) -> list[Json]:
         wanted = self._body.stream_options.include_usage
@@ -46,76 +47,101 @@ class Reply:
         for chunk in chunks:
             parts[chunk.index].append(chunk)
         choices = [self._choice(_joined(parts[index])) for index in sorted(parts)]
-        return {**self._header, "choices": choices, "usage": self._usage()}
+        return {**self._header, "choices": choices, "usage": self._usage(), **self._about_prompt(chunks[0], top=True)}
 
     def content(self, chunk: Chunk) -> Json:
         raise NotImplementedError
 
     def _choice(self, chunk: Chunk) -> Json:
         choice: Json = {"index": chunk.index, "finish_reason": chunk.finish.reason if chunk.finish else None}
-        self._completion_tokens += len(chunk.token_ids)
+        self._usages[chunk.index] = chunk.usage
         if chunk.finish:
             choice["seed"] = chunk.finish.seed
-        if chunk.index % self._body.n == 0:  # a prompt counts once, however many choices it has
-            self._prompts[chunk.index] = chunk.usage
         if self._body.return_token_ids:
             choice["token_ids"] = chunk.token_ids
-        return choice | self.content(chunk)
+        return choice | self._about_prompt(chunk, top=False) | self.content(chunk)
+
+    def _about_prompt(self, chunk: Chunk, top: bool) -> Json:
+        if not chunk.echo or top != self.prompt_at_top:
+            return {}
+        about: Json = {"prompt_token_ids": chunk.echo.token_ids} if self._body.return_token_ids else {}
+        if (count := self._body.prompt_logprobs) is not None:
+            about["prompt_logprobs"] = [None, *(_by_id(entry, count) for entry in chunk.echo.logprobs[1:])]
+        return about
 
     def _usage(self) -> Json:
-        prompt_tokens = sum(usage.prompt_tokens for usage in self._prompts.values())
+        # A prompt counts once, however many choices it has.
+        prompts = [usage for index, usage in self._usages.items() if index % self._body.n == 0]
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in self._usages.values())
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in self._prompts.values())},
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
+            "completion_tokens_details": {
+                name: sum(getattr(usage, name) for usage in self._usages.values()) for name in _COMPLETION_DETAILS
+            },
         }
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     kinds = ("text_completion", "text_completion")
+    prompt_at_top = False
 
     def __init__(self, body: Body, model: str) -> None:
         super().__init__(body, model)
+        self._echoes, self._alternatives = getattr(body, "echo", False), getattr(body, "logprobs", None)
         self._offsets: dict[int, int] = defaultdict(int)
 
     def content(self, chunk: Chunk) -> Json:
-        if not chunk.logprobs:
-            return {"text": chunk.text, "logprobs": None}
-        tokens, offsets = [_spelling(entry.chosen) for entry in chunk.logprobs], []
-        for entry in chunk.logprobs:
+        echo = chunk.echo if chunk.echo and self._echoes else Echo((), "")
+        entries = (*echo.logprobs, *chunk.logprobs)
+        if not entries or self._alternatives is None:
+            return {"text": echo.text + chunk.text, "logprobs": None}
+        offsets = []
+        for entry in entries:
             offsets.append(self._offsets[chunk.index])
             self._offsets[chunk.index] += sum(byte & 0xC0 != 0x80 for byte in entry.chosen.text)  # characters begun
+        scored = [None if math.isnan(entry.chosen.logprob) else entry for entry in entries]
         logprobs = {
-            "tokens": tokens,
-            "token_logprobs": [entry.chosen.logprob for entry in chunk.logprobs],
-            "top_logprobs": [
-                {_spelling(top): top.logprob for top in (*entry.top, entry.chosen)} for entry in chunk.logprobs
-            ],
+            "tokens": [_spelling(entry.chosen) for entry in entries],
+            "token_logprobs": [entry and entry.chosen.logprob for entry in scored],
+            "top_logprobs": [entry and _by_spelling(entry, self._alternatives) for entry in scored],
             "text_offset": offsets,
         }
-        return {"text": chunk.text, "logprobs": logprobs}
+        return {"text": echo.text + chunk.text, "logprobs": logprobs}
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     kinds = ("chat.completion", "chat.completion.chunk")
+    prompt_at_top = True
 
     def __init__(self, body: ChatBody, model: str) -> None:
         super().__init__(body, model)
-        self._functions = [function.name for function in callable_functions(body)]
-        self._most_calls = float("inf") if body.parallel_tool_calls else 1
-        self._readers: dict[int, ToolCallReader] = {}
+        self._has_tools, self._shows_reasoning = bool(body.tools), body.include_reasoning
+        self._calls: Counter[int] = Counter()  # so far, by choice; a choice that has begun has an entry
+
+    def events(self, chunk: Chunk) -> list[Json]:
+        """The `openai` package sees that a call is done only if what follows it has an event to itself."""
+        if not any(part.kind in ("call", "arguments") for part in chunk.parts):
+            return super().events(chunk)
+        return [event for piece in _apart(chunk) for event in Reply.events(self, piece)]
 
     def content(self, chunk: Chunk) -> Json:
-        message: Json = {"content": chunk.text}
-        if chunk.index not in self._readers:
-            self._readers[chunk.index] = ToolCallReader(self._functions, self._most_calls)
-            message["role"] = "assistant"
-        reader = self._readers[chunk.index]
-        if self._functions:
-            message |= self._with_calls(chunk, reader)
+        message: Json = {} if chunk.index in self._calls else {"role": "assistant"}
+        self._calls[chunk.index] += sum(part.kind == "call" for part in chunk.parts)
+        if self._body.stream:
+            calls = [self._call_delta(part, chunk.index) for part in chunk.parts if part.kind in ("call", "arguments")]
+        else:
+            calls = [call_message(call.id, call.name, call.arguments) for call in calls_of(chunk.parts)]
+        message["content"] = chunk.text or (None if calls or (self._body.stream and self._has_tools) else "")
+        if calls:
+            message["tool_calls"] = calls
+        if self._shows_reasoning and (reasoning := text_of(chunk.parts, "reasoning")):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients read one or the other
         entries = [
             {**_described(entry.chosen), "top_logprobs": list(map(_described, entry.top))} for entry in chunk.logprobs
         ]
@@ -123,19 +149,24 @@ class ChatReply(Reply):
             "delta" if self._body.stream else "message": message,
             "logprobs": {"content": entries} if entries else None,
         }
-        called = reader.count and chunk.finish and chunk.finish.reason == "stop"
+        called = self._calls[chunk.index] and chunk.finish and chunk.finish.reason == "stop"
         return {**content, "finish_reason": "tool_calls"} if called else content
 
-    def _with_calls(self, chunk: Chunk, reader: ToolCallReader) -> Json:
-        text, calls = reader.push(chunk.text, last=chunk.finish is not None)
-        if not calls:
-            return {"content": text}
-        described = [
-            {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": vars(call)}
-            | ({"index": index} if self._body.stream else {})
-            for index, call in enumerate(calls, reader.count - len(calls))
-        ]
-        return {"content": text or None, "tool_calls": described}
+    def _call_delta(self, part: Part, choice: int) -> Json:
+        delta = (
+            call_message(part.call_id, part.text, "") if part.kind == "call" else {"function": {"arguments": part.text}}
+        )
+        return {"index": self._calls[choice] - 1, **delta}
+
+
+def _apart(chunk: Chunk) -> Iterator[Chunk]:
+    """A chunk for each part, the first with the tokens, and one for the finish."""
+    rest = replace(chunk, finish=None)
+    for part in chunk.parts:
+        yield replace(rest, text=text_of([part], "content"), parts=(part,))
+        rest = Chunk(chunk.index, "", (), usage=chunk.usage)
+    if chunk.finish:
+        yield replace(rest, finish=chunk.finish)
 
 
 def _joined(chunks: Sequence[Chunk]) -> Chunk:
@@ -144,6 +175,8 @@ def _joined(chunks: Sequence[Chunk]) -> Chunk:
         text="".join(chunk.text for chunk in chunks),
         token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
         logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+        parts=tuple(part for chunk in chunks for part in chunk.parts),
+        echo=chunks[0].echo,
     )
 
 
@@ -156,3 +189,19 @@ def _spelling(entry: Logprob) -> str:
 
 def _described(entry: Logprob) -> Json:
     return {"token": _spelling(entry), "logprob": entry.logprob, "bytes": list(entry.text)}
+
+
+def _by_spelling(entry: TokenLogprobs, alternatives: int) -> Json:
+    return {_spelling(each): each.logprob for each in (*entry.top[:alternatives], entry.chosen)}
+
+
+def _by_id(entry: TokenLogprobs, alternatives: int) -> Json:
+    ranks = {each.token_id: rank for rank, each in enumerate(entry.top, 1)}
+    return {
+        str(each.token_id): {
+            "logprob": each.logprob,
+            "rank": ranks.get(each.token_id),
+            "decoded_token": _spelling(each),
+        }
+        for each in (entry.chosen, *entry.top[:alternatives])
+    }

@@ -112,7 +112,8 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(cluster, tmp_path):
         sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([text] * 9), model_writer=file, **options)
     ids = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model")).encode(text)
     assert Vocabulary(load_tokenizer(ModelFiles(str(folder)))).encode(text, 99)[-len(ids) :] == ids
-    assert len(first_tokens(cluster, folder)) > 0
+    client = cluster.client(cluster.target(str(folder), private=True))
+    assert client.complete("The capital is", max_tokens=2, logit_bias={ids[0]: 100}).text == " the the"
 
 
 def test_a_chat_template_among_a_processors_files(tmp_path):

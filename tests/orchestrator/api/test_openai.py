@@ -153,15 +153,14 @@ def test_a_forced_tool_call_whole_and_streamed(api):
     assert json.loads(call.function.arguments).keys() == {"city", "days"}
 
     chunks = [chunk.choices[0] for chunk in api.chat.completions.create(**request, stream=True)]
-    (streamed,) = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
-    assert (streamed.index, streamed.function.arguments, chunks[-1].finish_reason) == (
-        0,
-        call.function.arguments,
-        "tool_calls",
-    )
+    streamed = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
+    assert {each.index for each in streamed} == {0} and chunks[-1].finish_reason == "tool_calls"
+    assert "".join(each.function.arguments for each in streamed) == call.function.arguments
     assert not any(chunk.delta.content for chunk in chunks)
 
-    required = api.chat.completions.create(**{**request, "tool_choice": "required"}).choices[0].message
+    required = (
+        api.chat.completions.create(**{**request, "tool_choice": "required", "max_tokens": 150}).choices[0].message
+    )
     assert required.tool_calls and {call.function.name for call in required.tool_calls} <= {"weather", "time"}
 
 
@@ -187,7 +186,7 @@ def test_tools_tool_messages_and_kwargs_reach_the_template(cluster):
     ("body", "status", "cause"),
     [
         ({"model": "other"}, 404, "other does not exist"),
-        ({"guided_regex": "a+"}, 400, "guided_regex is not supported"),
+        ({"web_search_options": {}}, 400, "web_search_options is not supported"),
         ({"best_of": 3}, 400, "best_of is not supported"),
         ({"stream_options": {"colour": 1}}, 400, "stream_options.colour is not supported"),
         ({"temperature": "hot"}, 400, "temperature"),
@@ -202,7 +201,15 @@ def test_tools_tool_messages_and_kwargs_reach_the_template(cluster):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url is not supported"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "UTF-8"),
         ({"messages": [{"role": "user", "content": "x" * (4 << 20)}]}, 413, "larger than"),
-        ({"tools": TOOLS}, 400, "does not show it the tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, 400, "not among"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, 400, "tools.0.type"),
+        ({"guided_choice": []}, 400, "choices is empty"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, 400, "only one of"),
+        ({"guided_regex": "("}, 400, "the regex cannot be followed"),
+        ({"grammar": "root ::= missing"}, 400, "the grammar cannot be followed"),
+        ({"suffix": "x"}, 400, "suffix is not supported"),
+        ({"prompt_logprobs": 21}, 400, "prompt_logprobs must be"),
+        ({"truncate_prompt_tokens": 0}, 400, "truncate_prompt_tokens"),
         ({"tool_choice": "required"}, 400, "no tools"),
         (
             {"stream": True, "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}},

@@ -11,9 +11,13 @@ from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import InvalidRequestError
 from draftwire.info import ModelInfo
 from draftwire.wire.common import decode_opening, encode_opening
+from orchestrator.api.anthropic.messages_request import MessagesBody
+from orchestrator.api.bodies import parse_body
 from orchestrator.api.openai.messages import chat_request
-from orchestrator.api.openai.schemas import ChatBody, CompletionBody, parse_body
+from orchestrator.api.openai.responses_request import ResponsesBody
+from orchestrator.api.openai.schemas import ChatBody, CompletionBody
 from orchestrator.openings import open_choices
+from orchestrator.text.parsing.forms import Parsers
 from orchestrator.text.vocabulary import Vocabulary
 from tests.support.json_values import json_values, scalars
 from tests.support.models import TARGET, VOCAB
@@ -31,6 +35,7 @@ COMMON = {
 }
 CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"$ref": "#"}}}}}
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
 BODIES = {
     CompletionBody: {**COMMON, "prompt": [[1, 2], [3]], "logprobs": 2},
     ChatBody: {
@@ -43,17 +48,41 @@ BODIES = {
         "tools": [TOOL],
         "tool_choice": TOOL,
         "chat_template_kwargs": {"a": 1},
+        "prediction": {"type": "content", "content": [{"type": "text", "text": "a"}]},
+    },
+    ResponsesBody: {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "done"},
+        ],
+        "tools": [{"type": "function", **TOOL["function"]}],
+        "text": {"format": {"type": "json_schema", "schema": {}}},
+    },
+    MessagesBody: {
+        "system": [{"type": "text", "text": "Be brief"}],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, USE]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "done"}]},
+        ],
+        "tools": [{"name": "f", "input_schema": {"properties": {"a": {"enum": ["b"]}}, "required": ["a"]}}],
+        "tool_choice": {"type": "any"},
     },
 }
 
 
 @pytest.fixture(scope="module")
 def open_body():
-    vocabulary = Vocabulary(load_tokenizer(ModelFiles(TARGET)), "{{ messages | tojson }}{{ tools | tojson }}")
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"  # which leaves us the most to do
+    vocabulary = Vocabulary(load_tokenizer(ModelFiles(TARGET)), template, Parsers("qwen3", "qwen3_coder"))
 
     def open_body(kind, data):
         body = parse_body(kind, data)
-        requests = body.requests() if kind is CompletionBody else [chat_request(body, True)]
+        if kind is CompletionBody:
+            requests = body.requests()
+        else:
+            requests = [chat_request(body) if kind is ChatBody else body.as_request()]
         return open_choices(requests, "", vocabulary, ModelInfo(vocab_size=VOCAB, max_model_len=2048))
 
     return open_body
@@ -70,7 +99,7 @@ def mutated(value, draw):
 
 
 @pytest.mark.parametrize("kind", BODIES)
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(data=st.data())
 def test_a_body_with_one_thing_changed(open_body, kind, data):
     assert open_body(kind, json.dumps(BODIES[kind]).encode())

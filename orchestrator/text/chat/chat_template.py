@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them but without importing it."""
 
 import json
+import secrets
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -57,7 +58,8 @@ def read_template(option: str) -> str:
 
 class ChatTemplates:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        self.show_tools = any("tools" in source for source in sources.values())
+        self.source = "\n".join(sources.values())
+        self.show_tools = "tools" in self.source
         self._templates = {name: _compile(source) for name, source in sources.items()}
         self._special_tokens = special_tokens
 
@@ -68,6 +70,8 @@ class ChatTemplates:
         require(self, "the model has no chat template: send text, or start the server with --chat-template")
         require(chat.messages, "the prompt is empty: the chat has no messages")
         require(all(message.get("role") for message in chat.messages), "every message needs a role")
+        if chat.continue_final_message:
+            return self._render_unfinished(chat)
         tools = chat.template_kwargs.get("tools")
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
@@ -75,3 +79,15 @@ class ChatTemplates:
             return self._templates[name].render({**defaults, **chat.template_kwargs, "messages": chat.messages})
         except Exception as error:  # a template is a program, and its input is the client's
             raise InvalidRequestError(f"the chat template refused the messages: {first_line(error)}") from None
+
+    def _render_unfinished(self, chat: Chat) -> str:
+        """Up to the end of the last message's text, without whatever closes its turn."""
+        *earlier, last = chat.messages
+        require(isinstance(last.get("content"), str), "continue_final_message needs a last message that is only text")
+        end = str(secrets.randbits(96))
+        messages = [*earlier, {**last, "content": last["content"] + end}]
+        text, found, _ = self.render(
+            Chat(messages, {**chat.template_kwargs, "add_generation_prompt": False})
+        ).partition(end)
+        require(found, "continue_final_message cannot be used, since the chat template leaves out the last message")
+        return text

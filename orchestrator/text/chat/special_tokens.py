@@ -2,10 +2,12 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenizers import AddedToken
+
+from orchestrator.text.parsing.markers import any_of
 
 # Templates compare roles with these, and some make a special token of one.
 _ROLES = {"system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"}
@@ -17,7 +19,7 @@ class SpecialTokens:
     def __init__(self, tokens: Mapping[int, AddedToken]) -> None:
         self.tokens = tokens
         self._ids = {token.content: index for index, token in tokens.items()}
-        self._spelling = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
+        self._spelling = any_of(self._ids)
         self._beginnings = {spelling[:end] for spelling in self._ids for end in range(1, len(spelling))}
         self._initials = re.compile("|".join({re.escape(spelling[0]) for spelling in self._ids}) or "(?!)")
         self._longest = max(map(len, self._ids), default=0)
@@ -41,6 +43,10 @@ class SpecialTokens:
 
     def hides_any(self, rendered: str) -> bool:
         return self._mark in rendered
+
+    def named_in(self, texts: Iterable[str]) -> dict[int, str]:
+        """The spellings in the texts, by token id."""
+        return {self._ids[spelling]: spelling for text in texts for spelling in self._spelling.findall(text)}
 
     def count(self, text: str) -> int:
         return len(self._spelling.findall(text))
