@@ -69,6 +69,9 @@ class ShardWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint
 
+    def is_quantized(self, name: str) -> bool:
+        return self._checkpoint.is_quantized(name)
+
     def skip(self, name: str) -> None:
         self._checkpoint.skip(name)
 
@@ -85,6 +88,9 @@ class ShardWeights:
             return torch.zeros_like(tensor) if self._shard.rank and self._is_summed(name) else tensor
         dimension, length, part = cut
         return _filled(self._checkpoint.take(name, *shape[:dimension], length, *shape[dimension + 1 :], part=part), cut)
+
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
+        return self.take(name, outputs, inputs)
 
     def _cut(self, name: str) -> tuple[int, int, tuple[slice, ...]] | None:
         """The dimension that is split, its whole length, and the index of this rank's part."""
