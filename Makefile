@@ -48,5 +48,6 @@ $(PEERS)/.installed:
 	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON -DLLAVA_BUILD=OFF" \
 		$(PEERS)/llama_cpp/bin/pip install --no-cache-dir --no-deps --target $(PEERS)/avx2 llama-cpp-python
 	$(PEERS)/openvino/bin/pip install --constraint constraints.txt openvino-genai optimum-intel nncf torch
+	$(PEERS)/openvino/bin/pip uninstall --yes torchvision # unused here, and it does not load beside torch's CPU build
 	$(PEERS)/openvino/bin/opt_in_out --opt_out
 	@touch $@

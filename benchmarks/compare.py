@@ -48,7 +48,7 @@ MATCHES = (
     HEADLINE,
     Match("llama_cpp", "q4_0", "avx512", 12),
     Match("llama_cpp", "q8_0", "avx512", 12),
-    Match("llama_cpp", "f16", "avx512", 24),
+    Match("llama_cpp", "f16", "avx512", 12),
     Match("llama_cpp", "q4_k_m", "avx2", 12),
     Match("llama_cpp", "q4_0", "avx2", 12),
     Match("llama_cpp", "q8_0", "avx2", 12),
@@ -119,15 +119,25 @@ def our_model(environments: Path, precision: str) -> str:
 
 def _setups(match: Match, peer: Peer, ours: Client, tuning: Sequence[BenchPrompt]) -> tuple[Any, dict[str, Any]]:
     """The peer's plain set-up, and its speculative ones by name. Both engines are warm afterwards."""
-    texts = [(ids, time_grpc(ours, GREEDY, each).token_ids) for ids, each in zip(chat_ids(tuning), tuning, strict=True)]
+    ids = chat_ids(tuning)
     plain: Any = 0
     setups: dict[str, Any] = {f"length {length}": length for length in OPENVINO_LENGTHS}
     if match.peer == "llama_cpp":
-        best, *others = map(Setup._make, peer.call("sweep", texts))
+        best, *others = map(Setup._make, peer.call("sweep", list(zip(ids, _outputs(ours, tuning), strict=True))))
         second = next(setup for setup in others if setup.length != best.length)
         plain, setups = Setup(), {str(setup): setup for setup in (best, second)}
-    peer.call("generate", texts[0][0][:16], 8, [plain, *setups.values()])
+    time_grpc(ours, GREEDY, tuning[0])
+    peer.call("generate", ids[0][:16], 8, [plain, *setups.values()])
     return plain, setups
+
+
+def _outputs(ours: Client, prompts: Sequence[BenchPrompt]) -> Any:
+    """The first match's serve for all: precision changes little in how well a text can be drafted."""
+    path = SAVED / "swept-outputs.json"
+    if not path.is_file():
+        SAVED.mkdir(exist_ok=True)
+        path.write_text(json.dumps([time_grpc(ours, GREEDY, prompt).token_ids for prompt in prompts]))
+    return json.loads(path.read_text())
 
 
 def _record(side: dict[str, list[Sample]], name: str, sample: Sample) -> None:

@@ -25,7 +25,9 @@ class DeviceOptions:
     runner: Literal["auto", "cpu", "torch", "transformers", "neuron"] = flag(
         "auto", "cpu is the native kernels; auto goes by the device and the architecture."
     )
-    kernels: Literal["auto", "avx512", "avx2", "portable"] = flag("auto", "The native kernels' instruction set.")
+    kernels: Literal["auto", "avx512", "avx2", "dotprod", "portable"] = flag(
+        "auto", "The native kernels' instruction set."
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto is as stored.")
     quantization: Literal["auto", "none", "int8", "int4"] = flag(
         "auto", "Of weights stored as floats; auto is none for a target, int8 for a drafter."
