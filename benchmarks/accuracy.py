@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.harness import say, table
-from benchmarks.peer import Peer
+from benchmarks.peer import GGUF_PRECISIONS, Peer
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Segment
 from draftwire.engine.weights.hub import ModelFiles
@@ -65,7 +65,7 @@ def perplexities(prompts: Sequence[BenchPrompt], environments: Path) -> str:
             return math.exp(sum(peer.call("loss", ids) for ids in texts) / count)
 
     rows = [["bfloat16, as published", f"{math.exp(our_loss(texts, DEFAULT_TARGET) / count):.3f}", "", ""]]
-    for precision in "q8_0", "q4_k_m", "q4_0":
+    for precision in GGUF_PRECISIONS:
         ours = math.exp(our_loss(texts, Peer.gguf_file(environments, precision)) / count)
         llama = theirs("llama_cpp", precision)
         rows.append([precision.upper(), f"{ours:.3f}", f"{llama:.3f}", f"{ours / llama - 1:+.2%}"])

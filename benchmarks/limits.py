@@ -6,11 +6,13 @@ import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from benchmarks.harness import table
 from benchmarks.machine import Machine
+from benchmarks.peer import GGUF_PRECISIONS, Peer
 from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.loading import load_decoder
@@ -18,6 +20,7 @@ from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.layers.layout import CacheShape, Layout, Span, pages_for
 from draftwire.engine.models.layers.ops import Attention
 from draftwire.engine.runner import Segment
+from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, CapacityOptions, DeviceOptions
 from draftwire.tree import TokenTree
@@ -40,10 +43,11 @@ def passes(name: str, model: str, quantization: str, sizes: tuple[int, ...]) -> 
     """Whole passes on an empty cache. A prefill has logits for its last row alone."""
     files = ModelFiles(model)
     options = DeviceOptions(device="cpu", quantization=quantization)  # type: ignore[arg-type]
-    runner = load_decoder(files, options, CapacityOptions(), drafter=False).runner
+    runner = load_decoder(files, options, CapacityOptions(), drafter=model == DEFAULT_DRAFT).runner
     config = DecoderConfig.parse(files.config)
     widths = 2 * (config.heads + config.kv_heads) * config.head_size + 3 * config.intermediate_size
     body, head = config.layers * widths * config.hidden_size, config.vocab_size * config.hidden_size
+    size = Checkpoint(files).bytes if files.gguf else (body + head) * WEIGHT_BYTES[quantization]
     runner.open(0)
     runner.reserve(0, max(sizes))
 
@@ -53,10 +57,8 @@ def passes(name: str, model: str, quantization: str, sizes: tuple[int, ...]) -> 
 
     for rows in sizes:
         segment = Segment(0, branch=TokenTree.chain(range(rows)), outputs=1 if rows == PREFILL_ROWS else rows)
-        operations = 2 * (rows * body + segment.outputs * head) if quantization == "none" else 0
-        yield Part(
-            f"{name}, {_rows(rows)}", partial(run, segment), (body + head) * WEIGHT_BYTES[quantization], operations
-        )
+        operations = 2 * (rows * body + segment.outputs * head) if quantization == "none" and not files.gguf else 0
+        yield Part(f"{name}, {_rows(rows)}", partial(run, segment), size, operations)
 
 
 def attention(sizes: tuple[int, ...]) -> Iterator[Part]:
@@ -87,18 +89,20 @@ def _rows(count: int) -> str:
     return f"{count} row{'s' * (count > 1)}"
 
 
-def parts() -> Iterator[Part]:
+def parts(environments: Path) -> Iterator[Part]:
     yield from passes("Target", DEFAULT_TARGET, "none", (1, 6, 12, PREFILL_ROWS))
     yield from attention((1, 6, PREFILL_ROWS))
-    yield from passes("int8 target", DEFAULT_TARGET, "int8", (1, 6))
+    for precision in GGUF_PRECISIONS:
+        file = Peer.gguf_file(environments, precision)
+        yield from passes(f"{precision.upper()} target", file, "none", (1, 6, 12, PREFILL_ROWS))
     yield from passes("int8 drafter", DEFAULT_DRAFT, "int8", (1, 6))
     yield from passes("int4 drafter", DEFAULT_DRAFT, "int4", (1,))
 
 
-def report() -> str:
+def report(environments: Path) -> str:
     """Each timing is set against the limits measured just before it, and each figure is a median."""
     machine, rows, limits = Machine(), [], []
-    for part in parts():
+    for part in parts(environments):
         part.work()
         timings, until = [], time.perf_counter() + SECONDS_EACH
         while len(timings) < 3 or time.perf_counter() < until:

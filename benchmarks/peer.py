@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET
 
+GGUF_PRECISIONS = ("q8_0", "q4_k_m", "q4_0")
 _ROOT = Path(__file__).parents[1]
 
 

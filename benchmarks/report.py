@@ -55,7 +55,7 @@ def main() -> None:
         "perplexity": lambda: {"perplexity": accuracy.perplexities(questions.take(SUMMARIZATION), args.peers)},
         "floors": lambda: {"floors": adversity.floors(tuning, questions.take(SHORT), tuning[2])},
         "ahead": lambda: {"ahead": adversity.drafting_ahead(tuning)},
-        "limits": lambda: {"limits": limits.report()},
+        "limits": lambda: {"limits": limits.report(args.peers)},
         "serving": lambda: {"serving": serving.report()},
     }
     runnable = [str(match) for match in compare.MATCHES if match.kernels in _native.instruction_sets()]
@@ -70,7 +70,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.prompts.is_file():
         parser.error(f"{args.prompts} is not a file")
-    if {"compare", "perplexity"} & set(args.only) and not args.peers.is_dir():
+    if {"compare", "perplexity", "limits"} & set(args.only) and not args.peers.is_dir():
         parser.error(f"there is no {args.peers}; `make benchmark` installs it")
     questions = SpecBench(args.prompts)
     tuning = questions.take(TUNING)
