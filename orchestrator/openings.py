@@ -12,8 +12,8 @@ from draftwire.info import ModelInfo
 from draftwire.prediction import Prediction
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
 from orchestrator.choice import Choice, ChoiceOptions
-from orchestrator.syntax import with_syntax
 from orchestrator.text.output import OutputOptions
+from orchestrator.text.syntax import with_syntax
 from orchestrator.text.vocabulary import Vocabulary
 
 
@@ -80,7 +80,8 @@ def _prompt(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[
         kept = max(context - (request.max_tokens or 1), 1)
     tokens = tokens[-kept:] if kept else tokens
     if len(tokens) >= context:
-        raise ContextLengthError.of(context, f"the prompt has {len(tokens)} tokens, which leaves no room for a reply")
+        cause = f"the prompt has {len(tokens)} tokens, which leaves no room in the context of {context}"
+        raise ContextLengthError.of(context, cause)
     return tokens
 
 

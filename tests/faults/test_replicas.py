@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from draftwire.client import Client
+from draftwire.client import Chat, Client, Completion, Tool
 from draftwire.errors import DeadlineError, DraftwireError, UnavailableError
 from orchestrator import orchestrator as orchestrator_module
 from orchestrator.replicas import pool as replicas
@@ -193,3 +193,17 @@ def error_of_info(address):
     except DraftwireError as error:
         return error
     return None
+
+
+def test_a_forced_call_with_a_scored_prompt_resumes_on_another_target(cluster, gate):
+    chat = Chat([{"role": "user", "content": "Hi"}], tools=[Tool("time")], tool_choice="required")
+    options = {"seed": 1, "max_tokens": 60, "prompt_logprobs": 1, "cache_salt": "a"}
+    targets = [cluster.target(private=True), cluster.target(private=True)]
+    chunks = cluster.client(targets, **gate.flags).generate(chat, **options)
+    first = next(chunks)
+    gate.wait()
+    targets[open_streams(targets).index(1)].stop()
+    gate.opened.set()
+    resumed, expected = Completion.join([first, *chunks]), cluster.client().complete(chat, **options)
+    assert (resumed.token_ids, resumed.prompt_logprobs[1:]) == (expected.token_ids, expected.prompt_logprobs[1:])
+    assert resumed.calls[0].name == "time"

@@ -7,8 +7,9 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from draftwire.errors import require
+from draftwire.errors import InvalidRequestError, require
 from draftwire.generation import Chat, Tool
+from draftwire.json_limits import parse_json
 from orchestrator.text.chat.habits import Habits
 from orchestrator.text.parsing.patterns import CallForm
 
@@ -31,8 +32,9 @@ def with_parsed_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
     calls = []
     for call in message["tool_calls"]:
         arguments = call["function"].get("arguments") or {}
-        with suppress(ValueError, TypeError, RecursionError):
-            arguments = json.loads(arguments)  # type: ignore[arg-type]
+        if isinstance(arguments, str):
+            with suppress(InvalidRequestError):  # such as those of a call that was cut off, which stay text
+                arguments = parse_json(arguments.encode(errors="surrogatepass"), "a call's arguments")
         calls.append(_with_arguments(call, arguments))
     return {**message, "tool_calls": calls}
 
