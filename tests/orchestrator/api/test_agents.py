@@ -262,6 +262,6 @@ def test_every_new_route_is_behind_the_key_and_the_limits(serve):
     server = serve()
     with httpx.Client(base_url=server.url) as http:
         for route in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"):
-            assert http.post(route, json={}).status_code == 401
+            assert http.post(route, json={}, headers={"x-api-key": "wrong"}).status_code == 401
             assert http.post(route, content=b" " * (5 << 20), headers={"x-api-key": KEY}).status_code == 413
             assert "the limit is 1024" in http.post(route, json={"tools": [0] * 2000}, headers={"x-api-key": KEY}).text
