@@ -25,13 +25,12 @@ class DeviceOptions:
     runner: Literal["auto", "cpu", "torch", "transformers", "neuron"] = flag(
         "auto", "cpu is the native kernels; auto goes by the device and the architecture."
     )
-    kernels: Literal["auto", "avx512", "avx2", "portable"] = flag("auto", "The native kernels' instruction set.")
+    kernels: Literal["auto", "avx512", "avx2", "dotprod", "portable"] = flag(
+        "auto", "The native kernels' instruction set."
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto is as stored.")
     quantization: Literal["auto", "none", "int8", "int4"] = flag(
         "auto", "Of weights stored as floats; auto is none for a target, int8 for a drafter."
-    )
-    activations: Literal["auto", "int8", "int16"] = flag(
-        "auto", "What --quantization's weights are multiplied by. int8 is faster; auto is that for a drafter."
     )
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
     kv_cache_memory_bytes: int | None = flag(
@@ -51,6 +50,9 @@ class DeviceOptions:
     neuron_cache_dir: str = flag("~/.cache/draftwire/neuron", "Where compiled Neuron models are kept.")
     pass_timeout: float | None = flag(
         None, "Seconds after which a pass counts as stuck. Default: 30, and more for a slow model.", min=0.1
+    )
+    activations: Literal["auto", "int8", "int16"] = flag(
+        "auto", "What --quantization's weights are multiplied by. int8 is faster; auto is that for a drafter."
     )
     lora: str | None = flag(None, "A PEFT LoRA adapter to merge into the weights, as a hub name or a folder.")
 

@@ -12,7 +12,7 @@ Fields = dict[str, Any]
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
-    # The fields of its config that `config.py` does not find: from the file's own, and from those that were found.
+    # The fields of its config that `gguf_config.py` does not find: from the file's own, and from those that were found.
     settings: Callable[[Settings, Fields], Fields] = lambda own, config: {}
     modules: Mapping[str, str] = field(default_factory=dict)  # where it differs from `tensors.py`
     paired_rope: bool = False  # queries and keys are reordered, to rotate neighbours and not halves
@@ -102,6 +102,8 @@ def architecture_of(metadata: Settings) -> Architecture:
     kind, name = metadata.get("general.type", str, "model"), metadata.get("general.architecture", str, "")
     if kind != "model":
         raise metadata.error("general.type", f"is '{kind}', so this file is not a language model")
+    if "prism.hadamard.version" in metadata:
+        raise metadata.error("prism.hadamard.version", "rotates the activations, which Draftwire does not do")
     if name not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise metadata.error("general.architecture", f"'{name}' is not one that Draftwire reads from GGUF: {known}")
