@@ -74,6 +74,9 @@ def test_a_model_that_cannot_be_rolled_back_is_served_without_proposals(cluster,
     with torch.no_grad():
         logits = reference_model(model)(torch.tensor([prompt + result.token_ids]), use_cache=False).logits
     assert result.token_ids == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+    scored = cluster.client(target).complete(prompt[:4], max_tokens=0, prompt_logprobs=0).prompt_logprobs
+    expected = logits[0].log_softmax(-1)[range(3), prompt[1:4]].tolist()
+    assert [entry.chosen.logprob for entry in scored[1:]] == pytest.approx(expected, abs=1e-3)
     with pytest.raises(ConfigError, match="the target verifies none"):
         cluster.client(target, cluster.drafter("suffix"), num_speculative_tokens=2)
     with pytest.raises(ConfigError, match=f"is a '{family}' model, whose state cannot be rolled back"):
