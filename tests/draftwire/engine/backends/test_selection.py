@@ -19,7 +19,7 @@ def test_a_target_keeps_its_arithmetic_unless_told_and_a_drafter_takes_the_faste
         for flags in ({}, {"activations": "int8"})
     )
     assert (usual.model.quantization, faster.model.quantization) == ("int8", "int8-a8")
-    assert usual.drafter.model.quantization == "int8-a8"
+    assert usual.drafters[0].model.quantization == "int8-a8"
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,10 @@ INLINE void grouped_blocks(int bits, int offsets, const struct grouped_strip *st
     const char *ahead = cursor.next + LOOKAHEAD;
     for (int i = 0; i < strip->blocks; i++, inputs += strip->stride) {
         const char *block = next_block(bits, &cursor);
-        UNROLL for (int first = 0; first < STRIP; first += WIDTH, ahead += share) {
+#if LANES > 4 /* with narrower vectors, the code would outgrow the processor's cache */
+        UNROLL
+#endif
+        for (int first = 0; first < STRIP; first += WIDTH, ahead += share) {
             UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(ahead + line * LINE, 0, 3);
             grouped_tile(bits, offsets, &cursor, block, first, rows, inputs, strip->sums);
         }
