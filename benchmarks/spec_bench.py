@@ -11,7 +11,7 @@ TUNING = (122, 162, 261, 322, 402, 509)
 _TASKS = range(121, 131), range(161, 241), range(241, 321), range(321, 401), range(401, 481), range(481, 561)
 # Four of each of the same tasks, evenly spaced. Each six in a row have one of every task.
 HELD_OUT = tuple(task[(len(task) - 1) * third // 3] for third in (0, 3, 1, 2) for task in _TASKS)
-SUMMARIZATION = range(245, 321, 20)
+SUMMARIZATION = range(245, 321, 30)
 SHORT = range(331, 363)
 
 
