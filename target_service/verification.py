@@ -2,46 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
 
 import torch
 
 from draftwire.engine.engine import Engine
-from draftwire.engine.runner import Draw, Output, Segment
-from draftwire.engine.sampling.sampler import Logits, Sampler, token_logprobs
+from draftwire.engine.runner import Output, Segment
+from draftwire.engine.sampling.sampler import Sampler, token_logprobs
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.engine.state_packing import pack_states
-from draftwire.errors import DraftwireError, OutOfStepError, require
+from draftwire.errors import OutOfStepError, require
 from draftwire.hidden_states import ITEM_BYTES, HiddenStateIndices, HiddenStates, Rows
 from draftwire.info import TargetInfo
 from draftwire.limits import CHUNK_BYTES
 from draftwire.sampling import Opening
 from draftwire.tree import ROOT, TokenTree
 from draftwire.verdict import TokenLogprobs, Verdict
+from target_service.walk import draw_for, walk
 
 _SCORED_ROWS = 64  # of a prompt, whose logits are held at once
-
-
-def walk(tree: TokenTree, logits: Logits, sampler: Sampler, drawn: Sequence[int] | None = None) -> Verdict:
-    """Sample at each node, and go on while a child holds the sampled token.
-
-    `logits` are [1 + nodes, vocabulary], the root's first. The proposal decides how far the walk goes, and has no
-    say in any token. `drawn` takes the place of the logits when the runner has sampled at every node.
-    """
-    accepted, tokens, logprobs = [], [], []
-    node: int | None = ROOT
-    while node is not None and not sampler.finished:
-        tokens.append(token := sampler.sample(logits[node + 1]) if drawn is None else drawn[node + 1])
-        if token < 0:
-            raise DraftwireError("the model's logits are not finite")
-        if (alternatives := sampler.opening.sampling.logprobs) is not None:
-            logprobs.append(token_logprobs(logits[node + 1], token, alternatives))
-        sampler.commit(token)
-        if (node := tree.child(node, token)) is not None:
-            accepted.append(node)
-    return Verdict(tuple(accepted), tuple(tokens), tuple(logprobs))
 
 
 class Verification:
@@ -113,7 +94,7 @@ class Verification:
 
         taps = indices.taps if indices.rows else ()
         scores = (yield from self._score_prompt(taps, on_output)) if must_score else ()
-        draw = _draw(self._sampler.opening, len(tokens), tree) if runner.capabilities.sampling else None
+        draw = draw_for(self._sampler.opening, len(tokens), tree) if runner.capabilities.sampling else None
         output = yield from run_whole(
             Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps, draw=draw), on_output
         )
@@ -174,15 +155,6 @@ class Verification:
         rows = max(1, CHUNK_BYTES // (states.shape[1] * states.shape[2] * ITEM_BYTES[dtype]))
         for first in range(0, len(states), rows):
             send(pack_states(start + first, states[first : first + rows], dtype))
-
-
-def _draw(opening: Opening, committed: int, tree: TokenTree) -> Draw | None:
-    """A draw at every node, unless the host needs the logits: to alter them, or to report them."""
-    params = opening.sampling
-    too_short = committed - opening.prompt_length < params.min_tokens
-    if params.penalized or too_short or params.logit_bias or opening.constrained or params.logprobs is not None:
-        return None
-    return Draw(params, [committed + depth for depth in (0, *tree.depths)])
 
 
 def _usable_nodes(tree: TokenTree, opening: Opening, committed: int, total_slots: int) -> list[int]:
