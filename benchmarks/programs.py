@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -27,22 +27,26 @@ class Programs(ExitStack):
         self._checkout = checkout
 
     def target(self, *flags: str, cores: Collection[int] = ()) -> Service:
-        return self._start("target_service", f"--model={DEFAULT_TARGET}", *flags, cores=cores)
+        return self.start(["target_service"], f"--model={DEFAULT_TARGET}", *flags, cores=cores)
 
     def drafter(self, *flags: str, model: str = DEFAULT_DRAFT, cores: Collection[int] = ()) -> Service:
-        return self._start("draft_service", f"--model={model}", *flags, cores=cores)
+        return self.start(["draft_service"], f"--model={model}", *flags, cores=cores)
+
+    def orchestrator(self, target: str, drafter: str = "", *flags: str) -> Service:
+        """Of the services at these addresses."""
+        return self.start(["orchestrator"], f"--target={target}", *[f"--draft={drafter}"] * bool(drafter), *flags)
 
     def client(self, target: Service, drafter: str = "", *flags: str) -> Client:
         """Of a new orchestrator, which has served one short request. `drafter` is an address."""
-        services = [f"--target={target.address}", *[f"--draft={drafter}"] * bool(drafter)]
-        client = self.enter_context(Client(self._start("orchestrator", *services, *flags).address))
+        client = self.enter_context(Client(self.orchestrator(target.address, drafter, *flags).address))
         client.complete("Hello", max_tokens=4)
         return client
 
-    def _start(self, module: str, *flags: str, cores: Collection[int] = ()) -> Service:
+    def start(self, program: Sequence[str], *flags: str, cores: Collection[int] = ()) -> Service:
+        """`program` is a module, and any arguments that come before `serve`."""
         quiet = "--listen=127.0.0.1:0", "--supervised", "--log-level=error", "--drain-seconds=0"
         pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
-        command = [*pinning, sys.executable, "-m", module, "serve", *quiet, *flags]
+        command = [*pinning, sys.executable, "-m", *program, "serve", *quiet, *flags]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTWIRE_")}
         child = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=self._checkout
@@ -55,4 +59,4 @@ class Programs(ExitStack):
             heard[kind] = detail
             if kind == "ready":
                 return Service(heard["listening"], child.pid)
-        raise SystemExit(f"{module} did not start: {heard.get('failed')}")
+        raise SystemExit(f"{program[0]} did not start: {heard.get('failed')}")
