@@ -1,0 +1,55 @@
+"""Repairs to Triton's interpreter, which runs the kernels on the CPU when TRITON_INTERPRET=1."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def repair_interpreter() -> None:
+    _round_as_a_gpu_does()
+    _patch_the_language_once()
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)  # it computes the checks, and ignores them
+
+
+def _round_as_a_gpu_does() -> None:
+    """As it comes, it misrounds bfloat16, and its products go through BLAS, which rounds a row by its place."""
+    cast = InterpreterBuilder.cast_impl
+
+    def convert(builder: Any, values: Any, to: Any) -> Any:
+        if to.scalar != tl.bfloat16:
+            return cast(builder, _widened(values), to)
+        return TensorHandle(torch.tensor(_widened(values).data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    def dot(builder: Any, left: Any, right: Any, total: Any, *options: Any) -> Any:
+        rows, columns = (np.ascontiguousarray(_widened(each).data, np.float32) for each in (left, right))
+        return TensorHandle(np.einsum("rk,kc->rc", rows, columns) + total.data, tl.float32)
+
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = convert, dot
+
+
+def _widened(values: Any) -> Any:
+    if values.dtype.scalar != tl.bfloat16:
+        return values
+    return TensorHandle((values.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _patch_the_language_once() -> None:
+    """It does so at every call, which takes most of its time. A process that interprets never needs the original."""
+    patch = interpreter._patch_lang
+    patched: set[str] = set()
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+            tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()  # Triton 3.6's fails on NumPy 2.4
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once

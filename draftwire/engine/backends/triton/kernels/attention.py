@@ -1,0 +1,212 @@
+"""Paged attention, in which a row sums its keys in an order that depends only on their positions.
+
+Keys are cut into tiles by position, and the tiles are dealt out to a fixed number of partitions. Each partition is
+summed in order by one program, and then the partitions are. A tile in which a row sees nothing leaves its sums as they
+were, to the bit. So rows can share the tiles of their trunk; past those, each node of a tree gathers its own ancestors
+into the lanes where plain decoding would find them. A tree mask would leave them in other lanes, and round otherwise.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from draftwire.engine.backends.triton.kernels.columns import (
+    BLOCK_COLUMNS,
+    BRANCHES,
+    FIRST,
+    LENGTH,
+    MEMBERS,
+    PAGES,
+    PATH,
+    ROW_COLUMNS,
+    TRUNK,
+    WHOLE,
+)
+from draftwire.engine.backends.triton.kernels.elementwise import tanh
+from draftwire.engine.backends.triton.launching import blocks, launch, padded
+from draftwire.engine.backends.triton.tables import WAVE, Tables
+from draftwire.engine.backends.triton.tiles import Tiles
+from draftwire.engine.models.layers.layout import PAGE
+from draftwire.engine.models.layers.ops import Attention
+
+_PAGE = tl.constexpr(PAGE)
+_LOWEST = tl.constexpr(-1e30)  # finite, so that a peak less itself is 0
+_USUAL_HEAD = 128
+
+
+@triton.jit(do_not_specialize=["wave", "first_row", "slots", "window"])
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,  # [2 * KV_HEADS, slots, SIZE]
+    sums: tl.tensor,  # [the wave's rows * heads, PARTITIONS, SIZE]
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    table: tl.tensor,
+    lists: tl.tensor,
+    block_table: tl.tensor,
+    waves: tl.tensor,  # each one's first block
+    wave: tl.tensor,
+    first_row: tl.tensor,
+    slots: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    CAP: tl.constexpr,
+    MASK: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each of those
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PARTITIONS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    partition = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    keys = cache + kv_head.to(tl.int64) * slots * SIZE
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * slots * SIZE
+    member = tl.arange(0, LANES) // GROUP
+    head = kv_head * GROUP + tl.arange(0, LANES) % GROUP
+    column = tl.arange(0, BLOCK)[None, :]
+
+    block = tl.load(waves + wave) + tl.program_id(2)
+    while block < tl.load(waves + wave + 1):
+        first = tl.load(block_table + block * BLOCK_COLUMNS + FIRST)
+        members = tl.load(block_table + block * BLOCK_COLUMNS + MEMBERS)
+        own = table + first * ROW_COLUMNS
+        trunk = tl.load(own + TRUNK)
+        pages = tl.load(own + PAGES)
+        live = member < members
+        end = tl.load(own + member * ROW_COLUMNS + (WHOLE if MASK == "BLOCK_FULL" else LENGTH), live, 0)
+        start = tl.where(window > 0, tl.maximum(tl.where(MASK == "CAUSAL", end, trunk) - window, 0), 0)
+        longest = tl.max(end, 0)
+
+        # This partition's tiles: from `low` to `middle` all members share, and up to `high` each has its own.
+        behind = PARTITIONS - 1 - partition
+        high = ((longest + KEYS - 1) // KEYS + behind) // PARTITIONS
+        low = tl.minimum((tl.min(tl.where(live, start, longest), 0) // KEYS + behind) // PARTITIONS, high)
+        middle = high
+        if MASK != "BLOCK_FULL":
+            shared = tl.minimum(tl.maximum((trunk // KEYS + behind) // PARTITIONS, low), high)
+            middle = tl.where(tl.load(block_table + block * BLOCK_COLUMNS + BRANCHES) != 0, shared, high)
+
+        if high > 0:
+            inside = live[:, None] & (column < SIZE)
+            lane = (first + member).to(tl.int64) * (KV_HEADS * GROUP) + head
+            query = tl.load(queries + lane[:, None] * SIZE + column, inside, 0)
+            peak = tl.full((LANES,), _LOWEST, tl.float32)
+            total = tl.full((LANES,), 0, tl.float32)
+            weighted = tl.full((LANES, BLOCK), 0, tl.float32)
+            # One loop for both kinds of tile, so that both are summed by the same instructions.
+            for visit in range(middle - low + (high - middle) * members):
+                is_shared = visit < middle - low
+                turn = tl.maximum(visit - (middle - low), 0)
+                owner = turn % members
+                tile = tl.where(is_shared, low + visit, middle + turn // members) * PARTITIONS + partition
+                position = tile * KEYS + tl.arange(0, KEYS)
+
+                exists = position < tl.where(is_shared, longest, tl.load(own + owner * ROW_COLUMNS + LENGTH))
+                on_path = (position >= trunk) & ~is_shared
+                path = tl.load(own + owner * ROW_COLUMNS + PATH)
+                entry = tl.load(
+                    lists + tl.where(on_path, path + position - trunk, pages + position // _PAGE), exists, 0
+                )
+                place = tl.where(on_path, entry, entry * _PAGE + position % _PAGE).to(tl.int64)[:, None] * SIZE + column
+                written = exists[:, None] & (column < SIZE)  # the rest of the cache may hold anything
+                key = tl.load(keys + place, written, 0)
+                value = tl.load(values + place, written, 0)
+
+                scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+                if CAP != 0:
+                    scores = CAP * tanh(scores / CAP)
+                reach = tl.where(is_shared | (member == owner), end, 0)
+                seen = (position[None, :] >= start[:, None]) & (position[None, :] < reach[:, None])
+                scores = tl.where(seen, scores, float("-inf"))
+                higher = tl.maximum(peak, tl.max(scores, 1))
+                fading = tl.exp(peak - higher)
+                weights = tl.exp(scores - higher[:, None])
+                peak = higher
+                total = total * fading + tl.sum(weights, 1)
+                weighted = tl.dot(weights.to(value.dtype), value, weighted * fading[:, None], input_precision="ieee")
+
+            part = (lane - first_row.to(tl.int64) * (KV_HEADS * GROUP)) * PARTITIONS + partition
+            tl.store(peaks + part, peak, live)
+            tl.store(totals + part, total, live)
+            tl.store(sums + part[:, None] * SIZE + column, weighted, inside)
+        block += tl.num_programs(2)
+
+
+@triton.jit(do_not_specialize=["first_row", "rows"])
+def _join(
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    sinks: tl.tensor,
+    result: tl.tensor,
+    table: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    MASK: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    PARTITIONS: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    lane = (tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    live = lane < rows * HEADS
+    row = first_row + lane // HEADS
+    end = tl.load(table + row * ROW_COLUMNS + (WHOLE if MASK == "BLOCK_FULL" else LENGTH), live, 0)
+    peak = tl.full((LANES, 1), _LOWEST, tl.float32)
+    total = tl.full((LANES, 1), 0, tl.float32)
+    weighted = tl.full((LANES, BLOCK), 0, tl.float32)
+    if sinks is not None:
+        peak = tl.load(sinks + lane % HEADS)
+        total += 1
+    for partition in tl.static_range(PARTITIONS):
+        part = lane * PARTITIONS + partition
+        used = partition * KEYS < end
+        own_peak = tl.load(peaks + part, used, _LOWEST)
+        higher = tl.maximum(peak, own_peak)
+        fading = tl.exp(peak - higher)
+        share = tl.exp(own_peak - higher)
+        peak = higher
+        total = total * fading + tl.load(totals + part, used, 0) * share
+        weighted = weighted * fading + tl.load(sums + part * SIZE + column, used & (column < SIZE), 0) * share
+    output = weighted / tl.where(total == 0, 1.0, total)
+    place = (row * HEADS + lane % HEADS) * SIZE + column
+    tl.store(result + place, output.to(result.dtype.element_ty), live & (column < SIZE))
+
+
+def attend(tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Tables) -> torch.Tensor:
+    shape, cache = tables.cache.shape, tables.cache.items[attention.layer]
+    heads, size, mask = attention.heads, shape.head_size, attention.mask.name
+    group, block = heads // shape.kv_heads, padded(size, 16)
+    narrowing = max(block // _USUAL_HEAD, 1)  # a wider head leaves fewer registers
+    lanes, keys = padded(group, max(tiles.lanes // narrowing, 16)), max(tiles.keys // narrowing, 16)
+    joined = max(tiles.elements // 2 // block, 1)
+    block_table, waves = tables.blocks(lanes // group)
+
+    result = torch.empty_like(queries)
+    # The partitions' sums are large, so a long pass goes in waves that take turns with one buffer.
+    sums = queries.new_empty(min(len(queries), WAVE) * heads, tiles.partitions, size, dtype=torch.float32)
+    parts = sums, sums.new_empty(sums.shape[:2]), sums.new_empty(sums.shape[:2])
+    for wave, first_row in enumerate(range(0, len(queries), WAVE)):
+        rows = min(len(queries) - first_row, WAVE)
+        launch(
+            _attend,
+            (tiles.partitions, shape.kv_heads, min(rows, tiles.programs)),
+            *(queries, cache, *parts, tables.rows, tables.lists, block_table, waves, wave, first_row),
+            *(cache.shape[1], attention.window, float(attention.scale or size**-0.5), float(attention.cap), mask),
+            *(shape.kv_heads, group, size, lanes, keys, tiles.partitions, block),
+            num_stages=max(tiles.stages - 1, 1),
+            num_warps=4,
+        )
+        launch(
+            _join,
+            (blocks(rows * heads, joined),),
+            *(*parts, attention.sinks, result, tables.rows, first_row, rows),
+            *(mask, heads, size, keys, tiles.partitions, joined, block),
+        )
+    return result

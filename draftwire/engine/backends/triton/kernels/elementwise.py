@@ -1,0 +1,74 @@
+"""Activations, and the operations that take each element by itself."""
+
+import torch
+import triton
+import triton.language as tl
+
+from draftwire.engine.backends.triton.launching import blocks, launch
+from draftwire.engine.backends.triton.tiles import Tiles
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0, where the quotient would cancel, by its series."""
+    square = x * x
+    series = x * (1 + square * (square * (2 / 15) - 1 / 3))
+    return tl.where(square < 0.005, series, 2 * sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    if KIND == "silu":
+        joined = gate * sigmoid(gate) * up
+    elif KIND == "gelu_tanh":
+        joined = gate * sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up  # 2 * sqrt(2 / pi)
+    else:
+        limited = tl.minimum(gate, LIMIT)
+        joined = limited * sigmoid(ALPHA * limited) * (tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1)
+    return joined
+
+
+@triton.jit(do_not_specialize=["count"])
+def _elementwise(
+    x: tl.tensor,
+    other: tl.tensor,
+    result: tl.tensor,
+    count: tl.tensor,
+    factor: tl.tensor,
+    cap: tl.tensor,
+    KIND: tl.constexpr,
+    SPREAD: tl.constexpr,  # how many of x's elements share one of the other's
+    ELEMENTS: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    inside = index < count
+    values = tl.load(x + index, inside).to(tl.float32)
+    if KIND == "scale":
+        values = values * factor
+        if cap != 0:
+            values = cap * tanh(values / cap)
+    else:
+        others = tl.load(other + index // SPREAD, inside).to(tl.float32)
+        if KIND == "add":
+            values = values + factor * others
+        elif KIND == "sigmoid":
+            values = values * sigmoid(others)
+        else:
+            values = values * (others * sigmoid(others))
+    tl.store(result + index, values, inside)
+
+
+def elementwise(
+    tiles: Tiles, kind: str, x: torch.Tensor, other: torch.Tensor | None, factor: float = 1.0, cap: float = 0.0
+) -> torch.Tensor:
+    """`kind` is add, scale, or that of a gate. The result is float32."""
+    result = torch.empty_like(x, dtype=torch.float32)
+    spread = 1 if other is None else x.shape[1] // other.shape[1]
+    grid = (blocks(x.numel(), tiles.elements),)
+    launch(_elementwise, grid, x, other, result, x.numel(), float(factor), float(cap), kind, spread, tiles.elements)
+    return result

@@ -1,0 +1,110 @@
+"""The operations, as launches of the kernels. None waits for the device, so a graph can hold any of them.
+
+What a matrix will multiply has the weights' type: the results of norms, of attention and of gated matrices. All else
+is float32, residuals and logits included.
+"""
+
+from typing import Literal
+
+import torch
+
+from draftwire.engine.backends.triton.kernels import cache_write, delta_rule, routing
+from draftwire.engine.backends.triton.kernels.attention import attend
+from draftwire.engine.backends.triton.kernels.elementwise import elementwise
+from draftwire.engine.backends.triton.kernels.norm import normalize
+from draftwire.engine.backends.triton.kernels.product import Assignment, multiply
+from draftwire.engine.backends.triton.kernels.weights import Packed
+from draftwire.engine.backends.triton.tables import Tables
+from draftwire.engine.backends.triton.tiles import Tiles
+from draftwire.engine.backends.triton.triton_matrix import TritonMatrix, address_tables
+from draftwire.engine.models.layers.ops import Attention, DeltaRule, Experts, Norm
+
+Addresses = list[tuple[Packed, torch.Tensor]]
+KnownExperts = dict[int, tuple[Experts, Addresses, Addresses]]  # by `id`; holding the experts keeps that theirs
+
+
+class TritonOps:
+    """The kernels trust what they are given, so every width is checked here."""
+
+    def __init__(self, tiles: Tiles, dtype: torch.dtype, known: KnownExperts, tables: Tables | None) -> None:
+        self._tiles = tiles
+        self._dtype = dtype
+        self._known = known
+        self._tables = tables
+
+    def linear(self, x: torch.Tensor, matrix: TritonMatrix, residual: torch.Tensor | None = None) -> torch.Tensor:
+        if len(matrix.parts) == 1:
+            return self._multiply(x, matrix.parts[0], residual)
+        joined = torch.cat([self._multiply(x, part, None) for part in matrix.parts], dim=1)
+        return joined if residual is None else self.add(joined, residual)
+
+    def reduce(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        _expect(x.shape[1] % len(norm.weight) == 0)
+        return normalize(self._tiles, x, norm, self._dtype)
+
+    def concat(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return torch.cat([left, right], dim=1)
+
+    def columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+        return x[:, start:stop].clone(memory_format=torch.contiguous_format)
+
+    def add(self, x: torch.Tensor, other: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+        _expect(x.shape == other.shape)
+        return elementwise(self._tiles, "add", x, other, scale)
+
+    def scale(self, x: torch.Tensor, factor: float, cap: float = 0.0) -> torch.Tensor:
+        return elementwise(self._tiles, "scale", x, None, factor, cap)
+
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, kind: Literal["sigmoid", "silu"]) -> torch.Tensor:
+        _expect(gates.shape in (x.shape, (len(x), 1)))
+        return elementwise(self._tiles, kind, x, gates)
+
+    def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
+        assert self._tables
+        shape = self._tables.cache.shape
+        _expect(qkv.shape[1] == (attention.heads + 2 * shape.kv_heads) * shape.head_size)
+        return cache_write.write(self._tiles, qkv, attention, self._tables)
+
+    def attend(self, queries: torch.Tensor, attention: Attention) -> torch.Tensor:
+        assert self._tables
+        shape = self._tables.cache.shape
+        _expect(queries.shape[1] == attention.heads * shape.head_size and attention.heads % shape.kv_heads == 0)
+        return attend(self._tiles, queries.to(self._dtype), attention, self._tables)
+
+    def experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
+        _expect(logits.shape[1] == len(experts.downs))
+        if id(experts) not in self._known:
+            self._known[id(experts)] = experts, address_tables(experts.gate_ups), address_tables(experts.downs)
+        _, gate_ups, downs = self._known[id(experts)]
+        live = self._tables.live if self._tables else x.new_full((1,), len(x), dtype=torch.int32)
+        assignment, shares = routing.route(self._tiles, logits.float(), experts, live)
+        inner = self._multiply_pairs(x.to(self._dtype), gate_ups, assignment, shares.numel())
+        return routing.mix(self._tiles, self._multiply_pairs(inner, downs, assignment, len(inner)), shares, live)
+
+    def delta_rule(self, x: torch.Tensor, rule: DeltaRule) -> torch.Tensor:
+        assert self._tables
+        _expect(self._tables.cache.shape.recurrent == rule.shape and x.shape[1] == rule.shape.inputs)
+        return delta_rule.delta_rule(self._tiles, x.float(), rule, self._tables)
+
+    def _multiply(self, x: torch.Tensor, matrix: Packed, residual: torch.Tensor | None) -> torch.Tensor:
+        is_narrow = matrix.activation and residual is None
+        result = x.new_empty(len(x), matrix.outputs, dtype=self._dtype if is_narrow else torch.float32)
+        _expect(x.shape[1] == matrix.inputs and (residual is None or residual.shape == result.shape))
+        multiply(self._tiles, x.to(self._dtype), matrix, result, residual)
+        return result
+
+    def _multiply_pairs(self, x: torch.Tensor, forms: Addresses, assignment: Assignment, pairs: int) -> torch.Tensor:
+        first = forms[0][0]
+        result = x.new_empty(pairs, first.outputs, dtype=self._dtype if first.activation else torch.float32)
+        for matrix, addresses in forms:
+            _expect((matrix.inputs, matrix.outputs) == (x.shape[1], first.outputs))
+            multiply(self._tiles, x, matrix, result, experts=(addresses, assignment))
+        return result
+
+
+def _expect(condition: bool) -> None:
+    if not condition:
+        raise ValueError("the operands of a kernel do not fit each other")
