@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from draftwire.hidden_states import HiddenStates
+from draftwire.tree import TokenTree
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,4 @@ class Verdict:
     compute_ms: float = 0.0
     pass_rows: int = 0
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # from the second token; they travel ahead of the result
+    tree: TokenTree | None = None  # what was verified, if the target chose that itself

@@ -19,6 +19,8 @@ class ChoiceOptions:
     echo: str | None = None  # the prompt's text, if the prompt is to be sent back
     prediction: Prediction | None = None
     prompt_only: bool = False  # the round that runs the prompt gives a token, which is then dropped
+    speculative_tokens: int | None = None  # the length of every round's chain, if the request fixes it
+    metadata: tuple[tuple[str, str], ...] = ()  # for the choice's streams to the services
 
 
 class Choice:
@@ -37,7 +39,7 @@ class Choice:
         self._index = index
         self._opening = opening
         self._vocabulary = vocabulary
-        self._options = options = options or ChoiceOptions()
+        self.options = options = options or ChoiceOptions()
         self._output = Output(vocabulary, opening.tokens, stops, options.output)
         self._follower = Follower(options.prediction) if options.prediction else None
         self._acceptance = Acceptance()
@@ -58,7 +60,7 @@ class Choice:
         if not self.generated:
             self._cached_tokens, echo = verdict.cached_tokens, self._echo(verdict)
         pieces: list[list[Part]] = []
-        reason: FinishReason | None = "length" if self._options.prompt_only else None
+        reason: FinishReason | None = "length" if self.options.prompt_only else None
         for token in verdict.tokens:
             if reason:
                 break
@@ -101,12 +103,12 @@ class Choice:
 
     def _echo(self, verdict: Verdict) -> Echo | None:
         prompt = self._opening.tokens
-        if self._options.echo is None:
+        if self.options.echo is None:
             return None
         if self._opening.prompt_logprobs is None:
-            return Echo(prompt, self._options.echo)
+            return Echo(prompt, self.options.echo)
         scores = TokenLogprobs(Logprob(prompt[0], math.nan)), *verdict.prompt_logprobs
-        return Echo(prompt, self._options.echo, tuple(map(self._with_text, scores)))
+        return Echo(prompt, self.options.echo, tuple(map(self._with_text, scores)))
 
     def _with_text(self, logprobs: TokenLogprobs) -> TokenLogprobs:
         def spelled(entry: Logprob) -> Logprob:

@@ -33,6 +33,8 @@ async def run_rounds(choice: Choice, plan: Plan, drafter: DraftStream, target: T
 
             indices = drafter.indices if wanted else HiddenStateIndices()
             verdict = await target.verify(proposal.tree, indices, drafter.forward)
+            if verdict.tree is not None:
+                proposal = Proposal(verdict.tree, (1.0,) * len(verdict.tree))
             times = 1e3 * (proposed - started), 1e3 * (time.perf_counter() - proposed)
             drafter.forward(verdict.hidden_states)
 

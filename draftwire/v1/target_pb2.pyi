@@ -200,6 +200,7 @@ class VerifyResult(_message.Message):
     QUEUE_MS_FIELD_NUMBER: _builtins.int
     COMPUTE_MS_FIELD_NUMBER: _builtins.int
     PASS_ROWS_FIELD_NUMBER: _builtins.int
+    TREE_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """How many of the opening's tokens were found in the prefix cache."""
     queue_ms: _builtins.float
@@ -224,6 +225,12 @@ class VerifyResult(_message.Message):
     def hidden_states(self) -> _common_pb2.HiddenStates:
         """The wanted hidden states of the positions whose logits gave these tokens."""
 
+    @_builtins.property
+    def tree(self) -> _common_pb2.TokenTree:
+        """The tree that was verified, which `accepted` then refers to, if it is not the round's own: the part of a late
+        proposal that still fitted, or the proposal of a draft head that is fused with the target.
+        """
+
     def __init__(
         self,
         *,
@@ -235,10 +242,11 @@ class VerifyResult(_message.Message):
         queue_ms: _builtins.float = ...,
         compute_ms: _builtins.float = ...,
         pass_rows: _builtins.int = ...,
+        tree: _common_pb2.TokenTree | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "pass_rows", b"pass_rows", "queue_ms", b"queue_ms", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "pass_rows", b"pass_rows", "queue_ms", b"queue_ms", "tokens", b"tokens", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,6 +20,7 @@ def encode_verdict(verdict: Verdict) -> pb.VerifyResult:
         queue_ms=verdict.queue_ms,
         compute_ms=verdict.compute_ms,
         pass_rows=verdict.pass_rows,
+        tree=None if verdict.tree is None else common.encode_tree(verdict.tree),
     )
 
 
@@ -39,6 +40,7 @@ def decode_verdict(message: pb.VerifyResult) -> Verdict:
         message.queue_ms,
         message.compute_ms,
         message.pass_rows,
+        tree=common.decode_tree(message.tree) if message.HasField("tree") else None,
     )
 
 

@@ -2,9 +2,11 @@
 
 from draftwire.errors import ConfigError
 from draftwire.info import TargetInfo
+from draftwire.proposal import Budget
 from orchestrator.options import RoundOptions
 from orchestrator.planning.adaptive import AdaptivePlan, Knowledge
 from orchestrator.planning.ahead import AheadPolicy
+from orchestrator.planning.outlook import Outlook
 from orchestrator.planning.pass_costs import PassCosts
 from orchestrator.planning.plan import FixedPlan, Plan
 
@@ -31,10 +33,18 @@ class Planner:
         if self._fixed and self._fixed.max_children > 1 and not target.trees:
             raise ConfigError("--speculative-token-tree branches, but the target verifies only chains")
 
-    def plan(self, target: TargetInfo) -> Plan:
+    def outlook(self, target: TargetInfo) -> Outlook:
+        knowledge = self._knowledge.get(target.output_fingerprint)
+        return Outlook(knowledge.experience.speedup(0.0)) if knowledge else Outlook()
+
+    def plan(self, target: TargetInfo, speculative_tokens: int | None = None) -> Plan:
+        """`speculative_tokens` is the length of chain that the request asks for, if it does."""
         timeout, ahead = self._options.draft_timeout, self._options.draft_ahead
-        if self._fixed is not None:
-            return FixedPlan(self._fixed, _FIXED_TIMEOUT if timeout is None else timeout, bool(ahead))
+        fixed = self._fixed
+        if speculative_tokens is not None:
+            fixed = Budget.chain(min(speculative_tokens, target.max_tree_nodes))
+        if fixed is not None:
+            return FixedPlan(fixed, _FIXED_TIMEOUT if timeout is None else timeout, bool(ahead))
         identity = target.output_fingerprint
         if identity not in self._knowledge:
             policy = None if ahead is False else AheadPolicy(always=bool(ahead))

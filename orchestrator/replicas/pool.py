@@ -85,6 +85,7 @@ class Pool(Generic[InfoT]):
     ) -> None:
         self.role = role
         self.starting = True
+        self.failovers = 0  # streams that have lost their replica
         self.names = list(dict.fromkeys(Address.parse(part) for name in names for part in name.split(",")))
         self.replicas: dict[Address, Replica[InfoT]] = {}
         self._records: dict[Address, set[Address]] = {name: set() for name in self.names}

@@ -48,7 +48,7 @@ class DraftConnection:
         opening = common.encode_opening(replace(choice.opening(), frame=None))  # a drafter follows no grammar
         self._outbox.put(pb.ProposeRequest(open=pb.ProposeOpen(opening=opening, vocab_size=vocab_size)))
         replica.streams += 1
-        call = replica.stub.Propose(self._outbox)
+        call = replica.stub.Propose(self._outbox, metadata=choice.options.metadata)
         self.reader = asyncio.create_task(self._read(call))
         self.reader.add_done_callback(lambda _: self._ended(call))
 

@@ -118,5 +118,6 @@ class DraftStream:
         if self._connection:
             self._connection.reader.cancel()
             self._losses += self._connection.lost
+            self._services.drafters.failovers += self._connection.lost
             self._failed = self._connection.replica.address
             self._connection, self._retry_at = None, time.monotonic() + _RETRY_SECONDS

@@ -102,7 +102,7 @@ class TargetStream:
         if not services.targets_for(model) and can_begin_again():
             raise ModelReplacedError("the model was replaced before the request could start")
         replica = self._replica = services.choose_target(self._choice.tokens, model)
-        self._call = replica.stub.Verify()
+        self._call = replica.stub.Verify(metadata=self._choice.options.metadata)
         replica.streams += 1
         replica.calls.add(self._call)
         return pb.VerifyOpen(
@@ -147,6 +147,7 @@ class TargetStream:
             raise error_for_status(status, details)
         log.warning("request %s lost target %s: %s", self._choice.name, self._replica.address, details)
         self._replica.suspect(details or status)
+        self._services.targets.failovers += 1
         self.close(finished=False)
         return status, details
 
