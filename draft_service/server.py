@@ -40,6 +40,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
 
     def add_to(self, server: GrpcServer) -> None:
         draft_pb2_grpc.add_DraftServicer_to_server(self, server.grpc)
+        self.carry_in_batches(server, self.Propose, pb.ProposeRequest)
 
     def problems(self) -> AsyncIterator[str] | None:
         watchdog = getattr(self.loaded, "watchdog", None)  # a drafter without a model has none
@@ -47,7 +48,9 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
 
     async def Info(self, request: pb.DraftInfoRequest, context: Context) -> pb.DraftInfoResponse:
         async with errors_as_status(context):
-            return wire.encode_info(replace(self.model.info, load=self.model.load(), features=_FEATURES))
+            return wire.encode_info(
+                replace(self.model.info, load=self.model.load(), features=_FEATURES | self.features)
+            )
 
     async def Propose(self, requests: AsyncIterator[pb.ProposeRequest], context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
@@ -108,7 +111,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
         with closing(self.model.open(opening, vocab_size)) as drafting:
             await drafting.advance((), (), Budget())
             async for first in inbox:
-                news = [first, *[await anext(inbox) for _ in range(len(inbox))]]
+                news = [first, *inbox.take_all()]
                 states = [item for item in news if isinstance(item, HiddenStates)]
                 rounds = [item for item in news if isinstance(item, _Round)]
                 latest = rounds[-1] if rounds else _Round((), Budget(), None, 0.0)

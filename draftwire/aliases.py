@@ -91,7 +91,7 @@ MOVED = {
     "orchestrator.cli.options": "orchestrator.bench.options orchestrator.options",
     "orchestrator.draft_connection": "orchestrator.streams.draft_connection",
     "orchestrator.draft_stream": "orchestrator.streams.draft_stream",
-    "orchestrator.farewell": "orchestrator.streams.farewell",
+    "orchestrator.farewell": "draftwire.rpc.calls",
     "orchestrator.pairing": "orchestrator.replicas.pairing",
     "orchestrator.replicas": "orchestrator.replicas.pool",
     "orchestrator.routing": "orchestrator.replicas.routing",

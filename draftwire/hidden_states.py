@@ -34,6 +34,9 @@ class HiddenStateIndices:
         require(self.taps or not self.rows, "hidden-state rows are asked for, but no layers")
 
 
+NO_STATES = HiddenStateIndices()
+
+
 @dataclass(frozen=True)
 class HiddenStates:
     """Consecutive positions from `start`, as bytes that only the two services read."""

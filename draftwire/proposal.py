@@ -6,7 +6,7 @@ from functools import cached_property
 
 from draftwire.errors import require
 from draftwire.limits import MAX_OUTCOMES, MAX_TREE_NODES
-from draftwire.tree import ROOT, TokenTree
+from draftwire.tree import NO_TREE, ROOT, TokenTree
 
 RankPath = tuple[int, ...]
 
@@ -37,7 +37,7 @@ class Budget:
         return self.max_nodes > 0 and self.max_depth > 0
 
     def within(self, depth: int) -> "Budget":
-        return replace(self, max_depth=min(self.max_depth, depth))
+        return self if self.max_depth <= depth else replace(self, max_depth=depth)
 
     def min_confidence(self, index: int) -> float:
         """The least path confidence of the tree's `index`-th best node."""
@@ -54,6 +54,9 @@ class Budget:
         for path in self.shape:
             require(path and min(path) >= 0, f"the fixed tree's path {list(path)} must hold ranks from 0 up")
             require(len(path) == 1 or path[:-1] in paths, f"the fixed tree has {list(path)} without {list(path[:-1])}")
+
+
+NO_BUDGET = Budget()
 
 
 @dataclass(frozen=True)
@@ -106,3 +109,6 @@ class Proposal:
         self.tree.validate(vocab_size, max_nodes)
         require(len(self.confidences) == len(self.tree), "the proposal does not have one confidence for each node")
         require(all(0 <= value <= 1 for value in self.confidences), "the proposal has a confidence outside 0 to 1")
+
+
+NO_PROPOSAL = Proposal(NO_TREE)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from draftwire.errors import require
+from draftwire.errors import InvalidRequestError, require
 
 ROOT = -1
 
@@ -61,9 +61,23 @@ class TokenTree:
         return path
 
     def subtree(self, nodes: Sequence[int]) -> "TokenTree":
-        """These nodes in this order, in which each one's parent must come before it."""
-        renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(nodes)}
-        return TokenTree(tuple(self.tokens[n] for n in nodes), tuple(renumbered[self.parents[n]] for n in nodes))
+        """These nodes in this order, parents first. A node whose parent is left out hangs from the root."""
+        renumbered = {node: index for index, node in enumerate(nodes)}
+        parents = [renumbered.get(self.parents[node], ROOT) for node in nodes]
+        return TokenTree(tuple([self.tokens[node] for node in nodes]), tuple(parents))
+
+    def below(self, tokens: Sequence[int]) -> list[int]:
+        """The nodes that still lie ahead once `tokens` are committed: none, unless a path spells them."""
+        path = self.follow(tokens)
+        if len(path) < len(tokens):
+            return []
+        inside = {path[-1] if path else ROOT}
+        nodes = []
+        for node, parent in enumerate(self.parents):
+            if parent in inside:
+                inside.add(node)
+                nodes.append(node)
+        return nodes
 
     def validate(self, vocab_size: int, max_nodes: int) -> None:
         require(
@@ -72,9 +86,13 @@ class TokenTree:
         )
         require(len(self) <= max_nodes, f"the tree has {len(self)} nodes; the limit is {max_nodes}")
         for node, parent in enumerate(self.parents):
-            require(ROOT <= parent < node, f"tree node {node} has parent {parent}, which is not -1 or an earlier node")
+            if not ROOT <= parent < node:
+                raise InvalidRequestError(f"tree node {node} has parent {parent}, which is not -1 or an earlier node")
         validate_tokens(self.tokens, vocab_size, "the tree")
         require(len(self._children) == len(self), "two siblings in the tree hold the same token")
+
+
+NO_TREE = TokenTree()
 
 
 def validate_tokens(tokens: Iterable[int], vocab_size: int, where: str) -> None:

@@ -33,3 +33,4 @@ class Verdict:
     pass_rows: int = 0
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # from the second token; they travel ahead of the result
     tree: TokenTree | None = None  # what was verified, if the target chose that itself
+    prefill_rows: int = 0

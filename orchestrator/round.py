@@ -30,6 +30,7 @@ class Round:
     late: Offer | None  # one that has come since, for this round or an earlier one
     draft_ms: float  # waiting for the proposal
     verify_ms: float
+    led: bool = False  # the target did not wait for this round
 
     @property
     def draft_compute_ms(self) -> float:

@@ -2,23 +2,26 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from draftwire.errors import DraftwireError, OutOfStepError, require
-from draftwire.hidden_states import HiddenStates, Rows
-from draftwire.limits import MAX_VERIFY_BYTES
+from draftwire.errors import DraftwireError, OutOfStepError
+from draftwire.hidden_states import HiddenStateIndices, HiddenStates, Rows
+from draftwire.limits import MAX_VERIFY_BYTES, SUSPECT_RESULTS
 from draftwire.process.reporting import Reporter
 from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
 from draftwire.rpc.outbox import Outbox
 from draftwire.rpc.serving import Context, GrpcServer, errors_as_status
+from draftwire.tree import NO_TREE
 from draftwire.v1 import target_pb2 as pb
 from draftwire.v1 import target_pb2_grpc
 from draftwire.verdict import Verdict
 from draftwire.wire import common
 from draftwire.wire import target as wire
+from target_service.lead import Lead
 from target_service.options import TargetOptions
 from target_service.quarantine import Quarantine
 
@@ -36,6 +39,7 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
 
     def __init__(self) -> None:
         super().__init__()
+        self.features |= {"lead"}
         self._quarantine = Quarantine()
 
     def problems(self) -> AsyncIterator[str]:
@@ -43,10 +47,12 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
 
     def add_to(self, server: GrpcServer) -> None:
         target_pb2_grpc.add_TargetServicer_to_server(self, server.grpc)
+        self.carry_in_batches(server, self.Verify, pb.VerifyRequest)
 
     async def Info(self, request: pb.TargetInfoRequest, context: Context) -> pb.TargetInfoResponse:
         async with errors_as_status(context):
-            return wire.encode_info(self.model.info())
+            info = self.model.info()
+            return wire.encode_info(replace(info, features=info.features | self.features))
 
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
@@ -62,8 +68,14 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
             with ExitStack() as cleanup:
                 async with self._first_round(first.suspect, requests, context) as request:
                     verification = cleanup.enter_context(closing(await self.model.open(opening)))
-                    if request is not None:
-                        await self._answer(verification, request, context)
+                    if request is None:
+                        return
+                    await self._answer(verification, request, context, names_tree=first.leads)
+                    if first.leads and first.suspect:
+                        await self._retrace(verification, request, context)
+                if first.leads:
+                    await self._lead(verification, request, requests, context)
+                    return
                 async for request in requests:
                     await self._answer(verification, request, context)
 
@@ -85,25 +97,70 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
                 raise OutOfStepError("a suspect's first round did not come in time") from None
             yield request
 
-    async def _answer(self, verification: "Verification", request: pb.VerifyRequest, context: Context) -> None:
-        require(request.HasField("round"), "every message after the first must be a `round`")
+    async def _answer(
+        self, verification: "Verification", request: pb.VerifyRequest, context: Context, names_tree: bool = False
+    ) -> None:
+        committed, tree, indices, _ = wire.decode_round(request)
+        async with self._blaming_the_model():
+            verdict = await _verify(partial(verification.round, committed, tree, indices), indices, context)
+        self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(tree))
+        for part in wire.encode_prompt_logprobs(verdict):
+            await context.write(pb.VerifyResponse(prompt_logprobs=part))
+        await context.write(wire.encode_result(replace(verdict, tree=tree) if names_tree else verdict))
+
+    async def _retrace(self, verification: "Verification", first: pb.VerifyRequest, context: Context) -> None:
+        """Run the passes that a suspect's last target may have begun beyond its last result."""
+        _, _, indices, _ = wire.decode_round(first)
+        for _ in range(SUSPECT_RESULTS - 1):
+            if not verification.finished:
+                plain = wire.encode_round(len(verification.tokens), NO_TREE, indices, 0)
+                await self._answer(verification, plain, context, names_tree=True)
+
+    async def _lead(
+        self,
+        verification: "Verification",
+        first: pb.VerifyRequest,
+        requests: AsyncIterator[pb.VerifyRequest],
+        context: Context,
+    ) -> None:
+        lead, verdicts = Lead(verification), Outbox[Verdict]()
+        lead.steer(*wire.decode_round(first))
+
+        async def steer() -> None:
+            async for request in requests:
+                lead.steer(*wire.decode_round(request))
+
+        async def run() -> None:
+            async with self._blaming_the_model():
+                await lead.run(verdicts.put)
+
+        tasks = [asyncio.create_task(steer()), asyncio.create_task(run())]
+        for task in tasks:
+            task.add_done_callback(lambda _: verdicts.close())
         try:
-            verdict = await _verify(verification, request.round, context)
+            async for verdict in verdicts:
+                self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(verdict.tree or ()))
+                await context.write(wire.encode_result(verdict))
+            for task in filter(asyncio.Task.done, tasks):
+                task.result()  # its error comes last, since gRPC loses a status that overtakes a message
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    @asynccontextmanager
+    async def _blaming_the_model(self) -> AsyncIterator[None]:
+        """If the model is the cause of an error, another replica can finish the request."""
+        try:
+            yield
         except DraftwireError as error:
-            if error.status == "INTERNAL":  # if the model is to blame, another replica can finish the request
+            if error.status == "INTERNAL":
                 await self.model.watchdog.trial()
                 self.model.watchdog.require_working()
             raise
-        self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(request.round.tree.tokens))
-        for part in wire.encode_prompt_logprobs(verdict):
-            await context.write(pb.VerifyResponse(prompt_logprobs=part))
-        await context.write(pb.VerifyResponse(result=wire.encode_verdict(verdict)))
 
 
-async def _verify(verification: "Verification", request: pb.VerifyRound, context: Context) -> Verdict:
+async def _verify(run: Callable[..., Awaitable[Verdict]], indices: HiddenStateIndices, context: Context) -> Verdict:
     """Run one round, and meanwhile send whatever hidden states its prefill yields."""
-    indices = common.decode_indices(request.hidden_state_indices)
-    run = partial(verification.round, request.committed, common.decode_tree(request.tree), indices)
     if indices.rows != Rows.ALL:
         return await run(lambda states: None)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -23,6 +24,9 @@ from draftwire.tree import TokenTree
 from target_service.options import TargetOptions
 from target_service.verification import Verification
 
+_QUICK_MS = 50.0  # a pass that took longer is not timed at twice its size, which would hold up the start
+_TOKEN_STRIDE = 97
+
 
 class Target:
     def __init__(self, options: TargetOptions, progress: Progress) -> None:
@@ -37,7 +41,7 @@ class Target:
             _fingerprint(model.identity),
             min(limit for limit in (nodes, runner.capabilities.max_nodes, MAX_TREE_NODES) if limit is not None),
             runner.capabilities.trees,
-            _measure_passes(runner),
+            _measure_passes(runner, model.vocab_size),
             isolates_suspects=True,
             bundle_fingerprint=_fingerprint(self.tokenizer),
             features=frozenset({"grammars", "prompt_logprobs", "cache_salt"}),
@@ -86,24 +90,26 @@ def _fingerprint(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
-def _measure_passes(runner: Runner) -> tuple[tuple[int, float], ...]:
+def _measure_passes(runner: Runner, vocab_size: int) -> tuple[tuple[int, float], ...]:
     """Time passes of several sizes, for the orchestrator's planner. This also warms the runner up."""
     best: dict[int, float] = {}
     able = runner.capabilities
-    sizes = (1, 4, 6, 8, 16, 64, 256) if able.max_nodes is None else sorted({1, 1 + able.max_nodes})
+    sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256) if able.max_nodes is None else sorted({1, 1 + able.max_nodes})
     runner.open(sequence := -1)
     runner.reserve(sequence, most := min(256, able.sequence_slots or runner.total_slots))
     if not able.chunked_prefill:  # such a runner's first pass is of another kind than the later ones
         runner.run([Segment(sequence, [0])])
     for _ in range(3):
         for rows in sizes:
-            if runner.length(sequence) + rows > most or (rows > 16 and max(best.values()) > 25):
+            if runner.length(sequence) + rows > most or (rows > 16 and best.get(rows // 2, 0) > _QUICK_MS):
                 break
             started = time.perf_counter()
             draw = Draw(SamplingParams(temperature=0), range(rows)) if able.sampling else None
             trunk = [0] if able.max_nodes == 0 else []  # such a runner may be unable to take a token back
-            runner.run([Segment(sequence, trunk, TokenTree.chain([0] * (rows - len(trunk))), rows, draw=draw)])
-            best[rows] = min(1e3 * (time.perf_counter() - started), best.get(rows, float("inf")))
+            # Equal tokens would all choose the same experts, and read fewer weights than real ones.
+            chain = TokenTree.chain([row * _TOKEN_STRIDE % vocab_size for row in range(rows - len(trunk))])
+            runner.run([Segment(sequence, trunk, chain, rows, draw=draw)])
+            best[rows] = min(1e3 * (time.perf_counter() - started), best.get(rows, math.inf))
             runner.commit(sequence)
     runner.release(sequence)
     # Noise only ever adds time, so a larger pass that was faster corrects a smaller one.

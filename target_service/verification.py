@@ -5,24 +5,28 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import torch
 
 from draftwire.engine.engine import Engine
 from draftwire.engine.runner import Output, Segment
 from draftwire.engine.sampling.sampler import Sampler, token_logprobs
-from draftwire.engine.scheduler import Job, run_whole
+from draftwire.engine.scheduler import Job, Sequel, run_whole
 from draftwire.engine.state_packing import pack_states
 from draftwire.errors import OutOfStepError, require
 from draftwire.hidden_states import ITEM_BYTES, HiddenStateIndices, HiddenStates, Rows
 from draftwire.info import TargetInfo
 from draftwire.limits import CHUNK_BYTES
-from draftwire.sampling import Opening
 from draftwire.tree import ROOT, TokenTree
 from draftwire.verdict import TokenLogprobs, Verdict
 from target_service.walk import draw_for, walk
 
 _SCORED_ROWS = 64  # of a prompt, whose logits are held at once
+
+NextPass = Callable[[], tuple[TokenTree, HiddenStateIndices] | None]  # None stops
+_Outcome = Verdict | Callable[[], Verdict]  # or the walk that will give it
 
 
 class Verification:
@@ -33,6 +37,7 @@ class Verification:
 
     def __init__(self, engine: Engine, info: TargetInfo, sampler: Sampler, threads: Executor | None = None) -> None:
         """`threads` are for walking under a grammar, which can take seconds."""
+        self.tokens = sampler.tokens
         self._threads = threads
         self._engine = engine
         self._info = info
@@ -40,29 +45,42 @@ class Verification:
         self._sequence = engine.open()
         self._cached_tokens: int | None = None
 
+    @property
+    def finished(self) -> bool:
+        return self._sampler.finished
+
+    def validate(self, tree: TokenTree, indices: HiddenStateIndices) -> None:
+        if tree.tokens or tree.parents:
+            tree.validate(self._info.model.vocab_size, self._info.max_tree_nodes)
+            require(self._info.trees or tree.is_chain, "this target verifies only chains")
+        if indices.taps or indices.rows:
+            indices.validate(self._info.model.layers)
+
     async def round(
         self, committed: int, tree: TokenTree, indices: HiddenStateIndices, on_states: Callable[[HiddenStates], object]
     ) -> Verdict:
-        """`on_states` is called on the engine's thread."""
-        tokens = self._sampler.tokens
-        if self._sampler.finished:
+        """One pass, in step with the caller. `on_states` is called on the engine's thread."""
+        if self.finished:
             raise OutOfStepError("the sequence has ended")
-        if committed != len(tokens):
-            raise OutOfStepError(f"the round says that {committed} tokens are committed, but {len(tokens)} are")
-        tree.validate(self._info.model.vocab_size, self._info.max_tree_nodes)
-        require(self._info.trees or tree.is_chain, "this target verifies only chains")
-        indices.validate(self._info.model.layers)
-        runner = self._engine.runner
-        slots = runner.capabilities.sequence_slots or runner.total_slots
-        nodes = _usable_nodes(tree, self._sampler.opening, committed, slots)
-        job = self._verify(tree.subtree(nodes), indices, on_states, time.perf_counter())
-        # A cached position has no logits.
-        reusable = 0 if self._must_score else committed - 1
-        salt = self._sampler.opening.salt
-        verdict = await self._engine.run(self._sequence, job, committed + len(nodes), lambda: tokens[:reusable], salt)
-        if not isinstance(verdict, Verdict):
-            verdict = await asyncio.get_running_loop().run_in_executor(self._threads, verdict)
-        return replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted))
+        if committed != len(self.tokens):
+            raise OutOfStepError(f"the round says that {committed} tokens are committed, but {len(self.tokens)} are")
+        self.validate(tree, indices)
+        nodes = self._usable_nodes(tree)
+        verdict = await self._run(*self._job(tree, indices, on_states))
+        return replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted), tree=None)
+
+    async def run_while(self, next_pass: NextPass, on_verdict: Callable[[Verdict], None]) -> None:
+        """One pass after another, with no gap. `next_pass` is called on either thread, and `on_verdict` on the loop."""
+
+        def sequel(verdict: _Outcome) -> tuple[Job[_Outcome], int] | None:
+            following = next_pass() if isinstance(verdict, Verdict) else None
+            if following is None:
+                return None
+            self._engine.post(partial(on_verdict, cast(Verdict, verdict)))
+            return self._job(*following)
+
+        while following := next_pass():
+            on_verdict(await self._run(*self._job(*following), sequel))
 
     def close(self) -> None:
         self._engine.release(self._sequence)
@@ -72,50 +90,85 @@ class Verification:
     def _must_score(self) -> bool:
         return self._sampler.opening.prompt_logprobs is not None and self._cached_tokens is None
 
+    async def _run(self, job: Job[_Outcome], slots: int, sequel: Sequel | None = None) -> Verdict:
+        outcome = await self._engine.run(self._sequence, job, slots, self._reusable, self._sampler.opening.salt, sequel)
+        if isinstance(outcome, Verdict):
+            return outcome
+        return await asyncio.get_running_loop().run_in_executor(self._threads, outcome)
+
+    def _reusable(self) -> list[int]:
+        """A cached position has no logits."""
+        return [] if self._must_score else self.tokens[:-1]
+
+    def _usable_nodes(self, tree: TokenTree) -> list[int]:
+        """The nodes that lie within the length limit and fit in the cache."""
+        runner, committed = self._engine.runner, len(self.tokens)
+        room = self._sampler.opening.max_length - committed
+        within = [node for node, depth in enumerate(tree.depths) if depth <= room]
+        return within[: (runner.capabilities.sequence_slots or runner.total_slots) - committed]
+
+    def _job(
+        self, tree: TokenTree, indices: HiddenStateIndices, on_states: Callable[[HiddenStates], object] | None = None
+    ) -> tuple[Job[_Outcome], int]:
+        """And the slots that it needs."""
+        if tree:
+            nodes = self._usable_nodes(tree)
+            tree = tree if len(nodes) == len(tree) else tree.subtree(nodes)
+        return self._verify(tree, indices, on_states, time.perf_counter()), len(self.tokens) + len(tree.tokens)
+
     def _verify(
-        self, tree: TokenTree, indices: HiddenStateIndices, on_states: Callable[[HiddenStates], object], arrived: float
-    ) -> Job[Verdict | Callable[[], Verdict]]:
+        self,
+        tree: TokenTree,
+        indices: HiddenStateIndices,
+        on_states: Callable[[HiddenStates], object] | None,
+        arrived: float,
+    ) -> Job[_Outcome]:
         started = time.perf_counter()
-        runner, tokens = self._engine.runner, self._sampler.tokens
+        engine, sampler, tokens = self._engine, self._sampler, self.tokens
         root = len(tokens) - 1
         self._commit()
-        position = runner.length(self._sequence)
+        position = engine.runner.length(self._sequence)
         # After a pre-emption the prefill runs again, but its hidden states have been sent.
-        send_prefill = indices.rows == Rows.ALL and self._cached_tokens is None
+        send = on_states if indices.rows == Rows.ALL and self._cached_tokens is None else None
         must_score = self._must_score
         if self._cached_tokens is None:
             self._cached_tokens = position
 
         def on_output(output: Output) -> None:
             nonlocal position
-            if send_prefill and output.taps is not None:
-                self._send_in_chunks(position, output.taps[: root - position], on_states)
+            if send and output.taps is not None:
+                self._send_in_chunks(position, output.taps[: root - position], send)
             position += output.rows
 
         taps = indices.taps if indices.rows else ()
         scores = (yield from self._score_prompt(taps, on_output)) if must_score else ()
-        draw = draw_for(self._sampler.opening, len(tokens), tree) if runner.capabilities.sampling else None
+        draw = draw_for(sampler.opening, len(tokens), tree) if engine.runner.capabilities.sampling else None
         output = yield from run_whole(
-            Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps, draw=draw), on_output
+            Segment(self._sequence, tokens[position:], tree, 1 + len(tree.tokens), None, taps, draw), on_output
         )
-        pass_rows = self._engine.pass_rows
+        pass_rows, prefill_rows = engine.pass_rows, engine.prefill_rows
 
         def conclude() -> Verdict:
-            verdict = walk(tree, output.logits, self._sampler, output.tokens)
-            return replace(
-                verdict,
-                hidden_states=self._accepted_states(tree, verdict, output, indices),
-                cached_tokens=self._cached_tokens or 0,
-                queue_ms=1e3 * (started - arrived),
-                compute_ms=1e3 * (time.perf_counter() - started),
-                pass_rows=pass_rows,
-                prompt_logprobs=scores,
+            walked = walk(tree, output.logits, sampler, output.tokens)
+            return Verdict(
+                walked.accepted,
+                walked.tokens,
+                walked.logprobs,
+                self._accepted_states(tree, walked, output, indices),
+                self._cached_tokens or 0,
+                1e3 * (started - arrived),
+                1e3 * (time.perf_counter() - started),
+                pass_rows,
+                scores,
+                tree,
+                prefill_rows,
             )
 
-        if self._sampler.constraint:
+        if sampler.constraint:
             return conclude
         verdict = conclude()
-        self._commit()
+        if tree.tokens:
+            self._commit()
         return verdict
 
     def _score_prompt(
@@ -155,9 +208,3 @@ class Verification:
         rows = max(1, CHUNK_BYTES // (states.shape[1] * states.shape[2] * ITEM_BYTES[dtype]))
         for first in range(0, len(states), rows):
             send(pack_states(start + first, states[first : first + rows], dtype))
-
-
-def _usable_nodes(tree: TokenTree, opening: Opening, committed: int, total_slots: int) -> list[int]:
-    """The nodes that lie within the length limit and fit in the cache."""
-    within = [node for node, depth in enumerate(tree.depths) if committed + depth <= opening.max_length]
-    return within[: total_slots - committed]

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from draftwire.engine.prefill_chunk import PrefillChunk
 from draftwire.engine.runner import Output, Runner, Segment
 from draftwire.errors import DraftwireError, UnavailableError
 from draftwire.info import Load
@@ -19,10 +20,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Job = Generator[Segment, Output, T]
+# Given a job's result, the job that follows it without leaving the engine's thread, and its slots; or None.
+Sequel = Callable[[Any], tuple[Job[Any], int] | None]
 
 _IDLE_SECONDS = 2.0  # a sequence that has asked for nothing in this long loses its seniority
 _DECODE_ROWS = 16  # a trunk longer than this is a prefill
-_PREFILL_SHARE = 8  # beside running streams, a prefill gets this fraction of a pass's rows
 
 
 def run_whole(segment: Segment, on_output: Callable[[Output], None] = lambda output: None) -> Job[Output]:
@@ -46,6 +48,7 @@ class Work:
     salt: int = 0
     result: Future[Any] = field(default_factory=Future)
     segment: Segment | None = None
+    sequel: Sequel | None = None
 
 
 @dataclass
@@ -59,6 +62,7 @@ class _Resident:
 class Scheduler:
     def __init__(self, runner: Runner, max_sequences: int, max_rows: int) -> None:
         self.pass_rows = 0  # of the latest pass, or of the one that is running
+        self.prefill_rows = 0  # among them
         self.fastest_pass_seconds = 0.0
         self._runner = runner
         self._max_sequences = max_sequences
@@ -68,6 +72,7 @@ class Scheduler:
         self._residents: dict[int, _Resident] = {}
         self._pass_seconds = 0.0
         self._preemptions = 0
+        self._prefill_chunk = PrefillChunk(max_rows)
 
     @property
     def has_running(self) -> bool:
@@ -118,8 +123,13 @@ class Scheduler:
 
     def step(self) -> None:
         """Run one pass."""
-        batch = self._next_batch()
-        self.pass_rows = sum(segment.rows for _, segment in batch)
+        pending = [(work, work.segment) for _, work in sorted(self._running.items()) if work.segment]
+        decoding = [(work, segment) for work, segment in pending if len(segment.trunk) <= _DECODE_ROWS]
+        decode_rows = sum(segment.rows for _, segment in decoding)
+        prefills = self._prefills(pending, decode_rows) if len(decoding) < len(pending) else []
+        batch = decoding + prefills
+        self.prefill_rows = sum(segment.rows for _, segment in prefills)
+        self.pass_rows = decode_rows + self.prefill_rows
         started = time.monotonic()
         try:
             outputs = self._runner.run([segment for _, segment in batch])
@@ -132,19 +142,20 @@ class Scheduler:
             return
         self._pass_seconds = time.monotonic() - started
         self.fastest_pass_seconds = min(self.fastest_pass_seconds or self._pass_seconds, self._pass_seconds)
+        self._prefill_chunk.observe(decode_rows, self.prefill_rows, self._pass_seconds)
         for (work, _), output in zip(batch, outputs, strict=True):
             self._resume(work, output)
 
-    def _next_batch(self) -> list[tuple[Work, Segment]]:
-        pending = [(work, work.segment) for _, work in sorted(self._running.items()) if work.segment]
-        batch = [(work, segment) for work, segment in pending if len(segment.trunk) <= _DECODE_ROWS]
+    def _prefills(self, pending: Sequence[tuple[Work, Segment]], decode_rows: int) -> list[tuple[Work, Segment]]:
+        prompts = [(work, segment) for work, segment in pending if len(segment.trunk) > _DECODE_ROWS]
         if not self._runner.capabilities.chunked_prefill:
             # Whole prompts, but one to a pass, so that running streams get a turn between them.
-            return batch + [(work, segment) for work, segment in pending if len(segment.trunk) > _DECODE_ROWS][:1]
-        streaming = batch or any(not self._is_idle(each) for each in self._residents.values() if each.answered_at)
-        rows = max(self._max_rows // _PREFILL_SHARE, 1) if streaming else self._max_rows
-        for work, segment in pending:
-            if len(segment.trunk) > _DECODE_ROWS and rows > 0:
+            return prompts[:1]
+        between_rounds = any(not self._is_idle(each) for each in self._residents.values() if each.answered_at)
+        rows = self._prefill_chunk.rows(decode_rows) if decode_rows or between_rounds else self._max_rows
+        batch = []
+        for work, segment in prompts:
+            if rows > 0:
                 divisible = min(len(segment.trunk), segment.rows - max(segment.outputs, 1))
                 batch.append((work, segment.split(rows)[0] if rows < divisible else segment))
                 rows -= batch[-1][1].rows
@@ -176,11 +187,19 @@ class Scheduler:
         try:
             work.segment = next(work.job) if output is None else work.job.send(output)
         except StopIteration as finished:
-            del self._running[work.sequence]
-            self._residents[work.sequence].answered_at = time.monotonic()
-            work.result.set_result(finished.value)
+            self._finish(work, finished.value)
         except Exception as error:
             self._fail(work, error)
+
+    def _finish(self, work: Work, result: Any) -> None:
+        del self._running[work.sequence]
+        following = work.sequel and work.sequel(result)
+        if following:
+            work.job, work.slots = following
+            self._waiting[work.sequence] = work
+        else:
+            self._residents[work.sequence].answered_at = time.monotonic()
+            work.result.set_result(result)
 
     def _fail(self, work: Work, error: Exception) -> None:
         self.remove(work.sequence)

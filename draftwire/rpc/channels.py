@@ -20,6 +20,8 @@ KEEPALIVE = (
 # A trailer on every error status that a service chose, as opposed to one that the transport made up.
 OWN_STATUS = ("draftwire-status", "1")
 
+DRAINING = "it is shutting down"
+
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -39,7 +41,7 @@ _CAUSES = {
 }
 
 # And its words for a stream that ended while its peer lived: never reached, frozen or cut off, or shut down in order.
-_NO_DEATH = ("failed to connect", "ping timeout", "timed out", "Cancelling all calls")
+_NO_DEATH = ("failed to connect", "ping timeout", "timed out", "Cancelling all calls", DRAINING)
 
 
 def is_death(status: str, details: str) -> bool:

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from google.protobuf.message import Message
 
 from draftwire.errors import UnavailableError, require
 from draftwire.info import Load
@@ -13,10 +16,14 @@ from draftwire.process.options import ServerOptions
 from draftwire.process.program import in_background
 from draftwire.process.reporting import Reporter
 from draftwire.process.service_metrics import ServiceMetrics
+from draftwire.rpc.batch.servicer import BatchServicer, Handler
 from draftwire.rpc.channels import KEEPALIVE
 from draftwire.rpc.serving import GrpcServer
 
 log = logging.getLogger(__name__)
+
+# The longest that the engine's thread, back from a pass, waits for a busy event loop. Python's own is 5 ms.
+_SWITCH_SECONDS = 0.0005
 
 
 class Model(Protocol):
@@ -37,6 +44,7 @@ class ModelServicer(Generic[M]):
     def __init__(self) -> None:
         self.loaded: M | None = None
         self.problem = ""
+        self.features = frozenset[str]()  # of the service, to which the model adds its own
         self.metrics = ServiceMetrics(lambda: self.loaded.load() if self.loaded else Load())
 
     @property
@@ -49,6 +57,10 @@ class ModelServicer(Generic[M]):
 
     def add_to(self, server: GrpcServer) -> None:
         raise NotImplementedError
+
+    def carry_in_batches(self, server: GrpcServer, handler: Handler, request_type: type[Message]) -> None:
+        BatchServicer(server, handler, request_type)
+        self.features |= {"batch"}
 
     def problems(self) -> AsyncIterator[str] | None:
         """Each change in what keeps the loaded model from working, if anything can."""
@@ -75,6 +87,7 @@ async def serve_model(
     grpc_options = (*KEEPALIVE, ("grpc.max_receive_message_length", servicer.max_message_bytes))
     server = GrpcServer(servicer.service, listen, options, grpc_options)
     servicer.add_to(server)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with ExitStack() as cleanup:
         if metrics_listen:
             cleanup.enter_context(servicer.metrics.served(metrics_listen, options.tls))

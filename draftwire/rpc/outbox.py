@@ -40,6 +40,18 @@ class Outbox(Generic[T]):
         self._closed = True
         self._changed.set()
 
+    def peek(self) -> T:
+        return self._items[0][0]
+
+    def take(self) -> T:
+        """The oldest item, of which there must be one."""
+        item, size, _ = self._items.popleft()
+        self._bytes -= size
+        return item
+
+    def take_all(self) -> list[T]:
+        return [self.take() for _ in range(len(self))]
+
     def __aiter__(self) -> "Outbox[T]":
         return self
 
@@ -49,6 +61,4 @@ class Outbox(Generic[T]):
                 raise StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
-        item, size, _ = self._items.popleft()
-        self._bytes -= size
-        return item
+        return self.take()

@@ -40,6 +40,8 @@ class GrpcServer:
         api_key: str | None = None,
     ) -> None:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
+        self.draining = False
+        self.services = [service, "grpc.health.v1.Health", reflection.SERVICE_NAME]  # for reflection to list
         self._service = service
         self._drain_seconds = options.drain_seconds
         self._health = health.HealthServicer()
@@ -47,7 +49,6 @@ class GrpcServer:
         self.grpc = grpc.aio.server(interceptors=interceptors, options=(*_OPTIONS, *grpc_options))
         self.address = _bind(self.grpc, listen, server_credentials(options.tls))
         warn_if_exposed(self.address, options.tls, api_key)
-        reflection.enable_server_reflection([service, "grpc.health.v1.Health", reflection.SERVICE_NAME], self.grpc)
         self._servers = [self.grpc]
         if options.health_listen:
             self._servers.append(grpc.aio.server(options=_OPTIONS))
@@ -56,6 +57,7 @@ class GrpcServer:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
 
     async def start(self) -> None:
+        reflection.enable_server_reflection(self.services, self.grpc)
         await self.set_serving(False)
         for server in self._servers:
             await server.start()
@@ -68,6 +70,7 @@ class GrpcServer:
 
     async def drain(self) -> None:
         """Refuse new calls, and give the open ones time to finish."""
+        self.draining = True
         await self._health.enter_graceful_shutdown()
         for server in self._servers:
             await server.stop(self._drain_seconds if server is self.grpc else 0)

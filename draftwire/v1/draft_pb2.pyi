@@ -340,7 +340,7 @@ class DraftInfoResponse(_message.Message):
 
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Which of "prediction" and "cache_salt" it has."""
+        """Which of "prediction", "cache_salt" and "batch" it has."""
 
     def __init__(
         self,

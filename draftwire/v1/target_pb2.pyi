@@ -60,12 +60,18 @@ class VerifyOpen(_message.Message):
     OPENING_FIELD_NUMBER: _builtins.int
     OUTPUT_FINGERPRINT_FIELD_NUMBER: _builtins.int
     SUSPECT_FIELD_NUMBER: _builtins.int
+    LEADS_FIELD_NUMBER: _builtins.int
     output_fingerprint: _builtins.str
     """When set, a target whose `output_fingerprint` differs refuses the stream with FAILED_PRECONDITION."""
     suspect: _builtins.bool
     """The sequence's last target failed during the round that comes first here. If its Info says `isolates_suspects`,
     the target waits until no other sequence is in its first round, replies `admitted`, and starts no other until
     this one's is over. So if it fails after `admitted`, this sequence is the cause.
+    """
+    leads: _builtins.bool
+    """Lets a target with the feature "lead" run ahead. Rounds after the first then only steer it: it sends a result for
+    every pass, each naming the tree that it verified. A suspect gets four results before any other sequence starts,
+    since those that a leading target had made but not sent were lost with it.
     """
     @_builtins.property
     def opening(self) -> _common_pb2.Opening:
@@ -77,10 +83,11 @@ class VerifyOpen(_message.Message):
         opening: _common_pb2.Opening | None = ...,
         output_fingerprint: _builtins.str = ...,
         suspect: _builtins.bool = ...,
+        leads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening", "output_fingerprint", b"output_fingerprint", "suspect", b"suspect"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leads", b"leads", "opening", b"opening", "output_fingerprint", b"output_fingerprint", "suspect", b"suspect"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -95,11 +102,18 @@ class VerifyRound(_message.Message):
     COMMITTED_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
     HIDDEN_STATE_INDICES_FIELD_NUMBER: _builtins.int
+    LEAD_FIELD_NUMBER: _builtins.int
     committed: _builtins.int
-    """The number of committed tokens. Any value but the target's own ends the stream with FAILED_PRECONDITION."""
+    """The number of committed tokens. Any value but the target's own ends the stream with FAILED_PRECONDITION, but a
+    target that leads takes a lower one too.
+    """
+    lead: _builtins.int
+    """A target that leads runs passes while it has committed at most this many tokens more than `committed`. The latest
+    round's value counts. From 0, which makes it wait for each round, to 256.
+    """
     @_builtins.property
     def tree(self) -> _common_pb2.TokenTree:
-        """The proposal."""
+        """The proposal. A target that leads verifies the part that follows from the tokens which it has committed since."""
 
     @_builtins.property
     def hidden_state_indices(self) -> _common_pb2.HiddenStateIndices:
@@ -111,10 +125,11 @@ class VerifyRound(_message.Message):
         committed: _builtins.int = ...,
         tree: _common_pb2.TokenTree | None = ...,
         hidden_state_indices: _common_pb2.HiddenStateIndices | None = ...,
+        lead: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_state_indices", b"hidden_state_indices", "tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "hidden_state_indices", b"hidden_state_indices", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "hidden_state_indices", b"hidden_state_indices", "lead", b"lead", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -201,6 +216,7 @@ class VerifyResult(_message.Message):
     COMPUTE_MS_FIELD_NUMBER: _builtins.int
     PASS_ROWS_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
+    PREFILL_ROWS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """How many of the opening's tokens were found in the prefix cache."""
     queue_ms: _builtins.float
@@ -209,6 +225,8 @@ class VerifyResult(_message.Message):
     """Milliseconds from then to the result."""
     pass_rows: _builtins.int
     """The rows of the pass that ended the round, other sequences' included."""
+    prefill_rows: _builtins.int
+    """How many of `pass_rows` were parts of long prompts."""
     @_builtins.property
     def accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The nodes of the accepted path, from the root down."""
@@ -243,10 +261,11 @@ class VerifyResult(_message.Message):
         compute_ms: _builtins.float = ...,
         pass_rows: _builtins.int = ...,
         tree: _common_pb2.TokenTree | None = ...,
+        prefill_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "pass_rows", b"pass_rows", "queue_ms", b"queue_ms", "tokens", b"tokens", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "pass_rows", b"pass_rows", "prefill_rows", b"prefill_rows", "queue_ms", b"queue_ms", "tokens", b"tokens", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -337,7 +356,9 @@ class TargetInfoResponse(_message.Message):
 
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Which of "grammars", "prompt_logprobs" and "cache_salt" it has."""
+        """Which of "grammars", "prompt_logprobs", "cache_salt", "batch" and "lead" it has; and "fixed_shapes" if a pass with
+        any proposal in it costs as much as a full one.
+        """
 
     def __init__(
         self,

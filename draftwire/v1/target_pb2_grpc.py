@@ -57,7 +57,8 @@ class TargetServicer(object):
     """
 
     def Verify(self, request_iterator, context):
-        """One stream is one sequence: an opening, then rounds, each answered by one result. Ending it frees the cache.
+        """One stream is one sequence: an opening, then rounds, each answered by one result unless the opening lets the
+        target lead. Ending the stream frees the cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,9 @@ class TargetStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TargetAsyncStub: ...
     Verify: _grpc.StreamStreamMultiCallable[_target_pb2.VerifyRequest, _target_pb2.VerifyResponse]
-    """One stream is one sequence: an opening, then rounds, each answered by one result. Ending it frees the cache."""
+    """One stream is one sequence: an opening, then rounds, each answered by one result unless the opening lets the
+    target lead. Ending the stream frees the cache.
+    """
     Info: _grpc.UnaryUnaryMultiCallable[_target_pb2.TargetInfoRequest, _target_pb2.TargetInfoResponse]
     """Describes the model and what the runner can verify."""
     GetTokenizer: _grpc.UnaryStreamMultiCallable[_target_pb2.GetTokenizerRequest, _target_pb2.GetTokenizerResponse]
@@ -46,7 +48,9 @@ class TargetAsyncStub(TargetStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Verify: _aio.StreamStreamMultiCallable[_target_pb2.VerifyRequest, _target_pb2.VerifyResponse]  # type: ignore[assignment]
-    """One stream is one sequence: an opening, then rounds, each answered by one result. Ending it frees the cache."""
+    """One stream is one sequence: an opening, then rounds, each answered by one result unless the opening lets the
+    target lead. Ending the stream frees the cache.
+    """
     Info: _aio.UnaryUnaryMultiCallable[_target_pb2.TargetInfoRequest, _target_pb2.TargetInfoResponse]  # type: ignore[assignment]
     """Describes the model and what the runner can verify."""
     GetTokenizer: _aio.UnaryStreamMultiCallable[_target_pb2.GetTokenizerRequest, _target_pb2.GetTokenizerResponse]  # type: ignore[assignment]
@@ -61,7 +65,9 @@ class TargetServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_target_pb2.VerifyRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_target_pb2.VerifyResponse], _abc.AsyncIterator[_target_pb2.VerifyResponse]]:
-        """One stream is one sequence: an opening, then rounds, each answered by one result. Ending it frees the cache."""
+        """One stream is one sequence: an opening, then rounds, each answered by one result unless the opening lets the
+        target lead. Ending the stream frees the cache.
+        """
 
     @_abc_1.abstractmethod
     def Info(

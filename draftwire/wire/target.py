@@ -2,26 +2,65 @@
 
 from collections.abc import Iterator, Sequence
 
+from draftwire.errors import require
+from draftwire.hidden_states import NO_STATES, HiddenStateIndices
 from draftwire.info import Load, ModelInfo, TargetInfo, TokenizerBundle
 from draftwire.limits import CHUNK_BYTES, LOGPROBS_IN_A_MESSAGE
+from draftwire.tree import NO_TREE, TokenTree
 from draftwire.v1 import common_pb2
 from draftwire.v1 import target_pb2 as pb
 from draftwire.verdict import Verdict
 from draftwire.wire import common
 
 
+def encode_result(verdict: Verdict) -> pb.VerifyResponse:
+    """Filled in place, which is several times as fast as nesting messages."""
+    response = pb.VerifyResponse()
+    result = response.result
+    result.tokens.extend(verdict.tokens)
+    result.cached_tokens = verdict.cached_tokens
+    result.queue_ms = verdict.queue_ms
+    result.compute_ms = verdict.compute_ms
+    result.pass_rows = verdict.pass_rows
+    result.prefill_rows = verdict.prefill_rows
+    if verdict.accepted:
+        result.accepted.extend(verdict.accepted)
+    if verdict.logprobs:
+        result.logprobs.extend(map(common.encode_logprobs, verdict.logprobs))
+    if verdict.hidden_states:
+        result.hidden_states.CopyFrom(common.encode_states(verdict.hidden_states))
+    if verdict.tree is not None:
+        _fill_tree(result.tree, verdict.tree)
+    return response
+
+
 def encode_verdict(verdict: Verdict) -> pb.VerifyResult:
-    return pb.VerifyResult(
-        accepted=verdict.accepted,
-        tokens=verdict.tokens,
-        logprobs=map(common.encode_logprobs, verdict.logprobs),
-        hidden_states=common.encode_states(verdict.hidden_states) if verdict.hidden_states else None,
-        cached_tokens=verdict.cached_tokens,
-        queue_ms=verdict.queue_ms,
-        compute_ms=verdict.compute_ms,
-        pass_rows=verdict.pass_rows,
-        tree=None if verdict.tree is None else common.encode_tree(verdict.tree),
-    )
+    return encode_result(verdict).result
+
+
+def encode_round(committed: int, tree: TokenTree, indices: HiddenStateIndices, lead: int) -> pb.VerifyRequest:
+    request = pb.VerifyRequest()
+    request.round.committed = committed
+    request.round.lead = lead
+    _fill_tree(request.round.tree, tree)
+    if indices.taps:
+        request.round.hidden_state_indices.CopyFrom(common.encode_indices(indices))
+    return request
+
+
+def decode_round(request: pb.VerifyRequest) -> tuple[int, TokenTree, HiddenStateIndices, int]:
+    require(request.HasField("round"), "every message after the first must be a `round`")
+    round = request.round
+    has_indices = round.HasField("hidden_state_indices")
+    indices = common.decode_indices(round.hidden_state_indices) if has_indices else NO_STATES
+    return round.committed, common.decode_tree(round.tree), indices, round.lead
+
+
+def _fill_tree(message: common_pb2.TokenTree, tree: TokenTree) -> None:
+    message.SetInParent()
+    if tree.tokens:
+        message.tokens.extend(tree.tokens)
+        message.parents.extend(tree.parents)
 
 
 def encode_prompt_logprobs(verdict: Verdict) -> Iterator[pb.PromptLogprobs]:
@@ -31,16 +70,22 @@ def encode_prompt_logprobs(verdict: Verdict) -> Iterator[pb.PromptLogprobs]:
 
 
 def decode_verdict(message: pb.VerifyResult) -> Verdict:
+    tree = None
+    if message.HasField("tree"):
+        tree = common.decode_tree(message.tree) if message.tree.tokens else NO_TREE
+    # A slice copies a repeated field in one call, where `tuple` alone would iterate until an exception.
     return Verdict(
-        tuple(message.accepted),
-        tuple(message.tokens),
-        tuple(map(common.decode_logprobs, message.logprobs)),
+        tuple(message.accepted[:]),
+        tuple(message.tokens[:]),
+        tuple(map(common.decode_logprobs, message.logprobs[:])),
         common.decode_states(message.hidden_states) if message.HasField("hidden_states") else None,
         message.cached_tokens,
         message.queue_ms,
         message.compute_ms,
         message.pass_rows,
-        tree=common.decode_tree(message.tree) if message.HasField("tree") else None,
+        (),
+        tree,
+        message.prefill_rows,
     )
 
 

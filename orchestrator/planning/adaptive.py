@@ -1,53 +1,38 @@
-"""The plan that aims at the most tokens a second.
+"""The plan that aims at the most tokens a second. docs/planner.md has its formula.
 
-A node is worth verifying when its chance of being accepted exceeds the tokens that the time for its row would yield
-otherwise. The same rule, with the time of a draft step, tells the drafter when to stop. While drafting does not pay,
-rounds go plain, and now and then a *probe* asks for a proposal without waiting for it, to see how it would have fared.
+A round either *waits* for its proposal, or lets the target lead. While the target leads, a *probe* asks for a proposal
+without waiting, and the target verifies what still fits of it. Probes follow one another for as long as they gain more
+than they cost, and are rationed when they do not. Each proposal shows how both ways would have fared.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 from draftwire.info import DraftInfo, ModelInfo, TargetInfo
-from draftwire.proposal import Ahead, Budget, Proposal
+from draftwire.proposal import NO_BUDGET, Ahead, Budget, Proposal
 from draftwire.tree import ROOT
-from orchestrator.planning.ahead import AheadPolicy
-from orchestrator.planning.allowance import Allowance
 from orchestrator.planning.experience import Experience
-from orchestrator.planning.pass_costs import PassCosts
-from orchestrator.planning.plan import Situation
+from orchestrator.planning.knowledge import Knowledge
+from orchestrator.planning.outlook import Outlook
+from orchestrator.planning.plan import LEAD, Situation
+from orchestrator.planning.tree_size import budget_for, least_chances, worth_verifying
 from orchestrator.round import Offer, Round
 
-_MAX_NODES = 31
-_MAX_CHILDREN = 4
-_LEAST_CHANCE = 0.04  # even a row that costs nothing is not worth its bookkeeping below this
-_HIGHEST_THRESHOLD = 0.9  # for the first node, so that a fast spell in the past cannot rule out all proposals
-_FULL_PASS = 1.7  # when one node for each stream makes a round this much longer, no drafter is good enough
-_LEAST_SHARED_SPEEDUP = 1.1  # nearer to 1, streams take turns at drafting, and each turn holds up all the others
+_FULL_PASS = 1.7  # when one node for each stream makes a pass this much longer, no drafter is good enough
+_LEAST_SHARED_SPEEDUP = 1.05  # nearer to 1, streams take turns at drafting, and each turn holds up all the others
 _JITTER_MS = 20.0
 _RPC_MS = 1.5  # of processor time, for a request and its reply
-_PROBE_SHARE = 0.015
 _OWN_WEIGHT, _SHARED_WEIGHT, _PROBE_WEIGHT = 0.12, 0.04, 0.3
-
-
-@dataclass
-class Knowledge:
-    """What all the choices learn together."""
-
-    costs: PassCosts
-    ahead: AheadPolicy | None
-    experience: Experience = field(default_factory=Experience)
-    probes: Allowance = field(default_factory=lambda: Allowance(_PROBE_SHARE, most_rounds=0.25))
-    late_starter: bool = False  # the drafter was not ready with the latest prompt when the target was
-    overhead_ms: float = 1.0  # of a round, on the way to the target and back
-    probe_ms: float = 0.0  # the drafter's time for the latest, which may have been the target's too
+_SLOWDOWN_WEIGHT = 0.2
+_FORGETTING = 0.001  # of the slowdown, in each pass that says nothing of it
 
 
 @dataclass
 class _Probe:
     """A proposal that was not waited for, or not for long enough."""
 
+    deposit_ms: float = 0.0  # held against the allowance until its cost is known, so that streams join in by degrees
     tokens: list[int] = field(default_factory=list)  # committed since it was asked for
     offer: Offer | None = None
 
@@ -56,145 +41,262 @@ class AdaptivePlan:
     def __init__(self, target: TargetInfo, shared: Knowledge, timeout: float | None) -> None:
         self.timeout = 0.0
         self._target = target
-        self._shared = shared
+        self._leads = "lead" in target.features
+        self._fixed_shapes = "fixed_shapes" in target.features
+        self._all_loads = self._shared = shared
         self._fixed_timeout = timeout
         self._own = replace(shared.experience)
         self._situation = Situation(DraftInfo("", ModelInfo()), 0.0, 0, 1)
-        self._asked = Budget()
+        self._streams = 1
+        self._asked = NO_BUDGET
+        self._pruned: tuple[Proposal, Proposal] | None = None  # the latest that was offered, and its part
         self._probe: _Probe | None = None
         self._prefilled = False
         self._answered = False
+        self._reconsider()
 
     def wants_drafter(self, streams: int, connected: bool) -> bool:
-        self._situation = replace(self._situation, streams=streams)
-        if not self._target.max_tree_nodes or self._round_ms(1) >= _FULL_PASS * self._round_ms(0):
+        if streams != self._streams:
+            self._streams, self._shared = streams, self._all_loads.at(streams)
+            self._reconsider()
+        if self._is_full:
             return False
         # Under load, the drafter runs a prompt only for a stream that is about to ask it for something.
-        return connected or streams == 1 or self._pays or (self._prefilled and bool(self._shared.probes))
+        return connected or streams == 1 or self._waits or (self._prefilled and bool(self._shared.probes))
 
     def budget(self, situation: Situation) -> Budget:
-        self._situation = situation
-        if self._pays:
-            self.timeout = 0.0 if self._shared.late_starter and not self._asked else self._patience
-        elif self._shared.probes and not (self._probe and self._probe.offer):
-            self._shared.probes.settle(-self._shared.probe_ms)
-            self.timeout = 0.0
+        if situation.round_trip_ms != self._situation.round_trip_ms:
+            self._situation = situation
+            self._reconsider()
+        self._situation, shared = situation, self._shared
+        if self._will_wait:
+            self.timeout = self._patience
+        elif self._waits or (shared.probes and not (self._probe and self._probe.offer)):
+            self._end_probe()
+            self._probe, self.timeout = _Probe(shared.probe_ms / self._streams), 0.0
+            shared.probes.settle(-self._probe.deposit_ms)
         else:
-            return Budget()
-        self._asked = self._budget_at(max(self._speedup, 1.0) / self._round_ms(0))
+            return NO_BUDGET
+        tokens_per_ms = max(self._wait_speedup, self._overlap_speedup, 1.0) / self._plain_ms
+        chances = self._least_chances(tokens_per_ms)
+        self._asked = budget_for(chances, situation, self._experience, tokens_per_ms, self._target.trees)
         return self._asked
 
     def prune(self, offered: Proposal) -> Proposal:
-        best, trust = offered.best_first(), self._experience.trust
-        gain, most, count = 0.0, 0.0, 0
-        for index, node in enumerate(best):
-            chance = offered.path_confidences[node] * trust ** offered.tree.depths[node]
-            if (gain := gain + chance - self._asked.min_confidence(index)) > most:
-                most, count = gain, index + 1
-        # Depth first, so that the likeliest path lies where the target's cache will keep it.
-        return offered.subtree(offered.depth_first(best[:count]))
+        if not self._pruned or self._pruned[0] is not offered:
+            self._pruned = offered, worth_verifying(offered, self._asked, self._experience.trust)
+        return self._pruned[1]
 
     def ahead(self, verifying: Proposal) -> Ahead | None:
         policy, situation = self._shared.ahead, self._situation
         if not policy or not situation.drafter.drafts_ahead:
             return None
-        pass_ms = self._round_ms(len(verifying.tree))
+        pass_ms = self._pass_ms(len(verifying.tree)) + self._shared.overhead_ms
         return policy.request(verifying.tree, self._asked, pass_ms, situation.round_trip_ms, self._experience.step_ms)
+
+    def lead(self, drafter_is_free: bool) -> int:
+        return 0 if drafter_is_free and self._will_wait else LEAD
 
     def observe(self, round: Round) -> None:
         if not self._prefilled:  # a prompt's time says nothing about a round's
             self._prefilled = True
             return
-        shared, verdict, streams = self._shared, round.verdict, self._situation.streams
-        rows = verdict.pass_rows or 1 + len(round.proposal.tree)
-        if shared.ahead:
-            shared.ahead.observe(round, shared.costs(rows), streams)
-        shared.costs.observe(rows, verdict.compute_ms, 1 / streams)
-        overhead_ms = max(round.verify_ms - verdict.queue_ms - verdict.compute_ms, 0.0)
-        shared.overhead_ms += _SHARED_WEIGHT * (min(overhead_ms, 2 * shared.overhead_ms + 1) - shared.overhead_ms)
-        shared.probes.pass_round(self._round_ms(0), streams)
+        if round.offer:
+            self._end_probe()
+        elif round.budget and not self._probe:
+            self._probe = _Probe()
+        self._observe_pass(round)
         if not self._answered and (round.budget or round.late):
             first = round.offer or round.late
-            shared.late_starter = not first or first.latency_ms > 1e3 * self._patience
+            self._all_loads.late_starter = not first or first.latency_ms > 1e3 * self._patience
             self._answered = bool(first)
         if round.offer:
-            self._probe = None
-            # Under load, a pass waits for the stream whose proposal comes last.
-            wait_ms = round.draft_ms + verdict.queue_ms
-            self._learn(round.offer, round.proposal, verdict.tokens, wait_ms, _OWN_WEIGHT, _SHARED_WEIGHT)
-        elif round.budget:
-            self._probe = _Probe()
-        if self._probe:
+            self._observe_wait(round, round.offer)
+        elif self._probe:
             self._follow(self._probe, round)
+        if not self._probe:
+            self._reconsider()
+
+    def outlook(self) -> Outlook:
+        if not self._target.max_tree_nodes:
+            return Outlook(1.0, "the target verifies no proposals")
+        if self._is_full:
+            return Outlook(1.0, f"{self._streams} streams leave no room in the target's passes")
+        if self._shared.experience.rounds == Experience.rounds:
+            return Outlook()
+        waiting = self._shared.experience.speedup(self._round_trip)
+        speedup = waiting if self._waits else self._overlap_speedup
+        if speedup > 1 or self._waits:
+            return Outlook(speedup)
+        if self._shared.experience.tokens < _LEAST_SHARED_SPEEDUP**4:
+            return Outlook(1.0, "too few of the drafter's tokens are accepted")
+        if self._shared.experience.speedup(0.0) > 1:
+            return Outlook(1.0, f"the drafter is {self._situation.round_trip_ms:.0f} ms away")
+        return Outlook(1.0, "drafting and verifying take more time than the accepted tokens save")
+
+    def _reconsider(self) -> None:
+        """The decisions that rest on what is known, and not on the round."""
+        shared, streams = self._shared, self._streams
+        plain_pass_ms = self._pass_ms(0)
+        self._plain_ms = plain_pass_ms if self._leads else plain_pass_ms + shared.overhead_ms
+        self._is_full = not self._target.max_tree_nodes or (
+            not self._fixed_shapes and self._pass_ms(1) >= _FULL_PASS * plain_pass_ms
+        )
+        if streams == 1:
+            pays = self._wait_speedup >= 1
+        else:
+            pays = bool(shared.waits) and self._wait_speedup >= _LEAST_SHARED_SPEEDUP
+        # The two ways are compared on all the choices' proposals, since one choice's are too few.
+        outdone = bool(shared.probes) and self._overlap_speedup > shared.experience.speedup(self._round_trip)
+        self._waits = pays and not outdone
+
+    @property
+    def _will_wait(self) -> bool:
+        return self._waits and bool(self._asked or not self._all_loads.late_starter)
 
     @property
     def _experience(self) -> Experience:
         """Streams that share a pass also share the wait for their proposals, so they must decide alike."""
-        return self._own if self._situation.streams == 1 else self._shared.experience
+        return self._own if self._streams == 1 else self._shared.experience
 
     @property
-    def _speedup(self) -> float:
-        return self._experience.speedup(self._situation.round_trip_ms / self._round_ms(0))
+    def _round_trip(self) -> float:
+        return self._situation.round_trip_ms / self._plain_ms
 
     @property
-    def _pays(self) -> bool:
-        return self._speedup >= (1.0 if self._situation.streams == 1 else _LEAST_SHARED_SPEEDUP)
+    def _wait_speedup(self) -> float:
+        return self._experience.speedup(self._round_trip)
+
+    @property
+    def _overlap_speedup(self) -> float:
+        experience = self._shared.experience
+        return experience.overlap_tokens / experience.overlap_time / (1 + self._shared.slowdown) if self._leads else 0.0
 
     @property
     def _patience(self) -> float:
-        plain_ms = self._round_ms(0)
-        usual_ms = self._situation.round_trip_ms + max(self._experience.wait, 0.0) * plain_ms
-        return (2 * (usual_ms + plain_ms) + _JITTER_MS) / 1e3 if self._fixed_timeout is None else self._fixed_timeout
+        if self._fixed_timeout is not None:
+            return self._fixed_timeout
+        usual_ms = self._situation.round_trip_ms + max(self._experience.wait, 0.0) * self._plain_ms
+        return (2 * (usual_ms + self._plain_ms) + _JITTER_MS) / 1e3
 
-    def _budget_at(self, tokens_per_ms: float) -> Budget:
-        thresholds: list[float] = []
-        for without, with_it in pairwise(map(self._round_ms, range(min(_MAX_NODES, self._target.max_tree_nodes) + 1))):
-            threshold = (with_it - without) * tokens_per_ms
-            if threshold >= 1 and thresholds:
-                break
-            thresholds.append(max(threshold if thresholds else min(threshold, _HIGHEST_THRESHOLD), _LEAST_CHANCE))
-        step_ms, suggested = self._experience.step_ms, self._situation.drafter.suggested_depth
-        depth = min(len(thresholds), self._situation.room, suggested if suggested and not step_ms else _MAX_NODES)
-        # A drafter that has been claiming too much would go on for longer than `prune` would keep.
-        while depth > 2 and self._experience.trust**depth < thresholds[depth - 1]:
-            depth -= 1
-        children = _MAX_CHILDREN if self._target.trees else 1
-        return Budget(
-            len(thresholds), depth, children, tuple(thresholds), (), step_ms * tokens_per_ms, suffix_matches=True
-        )
+    def _pass_ms(self, nodes: float) -> float:
+        """If every stream on the target has this many nodes."""
+        return self._shared.costs(self._as_compiled(self._streams * (1 + nodes)))
+
+    def _as_compiled(self, rows: float) -> float:
+        """A runner with fixed shapes has two costs, plain and full, which it timed with one sequence."""
+        if not self._fixed_shapes:
+            return rows
+        return 1 if rows <= self._streams else 1 + self._target.max_tree_nodes
+
+    def _least_chances(self, tokens_per_ms: float) -> tuple[float, ...]:
+        shared, streams = self._shared, self._streams
+        if streams == 1 or not shared.thresholds:
+            others = (streams - 1) * (1 + shared.experience.nodes)
+
+            def pass_ms(nodes: int) -> float:
+                return 0.0 if self._fixed_shapes else shared.costs(others + 1 + nodes)
+
+            shared.thresholds = least_chances(pass_ms, self._target.max_tree_nodes, streams * tokens_per_ms)
+        return shared.thresholds
+
+    def _observe_pass(self, round: Round) -> None:
+        shared, verdict, streams = self._shared, round.verdict, self._streams
+        rows = int(self._as_compiled(verdict.pass_rows or 1 + len(round.proposal.tree)))
+        shared.rounds += 1
+        if not shared.rounds % streams:
+            shared.thresholds = ()
+        shared.probes.pass_round(self._plain_ms, streams)
+        shared.waits.pass_round(self._plain_ms, streams)
+        if not round.led:
+            overhead_ms = max(round.verify_ms - verdict.queue_ms - verdict.compute_ms, 0.0)
+            weight = max(1 / shared.rounds, _SHARED_WEIGHT)
+            shared.overhead_ms += weight * (min(overhead_ms, 4 * shared.overhead_ms + 1) - shared.overhead_ms)
+        if verdict.prefill_rows and self._fixed_shapes:
+            return
+        expected_ms = shared.costs(rows)
+        if shared.ahead:
+            shared.ahead.observe(round, expected_ms, streams)
+        if self._probe and not self._probe.offer:
+            shared.disturbed = 2 * streams - 1
+        if not round.offer and (self._probe or shared.disturbed):
+            plain_ms = shared.costs(streams + verdict.prefill_rows) if verdict.prefill_rows else self._pass_ms(0)
+            gain_ms = (len(verdict.tokens) - 1) * self._plain_ms - max(verdict.compute_ms - plain_ms, 0.0)
+            shared.probes.settle(max(gain_ms, -2 * plain_ms) / streams)
+            slowdown = min(max(verdict.compute_ms / expected_ms - 1, 0.0), 2.0)
+            shared.slowdown += _SLOWDOWN_WEIGHT / streams * (slowdown - shared.slowdown)
+        else:
+            shared.slowdown *= 1 - _FORGETTING / streams
+        # A disturbed pass can only have been slowed, so it still shows a cost that is too high.
+        if not shared.disturbed or verdict.compute_ms < expected_ms:
+            shared.costs.observe(rows, verdict.compute_ms, 1 / streams)
+        shared.disturbed = max(shared.disturbed - 1, 0)
+
+    def _observe_wait(self, round: Round, offer: Offer) -> None:
+        shared, verdict = self._shared, round.verdict
+        # Under load, a pass waits for the stream whose proposal comes last.
+        wait_ms = round.draft_ms + verdict.queue_ms
+        self._learn(offer, round.proposal, verdict.tokens, wait_ms, _OWN_WEIGHT, _SHARED_WEIGHT)
+        if self._streams > 1 and not verdict.prefill_rows:
+            otherwise_ms = shared.experience.tokens * self._plain_ms / max(self._overlap_speedup, 1.0)
+            shared.waits.settle((otherwise_ms - round.draft_ms - round.verify_ms) / self._streams)
 
     def _follow(self, probe: _Probe, round: Round) -> None:
         probe.tokens += round.verdict.tokens
-        probe.offer = probe.offer or round.late
-        if not (offer := probe.offer):
+        probe.offer = offer = probe.offer or round.late
+        if not offer:
             return
         proposal = self.prune(offer.proposal)
-        if (accepted := len(proposal.tree.follow(probe.tokens))) < len(probe.tokens):
-            self._probe = None
-            self._shared.probe_ms = min(offer.compute_ms, 4 * self._round_ms(0)) + _RPC_MS
-            weight = _PROBE_WEIGHT if self.timeout == 0 else _OWN_WEIGHT
-            self._learn(offer, proposal, probe.tokens[: accepted + 1], offer.latency_ms, weight, weight)
+        if proposal.tree.below(probe.tokens):
+            return
+        self._end_probe()
+        self._shared.probe_ms = min(offer.compute_ms, 4 * self._plain_ms) + _RPC_MS
+        accepted = len(proposal.tree.follow(probe.tokens))
+        # The token after a path that was followed to its end is not known yet, and is not in the tree.
+        tokens = [*probe.tokens, ROOT][: accepted + 1]
+        is_rare = self.timeout == 0 and self._overlap_speedup < _LEAST_SHARED_SPEEDUP
+        weights = (_PROBE_WEIGHT, _PROBE_WEIGHT) if is_rare else (_OWN_WEIGHT, _SHARED_WEIGHT)
+        self._learn(offer, proposal, tokens, offer.latency_ms, *weights)
 
-    def _learn(self, offer: Offer, verified: Proposal, tokens: Sequence[int], wait_ms: float, *weights: float) -> None:
-        """`weights` are for the choice's own experience, and for the shared one."""
-        plain_ms, offered = self._round_ms(0), offer.proposal
+    def _end_probe(self) -> None:
+        if self._probe:
+            self._shared.probes.settle(self._probe.deposit_ms)
+            self._probe = None
+
+    def _learn(
+        self, offer: Offer, verified: Proposal, tokens: Sequence[int], wait_ms: float, own: float, shared: float
+    ) -> None:
+        """`own` and `shared` are the least weights for the two experiences."""
+        plain_ms, offered, nodes = self._plain_ms, offer.proposal, len(verified.tree)
+        seen = {"tokens": len(tokens), "nodes": nodes, **self._judge(offered, tokens)}
+        # Under load it is the mean that fills a pass.
+        verifying_ms = self._pass_ms(nodes if self._streams == 1 else self._shared.experience.nodes)
+        seen["verify"] = (verifying_ms + self._shared.overhead_ms) / plain_ms
+        if not offer.prepared:
+            seen |= self._overlapped(offer.latency_ms, len(tokens), verifying_ms)
         wait = (wait_ms - self._situation.round_trip_ms) / plain_ms
-        path = offered.tree.follow(tokens)
-        tested = {ROOT, *path[: len(tokens) - 1]}
-        nodes = zip(offered.tree.parents, offered.confidences, strict=True)
-        promised = sum(confidence for parent, confidence in nodes if parent in tested)
-        for experience, least in zip((self._own, self._shared.experience), weights, strict=True):
+        learners = [(self._shared.experience, shared / math.sqrt(self._streams))]
+        learners += [(self._own, own)] * (self._streams == 1)
+        for experience, least in learners:
             weight = experience.next_weight(least)
             # One stall, as when the drafter was busy with a prompt, must not undo what is known.
-            usual_wait = min(wait, 2 * abs(experience.wait) + 2)
-            verify = self._round_ms(len(verified.tree)) / plain_ms
-            experience.update(weight, tokens=len(tokens), verify=verify, wait=usual_wait)
-            if promised:
-                experience.update(weight, right=len(path), promised=promised)
+            experience.update(weight, wait=min(wait, 2 * abs(experience.wait) + 2), **seen)
             if offered.steps and not offer.prepared:
                 step_ms = min(offer.compute_ms / offered.steps, 2 * experience.step_ms or plain_ms)
                 experience.update(weight if experience.step_ms else 1.0, step_ms=step_ms)
 
-    def _round_ms(self, nodes: int) -> float:
-        """A round without its drafting, if every stream on the target has this many nodes."""
-        return self._shared.costs(self._situation.streams * (1 + nodes)) + self._shared.overhead_ms
+    @staticmethod
+    def _judge(offered: Proposal, tokens: Sequence[int]) -> dict[str, float]:
+        """The guesses that were right, against the confidences of all that were put to the test."""
+        path = offered.tree.follow(tokens)
+        tested = {ROOT, *path[: len(tokens) - 1]}
+        nodes = zip(offered.tree.parents, offered.confidences, strict=True)
+        promised = sum(confidence for parent, confidence in nodes if parent in tested)
+        return {"right": len(path), "promised": promised} if promised else {}
+
+    def _overlapped(self, latency_ms: float, tokens: int, verifying_ms: float) -> dict[str, float]:
+        """The target runs plain passes until the proposal comes, and then one with its rest, if it is still right."""
+        lag = min(math.ceil((latency_ms + self._shared.overhead_ms) / self._plain_ms), LEAD)
+        plain = 1.0 if self._streams == 1 else verifying_ms / self._plain_ms  # the others' nodes are in every pass
+        time = lag * plain + (verifying_ms / self._plain_ms if tokens > lag else 0.0)
+        return {"overlap_tokens": max(tokens, lag), "overlap_time": time}

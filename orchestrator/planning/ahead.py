@@ -15,6 +15,7 @@ _MARGIN = 0.95  # of the time that there is
 _WORTH_HIDING = 0.05  # of a pass; no shorter wait is
 _SERIAL_ROUNDS = 3  # first, which show what a wait and a pass take undisturbed
 _LOSS_SHARE = 0.005
+_MOST_STREAMS = 4
 
 
 class AheadPolicy:
@@ -25,6 +26,10 @@ class AheadPolicy:
         self._allowance = Allowance(_LOSS_SHARE, most_rounds=3)
         self._wait_ms = 0.0  # for a proposal that was not prepared
         self._waits = 0
+
+    def under_load(self, streams: int) -> "AheadPolicy | None":
+        """Among many streams some always miss, and the pass waits for those."""
+        return AheadPolicy(self._always) if self._always or streams <= _MOST_STREAMS else None
 
     def request(
         self, tree: TokenTree, budget: Budget, pass_ms: float, round_trip_ms: float, step_ms: float

@@ -2,9 +2,9 @@
 
 
 class Allowance:
-    """A balance of milliseconds, which grows by `share` of the time that passes, and by whatever a try gains.
+    """A balance of milliseconds, which tries add to or take from. A debt is paid off by `share` of the time that passes.
 
-    Trying only while it is positive loses no more than that share in the long run, however bad the tries are. It holds
+    Trying only while there is no debt loses no more than that share in the long run, however bad the tries are. It holds
     at most the time of `most_rounds`, so a good spell is soon forgotten.
     """
 
@@ -18,7 +18,10 @@ class Allowance:
 
     def pass_round(self, round_ms: float, streams: int) -> None:
         """Each of the streams in a pass reports it, and its time counts once."""
-        self._ms = min(self._ms + self._share * round_ms / streams, self._most_rounds * round_ms)
+        if self._ms < 0:
+            self._ms += self._share * round_ms / streams
+        else:
+            self._ms = min(self._ms, self._most_rounds * round_ms)
 
     def settle(self, gain_ms: float) -> None:
         self._ms += gain_ms

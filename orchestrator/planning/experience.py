@@ -16,8 +16,13 @@ class Experience:
     right: float = 1.0  # guesses in a round
     promised: float = 1.0  # the sum of the confidences of the guesses that were put to the test
     rounds: int = 3  # the first values count as this many
+    nodes: float = 3.0  # verified
+    # Had the target not waited: the tokens and the time from asking for one proposal to asking for the next.
+    overlap_tokens: float = 1.0
+    overlap_time: float = 1.0
 
     def speedup(self, round_trip: float) -> float:
+        """Of waiting for each proposal."""
         return self.tokens / (self.verify + max(self.wait + round_trip, 0.0))
 
     @property

@@ -1,5 +1,6 @@
 """The decisions that the round loop needs, and the plan that always decides the same."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,6 +8,8 @@ from draftwire.info import DraftInfo
 from draftwire.proposal import Ahead, Budget, Proposal
 from orchestrator.planning.ahead import LEAST_OUTCOMES
 from orchestrator.round import Round
+
+LEAD = 32  # tokens; it is extended halfway, so it covers a round trip of 16 passes
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,14 @@ class Plan(Protocol):
     def observe(self, round: Round) -> None: ...
 
 
+def lead_rule(plan: Plan) -> Callable[[bool], int]:
+    """How far the target may run ahead after a round, given whether the drafter could be asked in the next.
+
+    A plan says that with a method `lead`. Without one, the target waits for every round.
+    """
+    return getattr(plan, "lead", lambda drafter_is_free: 0)
+
+
 class FixedPlan:
     def __init__(self, budget: Budget, timeout: float, drafts_ahead: bool) -> None:
         self.timeout = timeout
@@ -53,6 +64,9 @@ class FixedPlan:
     def ahead(self, verifying: Proposal) -> Ahead | None:
         wanted = self._drafts_ahead and self._drafter_is_able
         return Ahead(verifying.tree, self._budget, LEAST_OUTCOMES) if wanted else None
+
+    def lead(self, drafter_is_free: bool) -> int:
+        return 0 if self._budget else LEAD
 
     def observe(self, round: Round) -> None:
         pass

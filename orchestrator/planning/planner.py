@@ -4,8 +4,9 @@ from draftwire.errors import ConfigError
 from draftwire.info import TargetInfo
 from draftwire.proposal import Budget
 from orchestrator.options import RoundOptions
-from orchestrator.planning.adaptive import AdaptivePlan, Knowledge
+from orchestrator.planning.adaptive import AdaptivePlan
 from orchestrator.planning.ahead import AheadPolicy
+from orchestrator.planning.knowledge import Knowledge
 from orchestrator.planning.outlook import Outlook
 from orchestrator.planning.pass_costs import PassCosts
 from orchestrator.planning.plan import FixedPlan, Plan
@@ -18,6 +19,7 @@ class Planner:
         self._options = options
         self._fixed = options.fixed_budget()
         self._knowledge: dict[str, Knowledge] = {}  # by the target's identity
+        self._latest: dict[str, AdaptivePlan] = {}
 
     def check(self, target: TargetInfo) -> None:
         if self._fixed and not target.max_tree_nodes:
@@ -34,8 +36,11 @@ class Planner:
             raise ConfigError("--speculative-token-tree branches, but the target verifies only chains")
 
     def outlook(self, target: TargetInfo) -> Outlook:
-        knowledge = self._knowledge.get(target.output_fingerprint)
-        return Outlook(knowledge.experience.speedup(0.0)) if knowledge else Outlook()
+        """As of the latest request that the planner decided for."""
+        if self._fixed is not None:
+            return Outlook() if self._fixed else Outlook(1.0, "--num-speculative-tokens is 0")
+        latest = self._latest.get(target.output_fingerprint)
+        return latest.outlook() if latest else Outlook()
 
     def plan(self, target: TargetInfo, speculative_tokens: int | None = None) -> Plan:
         """`speculative_tokens` is the length of chain that the request asks for, if it does."""
@@ -49,4 +54,5 @@ class Planner:
         if identity not in self._knowledge:
             policy = None if ahead is False else AheadPolicy(always=bool(ahead))
             self._knowledge[identity] = Knowledge(PassCosts(target.pass_costs), policy)
-        return AdaptivePlan(target, self._knowledge[identity], timeout)
+        self._latest[identity] = AdaptivePlan(target, self._knowledge[identity], timeout)
+        return self._latest[identity]

@@ -10,11 +10,14 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from draftwire.errors import ConfigError, first_line
 from draftwire.generation import ReplicaInfo
 from draftwire.info import DraftInfo, Load, ModelInfo, TargetInfo
 from draftwire.rpc.address import Address
+from draftwire.rpc.batch.carrier import Carrier
+from draftwire.rpc.calls import Call, Caller, DirectCall
 from draftwire.rpc.channels import KEEPALIVE, error_from_rpc, open_channel
 from draftwire.rpc.security import ClientTls
 
@@ -45,8 +48,9 @@ class Replica(Generic[InfoT]):
         self.other_streams = 0  # other orchestrators', when it was last asked
         self.round_trip_ms = math.inf
         self.suspected = asyncio.Event()
-        self.calls: set[Any] = set()  # that are cancelled if it falls silent
+        self.calls: set[Call] = set()  # that are cancelled if it falls silent
         self.silences = 0
+        self._carrier: Carrier | None = None
 
     @property
     def usable(self) -> bool:
@@ -55,6 +59,14 @@ class Replica(Generic[InfoT]):
     @property
     def load(self) -> int:
         return self.streams + self.other_streams
+
+    def open(self, method: Any, reply_type: type[Message], max_message_bytes: int, caller: Caller) -> Call:
+        """A stream of one of the stub's methods, batched with the others if the replica can do that."""
+        if not self.info or "batch" not in self.info.features:
+            return DirectCall(method, caller)
+        if not self._carrier or not self._carrier.takes_streams:
+            self._carrier = Carrier(self.channel, reply_type, max_message_bytes)
+        return self._carrier.open(caller)
 
     def suspect(self, problem: str) -> None:
         """Stop using it until it has answered again."""
@@ -190,7 +202,7 @@ class Pool(Generic[InfoT]):
             replica.other_streams = max(info.load.open_sequences - max(streams, replica.streams), 0)
         replica.silences = silences
         if silences >= _SILENCES:
-            for call in replica.calls:
+            for call in list(replica.calls):
                 call.cancel()
 
 

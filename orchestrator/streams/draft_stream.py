@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Callable
 
 from draftwire.errors import InvalidRequestError, require
-from draftwire.hidden_states import HiddenStateIndices, HiddenStates
+from draftwire.hidden_states import NO_STATES, HiddenStateIndices, HiddenStates
 from draftwire.info import DraftInfo, TargetInfo
-from draftwire.proposal import Ahead, Budget
+from draftwire.proposal import NO_BUDGET, Ahead, Budget
 from draftwire.wire import draft as wire
 from orchestrator.choice import Choice
 from orchestrator.replicas.services import Services
@@ -24,13 +24,16 @@ _STUCK_SECONDS = 15.0  # a stream that has owed a proposal for this long is give
 
 class DraftStream:
     def __init__(self, services: Services, choice: Choice, target: TargetInfo) -> None:
+        self.on_late: Callable[[int, Offer], None] = lambda base, offer: None  # as soon as such a proposal comes
         self._services = services
         self._choice = choice
         self._target = target
         self._salted = bool(choice.opening().cache_salt)
         self._connection: DraftConnection | None = None
         self._retry_at = 0.0
-        self._owed = Budget()  # the budget whose proposal has not been handed on yet
+        self._owed = NO_BUDGET  # the budget whose proposal has not been handed on yet
+        self._late: Offer | None = None
+        self._waiter: asyncio.Future[None] | None = None
         self._patience = _STUCK_SECONDS
         self._failed = ""  # the address of the drafter that was last given up
         self._losses = 0  # drafters that have died under this stream since its last proposal
@@ -45,12 +48,12 @@ class DraftStream:
 
     @property
     def indices(self) -> HiddenStateIndices:
-        return self.info.hidden_state_indices if self.info else HiddenStateIndices()
+        return self.info.hidden_state_indices if self.info else NO_STATES
 
     def ready(self) -> bool:
         """Connect if need be, and say whether a proposal can be asked for. One that is still owed rules that out."""
         if connection := self._connection:
-            if connection.reader.done() or (connection.overdue and connection.replica.problem):
+            if connection.ended or (connection.overdue and connection.replica.problem):
                 self._drop()
             elif connection.overdue and time.monotonic() > connection.asked_at + self._patience:
                 log.warning("request %s gave up waiting for drafter %s", self._choice.name, connection.replica.address)
@@ -64,7 +67,7 @@ class DraftStream:
                 replica := self._services.choose_drafter(self._choice.tokens, self._failed, self._target, self._salted)
             )
         ):
-            self._connection = DraftConnection(replica, self._choice, self._target.model.vocab_size)
+            self._connection = DraftConnection(replica, self._choice, self._target.model.vocab_size, self._hear)
         return self._connection is not None and not self._connection.overdue
 
     def forward(self, states: HiddenStates | None) -> None:
@@ -74,33 +77,52 @@ class DraftStream:
     async def propose(self, budget: Budget, seconds: float) -> Offer | None:
         if not (connection := self._connection) or not budget:
             return None
-        self._owed = budget
+        self._owed = NO_BUDGET  # so that one which was sent ahead is not taken for a late one
         connection.ask(budget)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while connection.overdue and not connection.reader.done():
-                    connection.replied.clear()
-                    await connection.replied.wait()
+        self._owed = budget
+        if seconds > 0 and connection.overdue and not connection.ended:
+            loop = asyncio.get_running_loop()
+            self._waiter, timer = loop.create_future(), loop.call_later(seconds, self._stop_waiting)
+            try:
+                await self._waiter
+            finally:
+                self._waiter = None
+                timer.cancel()
         return self._take_offer()
 
     def late(self) -> Offer | None:
         """The proposal that `propose` did not wait for, once, when it has come."""
-        return self._take_offer() if self._owed else None
+        offer, self._late = self._late, None
+        return offer
 
     def work_ahead(self, ahead: Ahead) -> None:
         if self._connection:
             self._connection.work_ahead(ahead)
 
     def close(self, finished: bool) -> None:
-        if self._connection and finished and not self._connection.reader.done():
+        if self._connection and finished and not self._connection.ended:
             self._connection.finish()
         else:
             self._drop()
 
+    def _hear(self) -> None:
+        """The connection has a reply, or has ended."""
+        if self._waiter:
+            self._stop_waiting()
+        elif self._owed and self._connection:
+            base = self._connection.asked
+            self._late = self._take_offer()
+            if self._late:
+                self.on_late(base, self._late)
+
+    def _stop_waiting(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
     def _take_offer(self) -> Offer | None:
         if not (connection := self._connection) or not (reply := connection.reply):
             return None
-        budget, self._owed, self._losses = self._owed, Budget(), 0
+        budget, self._owed, self._losses = self._owed, NO_BUDGET, 0
         try:
             proposal = wire.decode_proposal(reply)
             proposal.validate(self._target.model.vocab_size, self._target.max_tree_nodes)
@@ -112,11 +134,13 @@ class DraftStream:
         latency_ms, prepared = 1e3 * (connection.replied_at - connection.asked_at), bool(reply.assumed)
         compute_ms = min(reply.compute_ms, latency_ms) if reply.compute_ms >= 0 and not prepared else 0.0
         within = [node for node, depth in enumerate(proposal.tree.depths) if depth <= budget.max_depth]
-        return Offer(proposal.subtree(within[: budget.max_nodes]), latency_ms, compute_ms, prepared)
+        if min(len(within), budget.max_nodes) < len(proposal.tree):
+            proposal = proposal.subtree(within[: budget.max_nodes])
+        return Offer(proposal, latency_ms, compute_ms, prepared)
 
     def _drop(self) -> None:
         if self._connection:
-            self._connection.reader.cancel()
+            self._connection.cancel()
             self._losses += self._connection.lost
             self._services.drafters.failovers += self._connection.lost
             self._failed = self._connection.replica.address
