@@ -1,15 +1,18 @@
 """Typed clients for the orchestrator's gRPC service. They import no torch."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, Unpack, cast
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from draftwire.errors import require
+from draftwire.errors import ConfigError, require
 from draftwire.generation import Call, Chat, Chunk, Finish, Prompt, Request, ServerInfo, Tool, calls_of, text_of
 from draftwire.process.options import ORCHESTRATOR_ADDRESS
+from draftwire.process.telemetry.request_ids import REQUEST_ID, as_request_id
 from draftwire.rpc.address import Address
 from draftwire.rpc.channels import error_from_rpc, open_channel
 from draftwire.rpc.security import ClientTls
@@ -39,6 +42,13 @@ class Options(SamplingOptions, total=False):
     include_stop_str_in_output: bool
     truncate_prompt_tokens: int
     timeout: float  # seconds for the whole request
+    num_speculative_tokens: int
+    request_id: str  # names it in every program's log
+    traceparent: str
+
+
+_OF_THE_CALL = ("timeout", "request_id", "traceparent")
+_OTHER_PROGRAMS = {"draftwire.v1.Target": "a target service", "draftwire.v1.Draft": "a draft service"}
 
 
 @dataclass(frozen=True)
@@ -93,11 +103,19 @@ class _Connection:
         try:
             yield
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED and "Method not found" in (error.details() or ""):
+                raise ConfigError(f"{self.address} is {self._stranger()}, not an orchestrator") from None
             raise error_from_rpc(error, self.address) from None
 
+    def _stranger(self) -> str:
+        """What answers at the address, when it is not an orchestrator."""
+        return "some other gRPC server"
+
     @contextmanager
-    def _generation(self, request: Request, timeout: float | None) -> Iterator[Any]:
-        call = self._stub.Generate(wire.encode_request(request), timeout=timeout, metadata=self._metadata)
+    def _generation(self, request: Request, options: Options) -> Iterator[Any]:
+        given = {REQUEST_ID: options.get("request_id"), "traceparent": options.get("traceparent")}
+        metadata = (*self._metadata, *((name, as_request_id(value)) for name, value in given.items() if value))
+        call = self._stub.Generate(wire.encode_request(request), timeout=options.get("timeout"), metadata=metadata)
         try:
             with self._errors():
                 yield call
@@ -109,7 +127,9 @@ class _Connection:
 
 
 def _request(prompt: Prompt, options: Options) -> Request:
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None and name != "timeout"}
+    given: dict[str, Any] = {
+        name: value for name, value in options.items() if value is not None and name not in _OF_THE_CALL
+    }
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
     sampling = {name: given.pop(name) for name in SamplingOptions.__annotations__ if name in given}
@@ -132,11 +152,11 @@ class Client(_Connection):
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Chunk]:
         """Stream the continuation of text or token ids, or the answer to a `Chat`. Leaving early cancels it."""
-        request = _request(prompt, options)
-        if request.features:
-            _require_features(request, self.info())
-        with self._generation(request, options.get("timeout")) as call:
-            yield from map(wire.decode_chunk, call)
+        yield from self._stream(_request(prompt, options), options)
+
+    def send(self, request: Request, request_id: str = "") -> Iterator[Chunk]:
+        """`generate`, for a request that is already built."""
+        return self._stream(request, Options(request_id=request_id))
 
     def complete(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         _require_one_choice(options)
@@ -155,6 +175,20 @@ class Client(_Connection):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _stream(self, request: Request, options: Options) -> Iterator[Chunk]:
+        if request.features:
+            _require_features(request, self.info())
+        with self._generation(request, options) as call:
+            yield from map(wire.decode_chunk, call)
+
+    def _stranger(self) -> str:
+        health: Any = HealthStub(self._channel)
+        for service, program in _OTHER_PROGRAMS.items():
+            with suppress(grpc.RpcError):  # a health service knows only its own program's name
+                health.Check(HealthCheckRequest(service=service), timeout=5)
+                return program
+        return super()._stranger()
+
 
 class AsyncClient(_Connection):
     """`Client` for asyncio. Create it inside the loop that uses it."""
@@ -165,7 +199,7 @@ class AsyncClient(_Connection):
         request = _request(prompt, options)
         if request.features:
             _require_features(request, await self.info())
-        with self._generation(request, options.get("timeout")) as call:
+        with self._generation(request, options) as call:
             async for message in call:
                 yield wire.decode_chunk(message)
 

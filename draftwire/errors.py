@@ -10,6 +10,7 @@ class DraftwireError(Exception):
     http_status = 500
     code: str | None = None  # OpenAI's
     param: str | None = None  # the request's field that is at fault
+    cause = "internal"  # in the metric of failed requests
 
 
 class ConfigError(DraftwireError):
@@ -21,6 +22,12 @@ class ConfigError(DraftwireError):
 class InvalidRequestError(DraftwireError):
     status = "INVALID_ARGUMENT"
     http_status = 400
+    cause = "invalid_request"
+
+
+class TooLargeError(InvalidRequestError):
+    http_status = 413
+    code = "request_too_large"
 
 
 class FieldError(InvalidRequestError):
@@ -33,16 +40,19 @@ class ContextLengthError(InvalidRequestError):
     """Agent frameworks know it by its code and its first words, and then shorten the conversation."""
 
     code = "context_length_exceeded"
+    cause = "context_length"
+    first_words = "This model's maximum context length"
 
     @classmethod
     def of(cls, context: int, cause: str) -> "ContextLengthError":
-        return cls(f"This model's maximum context length is {context} tokens. However, {cause}")
+        return cls(f"{cls.first_words} is {context} tokens. However, {cause}")
 
 
 class UnknownModelError(InvalidRequestError):
     http_status = 404
     code = "model_not_found"
     param = "model"
+    cause = "unknown_model"
 
 
 class UnauthenticatedError(DraftwireError):
@@ -61,16 +71,19 @@ class OverloadedError(DraftwireError):
     status = "RESOURCE_EXHAUSTED"
     http_status = 429
     code = "rate_limit_exceeded"
+    cause = "overloaded"
 
 
 class UnavailableError(DraftwireError):
     status = "UNAVAILABLE"
     http_status = 503
+    cause = "unavailable"
 
 
 class DeadlineError(DraftwireError):
     status = "DEADLINE_EXCEEDED"
     http_status = 504
+    cause = "stalled_client"
 
 
 class FatalRequestError(DraftwireError):
@@ -78,10 +91,19 @@ class FatalRequestError(DraftwireError):
 
     status = "ABORTED"
     http_status = 422
+    cause = "fatal_request"
+
+
+CAUSES = (
+    *("invalid_request", "context_length", "unknown_model", "cancelled", "stalled_client"),  # the client's doing
+    *("overloaded", "unavailable", "fatal_request", "internal"),
+)
 
 
 def error_for_status(status: str, message: str) -> DraftwireError:
     """The exception that a gRPC status name stands for."""
+    if status == ContextLengthError.status and message.startswith(ContextLengthError.first_words):
+        return ContextLengthError(message)
     # A subclass that only inherits its status, which any module may add, does not stand for it.
     kinds = {kind.status: kind for kind in DraftwireError.__subclasses__() if "status" in vars(kind)}
     return kinds.get(status, DraftwireError)(message)

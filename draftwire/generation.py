@@ -9,7 +9,7 @@ from draftwire.info import Load, ModelInfo
 from draftwire.sampling import SamplingOptions
 from draftwire.verdict import TokenLogprobs
 
-FEATURES = frozenset({"tools", "grammars", "prompt_logprobs", "cache_salt", "text_options"})
+FEATURES = frozenset({"tools", "grammars", "prompt_logprobs", "cache_salt", "text_options", "speculation"})
 
 ToolChoice = Literal["auto", "none", "required"]
 
@@ -64,6 +64,7 @@ class Request:
     add_special_tokens: bool | None = None
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
+    num_speculative_tokens: int | None = None
 
     @property
     def features(self) -> frozenset[str]:
@@ -78,6 +79,7 @@ class Request:
             or self.include_stop_str_in_output
             or not self.skip_special_tokens
             or (self.add_special_tokens, self.truncate_prompt_tokens) != (None, None),
+            "speculation": self.num_speculative_tokens is not None,
         }
         return frozenset(name for name, needed in needs.items() if needed)
 
@@ -175,12 +177,16 @@ class Chunk:
     echo: Echo | None = None
 
 
+ReplicaState = Literal["serving", "draining", "unavailable", "refused"]
+
+
 @dataclass(frozen=True)
 class ReplicaInfo:
     address: str
     problem: str
     model: ModelInfo
     load: Load
+    state: ReplicaState = "serving"
 
 
 @dataclass(frozen=True)
@@ -194,3 +200,7 @@ class ServerInfo:
     acceptance: Acceptance
     generated_tokens: int = 0
     features: frozenset[str] = frozenset()
+    speedup: float | None = None
+    resting: str = ""
+    target_failovers: int = 0
+    draft_failovers: int = 0

@@ -1,61 +1,122 @@
 """The orchestrator's Prometheus metrics, named as vLLM names them."""
 
-from draftwire.generation import Acceptance
-from draftwire.process.service_metrics import Metrics
+from collections.abc import Callable
+from itertools import product
+from typing import get_args
+
+from draftwire.errors import CAUSES
+from draftwire.generation import Acceptance, FinishReason, ReplicaState, ServerInfo, Usage
+from draftwire.info import Load
+from draftwire.limits import MAX_TREE_NODES
+from draftwire.process.service_metrics import Metrics, Reading
 from orchestrator.round import Round
+
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
 class OrchestratorMetrics(Metrics):
     def __init__(self) -> None:
         super().__init__()
-        self.acceptance = Acceptance()
+        self._measure_rounds()
+        self._measure_requests()
+
+    def _measure_rounds(self) -> None:
+        self.acceptance = counts = Acceptance()
         self.generated_tokens = 0
-        self.queue_time = self.seconds("request_queue_time", "From a choice's arrival to its start.")
-        self._first_token = self.seconds("time_to_first_token", "From a choice's arrival to its first token.")
+        self._rounds_by_accepted = [0] * (MAX_TREE_NODES + 1)
+        self.total("generation_tokens", "Tokens that clients got.", lambda: self.generated_tokens)
+        self.total("num_rounds", "All rounds, with a proposal or without.", lambda: counts.rounds)
+        self.total("spec_decode_num_drafts", "Rounds that had a proposal.", lambda: counts.drafts)
+        self.total("spec_decode_num_draft_tokens", "Proposed tokens that were verified.", lambda: counts.draft_tokens)
+        self.total("spec_decode_num_accepted_tokens", "Those that clients got.", lambda: counts.accepted_tokens)
+        self.total("spec_decode_num_accepted_tokens_per_pos", "The same, by depth.", self._by_position, "position")
+        self._ahead = self.counter("spec_decode_num_drafts_ahead", "Rounds during which the drafter worked ahead.")
+        self._ahead_hits = self.counter("spec_decode_num_drafts_ahead_hits", "Rounds whose proposal came from that.")
         self._between_tokens = self.seconds("inter_token_latency", "A later round's time, divided among its tokens.")
-        self._latency = self.seconds("e2e_request_latency", "From a choice's arrival to its last token.")
         self._draft_time = self.seconds("spec_decode_draft_time", "The drafter's own time for a proposal.")
         self._verify_time = self.seconds("spec_decode_verify_time", "The target's own time for a later round.")
         self._network_time = self.seconds("spec_decode_network_time", "A round's time outside the two services.")
-        self._rounds = self.counter("num_rounds", "All rounds, with a proposal or without.")
-        self._drafts = self.counter("spec_decode_num_drafts", "Rounds that had a proposal.")
-        self._draft_tokens = self.counter("spec_decode_num_draft_tokens", "Proposed tokens that were verified.")
-        self._accepted = self.counter("spec_decode_num_accepted_tokens", "Proposed tokens that clients got.")
-        self._by_position = self.counter("spec_decode_num_accepted_tokens_per_pos", "The same, by depth.", "position")
-        self._ahead = self.counter("spec_decode_num_drafts_ahead", "Rounds during which the drafter worked ahead.")
-        self._ahead_hits = self.counter("spec_decode_num_drafts_ahead_hits", "Rounds whose proposal came from that.")
+
+    def _measure_requests(self) -> None:
+        self.queue_time = self.seconds("request_queue_time", "From a choice's arrival to its start.")
+        self._first_token = self.seconds("time_to_first_token", "From a choice's arrival to its first token.")
+        self._latency = self.seconds("e2e_request_latency", "From a choice's arrival to its last token.")
+        self._prefill_time = self.seconds("request_prefill_time", "From a choice's start to its first token.")
+        self._decode_time = self.seconds("request_decode_time", "From a choice's first token to its last.")
+        self._inference_time = self.seconds("request_inference_time", "From a choice's start to its last token.")
+        self._token_time = self.seconds("request_time_per_output_token", "A choice's decode time, for each token.")
+        self._prompt_length = self.histogram("request_prompt_tokens", "A choice's prompt tokens.", _TOKENS)
+        self._output_length = self.histogram("request_generation_tokens", "A choice's new tokens.", _TOKENS)
+        self.longest_choice = self.histogram("request_max_num_generation_tokens", "A request's longest.", _TOKENS)
         self._prompt_tokens = self.counter("prompt_tokens", "Prompt tokens.")
+        self.total("prefix_cache_queries", "Prompt tokens that were looked up.", lambda: self._prompt_tokens.value)
         self._cached_tokens = self.counter("prefix_cache_hits", "Prompt tokens that a target had cached.")
-        self._generated = self.counter("generation_tokens", "Tokens that clients got.")
         self._finished = self.counter("request_success", "Choices that finished.", "finished_reason")
+        self.failed = self.counter("request_failure", "Requests that did not finish.", "cause")
+        # Prometheus sees no increase in a series that begins at 1.
+        for reason in get_args(FinishReason):
+            self._finished.labels(reason)
+        for cause in CAUSES:
+            self.failed.labels(cause)
+
+    def watch(self, info: Callable[[], ServerInfo]) -> None:
+        """Add the metrics that are read from the orchestrator's state."""
+
+        def failovers() -> Reading:
+            now = info()
+            return {("target",): now.target_failovers, ("draft",): now.draft_failovers}
+
+        def target_load() -> Load:
+            loads = [replica.load for replica in info().targets if replica.state in ("serving", "draining")]
+            return Load(0, sum(load.cache_tokens for load in loads), sum(load.free_cache_tokens for load in loads))
+
+        self.gauge("num_requests_running", "Choices being generated.", lambda: info().running)
+        self.gauge("num_requests_waiting", "Choices in the queue.", lambda: info().waiting)
+        self.gauge("spec_decode_estimated_speedup", "The planner's, over plain decoding.", lambda: info().speedup)
+        self.gauge("spec_decode_resting", "1 while rounds have no proposal.", lambda: bool(info().resting))
+        self.gauge("num_replicas", "Replicas of each service.", lambda: _by_state(info()), "role", "state")
+        self.total("failovers", "Streams that lost their replica.", failovers, "role")
+        self.cache_gauge(target_load)
 
     def record(self, round: Round, first: bool, age_seconds: float) -> None:
-        chunk, nodes = round.chunk, len(round.proposal.tree)
-        self.acceptance.add_round(nodes, chunk.drafted_tokens)
-        self.generated_tokens += len(chunk.token_ids)
-        self._generated.inc(len(chunk.token_ids))
-        self._rounds.inc()
+        """This runs for every stream in every round, so it only adds to numbers."""
+        chunk, offer, tokens = round.chunk, round.offer, len(round.chunk.token_ids)
+        self.acceptance.add_round(len(round.proposal.tree.tokens), chunk.drafted_tokens)
+        self._rounds_by_accepted[chunk.drafted_tokens] += 1
+        self.generated_tokens += tokens
         self._network_time.observe(round.network_ms / 1e3)
         if first:
             self._first_token.observe(age_seconds)
-            self._prompt_tokens.inc(round.committed)
-            self._cached_tokens.inc(round.verdict.cached_tokens)
-        else:
+            self._prompt_tokens.value += round.committed
+            self._cached_tokens.value += round.verdict.cached_tokens
+        elif tokens:
             self._verify_time.observe(round.verdict.compute_ms / 1e3)
-            for _ in chunk.token_ids:
-                self._between_tokens.observe((round.draft_ms + round.verify_ms) / 1e3 / len(chunk.token_ids))
+            self._between_tokens.observe((round.draft_ms + round.verify_ms) / 1e3 / tokens, tokens)
         if round.ahead:
-            self._ahead.inc()
-        if round.offer and round.offer.prepared:
-            self._ahead_hits.inc()
-        elif round.offer:
-            self._draft_time.observe(round.draft_compute_ms / 1e3)
-        if nodes:
-            self._drafts.inc()
-            self._draft_tokens.inc(nodes)
-            self._accepted.inc(chunk.drafted_tokens)
-            for position in range(max(round.proposal.tree.depths)):
-                self._by_position.labels(position).inc(position < chunk.drafted_tokens)
+            self._ahead.value += 1
+        if offer and offer.prepared:
+            self._ahead_hits.value += 1
+        elif offer:
+            self._draft_time.observe(offer.compute_ms / 1e3)
         if chunk.finish:
             self._latency.observe(age_seconds)
             self._finished.labels(chunk.finish.reason).inc()
+
+    def record_choice(self, usage: Usage, prefill_seconds: float, decode_seconds: float) -> None:
+        self._prompt_length.observe(usage.prompt_tokens)
+        self._output_length.observe(usage.completion_tokens)
+        self._prefill_time.observe(prefill_seconds)
+        self._decode_time.observe(decode_seconds)
+        self._inference_time.observe(prefill_seconds + decode_seconds)
+        if usage.completion_tokens > 1:
+            self._token_time.observe(decode_seconds / (usage.completion_tokens - 1))
+
+    def _by_position(self) -> Reading:
+        counts = self._rounds_by_accepted
+        deepest = max((accepted for accepted, rounds in enumerate(counts) if rounds), default=0)
+        return {(str(position),): sum(counts[position + 1 :]) for position in range(max(deepest, 1))}
+
+
+def _by_state(info: ServerInfo) -> Reading:
+    states = {"target": [each.state for each in info.targets], "draft": [each.state for each in info.drafters]}
+    return {(role, state): states[role].count(state) for role, state in product(states, get_args(ReplicaState))}

@@ -18,9 +18,14 @@ from orchestrator.text.vocabulary import Vocabulary
 
 
 def open_choices(
-    requests: Sequence[Request], name: str, vocabulary: Vocabulary, model: ModelInfo, features: Set[str] = FEATURES
+    requests: Sequence[Request],
+    name: str,
+    vocabulary: Vocabulary,
+    model: ModelInfo,
+    features: Set[str] = FEATURES,
+    metadata: tuple[tuple[str, str], ...] = (),
 ) -> list[Choice]:
-    """`features` are the target's."""
+    """`features` are the target's, and `metadata` goes to the services with each stream."""
     for request in requests:  # before any of them is tokenized
         _validate(request)
         vocabulary.require_plausible(request.prompt, _readable(request, model))
@@ -45,6 +50,8 @@ def open_choices(
             _echo(request, first, vocabulary),
             prediction,
             prompt_only=request.max_tokens == 0,
+            speculative_tokens=request.num_speculative_tokens,
+            metadata=metadata,
         )
         for opening in _seeded(first, request.n):
             own = f"{name}-{len(choices)}" if numbered else name
@@ -112,6 +119,11 @@ def _validate(request: Request) -> None:
     )
     kept = request.truncate_prompt_tokens
     require(kept is None or kept == -1 or kept >= 1, f"truncate_prompt_tokens must be -1 or at least 1, not {kept}")
+    chain = request.num_speculative_tokens or 0
+    require(
+        0 <= chain <= limits.MAX_TREE_NODES,
+        f"num_speculative_tokens must be from 0 to {limits.MAX_TREE_NODES}, not {chain}",
+    )
     require_at_most(limits.MAX_STOP_STRINGS, request.stop, "stop", "strings")
     require(
         all(0 < len(stop) <= limits.MAX_STOP_CHARACTERS for stop in request.stop),

@@ -13,7 +13,7 @@ from draftwire.proposal import Budget
 
 @dataclass(frozen=True)
 class RoundOptions:
-    """How prompts are made and rounds are run."""
+    """Rounds and prompts."""
 
     num_speculative_tokens: int | None = flag(
         None, "Wait for a chain of this many in every round. Default: the planner decides.", min=0, max=MAX_TREE_NODES
@@ -58,12 +58,19 @@ class FrontOptions:
 
     listen: str = flag(ORCHESTRATOR_ADDRESS, "The gRPC address.")
     http: str | None = flag(None, "An address for OpenAI's and Anthropic's APIs, /health and /metrics.")
-    served_model_name: str | None = flag(None, "The model's name for clients. Default: the target's.")
+    served_model_name: list[str] | None = flag(
+        None, "The model's names for clients; replies give the first. Default: the target's.", metavar="NAME..."
+    )
     api_key: str | None = flag(None, "Refuse clients that do not present this key.")
     max_num_queued: int = flag(1024, "The most choices that wait for their turn; more are refused.", min=0)
     allowed_origins: str | None = flag(
         None, 'The origins whose pages may call the HTTP API, such as ["*"]. Default: none.'
     )
+
+    def model_names(self) -> list[str]:
+        """A program that builds these options may give one name as it is."""
+        names = self.served_model_name or []
+        return [name for name in ([names] if isinstance(names, str) else names) if name]
 
     def origins(self) -> list[str]:
         """From a JSON list, as vLLM takes it, or from names with commas between them."""

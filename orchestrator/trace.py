@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from pathlib import Path
 
 from draftwire.errors import ConfigError
@@ -19,6 +20,7 @@ class Trace:
 
     def record(self, round: Round) -> None:
         line = {
+            "time": float(f"{time.time():.6f}"),
             "request": round.request,
             "committed": round.committed,
             "tokens": round.proposal.tree.tokens,

@@ -1,6 +1,8 @@
 """Groups of command-line flags, declared once as dataclasses and shared between commands.
 
-Each flag can also be set as DRAFTWIRE_<FLAG>. This module and the groups import nothing slow, so --help is instant.
+A group's docstring is its heading in --help; a group without one stands under the heading of the group that holds it.
+Each flag can also be set as DRAFTWIRE_<FLAG>, or in the file that --config names. This module and the groups import
+nothing slow, so --help is instant.
 """
 
 import dataclasses
@@ -10,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
+
+from draftwire.process.commands.app import App
 
 T = TypeVar("T")
 
@@ -22,16 +26,7 @@ def flag(default: T, help: str, **options: Any) -> T:
 
 
 def new_app(description: str) -> typer.Typer:
-    app = typer.Typer(
-        help=description,
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-    )
-    app.callback()(lambda: None)  # keeps a lone command a subcommand
-    return app
+    return App(description)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -48,6 +43,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
             parameters += _parameters(*group)
         else:
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    parameters.append(inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_CONFIG))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
@@ -70,9 +66,14 @@ def to_arguments(*groups: Any) -> list[str]:
     return arguments
 
 
+def flag_names(group: Any) -> set[str]:
+    """Without their leading dashes."""
+    return {parameter.name.replace("_", "-") for parameter in _parameters(group, "")}
+
+
 def typed_flags(group: Any, arguments: Sequence[str]) -> list[str]:
     """Those of the group's flags that are on the command line, as opposed to in the environment."""
-    names = {parameter.name.replace("_", "-") for parameter in _parameters(group, "")}
+    names = flag_names(group)
     typed = (argument.partition("=")[0] for argument in arguments if argument.startswith("--"))
     return [flag for flag in typed if flag[2:].removeprefix("no-") in names]
 
@@ -82,15 +83,46 @@ def _group(annotation: Any) -> tuple[Any, str] | None:
     return (kind, f"{prefix}_" if prefix else "") if dataclasses.is_dataclass(kind) else None
 
 
-def _parameters(group: Any, prefix: str) -> Iterator[inspect.Parameter]:
+def _apply_config(context: typer.Context, path: str | None) -> None:
+    """The file gives the flags' defaults, so the command line and the environment override it."""
+    if path:
+        from draftwire.process.commands.config_file import read_config
+
+        context.default_map = read_config(path, context.command.params)
+
+
+_CONFIG = Annotated[
+    str | None,
+    typer.Option(
+        "--config",
+        help="A YAML file of flags, such as max-model-len: 8k.",
+        metavar="FILE",
+        envvar=f"{ENVIRONMENT_PREFIX}CONFIG",
+        show_envvar=False,
+        is_eager=True,
+        callback=_apply_config,
+    ),
+]
+
+
+def _heading(group: Any, prefix: str) -> str | None:
+    text = (group.__doc__ or "").partition("\n")[0].removesuffix(".")
+    if not text or text.startswith(f"{group.__name__}("):  # dataclass made that one up
+        return None
+    return f"{prefix.replace('_', ' ').strip().capitalize()}: {text[0].lower()}{text[1:]}" if prefix else text
+
+
+def _parameters(group: Any, prefix: str, heading: str | None = None) -> Iterator[inspect.Parameter]:
+    heading = _heading(group, prefix) or heading
     for field in dataclasses.fields(group):
         if inner := _group(field.type):
-            yield from _parameters(inner[0], prefix + inner[1])
+            yield from _parameters(inner[0], prefix + inner[1], heading)
             continue
         name = prefix + field.name
         dashed = name.replace("_", "-")
         spelling = f"--{dashed}/--no-{dashed}" if field.default is True or field.type == bool | None else f"--{dashed}"
-        option = typer.Option(spelling, envvar=ENVIRONMENT_PREFIX + name.upper(), show_envvar=False, **field.metadata)
+        variable = ENVIRONMENT_PREFIX + name.upper()
+        option = typer.Option(spelling, envvar=variable, show_envvar=False, rich_help_panel=heading, **field.metadata)
         annotation = Annotated[field.type, option]  # type: ignore[name-defined]
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 
@@ -99,4 +131,5 @@ def _collect(name: str, annotation: Any, prefix: str, values: dict[str, Any]) ->
     if not (group := _group(annotation)):
         return values[prefix + name]
     kind, prefix = group[0], prefix + group[1]
-    return kind(**{field.name: _collect(field.name, field.type, prefix, values) for field in dataclasses.fields(kind)})
+    given = [field for field in dataclasses.fields(kind) if _group(field.type) or prefix + field.name in values]
+    return kind(**{field.name: _collect(field.name, field.type, prefix, values) for field in given})

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from draftwire.limits import MAX_TREE_NODES
+from draftwire.process.commands.sizes import size_parser
 from draftwire.process.flags import flag
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -18,7 +19,7 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 
 @dataclass(frozen=True)
 class DeviceOptions:
-    """Where and how one model runs."""
+    """Where and how the model runs."""
 
     revision: str | None = flag(None, "The model's branch, tag or commit on the Hub.")
     device: str = flag("auto", "cpu, cuda, cuda:1, mps, npu, neuron or another torch device; auto is the best present.")
@@ -34,7 +35,9 @@ class DeviceOptions:
     )
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
     kv_cache_memory_bytes: int | None = flag(
-        None, "The most memory for the KV cache. Default: 4 GiB, or on CUDA by --gpu-memory-utilization.", min=1
+        None,
+        "The most memory for the KV cache. Default: 4 GiB, or on CUDA by --gpu-memory-utilization.",
+        parser=size_parser(1),
     )
     gpu_memory_utilization: float | None = flag(
         None,
@@ -44,7 +47,7 @@ class DeviceOptions:
     )
     enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
     tensor_parallel_size: int = flag(1, "Split the model over this many devices.", min=1)
-    max_num_batched_tokens: int = flag(264, "The most prompt tokens in one pass.", min=1, max=65536)
+    max_num_batched_tokens: int = flag(264, "The most prompt tokens in one pass.", parser=size_parser(1, 65536))
     override_neuron_config: str | None = flag(None, 'Fields of NeuronConfig as JSON, such as {"fused_qkv": true}.')
     neuron_aux_layers: str | None = flag(None, "The layers whose inputs a Neuron target returns, such as 2,16,29.")
     neuron_cache_dir: str = flag("~/.cache/draftwire/neuron", "Where compiled Neuron models are kept.")
@@ -59,8 +62,12 @@ class DeviceOptions:
 
 @dataclass(frozen=True)
 class CapacityOptions:
+    """Capacity."""
+
     max_model_len: int | None = flag(
-        None, "The longest sequence. Default: the model's, or what the cache holds.", min=2
+        None,
+        "The longest sequence, such as 8K. Default: the model's, or what the cache holds.",
+        parser=size_parser(2, auto=True),
     )
     max_num_seqs: int = flag(64, "The most sequences that run at once.", min=1)
     enable_prefix_caching: bool = flag(True, "Reuse the cache of prompts that begin alike.")
@@ -68,6 +75,8 @@ class CapacityOptions:
 
 @dataclass(frozen=True)
 class VerifyOptions:
+    """Rounds and prompts."""
+
     max_speculative_tokens: int | None = flag(
         None, f"The most nodes in a proposal. Default: {MAX_TREE_NODES}, or 5 on Neuron.", min=0, max=MAX_TREE_NODES
     )
@@ -75,7 +84,7 @@ class VerifyOptions:
 
 @dataclass(frozen=True)
 class HeadOptions:
-    """Corrections to what a draft head's checkpoint says."""
+    """Corrections to what a head's checkpoint says."""
 
     aux_layers: str | None = flag(None, "The target layers whose inputs a head reads, such as 2,16,29.")
     rope_theta: float | None = flag(None, "A head's RoPE base.", min=1)
@@ -87,12 +96,16 @@ class HeadOptions:
 
 @dataclass(frozen=True)
 class DrafterOptions:
+    """The suffix drafter."""
+
     head: HeadOptions = field(default_factory=HeadOptions)
     suffix_store_tokens: int = flag(0, "Tokens of earlier outputs that the suffix drafter keeps to match.", min=0)
 
 
 @dataclass(frozen=True)
 class TlsOptions:
+    """TLS."""
+
     ssl_certfile: str | None = flag(None, "A PEM certificate chain, to serve over TLS.")
     ssl_keyfile: str | None = flag(None, "Its private key.")
     ssl_ca_certs: str | None = flag(None, "Admit only clients with a certificate from these authorities.")
@@ -100,8 +113,11 @@ class TlsOptions:
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """Probes, logs and shutting down."""
+
     tls: TlsOptions = field(default_factory=TlsOptions)
     health_listen: str | None = flag(None, "A second address, with gRPC health alone and no TLS, for probes.")
     drain_seconds: float = flag(20.0, "How long SIGTERM waits for open streams.", min=0)
     log_level: LogLevel = flag("info", "The least severe messages to log.")
     supervised: bool = flag(False, "Report to the parent on stdout, and exit when stdin closes.", hidden=True)
+    otlp_traces_endpoint: str | None = flag(None, "Send OpenTelemetry spans here, such as http://127.0.0.1:4317.")

@@ -16,6 +16,7 @@ import uvloop
 from draftwire.errors import DraftwireError
 from draftwire.process.options import ServerOptions
 from draftwire.process.reporting import PipeReporter, Reporter, configure_logging
+from draftwire.process.telemetry.spans import export_spans, flush_spans
 
 T = TypeVar("T")
 
@@ -40,6 +41,10 @@ def run_server(name: str, options: ServerOptions, serve: Callable[[Reporter], Co
     if options.supervised:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
 
+    if options.otlp_traces_endpoint:
+        with errors_as_exit(reporter):
+            export_spans(name, options.otlp_traces_endpoint)
+
     async def main() -> NoReturn:
         task = asyncio.create_task(serve(reporter))
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -53,6 +58,7 @@ def run_server(name: str, options: ServerOptions, serve: Callable[[Reporter], Co
         except Exception:
             traceback.print_exc()
             status = 1
+        flush_spans()
         # A thread may be deep in a download or a pass, and the interpreter's own exit would wait for it or crash it.
         sys.stderr.flush()
         os._exit(status)

@@ -100,6 +100,38 @@ PART_KIND_ARGUMENTS: PartKind.ValueType  # 4
 """More of the latest call's arguments, which join to a JSON object unless the output is cut off."""
 Global___PartKind: _TypeAlias = PartKind  # noqa: Y015
 
+class _ReplicaState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REPLICA_STATE_UNSPECIFIED: _ReplicaState.ValueType  # 0
+    """From an orchestrator of the first release."""
+    REPLICA_STATE_SERVING: _ReplicaState.ValueType  # 1
+    """It gets new streams."""
+    REPLICA_STATE_DRAINING: _ReplicaState.ValueType  # 2
+    """It only finishes its streams: its model has been replaced, or its name no longer resolves to it."""
+    REPLICA_STATE_UNAVAILABLE: _ReplicaState.ValueType  # 3
+    """It does not answer, or is not ready."""
+    REPLICA_STATE_REFUSED: _ReplicaState.ValueType  # 4
+    """It answers, and cannot work with the others."""
+
+class ReplicaState(_ReplicaState, metaclass=_ReplicaStateEnumTypeWrapper):
+    """What use is made of a replica."""
+
+REPLICA_STATE_UNSPECIFIED: ReplicaState.ValueType  # 0
+"""From an orchestrator of the first release."""
+REPLICA_STATE_SERVING: ReplicaState.ValueType  # 1
+"""It gets new streams."""
+REPLICA_STATE_DRAINING: ReplicaState.ValueType  # 2
+"""It only finishes its streams: its model has been replaced, or its name no longer resolves to it."""
+REPLICA_STATE_UNAVAILABLE: ReplicaState.ValueType  # 3
+"""It does not answer, or is not ready."""
+REPLICA_STATE_REFUSED: ReplicaState.ValueType  # 4
+"""It answers, and cannot work with the others."""
+Global___ReplicaState: _TypeAlias = ReplicaState  # noqa: Y015
+
 @_typing.final
 class ChatMessage(_message.Message):
     """One turn of a chat."""
@@ -111,6 +143,7 @@ class ChatMessage(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
+    OTHER_FIELDS_JSON_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """Such as "system", "user" or "assistant"."""
     content: _builtins.str
@@ -119,6 +152,8 @@ class ChatMessage(_message.Message):
     """What the assistant thought first."""
     tool_call_id: _builtins.str
     """In a "tool" turn, the call that it answers."""
+    other_fields_json: _builtins.str
+    """A JSON object of further fields for the template, such as "name"."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The assistant's calls."""
@@ -131,10 +166,11 @@ class ChatMessage(_message.Message):
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: _builtins.str = ...,
+        other_fields_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "other_fields_json", b"other_fields_json", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -316,6 +352,7 @@ class GenerateRequest(_message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_SPECULATIVE_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text to continue as it is."""
     max_tokens: _builtins.int
@@ -342,6 +379,10 @@ class GenerateRequest(_message.Message):
     """Keeps the stop string or stop token in the text."""
     truncate_prompt_tokens: _builtins.int
     """Keeps only this many tokens from the prompt's end; -1 is as many as leave room for `max_tokens`."""
+    num_speculative_tokens: _builtins.int
+    """Every round waits for a chain of this many, and 0 turns drafting off. It changes only the speed. Default: as the
+    orchestrator decides.
+    """
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation to answer."""
@@ -382,10 +423,11 @@ class GenerateRequest(_message.Message):
         add_special_tokens: _builtins.bool | None = ...,
         include_stop_str_in_output: _builtins.bool = ...,
         truncate_prompt_tokens: _builtins.int | None = ...,
+        num_speculative_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "max_tokens", b"max_tokens", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "max_tokens", b"max_tokens", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "max_tokens", b"max_tokens", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -393,6 +435,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
+    _WhichOneofReturnType__num_speculative_tokens: _TypeAlias = _typing.Literal["num_speculative_tokens"]  # noqa: Y015
+    _WhichOneofArgType__num_speculative_tokens: _TypeAlias = _typing.Literal["_num_speculative_tokens", b"_num_speculative_tokens"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__skip_special_tokens: _TypeAlias = _typing.Literal["skip_special_tokens"]  # noqa: Y015
@@ -407,6 +451,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__n) -> _WhichOneofReturnType__n | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__num_speculative_tokens) -> _WhichOneofReturnType__num_speculative_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
     @_typing.overload
@@ -697,10 +743,13 @@ class ReplicaInfo(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Its address."""
     problem: _builtins.str
     """Why it is not in use; empty when it is."""
+    state: Global___ReplicaState.ValueType
+    """What use is made of it."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
         """Its model."""
@@ -716,10 +765,11 @@ class ReplicaInfo(_message.Message):
         problem: _builtins.str = ...,
         model: _common_pb2.ModelInfo | None = ...,
         load: _common_pb2.Load | None = ...,
+        state: Global___ReplicaState.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "load", b"load", "model", b"model", "problem", b"problem"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "load", b"load", "model", b"model", "problem", b"problem", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -740,6 +790,10 @@ class GenerationInfoResponse(_message.Message):
     ACCEPTANCE_FIELD_NUMBER: _builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    SPEEDUP_FIELD_NUMBER: _builtins.int
+    RESTING_FIELD_NUMBER: _builtins.int
+    TARGET_FAILOVERS_FIELD_NUMBER: _builtins.int
+    DRAFT_FAILOVERS_FIELD_NUMBER: _builtins.int
     has_chat_template: _builtins.bool
     """Whether chat prompts can be served."""
     running: _builtins.int
@@ -748,6 +802,14 @@ class GenerationInfoResponse(_message.Message):
     """Choices waiting for their turn."""
     generated_tokens: _builtins.int
     """Tokens that clients got from all those rounds."""
+    speedup: _builtins.float
+    """The planner's estimate of decode speed over that of plain decoding. Unset until it has one."""
+    resting: _builtins.str
+    """Why rounds have no proposal; empty when they have one."""
+    target_failovers: _builtins.int
+    """Streams that have lost their target since start-up."""
+    draft_failovers: _builtins.int
+    """Streams that have lost their drafter."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
         """The target model, under the name that clients use. Unset until a target has answered."""
@@ -766,8 +828,8 @@ class GenerationInfoResponse(_message.Message):
 
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Which of "tools", "grammars", "prompt_logprobs", "cache_salt" and "text_options" the orchestrator has. One that
-        lacks a feature ignores its fields.
+        """Which of "tools", "grammars", "prompt_logprobs", "cache_salt", "text_options" and "speculation" the orchestrator
+        has. One that lacks a feature ignores its fields.
         """
 
     def __init__(
@@ -782,11 +844,17 @@ class GenerationInfoResponse(_message.Message):
         acceptance: Global___Acceptance | None = ...,
         generated_tokens: _builtins.int = ...,
         features: _abc.Iterable[_builtins.str] | None = ...,
+        speedup: _builtins.float | None = ...,
+        resting: _builtins.str = ...,
+        target_failovers: _builtins.int = ...,
+        draft_failovers: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_speedup", b"_speedup", "acceptance", b"acceptance", "model", b"model", "speedup", b"speedup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "drafters", b"drafters", "features", b"features", "generated_tokens", b"generated_tokens", "has_chat_template", b"has_chat_template", "model", b"model", "running", b"running", "targets", b"targets", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speedup", b"_speedup", "acceptance", b"acceptance", "draft_failovers", b"draft_failovers", "drafters", b"drafters", "features", b"features", "generated_tokens", b"generated_tokens", "has_chat_template", b"has_chat_template", "model", b"model", "resting", b"resting", "running", b"running", "speedup", b"speedup", "target_failovers", b"target_failovers", "targets", b"targets", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__speedup: _TypeAlias = _typing.Literal["speedup"]  # noqa: Y015
+    _WhichOneofArgType__speedup: _TypeAlias = _typing.Literal["_speedup", b"_speedup"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__speedup) -> _WhichOneofReturnType__speedup | None: ...
 
 Global___GenerationInfoResponse: _TypeAlias = GenerationInfoResponse  # noqa: Y015

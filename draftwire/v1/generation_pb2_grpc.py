@@ -52,7 +52,8 @@ class GenerationServicer(object):
     """
 
     def Generate(self, request, context):
-        """Streams the target model's continuation of a prompt.
+        """Streams the target model's continuation of a prompt. The metadata `x-request-id` names the request in the logs,
+        and `traceparent` continues the caller's trace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

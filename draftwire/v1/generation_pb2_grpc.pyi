@@ -34,7 +34,9 @@ class GenerationStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> GenerationAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]
-    """Streams the target model's continuation of a prompt."""
+    """Streams the target model's continuation of a prompt. The metadata `x-request-id` names the request in the logs,
+    and `traceparent` continues the caller's trace.
+    """
     Info: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GenerationInfoRequest, _generation_pb2.GenerationInfoResponse]
     """Describes the model and the services behind it."""
 
@@ -44,7 +46,9 @@ class GenerationAsyncStub(GenerationStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Streams the target model's continuation of a prompt."""
+    """Streams the target model's continuation of a prompt. The metadata `x-request-id` names the request in the logs,
+    and `traceparent` continues the caller's trace.
+    """
     Info: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerationInfoRequest, _generation_pb2.GenerationInfoResponse]  # type: ignore[assignment]
     """Describes the model and the services behind it."""
 
@@ -57,7 +61,9 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_generation_pb2.GenerateResponse], _abc.AsyncIterator[_generation_pb2.GenerateResponse]]:
-        """Streams the target model's continuation of a prompt."""
+        """Streams the target model's continuation of a prompt. The metadata `x-request-id` names the request in the logs,
+        and `traceparent` continues the caller's trace.
+        """
 
     @_abc_1.abstractmethod
     def Info(

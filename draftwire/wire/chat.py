@@ -17,6 +17,7 @@ _TOOL_CHOICES: dict[ToolChoice, pb.ToolChoice.ValueType] = {
     "required": pb.TOOL_CHOICE_REQUIRED,
 }
 _TOOL_CHOICE_NAMES = {number: name for name, number in _TOOL_CHOICES.items()}
+_TEXT_FIELDS = ("role", "content", "reasoning", "tool_call_id")
 
 
 def encode_chat(chat: Chat) -> pb.Chat:
@@ -51,8 +52,22 @@ def decode_chat(message: pb.Chat) -> Chat:
 
 
 def _encode_turn(turn: Mapping[str, Any]) -> pb.ChatMessage:
-    calls = [pb.ToolCall(id=call.get("id"), **call["function"]) for call in turn.get("tool_calls") or ()]
-    return pb.ChatMessage(**{**turn, "tool_calls": calls})
+    others = _other_fields(turn)
+    return pb.ChatMessage(
+        **{name: turn[name] for name in _TEXT_FIELDS if name in turn},
+        tool_calls=map(_encode_call, turn.get("tool_calls") or ()),
+        other_fields_json=json.dumps(others) if others else "",
+    )
+
+
+def _encode_call(call: Mapping[str, Any]) -> pb.ToolCall:
+    name, arguments = call["function"]["name"], call["function"].get("arguments")
+    text = json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+    return pb.ToolCall(id=call.get("id"), name=name, arguments=text)
+
+
+def _other_fields(turn: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in turn.items() if name not in (*_TEXT_FIELDS, "tool_calls")}
 
 
 def _decode_turn(turn: pb.ChatMessage) -> dict[str, Any]:
@@ -60,8 +75,10 @@ def _decode_turn(turn: pb.ChatMessage) -> dict[str, Any]:
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in turn.tool_calls
     ]
-    others = {"reasoning": turn.reasoning, "tool_calls": calls, "tool_call_id": turn.tool_call_id}
-    return {"role": turn.role, "content": turn.content} | {name: value for name, value in others.items() if value}
+    known = {"reasoning": turn.reasoning, "tool_calls": calls, "tool_call_id": turn.tool_call_id}
+    given = {name: value for name, value in known.items() if value}
+    others = _other_fields(_object(turn.other_fields_json, "other_fields_json")) if turn.other_fields_json else {}
+    return {"role": turn.role, "content": turn.content, **given, **others}
 
 
 def _encode_tool(tool: Tool) -> pb.Tool:

@@ -15,6 +15,7 @@ from draftwire.generation import (
     PartKind,
     Prompt,
     ReplicaInfo,
+    ReplicaState,
     Request,
     ServerInfo,
     Usage,
@@ -28,6 +29,8 @@ from draftwire.wire.chat import decode_chat, encode_chat
 
 _PART_KINDS = {kind: pb.PartKind.Value(f"PART_KIND_{kind.upper()}") for kind in get_args(PartKind)}
 _PART_KIND_NAMES = {number: kind for kind, number in _PART_KINDS.items()}
+_STATES = {state: pb.ReplicaState.Value(f"REPLICA_STATE_{state.upper()}") for state in get_args(ReplicaState)}
+_STATE_NAMES = {number: state for state, number in _STATES.items()}
 
 
 def encode_request(request: Request) -> pb.GenerateRequest:
@@ -48,6 +51,7 @@ def encode_request(request: Request) -> pb.GenerateRequest:
             add_special_tokens=request.add_special_tokens,
             include_stop_str_in_output=request.include_stop_str_in_output,
             truncate_prompt_tokens=request.truncate_prompt_tokens,
+            num_speculative_tokens=request.num_speculative_tokens,
         )
         match request.prompt:
             case str(text):
@@ -87,6 +91,7 @@ def decode_request(message: pb.GenerateRequest) -> Request:
         common.optional(message, "add_special_tokens"),
         message.include_stop_str_in_output,
         common.optional(message, "truncate_prompt_tokens"),
+        common.optional(message, "num_speculative_tokens"),
     )
 
 
@@ -125,17 +130,22 @@ def _decode_echo(message: pb.Echo) -> Echo:
 
 
 def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
-    return pb.GenerateResponse(
+    """Inner messages are filled in place, since this runs in every round and the constructor would copy them."""
+    message = pb.GenerateResponse(
         index=chunk.index,
         text=chunk.text,
         token_ids=chunk.token_ids,
-        logprobs=map(common.encode_logprobs, chunk.logprobs),
         drafted_tokens=chunk.drafted_tokens,
         drafted_characters=chunk.drafted_characters,
-        finish=_encode_finish(chunk.finish) if chunk.finish else None,
-        usage=pb.Usage(**vars(chunk.usage)),
-        parts=[pb.Part(kind=_PART_KINDS[part.kind], text=part.text, call_id=part.call_id) for part in chunk.parts],
+        usage=vars(chunk.usage),  # type: ignore[arg-type]
     )
+    for part in chunk.parts:
+        message.parts.add(kind=_PART_KINDS[part.kind], text=part.text, call_id=part.call_id)
+    if chunk.logprobs:
+        message.logprobs.extend(map(common.encode_logprobs, chunk.logprobs))
+    if chunk.finish:
+        message.finish.CopyFrom(_encode_finish(chunk.finish))
+    return message
 
 
 def decode_chunk(message: pb.GenerateResponse) -> Chunk:
@@ -163,12 +173,14 @@ def _encode_replica(replica: ReplicaInfo) -> pb.ReplicaInfo:
         problem=replica.problem,
         model=common_pb2.ModelInfo(**vars(replica.model)),
         load=common_pb2.Load(**vars(replica.load)),
+        state=_STATES[replica.state],
     )
 
 
 def _decode_replica(message: pb.ReplicaInfo) -> ReplicaInfo:
     model, load = common.decode_flat(ModelInfo, message.model), common.decode_flat(Load, message.load)
-    return ReplicaInfo(message.address, message.problem, model, load)
+    state = _STATE_NAMES.get(message.state, "unavailable" if message.problem else "serving")
+    return ReplicaInfo(message.address, message.problem, model, load, state)
 
 
 def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
@@ -182,6 +194,10 @@ def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
         acceptance=pb.Acceptance(**vars(info.acceptance)),
         generated_tokens=info.generated_tokens,
         features=sorted(info.features),
+        speedup=info.speedup,
+        resting=info.resting,
+        target_failovers=info.target_failovers,
+        draft_failovers=info.draft_failovers,
     )
 
 
@@ -196,4 +212,8 @@ def decode_info(message: pb.GenerationInfoResponse) -> ServerInfo:
         common.decode_flat(Acceptance, message.acceptance),
         message.generated_tokens,
         frozenset(message.features),
+        common.optional(message, "speedup"),
+        message.resting,
+        message.target_failovers,
+        message.draft_failovers,
     )

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from draftwire import limits
 from draftwire.errors import FieldError, InvalidRequestError, require, require_at_most
-from draftwire.generation import Prompt, Request
+from draftwire.generation import Finish, Prompt, Request
 from draftwire.json_limits import parse_json, require_bounded, schema_text
 from draftwire.sampling import CONSTRAINTS, SEEDS, SamplingOptions
 
@@ -28,11 +29,20 @@ _SIZES = {
     "input": (limits.MAX_MESSAGES, "entries"),
     "tools": (limits.MAX_TOOLS, "entries"),
 }
+_SPECULATION_FIGURES = ("rounds", "draft_tokens", "accepted_tokens")
 TOO_MANY_CHOICES = f"n, times the number of prompts, must be at most {limits.MAX_CHOICES}"
 
 
+def _describe_undeclared(schema: Json, kind: Any) -> None:
+    """Or the published schema would forbid fields that are accepted."""
+    undeclared: Json = {name: {"description": "Ignored."} for name in sorted(kind.ignored)}
+    undeclared |= {name: {"enum": list(values)} for name, values in kind.neutral.items()}
+    undeclared |= {name: {"description": f"The same as {own}."} for name, own in kind.synonyms.items()}
+    schema["properties"] |= {name: each for name, each in undeclared.items() if name not in schema["properties"]}
+
+
 class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid", strict=True, json_schema_extra=_describe_undeclared)
 
     ignored: ClassVar[frozenset[str]] = frozenset()  # they cannot change the answer
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # they can, but not with these values
@@ -153,6 +163,8 @@ class Body(Strict):
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
+    # Ours
+    num_speculative_tokens: int | None = None
 
     def request(self, prompt: Prompt, max_tokens: int | None, logprobs: int | None, schema: Any = None) -> Request:
         sampling: Any = {name: getattr(self, name, None) for name in SamplingOptions.__annotations__}
@@ -182,6 +194,7 @@ class Body(Strict):
             add_special_tokens=self.add_special_tokens,
             include_stop_str_in_output=self.include_stop_str_in_output,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
+            num_speculative_tokens=self.num_speculative_tokens,
         )
 
     def answer_format(self) -> Json:
@@ -227,6 +240,13 @@ def parse_body(kind: type[B], data: bytes) -> B:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise _field_error(error.errors(include_input=False)[0]) from None
+
+
+def speculation_usage(finishes: Iterable[Finish | None]) -> Json:
+    """What every dialect's usage says of drafting, over the choices that have finished."""
+    figures = [finish.acceptance for finish in finishes if finish]
+    totals = {name: sum(getattr(each, name) for each in figures) for name in _SPECULATION_FIGURES}
+    return {"speculation": totals} if figures else {}
 
 
 def text_of_parts(content: Any, where: str, separator: str = "\n") -> str:

@@ -7,7 +7,6 @@ from typing import Protocol
 
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from draftwire.errors import ContextLengthError, DraftwireError
 from draftwire.generation import Chunk
@@ -21,7 +20,7 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
-_OPENAI_CODES = {404: "unknown_url", 413: "request_too_large", 503: "service_unavailable", 504: "timeout"}
+_OPENAI_CODES = {404: "unknown_url", 503: "service_unavailable", 504: "timeout"}
 
 
 class Reply(Protocol):
@@ -88,7 +87,7 @@ def _as_ours(error: Exception) -> DraftwireError:
             return error
         case HTTPException():
             status, message = error.status_code, error.detail
-        case ClientDisconnect():
+        case ConnectionAbortedError():
             status, message = 400, "the body was cut short"
         case _:
             status, message = 500, f"internal error: {type(error).__name__}"

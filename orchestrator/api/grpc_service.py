@@ -2,12 +2,15 @@
 
 import asyncio
 from contextlib import aclosing
+from typing import Any
 
+from draftwire.process.telemetry.request_ids import REQUEST_ID, request_id_in
 from draftwire.rpc.serving import Context, errors_as_status
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1 import generation_pb2_grpc
 from draftwire.wire import generation as wire
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.request_record import fresh_request_id, observed_request
 
 
 class GenerationServicer(generation_pb2_grpc.GenerationServicer):
@@ -15,13 +18,17 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
         self._orchestrator = orchestrator
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        headers: dict[str, Any] = dict(context.invocation_metadata() or ())
+        name = request_id_in(headers) or fresh_request_id()
+        context.set_trailing_metadata(((REQUEST_ID, name),))
         async with errors_as_status(context):
-            decoded = await asyncio.to_thread(wire.decode_request, request)
-            async with aclosing(self._orchestrator.generate([decoded])) as chunks:
-                async for chunk in chunks:
-                    for piece in wire.encode_echo(chunk):
-                        await context.write(piece)
-                    await context.write(wire.encode_chunk(chunk))
+            with observed_request(name, headers, self._orchestrator.metrics) as span:
+                decoded = await asyncio.to_thread(wire.decode_request, request)
+                async with aclosing(self._orchestrator.generate([decoded], name, span=span)) as chunks:
+                    async for chunk in chunks:
+                        for piece in wire.encode_echo(chunk) if chunk.echo else ():
+                            await context.write(piece)
+                        await context.write(wire.encode_chunk(chunk))
 
     async def Info(self, request: pb.GenerationInfoRequest, context: Context) -> pb.GenerationInfoResponse:
         return wire.encode_info(self._orchestrator.info())

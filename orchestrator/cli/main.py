@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from draftwire.errors import require
+from draftwire.process.commands.app import showing_first
 from draftwire.process.flags import new_app, with_groups
 from draftwire.process.options import ServerOptions
 from draftwire.process.reporting import Reporter, configure_logging
@@ -18,7 +19,9 @@ from orchestrator.bench.options import BenchOptions
 from orchestrator.cli.options import OutputFlags, StackOptions
 from orchestrator.options import FrontOptions, OrchestratorOptions, ServerChoice
 
-app = new_app("Speculative decoding as gRPC services. Any flag can also be set as DRAFTWIRE_<FLAG>.")
+app = new_app(
+    "Speculative decoding as gRPC services. Any flag can also be set as DRAFTWIRE_<FLAG>, or in a --config file."
+)
 
 
 @contextmanager
@@ -69,7 +72,7 @@ def chat(output: OutputFlags, server: ServerChoice, stack: StackOptions) -> None
             conversation.chat(client, output)
 
 
-@app.command()
+@app.command(cls=showing_first("--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"))
 @with_groups
 def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
     """Run the draft service, the target service and the orchestrator on this host."""
@@ -84,7 +87,7 @@ def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
         running.wait()
 
 
-@app.command()
+@app.command(cls=showing_first("--target", "--draft", "--listen", "--http", "--api-key"))
 @with_groups
 def serve(options: OrchestratorOptions) -> None:
     """Run the orchestrator alone, in front of services that run elsewhere."""
@@ -97,7 +100,7 @@ def serve(options: OrchestratorOptions) -> None:
 @app.command()
 @with_groups
 def status(server: ServerChoice) -> None:
-    """Show a running orchestrator's model, load and services. Exits with 1 if it has no target."""
+    """Show a running orchestrator's load, speed-up and services. Exits with 1 if it has no target."""
     from orchestrator.cli.connection import client_for
     from orchestrator.cli.status import show_status
 
@@ -117,15 +120,19 @@ def bench(options: BenchOptions, server: ServerChoice, stack: StackOptions) -> N
         run_bench(options, server, stack, reporter)
 
 
-def _spread_addresses(arguments: list[str]) -> list[str]:
+def _spread_lists(arguments: list[str]) -> list[str]:
     """`--target A B` as `--target A --target B`, which is the only form that typer reads."""
     spread: list[str] = []
     for argument in arguments:
-        if not argument.startswith("-") and len(spread) > 1 and spread[-2] in ("--target", "--draft"):
+        if (
+            not argument.startswith("-")
+            and len(spread) > 1
+            and spread[-2] in ("--target", "--draft", "--served-model-name")
+        ):
             spread.append(spread[-2])
         spread.append(argument)
     return spread
 
 
 def main() -> None:
-    app(_spread_addresses(sys.argv[1:]), prog_name="draftwire")
+    app(_spread_lists(sys.argv[1:]), prog_name="draftwire")

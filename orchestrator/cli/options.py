@@ -17,7 +17,7 @@ from orchestrator.options import RoundOptions
 
 @dataclass(frozen=True)
 class StackOptions:
-    """The three programs on this host."""
+    """The models."""
 
     target_model: str | None = flag(
         None,
@@ -39,7 +39,7 @@ class StackOptions:
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    """Unset ones take the model's defaults."""
+    """Sampling, which by default is the model's."""
 
     temperature: float | None = flag(None, "0 is greedy. Default: the model's, or 1.")
     top_k: int | None = flag(None, "Keep this many of the likeliest tokens.")

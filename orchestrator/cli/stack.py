@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,8 +13,8 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from draftwire.errors import DraftwireError
-from draftwire.process.flags import ENVIRONMENT_PREFIX, to_arguments
-from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, ServerOptions
+from draftwire.process.flags import ENVIRONMENT_PREFIX, flag_names, to_arguments
+from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, ServerOptions, TlsOptions
 from draftwire.process.reporting import Reporter
 from orchestrator.cli.neuron_cores import divide_cores
 from orchestrator.cli.options import StackOptions
@@ -80,7 +81,7 @@ class Stack:
         target = replace(target, lora=target.lora or options.lora)
         target_model = options.target_model
         draft_model = options.draft_model or (DEFAULT_DRAFT if target_model in (None, DEFAULT_TARGET) else "suffix")
-        inner = ServerOptions(drain_seconds=0, log_level=self._server.log_level, supervised=True)
+        inner = replace(self._server, tls=TlsOptions(), health_listen=None, drain_seconds=0)
         target_cores, draft_cores = divide_cores(options.target, options.draft, os.environ)
         if draft_model != "none":
             named = {"--target-model": target_model, "--target-revision": target.revision}
@@ -138,11 +139,23 @@ class Stack:
         if kind == "progress":
             self._reporter.progress(*details)
         elif kind == "failed":
-            raise DraftwireError(details[0])
+            raise DraftwireError(_with_our_flags(details[0], role, self._options))
         elif kind == "ended":
             raise _ChildEndedError(role, details[0])
         else:
             self._heard[role, kind] = details[0]
+
+
+def _with_our_flags(message: str, role: str, options: StackOptions) -> str:
+    """A service names its own flag, such as --dtype, where the user typed --target-dtype."""
+    ours = flag_names(StackOptions)
+
+    def rename(flag: re.Match[str]) -> str:
+        negation, name = flag[1] or "", flag[2]
+        typed_bare = role == "target" and getattr(options, name, None)  # --lora and --revision need no prefix
+        return f"--{negation}{role}-{name}" if f"{role}-{name}" in ours and not typed_bare else flag[0]
+
+    return re.sub(r"(?<![\w-])--(no-)?([a-z][a-z0-9-]*)", rename, message)
 
 
 class _ChildEndedError(DraftwireError):

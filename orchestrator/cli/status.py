@@ -26,6 +26,12 @@ def show_status(info: ServerInfo) -> None:
             f"{acceptance.accepted_tokens / acceptance.draft_tokens:.0%} of {acceptance.draft_tokens} "
             "proposed tokens accepted"
         )
+    if info.speedup is not None:
+        console.print(f"speed-up: about {info.speedup:.2f} times plain decoding, by the planner's estimate")
+    if info.resting:
+        console.print(f"drafting rests: {one_line(info.resting)}")
+    if info.target_failovers or info.draft_failovers:
+        console.print(f"failovers: {info.target_failovers} from a target, {info.draft_failovers} from a drafter")
     table = Table("service", "address", "model", "runner", "streams", "cache", "state", box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
@@ -34,8 +40,8 @@ def show_status(info: ServerInfo) -> None:
             model, load = replica.model, replica.load
             runner = f"{model.runner} {model.dtype if model.quantization == 'none' else model.quantization}"
             cache = f"{1 - load.free_cache_tokens / load.cache_tokens:.0%}" if load.cache_tokens else ""
-            replaced = role == "target" and model.identity != info.model.identity
-            state = replica.problem or ("serving only the requests that began on it" if replaced else "serving")
+            draining = replica.state == "draining"
+            state = replica.problem or ("serving only the requests that began on it" if draining else "serving")
             cells = role, replica.address, model.name, runner, str(load.open_sequences), cache, state
             table.add_row(*map(one_line, cells))
     console.print(table, soft_wrap=False)

@@ -25,6 +25,8 @@ KEY = "correct-horse-battery"
 WRONG_HEADERS = [None, "Bearer wrong", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", "Bearer", KEY, f"Basic {KEY}"]
 ROUTES = [
     ("GET", "/metrics"),
+    ("GET", "/version"),
+    ("GET", "/openapi.json"),
     ("GET", "/v1/models"),
     ("GET", "/v1/models/tiny"),
     ("POST", "/v1/completions"),

@@ -3,7 +3,7 @@
 from pydantic_core import from_json
 
 from orchestrator.api.block_reply import Block, BlockReply
-from orchestrator.api.bodies import Json
+from orchestrator.api.bodies import Json, speculation_usage
 
 # By the kind of block: the type of its deltas, and their field.
 _DELTAS = {
@@ -58,6 +58,7 @@ class MessagesReply(BlockReply):
             "cache_read_input_tokens": self.usage.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.usage.completion_tokens,
+            **speculation_usage([self.finish]),
         }
 
 

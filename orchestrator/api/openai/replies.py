@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from draftwire.generation import Chunk, Echo, Part, Usage, calls_of, text_of
+from draftwire.generation import Chunk, Echo, Finish, Part, Usage, calls_of, text_of
 from draftwire.verdict import Logprob, TokenLogprobs
-from orchestrator.api.bodies import Body, Json
+from orchestrator.api.bodies import Body, Json, speculation_usage
 from orchestrator.api.chats import call_message
 from orchestrator.api.openai.schemas import ChatBody
 
@@ -27,8 +27,9 @@ class Reply:
     def __init__(self, body: Body, model: str) -> None:
         self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._body = body
-        self._header = {"id": self.id, "object": self.kinds[body.stream], "created": int(time.time()), "model": model}
+        self._header = {"object": self.kinds[body.stream], "created": int(time.time()), "model": model}
         self._usages: dict[int, Usage] = {}
+        self._finishes: list[Finish] = []
 
     def set_model(self, name: str) -> None:
         self._header["model"] = name
@@ -36,18 +37,19 @@ class Reply:
     def events(self, chunk: Chunk) -> list[Json]:
         choice, options = self._choice(chunk), self._body.stream_options
         usage = {"usage": self._usage() if options.continuous_usage_stats else None} if options.include_usage else {}
-        return [{**self._header, "choices": [choice], **usage, **self._about_prompt(chunk, top=True)}]
+        return [{"id": self.id, **self._header, "choices": [choice], **usage, **self._about_prompt(chunk, top=True)}]
 
     def last_events(self) -> list[Json]:
         wanted = self._body.stream_options.include_usage
-        return [{**self._header, "choices": [], "usage": self._usage()}] if wanted else []
+        return [{"id": self.id, **self._header, "choices": [], "usage": self._usage()}] if wanted else []
 
     def whole(self, chunks: Sequence[Chunk]) -> Json:
         parts: dict[int, list[Chunk]] = defaultdict(list)
         for chunk in chunks:
             parts[chunk.index].append(chunk)
         choices = [self._choice(_joined(parts[index])) for index in sorted(parts)]
-        return {**self._header, "choices": choices, "usage": self._usage(), **self._about_prompt(chunks[0], top=True)}
+        about_prompt = self._about_prompt(chunks[0], top=True)
+        return {"id": self.id, **self._header, "choices": choices, "usage": self._usage(), **about_prompt}
 
     def content(self, chunk: Chunk) -> Json:
         raise NotImplementedError
@@ -57,6 +59,7 @@ class Reply:
         self._usages[chunk.index] = chunk.usage
         if chunk.finish:
             choice["seed"] = chunk.finish.seed
+            self._finishes.append(chunk.finish)
         if self._body.return_token_ids:
             choice["token_ids"] = chunk.token_ids
         return choice | self._about_prompt(chunk, top=False) | self.content(chunk)
@@ -82,6 +85,7 @@ class Reply:
             "completion_tokens_details": {
                 name: sum(getattr(usage, name) for usage in self._usages.values()) for name in _COMPLETION_DETAILS
             },
+            **speculation_usage(self._finishes),
         }
 
 

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from orchestrator.api.block_reply import Block, BlockReply
-from orchestrator.api.bodies import Json
+from orchestrator.api.bodies import Json, speculation_usage
 from orchestrator.api.openai.responses_request import ResponsesBody
 
 # By the kind of block: the prefix of its item's id, and the stem of its events' names.
@@ -96,6 +96,7 @@ class ResponsesReply(BlockReply):
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            **speculation_usage([self.finish]),
         }
 
     def _block_event(self, block: Block, name: str, /, **fields: Any) -> Json:

@@ -46,9 +46,8 @@ def api(server):
 
 def metric(url, name, **labels):
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
-    return next(
-        s.value for family in families for s in family.samples if s.name == f"draftwire:{name}" and s.labels == labels
-    )
+    samples = (sample for family in families for sample in family.samples if sample.name == f"draftwire:{name}")
+    return next(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def test_chat_whole_and_streamed(server, api):

@@ -1,0 +1,1 @@
+"""What a program tells its operator of each request: metrics, spans and ids."""

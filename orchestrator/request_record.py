@@ -1,0 +1,90 @@
+"""What the log, the metrics and the span say of a request as a whole."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+
+from draftwire.errors import DraftwireError
+from draftwire.generation import Finish
+from draftwire.process.telemetry.request_ids import REQUEST_ID, as_request_id
+from draftwire.process.telemetry.spans import Span, span
+from orchestrator.metrics import OrchestratorMetrics
+
+log = logging.getLogger(__name__)
+
+
+def fresh_request_id() -> str:
+    return secrets.token_hex(8)
+
+
+@contextmanager
+def observed_request(name: str, headers: Mapping[str, Any], metrics: OrchestratorMetrics) -> Iterator[Span]:
+    """For a front to put around all that it does for a request, so that each failure is counted, and only once."""
+    with span("llm_request", headers) as own:
+        own.set({"gen_ai.request.id": name})
+        try:
+            yield own
+        except BaseException as error:
+            cause = _cause(error)
+            metrics.failed.labels(cause).inc()
+            own.set({"error.type": cause})
+            # What is wrong with a request may quote it, and a prompt is never logged.
+            quotable = isinstance(error, DraftwireError) and error.http_status >= 500
+            log.info("request %s ended early: %s%s", name, cause, f" ({error})" if quotable else "")
+            raise
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, DraftwireError):
+        return error.cause
+    has_left = isinstance(error, ConnectionError | grpc.aio.BaseError) or not isinstance(error, Exception)
+    return "cancelled" if has_left else "internal"
+
+
+class RequestRecord:
+    """Times are seconds since the request arrived. The span's names are vLLM's."""
+
+    def __init__(self, name: str, metrics: OrchestratorMetrics, span: Span | None) -> None:
+        self.name = as_request_id(name) or fresh_request_id()
+        self.model_name = ""
+        self._span = span or Span()
+        self.metadata = ((REQUEST_ID, self.name), *self._span.headers.items())  # for its streams to the services
+        self._metrics = metrics
+        self._arrived = time.monotonic()
+        self._finishes: list[Finish] = []
+        self._queued = self._first_token = float("inf")
+
+    def age(self) -> float:
+        return time.monotonic() - self._arrived
+
+    def choice_finished(self, name: str, finish: Finish, queued: float, first_token: float) -> None:
+        usage, age = finish.usage, self.age()
+        self._finishes.append(finish)
+        self._queued, self._first_token = min(self._queued, queued), min(self._first_token, first_token)
+        self._metrics.record_choice(usage, first_token - queued, age - first_token)
+        counts = usage.prompt_tokens, usage.completion_tokens, finish.acceptance.rounds, age, finish.reason
+        log.info("request %s: %d prompt tokens, %d new in %d rounds, %.2f s, %s", name, *counts)
+
+    def finished(self) -> None:
+        usages = [finish.usage for finish in self._finishes]
+        drafting = [finish.acceptance for finish in self._finishes]
+        self._metrics.longest_choice.observe(max(usage.completion_tokens for usage in usages))
+        self._span.set(
+            {
+                "gen_ai.response.model": self.model_name,
+                "gen_ai.request.n": len(usages),
+                "gen_ai.usage.prompt_tokens": max(usage.prompt_tokens for usage in usages),
+                "gen_ai.usage.completion_tokens": sum(usage.completion_tokens for usage in usages),
+                "gen_ai.latency.time_in_queue": self._queued,
+                "gen_ai.latency.time_to_first_token": self._first_token,
+                "gen_ai.latency.e2e": self.age(),
+                "draftwire.rounds": sum(each.rounds for each in drafting),
+                "draftwire.draft_tokens": sum(each.draft_tokens for each in drafting),
+                "draftwire.accepted_tokens": sum(each.accepted_tokens for each in drafting),
+            }
+        )
