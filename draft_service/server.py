@@ -13,6 +13,7 @@ from draftwire.errors import OutOfStepError, require, require_at_most
 from draftwire.hidden_states import HiddenStates
 from draftwire.limits import MAX_SEQUENCE_TOKENS, MAX_VOCABULARY
 from draftwire.process.reporting import Reporter
+from draftwire.process.telemetry.request_ids import observed_stream
 from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
 from draftwire.rpc.outbox import Outbox
@@ -53,7 +54,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
             )
 
     async def Propose(self, requests: AsyncIterator[pb.ProposeRequest], context: Context) -> None:  # type: ignore[override]
-        async with errors_as_status(context):
+        async with errors_as_status(context), observed_stream("Propose", context.invocation_metadata()):
             first: pb.ProposeOpen = await read_open(requests := aiter(requests))
             opening, vocab_size = (
                 common.decode_opening(first.opening),

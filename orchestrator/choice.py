@@ -44,10 +44,7 @@ class Choice:
         self._follower = Follower(options.prediction) if options.prediction else None
         self._acceptance = Acceptance()
         self._cached_tokens = 0
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self._opening.prompt_length
+        self.generated = len(opening.tokens) - opening.prompt_length
 
     def opening(self) -> Opening:
         """What a service needs to take up the sequence from here."""
@@ -59,37 +56,39 @@ class Choice:
         echo = None
         if not self.generated:
             self._cached_tokens, echo = verdict.cached_tokens, self._echo(verdict)
-        pieces: list[list[Part]] = []
         reason: FinishReason | None = "length" if self.options.prompt_only else None
+        parts: list[Part] = []
+        count = drafted_characters = 0
         for token in verdict.tokens:
             if reason:
                 break
-            parts, reason = self._push(token)
-            pieces.append(parts)
-        tokens, drafted = verdict.tokens[: len(pieces)], min(len(verdict.accepted), len(pieces))
+            piece, reason = self._push(token)
+            parts += piece
+            count += 1
+            if count <= len(verdict.accepted):
+                drafted_characters += len(text_of(piece, "content"))
+        tokens, drafted = verdict.tokens[:count], min(len(verdict.accepted), count)
         self._acceptance.add_round(proposed, drafted)
         if self._follower:
             self._follower.extend(tokens)
-        parts, usage, seed = (
-            joined(part for piece in pieces for part in piece),
-            self._usage(),
-            self._opening.sampling.seed,
-        )
+        usage = self._usage()
+        seed = self._opening.sampling.seed
         return Chunk(
             self._index,
             text_of(parts, "content"),
             tokens,
-            tuple(map(self._with_text, verdict.logprobs[: len(pieces)])),
+            tuple(map(self._with_text, verdict.logprobs[:count])) if verdict.logprobs else (),
             drafted,
-            sum(len(text_of(piece, "content")) for piece in pieces[:drafted]),
+            drafted_characters,
             Finish(reason, seed, usage, self._acceptance, self._output.stop_string) if reason else None,
             usage,
-            tuple(parts),
+            tuple(joined(parts) if count > 1 else parts),
             echo,
         )
 
     def _push(self, token: int) -> tuple[list[Part], FinishReason | None]:
         self.tokens.append(token)
+        self.generated += 1
         is_stop = token in self._opening.stop_token_ids
         is_last = is_stop or len(self.tokens) >= self.max_length
         may_stop = self.generated > self._opening.sampling.min_tokens

@@ -12,6 +12,7 @@ from draftwire.errors import DraftwireError, OutOfStepError
 from draftwire.hidden_states import HiddenStateIndices, HiddenStates, Rows
 from draftwire.limits import MAX_VERIFY_BYTES, SUSPECT_RESULTS
 from draftwire.process.reporting import Reporter
+from draftwire.process.telemetry.request_ids import observed_stream
 from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
 from draftwire.rpc.outbox import Outbox
 from draftwire.rpc.serving import Context, GrpcServer, errors_as_status
@@ -60,7 +61,7 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
                 await context.write(part)
 
     async def Verify(self, requests: AsyncIterator[pb.VerifyRequest], context: Context) -> None:  # type: ignore[override]
-        async with errors_as_status(context):
+        async with errors_as_status(context), observed_stream("Verify", context.invocation_metadata()):
             first: pb.VerifyOpen = await read_open(requests := aiter(requests))
             if first.output_fingerprint not in ("", self.model.info().output_fingerprint):
                 raise OutOfStepError("this target is not the one that the sequence began on, and would change its text")

@@ -87,6 +87,7 @@ async def serve_model(
     grpc_options = (*KEEPALIVE, ("grpc.max_receive_message_length", servicer.max_message_bytes))
     server = GrpcServer(servicer.service, listen, options, grpc_options)
     servicer.add_to(server)
+    servicer.metrics.model_name = lambda: name
     sys.setswitchinterval(_SWITCH_SECONDS)
     with ExitStack() as cleanup:
         if metrics_listen:

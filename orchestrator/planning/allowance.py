@@ -2,9 +2,9 @@
 
 
 class Allowance:
-    """A balance of milliseconds, which tries add to or take from. A debt is paid off by `share` of the time that passes.
+    """A balance of milliseconds, which each try adds to or takes from. `share` of the passing time pays off a debt.
 
-    Trying only while there is no debt loses no more than that share in the long run, however bad the tries are. It holds
+    Trying only while there is none loses no more than that share in the long run, however bad the tries are. It holds
     at most the time of `most_rounds`, so a good spell is soon forgotten.
     """
 
