@@ -19,6 +19,8 @@ class ChoiceOptions:
     echo: str | None = None  # the prompt's text, if the prompt is to be sent back
     prediction: Prediction | None = None
     prompt_only: bool = False  # the round that runs the prompt gives a token, which is then dropped
+    speculative_tokens: int | None = None  # the length of every round's chain, if the request fixes it
+    metadata: tuple[tuple[str, str], ...] = ()  # for the choice's streams to the services
 
 
 class Choice:
@@ -37,15 +39,12 @@ class Choice:
         self._index = index
         self._opening = opening
         self._vocabulary = vocabulary
-        self._options = options = options or ChoiceOptions()
+        self.options = options = options or ChoiceOptions()
         self._output = Output(vocabulary, opening.tokens, stops, options.output)
         self._follower = Follower(options.prediction) if options.prediction else None
         self._acceptance = Acceptance()
         self._cached_tokens = 0
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self._opening.prompt_length
+        self.generated = len(opening.tokens) - opening.prompt_length
 
     def opening(self) -> Opening:
         """What a service needs to take up the sequence from here."""
@@ -57,37 +56,39 @@ class Choice:
         echo = None
         if not self.generated:
             self._cached_tokens, echo = verdict.cached_tokens, self._echo(verdict)
-        pieces: list[list[Part]] = []
-        reason: FinishReason | None = "length" if self._options.prompt_only else None
+        reason: FinishReason | None = "length" if self.options.prompt_only else None
+        parts: list[Part] = []
+        count = drafted_characters = 0
         for token in verdict.tokens:
             if reason:
                 break
-            parts, reason = self._push(token)
-            pieces.append(parts)
-        tokens, drafted = verdict.tokens[: len(pieces)], min(len(verdict.accepted), len(pieces))
+            piece, reason = self._push(token)
+            parts += piece
+            count += 1
+            if count <= len(verdict.accepted):
+                drafted_characters += len(text_of(piece, "content"))
+        tokens, drafted = verdict.tokens[:count], min(len(verdict.accepted), count)
         self._acceptance.add_round(proposed, drafted)
         if self._follower:
             self._follower.extend(tokens)
-        parts, usage, seed = (
-            joined(part for piece in pieces for part in piece),
-            self._usage(),
-            self._opening.sampling.seed,
-        )
+        usage = self._usage()
+        seed = self._opening.sampling.seed
         return Chunk(
             self._index,
             text_of(parts, "content"),
             tokens,
-            tuple(map(self._with_text, verdict.logprobs[: len(pieces)])),
+            tuple(map(self._with_text, verdict.logprobs[:count])) if verdict.logprobs else (),
             drafted,
-            sum(len(text_of(piece, "content")) for piece in pieces[:drafted]),
+            drafted_characters,
             Finish(reason, seed, usage, self._acceptance, self._output.stop_string) if reason else None,
             usage,
-            tuple(parts),
+            tuple(joined(parts) if count > 1 else parts),
             echo,
         )
 
     def _push(self, token: int) -> tuple[list[Part], FinishReason | None]:
         self.tokens.append(token)
+        self.generated += 1
         is_stop = token in self._opening.stop_token_ids
         is_last = is_stop or len(self.tokens) >= self.max_length
         may_stop = self.generated > self._opening.sampling.min_tokens
@@ -101,12 +102,12 @@ class Choice:
 
     def _echo(self, verdict: Verdict) -> Echo | None:
         prompt = self._opening.tokens
-        if self._options.echo is None:
+        if self.options.echo is None:
             return None
         if self._opening.prompt_logprobs is None:
-            return Echo(prompt, self._options.echo)
+            return Echo(prompt, self.options.echo)
         scores = TokenLogprobs(Logprob(prompt[0], math.nan)), *verdict.prompt_logprobs
-        return Echo(prompt, self._options.echo, tuple(map(self._with_text, scores)))
+        return Echo(prompt, self.options.echo, tuple(map(self._with_text, scores)))
 
     def _with_text(self, logprobs: TokenLogprobs) -> TokenLogprobs:
         def spelled(entry: Logprob) -> Logprob:
