@@ -6,7 +6,7 @@ its end. `commit` moves one path of the branch to the trunk and drops the rest: 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,18 +14,61 @@ from numpy.typing import NDArray
 
 from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
+from draftwire.verdict import TokenLogprobs
 
 Logits = NDArray[np.float32]
+Guesses = Sequence[tuple[int, float]]  # tokens with the drafter's own confidence, the best first
 
 NO_LOGITS: Logits = np.empty((0, 0), np.float32)
 
 
+class Edits(NamedTuple):
+    """Bias, penalties and `min_tokens`, for the few ids that they touch. The last three are [rows, ids].
+
+    A logit gains its bias, is divided by `repetition` if it is then positive and else multiplied, and loses `penalty`.
+    """
+
+    ids: NDArray[np.int64]
+    bias: NDArray[np.float32]
+    repetition: NDArray[np.float32]
+    penalty: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class Draw:
-    """Lets a runner give a token for each output row in place of its logits. Nothing before temperature applies."""
+    """Lets a runner give a token for each output row in place of its logits.
+
+    Only a runner with `full_sampling` is given more than the first two fields, with which sampling starts at temperature.
+    """
 
     params: SamplingParams
-    positions: Sequence[int]  # of the token that each output row decides
+    positions: Sequence[int]  # of the token that each output row decides; or each equal part of a row, as in Medusa
+    edits: Edits | None = None
+    allowed: NDArray[np.bool_] | None = None  # [vocabulary]: what a grammar leaves
+    guesses: int = 0  # a drafter wants this many for each position
+    logprobs: int | None = None  # how many alternatives to report beside each token's log-probability
+    given: Sequence[int] = ()  # the tokens to report on, in place of drawing any
+    later: bool = False  # draw nothing in the pass, and hold its logits
+
+
+class Picks(NamedTuple):
+    """What a draw gives, for each of its positions."""
+
+    tokens: Sequence[int]
+    guesses: Sequence[Guesses] | None = None
+    logprobs: Sequence[TokenLogprobs] | None = None
+
+
+class HeldLogits(Protocol):
+    """Logits that stay on their device, for draws that cannot be described until the pass is over."""
+
+    values: torch.Tensor  # [outputs, vocabulary]
+
+    def draw(self, row: int, draw: Draw) -> Picks:
+        """On any thread, without waiting for a pass that is running."""
+
+    def draw_from(self, logits: torch.Tensor, draw: Draw) -> Picks:
+        """From other logits on that device, which a job has made of these."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +103,9 @@ class Output:
     states: torch.Tensor  # [outputs, width]: what the logits were made from
     taps: torch.Tensor | None  # [rows, taps, width]
     tokens: Sequence[int] | None = None  # if the runner made the segment's draw; -1 where the logits are not finite
+    guesses: Sequence[Guesses] | None = None  # this and the next two, if the draw asked for them
+    logprobs: Sequence[TokenLogprobs] | None = None
+    held: HeldLogits | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +116,7 @@ class Capabilities:
     sampling: bool = False  # it makes a segment's `draw`
     max_nodes: int | None = None  # the most that one pass over the weights verifies
     sequence_slots: int | None = None  # the most that one sequence may reserve, if that is not the whole cache
+    full_sampling: bool = False  # it obeys every field of a `Draw`
 
 
 class Runner(Protocol):

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from draftwire.engine.runner import Draw, Edits
 from draftwire.engine.sampling.noise import NOISE_RANGE, gumbel
 from draftwire.errors import DraftwireError
 from draftwire.sampling import Opening
@@ -15,10 +16,12 @@ from draftwire.verdict import Logprob, TokenLogprobs
 
 Logits = NDArray[np.float32]
 
-_NEGLIGIBLE = 40.0  # a million tokens this far behind the best weigh under 1e-11 together
+UNKNOWN = -1  # in a path, a token that has yet to be guessed
+
+NEGLIGIBLE = 40.0  # a million tokens this far behind the best weigh under 1e-11 together
 _CONTENDERS = 9.0  # how far behind its best guess a greedy drafter looks for the others
 _DRAFTED_GAP = 12.0  # the same with noise, in units of temperature
-_SHARPNESS = 1.25  # the target's best token is the drafter's more often than the drafter's softmax says
+SHARPNESS = 1.25  # the target's best token is the drafter's more often than the drafter's softmax says
 
 
 class Constraint(Protocol):
@@ -59,7 +62,7 @@ class Sampler:
             raise DraftwireError("the model's logits are not finite, or every token is ruled out")
         if self._params.temperature == 0:
             return best
-        ids, scores = self._perturb(logits, len(self.tokens), _NEGLIGIBLE if self._params.top_p < 1 else NOISE_RANGE)
+        ids, scores = self._perturb(logits, len(self.tokens), NEGLIGIBLE if self._params.top_p < 1 else NOISE_RANGE)
         return int(ids[scores.argmax()])
 
     def guess(self, logits: Logits, assumed: Sequence[int], count: int) -> list[tuple[int, float]]:
@@ -76,10 +79,40 @@ class Sampler:
             ids, scores = self._perturb(logits, len(self.tokens) + len(assumed), _DRAFTED_GAP)
             # The noise is shared, so the only doubt is how the target's logits differ: that is in units of logits.
             scores *= self._params.temperature
-        weights = np.exp(_SHARPNESS * (scores - scores.max()))
+        weights = np.exp(SHARPNESS * (scores - scores.max()))
         order = _largest(scores, count)
         order = order[np.isfinite(scores[order])]
         return list(zip(ids[order].tolist(), (weights[order] / weights.sum()).tolist(), strict=True))
+
+    def draw(self, paths: Sequence[Sequence[int]]) -> Draw:
+        """For a device to sample after each of these continuations. The grammar is not in it."""
+        return Draw(self._params, [len(self.tokens) + len(path) for path in paths], self._edits(paths))
+
+    def _edits(self, paths: Sequence[Sequence[int]]) -> Edits | None:
+        """What `_process` does, as data."""
+        params = self._params
+        missing = self.opening.prompt_length + params.min_tokens - len(self.tokens)
+        if not (params.logit_bias or params.penalized or missing > 0):
+            return None
+        biased, generated = self._bias[0].astype(np.int64), np.fromiter(self._generated, np.int64)
+        stops = np.fromiter(self.opening.stop_token_ids if missing > 0 else (), np.int64)
+        assumed = [(row, token) for row, path in enumerate(paths) for token in path if token != UNKNOWN]
+        rows, tokens = np.array(assumed, np.int64).reshape(-1, 2).T
+        ids = np.unique(np.concatenate([biased, stops, *([self._prompt_ids, generated, tokens] * params.penalized)]))
+
+        bias, counts = np.zeros((2, len(paths), len(ids)), np.float32)
+        bias[:, ids.searchsorted(biased)] = self._bias[1]
+        seen = np.zeros(counts.shape, bool)
+        if params.penalized:
+            counts[:, ids.searchsorted(generated)] = list(self._generated.values())
+            np.add.at(counts, (rows, ids.searchsorted(tokens)), 1)
+            seen = counts > 0
+            seen[:, ids.searchsorted(self._prompt_ids)] = True
+        penalty = np.where(counts > 0, params.frequency_penalty * counts + params.presence_penalty, 0)
+        too_short = np.flatnonzero([len(path) < missing for path in paths])
+        penalty[too_short[:, None], ids.searchsorted(stops)] = np.inf
+        repetition = np.where(seen, params.repetition_penalty, 1)
+        return Edits(ids, bias, repetition.astype(np.float32), penalty.astype(np.float32))
 
     def _process(self, logits: Logits, assumed: Sequence[int]) -> Logits:
         params = self._params

@@ -1,0 +1,23 @@
+"""The sizes at which a back end's kernels are checked, compiled ahead of time, or timed."""
+
+from dataclasses import dataclass
+
+from draftwire.engine.models.layers.layout import RecurrentShape
+from draftwire.engine.models.layers.ops import Routing
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The defaults stand for a model whose own are not known."""
+
+    hidden: int = 512
+    inner: int = 1024
+    heads: int = 8
+    kv_heads: int = 2
+    head_size: int = 64
+    vocabulary: int = 5000
+    experts: int = 0
+    expert_inner: int = 0
+    routing: Routing | None = None
+    recurrent: RecurrentShape | None = None
+    quantized: bool = False

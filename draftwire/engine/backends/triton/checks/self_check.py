@@ -1,0 +1,114 @@
+"""The kernels against torch within tolerance, and a row against itself to the bit.
+
+As a program, it reads the pickled arguments of `find_failure`, and prints what failed.
+"""
+
+import pickle
+import sys
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import torch
+
+from draftwire.engine.backends.shapes import Shapes
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
+from draftwire.engine.backends.torch.torch_steps import CudaGraphs, Recorder
+from draftwire.engine.backends.triton.checks.cases import Case, Cases
+from draftwire.engine.backends.triton.checks.passes import Passes
+from draftwire.engine.backends.triton.triton_backend import TritonBackend
+from draftwire.engine.sampling.kernel_sampler import DeviceLogits
+from draftwire.engine.sampling.sampler import Sampler
+from draftwire.errors import first_line
+from draftwire.sampling import Opening, SamplingParams
+
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of a row's error, as a share of it
+_PARENTS = (-1, -1, 1, 0, 2, 2, 5)
+_PATH = [1, 2, 5, 6]  # among those, with a sibling before most of its nodes
+_NEIGHBOUR_ROWS = 3
+_SAMPLINGS = (
+    SamplingParams(temperature=0, logit_bias={1: 2.0}),
+    SamplingParams(seed=1, repetition_penalty=1.3),
+    SamplingParams(seed=2, temperature=0.7, top_k=20, top_p=0.8),
+)
+
+
+class _MismatchError(Exception):
+    pass
+
+
+@torch.no_grad()
+def find_failure(shapes: Shapes, dtype: torch.dtype, device: str, recorder: Recorder | None = None) -> str | None:
+    backend, cases = TritonBackend(dtype, device, recorder), Cases(shapes, dtype, torch.device(device))
+    operations = ((case.name, partial(_check_case, backend, cases, case)) for case in cases)
+    for name, check in chain(operations, [("the sampler", partial(_check_sampler, cases))]):
+        try:
+            check()
+        except _MismatchError as error:
+            return f"{name}: {error}"
+        except Exception as error:  # a compiler or a driver may raise anything
+            return f"{name}: {type(error).__name__}: {first_line(error)}"
+    return None
+
+
+def _check_case(backend: TritonBackend, cases: Cases, case: Case) -> None:
+    # The path crosses from the last partition's first tile into the first one's second.
+    prefix = backend.tiles.keys * backend.tiles.partitions - len(_PATH) // 2
+    length = prefix + len(_PATH)
+    inputs = [cases.random(length, width) + cases.random(length, width, spread=1e-3) for width in case.widths]
+    layout = cases.cache_shape, 3, length + len(_PARENTS)
+
+    def rows(chosen: slice | list[int]) -> list[torch.Tensor]:
+        return [each[chosen] for each in inputs]
+
+    reference, function = TorchBackend(torch.float32, str(backend.device)), case.build(backend)
+    expected = Passes(reference, case.build(reference), *layout).run(inputs, (0, length, ()))
+    eager = TritonBackend(backend.dtype, str(backend.device))
+    whole = Passes(eager, function, *layout).run(inputs, (0, length, ()))
+    sizes = expected.norm(dim=1)
+    error = float(((whole - expected).norm(dim=1) / sizes.clamp(min=sizes.mean())).max())
+    if not error <= _TOLERANCES[backend.dtype]:
+        raise _MismatchError(f"it differs from torch by {error:.2g} of a row")
+
+    passes = Passes(backend, function, *layout)
+    passes.run(rows([*range(prefix)] * 2), (0, prefix, ()), (1, prefix, ()))
+    alone = [passes.run(rows(slice(row, row + 1)), (0, 1, ())) for row in range(prefix, length)]
+    manner = "alone in a graph" if backend.recorder else "alone"
+    _require_same(torch.cat(alone), whole[prefix:], f"a row has other bits {manner} than in a prompt")
+    nodes = [prefix + _PATH.index(node) if node in _PATH else node for node in range(len(_PARENTS))]
+    mixed = passes.run(rows([*range(_NEIGHBOUR_ROWS), *nodes]), (2, _NEIGHBOUR_ROWS, ()), (1, 0, _PARENTS))
+    _require_same(mixed[:_NEIGHBOUR_ROWS], whole[:_NEIGHBOUR_ROWS], "a row has other bits in a batch")
+    _require_same(mixed[_NEIGHBOUR_ROWS:][_PATH], whole[prefix:], "a row has other bits in a tree")
+
+
+def _check_sampler(cases: Cases) -> None:
+    paths = [(3,) * depth for depth in range(3)]
+    for params in _SAMPLINGS:
+        logits = DeviceLogits(cases.random(len(paths), cases.shapes.vocabulary, spread=3.0))
+        sampler = Sampler(Opening((1, 2), 2, params, frozenset(), 9))
+        together = logits.draw_from(logits.values, replace(sampler.draw(paths), logprobs=2))
+        assert together.logprobs
+        for row, values in enumerate(logits.values.cpu().numpy()):
+            alone = logits.draw(row, replace(sampler.draw([()]), logprobs=2))
+            if (alone.tokens, alone.logprobs) != ([together.tokens[row]], [together.logprobs[row]]):
+                raise _MismatchError("a row gives another result in a batch")
+            if alone.tokens != [sampler.sample(values)]:
+                raise _MismatchError("it draws another token than the host")
+            sampler.commit(3)
+
+
+def _require_same(actual: torch.Tensor, expected: torch.Tensor, problem: str) -> None:
+    if not torch.equal(actual.view(torch.int32), expected.view(torch.int32)):
+        raise _MismatchError(problem)
+
+
+def main() -> None:
+    shapes, dtype, device, with_graphs = pickle.load(sys.stdin.buffer)
+    failure = find_failure(shapes, dtype, device, CudaGraphs(torch.device(device)) if with_graphs else None)
+    if failure:
+        print(failure)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
