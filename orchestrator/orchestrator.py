@@ -119,7 +119,7 @@ class Orchestrator:
                 unfinished = len(choices)
                 while unfinished:
                     if not buffer.items:
-                        await buffer.arrival()
+                        await buffer.arrival(self._running)
                     chunk = buffer.take()
                     unfinished -= chunk.finish is not None
                     yield chunk
@@ -178,11 +178,11 @@ class Orchestrator:
             raise
 
     def _rounds(self, choice: Choice, model: ServedModel, leading: bool) -> AsyncGenerator[Round]:
+        plan = self._planner.plan(model.target, choice.options.speculative_tokens)
         # Any replica may take it over that has what it needs, though the others may have more.
         model = replace(model, target=replace(model.target, features=choice.opening().target_features))
         drafter = DraftStream(self.services, choice, model.target)
         target = TargetStream(self.services, choice, model, leading=leading)
-        plan = self._planner.plan(model.target, choice.options.speculative_tokens)
         return run_rounds(choice, plan, drafter, target)
 
     async def _run(

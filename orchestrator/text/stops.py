@@ -15,6 +15,8 @@ class StopStrings:
         self._held = ""
 
     def push(self, text: str) -> str:
+        if not self._stops:
+            return text
         text = self._held + text
         if matches := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, self.match = min(matches)

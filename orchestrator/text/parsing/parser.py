@@ -53,7 +53,7 @@ class Parser:
         self._source.characters += text
         self._source.ended = last
         next(self._reading, None)
-        parts = joined(self._parts)
+        parts = joined(self._parts) if len(self._parts) > 1 else self._parts[:]
         self._parts.clear()
         return parts
 

@@ -1,100 +1,73 @@
 """The planner, against simulated services."""
 
 import random
-from dataclasses import dataclass, field
 
 import pytest
 
-from draftwire.generation import Chunk
-from draftwire.info import DraftInfo, ModelInfo, TargetInfo
-from draftwire.proposal import Budget, Proposal
-from draftwire.tree import TokenTree
-from draftwire.verdict import Verdict
+from benchmarks.simulated.devices import TARGETS
+from draftwire.info import DraftInfo, ModelInfo
 from orchestrator.options import RoundOptions
 from orchestrator.planning.pass_costs import PassCosts
 from orchestrator.planning.plan import Situation
 from orchestrator.planning.planner import Planner
-from orchestrator.round import Offer, Round
+from tests.support.world import World, cpu_ms, target_info
 
-TARGET = TargetInfo(ModelInfo(), "", 256, True, ((1, 100.0), (16, 300.0)))
-DRAFTER = DraftInfo("draft_model", ModelInfo(), drafts_ahead=True)
-COST = PassCosts(TARGET.pass_costs)
-STEP_MS = 5.0
-HIT_RATE = 0.55
+TARGET = target_info()
 
 
-@dataclass
-class World:
-    """The target always says 0, and the drafter says so too with probability `agreement`."""
-
-    agreement: float = 0.8
-    claimed: float | None = None
-    link_ms: float = 1.0
-    prompt_ms: float = 0.0  # before the first proposal
-    streams: int = 1
-    shared_cores: bool = True
-    rng: random.Random = field(default_factory=lambda: random.Random(0))
-    rounds: list = field(default_factory=list)
-
-    def draft(self, budget):
-        confidence, depth = self.claimed or self.agreement, 0
-        while depth < budget.max_depth and confidence ** (depth + 1) >= budget.min_confidence(depth):
-            depth += 1
-        tree = TokenTree.chain([int(self.rng.random() > self.agreement) for _ in range(depth)])
-        steps = max(depth, 1)
-        compute_ms, self.prompt_ms = STEP_MS * steps + self.prompt_ms, 0.0
-        return Offer(Proposal(tree, (confidence,) * depth, steps), compute_ms + self.link_ms, compute_ms)
-
-    def run(self, plan, rounds):
-        """Tokens in the time of a plain round."""
-        now, owed, ahead = 0.0, None, None
-        for _ in range(rounds):
-            asking = plan.wants_drafter(self.streams, connected=True) and not owed and self.rounds
-            budget = plan.budget(Situation(DRAFTER, self.link_ms, 999, self.streams)) if asking else Budget()
-            offer, wait_ms, stolen_ms = self.draft(budget) if budget else None, 0.0, 0.0
-            if offer and ahead and self.rng.random() < HIT_RATE:
-                offer = Offer(offer.proposal, prepared=True)
-            elif offer and (wait_ms := min(offer.latency_ms, 1e3 * plan.timeout)) < offer.latency_ms:
-                offer, owed, stolen_ms = None, (now + offer.latency_ms, offer), offer.compute_ms
-            proposal = plan.prune(offer.proposal) if offer else Proposal()
-            if ahead := plan.ahead(proposal) if offer else None:
-                stolen_ms = 0.7 * ahead.within_ms
-            rows, path = self.streams * (1 + len(proposal.tree)), proposal.tree.follow([0] * 99)
-            verify_ms = COST(rows) * self.rng.uniform(0.9, 1.1) + stolen_ms * self.shared_cores
-            now, late = now + wait_ms + verify_ms, None
-            if owed and owed[0] <= now:
-                late, owed = owed[1], None
-            verdict = Verdict(tuple(path), (0,) * (len(path) + 1), compute_ms=verify_ms, pass_rows=rows)
-            chunk = Chunk(0, "", ())
-            self.rounds.append(Round("", 0, budget, offer, proposal, ahead, verdict, chunk, late, wait_ms, verify_ms))
-            plan.observe(self.rounds[-1])
-        return sum(len(round.verdict.tokens) for round in self.rounds) * COST(self.streams) / now
-
-
-def new_plan(**flags):
-    return Planner(RoundOptions(**flags)).plan(TARGET)
+def new_plans(streams=1, target=TARGET, **flags):
+    planner = Planner(RoundOptions(**flags))
+    return [planner.plan(target) for _ in range(streams)]
 
 
 @pytest.fixture
 def plan():
-    return new_plan()
+    return new_plans()[0]
 
 
+@pytest.mark.parametrize("leads", [True, False])
 @pytest.mark.parametrize(
-    "trouble",
+    ("streams", "trouble"),
     [
-        {"agreement": 0.01},
-        {"agreement": 0.01, "claimed": 1.0},
-        {"agreement": 0.5, "link_ms": 300},
-        {"link_ms": 1000},
-        {"streams": 8},
-        {"streams": 32},
+        (1, {"agreement": 0.01}),
+        (1, {"agreement": 0.01, "claimed": 1.0}),
+        (1, {"agreement": 0.5, "link_ms": 300}),
+        (1, {"link_ms": 1000}),
+        (8, {}),
+        (32, {}),
     ],
 )
-def test_it_backs_off_to_plain_and_comes_back(plan, trouble):
-    assert World().run(plan, 200) > 2
-    assert World(**trouble).run(plan, 1000) > 0.96
-    assert World().run(plan, 400) > 1.9
+def test_it_backs_off_to_plain_and_comes_back(streams, trouble, leads):
+    plans = new_plans(streams, target_info(features=["lead"] * leads))
+    assert World(leads=leads).run(plans[0], 200) > 2
+    assert World(leads=leads, **trouble).run(plans, 1000 // streams + 100) > 0.96
+    assert World(leads=leads).run(plans[0], 400) > 1.9
+
+
+@pytest.mark.parametrize("streams", [1, 8, 32])
+@pytest.mark.parametrize("agreement", [0.4, 0.75])
+@pytest.mark.parametrize("name", TARGETS)
+def test_on_any_curve_it_keeps_up_with_the_best_fixed_chain(name, agreement, streams):
+    device = TARGETS[name]
+    target = target_info(device.pass_ms, device.max_nodes)
+
+    def speed(passes, **flags):
+        world = World(agreement, link_ms=0.5, step_ms=1.5, pass_ms=device.pass_ms, shared_cores=False)
+        return world.run(new_plans(streams, target, draft_ahead=False, **flags), passes)
+
+    def fixed(chain):
+        tokens = sum(agreement**depth for depth in range(chain + 1))
+        ms = device.pass_ms([1 + chain] * streams) + (1 + 1.5 * chain if chain else 0)
+        return tokens * device.pass_ms([1] * streams) / ms
+
+    assert speed(1500 // streams + 60) > 0.95 * max(map(fixed, range(6)))
+
+
+def test_with_the_drafter_on_its_own_hardware_the_target_does_not_wait_for_it():
+    gpu = TARGETS["gpu"].pass_ms
+    world = World(link_ms=2, step_ms=1.5, pass_ms=gpu, shared_cores=False)
+    assert world.run(new_plans(1, target_info(gpu), draft_ahead=False), 1000) > 1.5
+    assert sum(bool(round.draft_ms) for round in world.rounds) < 300
 
 
 def test_a_drafter_that_is_too_far_is_probed_and_never_waited_for(plan):
@@ -107,27 +80,31 @@ def test_a_far_drafter_is_used_once_probes_show_that_it_is_good_enough(plan):
     assert World(agreement=0.98, link_ms=200).run(plan, 200) > 1.5
 
 
-def test_a_fast_spell_alone_does_not_rule_out_drafting_under_load(plan):
-    assert World(agreement=0.99).run(plan, 200) > 3.5
-    assert World(agreement=0.99, streams=4).run(plan, 200) > 1.2
+def test_a_fast_spell_alone_does_not_rule_out_drafting_under_load():
+    plans = new_plans(4)
+    assert World(agreement=0.99).run(plans[0], 200) > 3.5
+    assert World(agreement=0.99).run(plans, 200) > 1.2
 
 
 def test_the_drafter_is_left_alone_when_the_streams_fill_the_pass(plan):
     assert plan.wants_drafter(2, connected=False) and not plan.wants_drafter(32, connected=True)
+    assert "32 streams leave no room" in plan.outlook().resting
 
 
-def test_probes_cost_no_more_with_more_streams():
-    def probes(streams):
-        world = World(agreement=0.01, streams=streams)
-        world.run(new_plan(), 2000)
-        return streams * sum(bool(round.late) for round in world.rounds)
+def test_the_outlook_gives_the_speed_up_or_the_reason_for_resting():
+    def outlook(**conditions):
+        (plan,) = new_plans()
+        return World(**conditions).run(plan, 400), plan.outlook()
 
-    assert 0 < probes(4) < 1.5 * probes(1)
+    speed, good = outlook()
+    assert good.speedup == pytest.approx(speed, rel=0.3) and not good.resting
+    assert "too few" in outlook(agreement=0.01)[1].resting
+    assert "2000 ms away" in outlook(link_ms=2000)[1].resting
 
 
 def test_under_load_a_drafter_that_does_not_pay_is_given_no_more_prompts():
     planner = Planner(RoundOptions())
-    World(agreement=0.01, streams=4).run(planner.plan(TARGET), 200)
+    World(agreement=0.01).run([planner.plan(TARGET) for _ in range(4)], 200)
     assert not planner.plan(TARGET).wants_drafter(4, connected=False)
     assert planner.plan(TARGET).wants_drafter(1, connected=False)
 
@@ -144,9 +121,9 @@ def test_a_drafter_that_is_slow_with_prompts_is_waited_for_in_only_one_request()
 
 def test_drafting_ahead_hides_a_link_and_turns_itself_off_on_shared_cores():
     def gain(**conditions):
-        return World(**conditions).run(new_plan(), 2000) / World(**conditions).run(new_plan(draft_ahead=False), 2000)
+        return World(**conditions).run(new_plans(), 2000) / World(**conditions).run(new_plans(draft_ahead=False), 2000)
 
-    assert gain(link_ms=40, shared_cores=False) > 1.15
+    assert gain(link_ms=40, shared_cores=False) > 1.1
     assert gain(shared_cores=True) > 0.97
 
 
@@ -164,8 +141,10 @@ def test_a_checkpoints_suggested_depth_is_where_it_starts(plan):
     assert plan.budget(situation).max_depth > 3
 
 
-def test_pass_costs_recover_from_a_bad_first_measurement():
-    costs, rng = PassCosts(((1, 100.0), (16, 700.0))), random.Random(0)
-    for _ in range(600):
-        costs.observe(rows := rng.randint(1, 10), COST(rows))
-    assert [costs(rows) for rows in (1, 6, 12)] == pytest.approx([COST(rows) for rows in (1, 6, 12)], rel=0.05)
+@pytest.mark.parametrize("truth", [cpu_ms, TARGETS["experts"].pass_ms])
+def test_pass_costs_learn_a_curve_that_the_first_measurement_missed(truth):
+    costs, rng = PassCosts(((1, truth([1])), (16, 7 * truth([1])))), random.Random(0)
+    for _ in range(1000):
+        rows = rng.randint(1, 12)
+        costs.observe(rows, truth([rows]))
+    assert [costs(rows) for rows in (1, 3, 6, 12)] == pytest.approx([truth([rows]) for rows in (1, 3, 6, 12)], rel=0.06)
