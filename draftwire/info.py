@@ -18,11 +18,14 @@ class ModelInfo:
     max_model_len: int = 0
     hidden_size: int = 0
     layers: int = 0
+    exact: bool = False
+    arithmetic: str = ""
 
     @property
     def identity(self) -> tuple[str, ...]:
         """All that decides a target's text."""
-        return self.weights_fingerprint, self.tokenizer_fingerprint, self.dtype, self.quantization, self.runner
+        usual = self.weights_fingerprint, self.tokenizer_fingerprint, self.dtype, self.quantization, self.runner
+        return (*usual, self.arithmetic) if self.arithmetic else usual
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,17 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from draft_service.drafters.base.neural import CATCH_UP_ROWS, MAX_BRANCH_ROWS, NeuralDrafter, NeuralDrafting
+from draft_service.drafters.base.neural import (
+    CATCH_UP_ROWS,
+    MAX_BRANCH_ROWS,
+    Forecast,
+    NeuralDrafter,
+    NeuralDrafting,
+    forecasts,
+)
 from draft_service.tree.growth import Node
 from draft_service.tree.outcomes import start_outcomes
-from draftwire.engine.runner import Logits, Segment
+from draftwire.engine.runner import Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.sampling import Opening
@@ -21,13 +28,13 @@ class ModelDrafting(NeuralDrafting):
 
     def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int) -> None:
         super().__init__(drafter, opening, vocab_size)
-        self._next: Logits | None = None  # the logits after the trunk, for a second proposal from the same place
+        self._next: Forecast | None = None  # after the trunk, for a second proposal from the same place
         self._budget = Budget()
 
     def reusable_prefix(self) -> Sequence[int]:
         return self.known(self.tokens[:-1])
 
-    def catch_up(self, budget: Budget) -> Job[Logits | None]:
+    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
         self._budget, backlog = budget, self._take_backlog()
         if budget:
             yield from self._run(backlog, self._copied(Node()))
@@ -35,7 +42,7 @@ class ModelDrafting(NeuralDrafting):
             yield from run_whole(Segment(self.sequence, backlog[:-1]))
         return self._next
 
-    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
+    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Forecast]]:
         paths = [node.path for node in nodes]
         yield from self._run([], paths, [path for node in nodes for path in self._copied(node)])
         return [self.logits[path] for path in paths if path in self.logits]
@@ -49,8 +56,9 @@ class ModelDrafting(NeuralDrafting):
 
     def _prepare(self, ahead: Ahead, deadline: float) -> Job[Mapping[Path, Proposal]]:
         budget = self._budget = ahead.budget
+        self.children = ahead.outcomes + budget.max_children
         yield from self._run(self._take_backlog(), ahead.tree.paths)
-        guess = partial(self.guess, ahead.outcomes + budget.max_children, budget.suffix_matches)
+        guess = partial(self.guess, self.children, budget.suffix_matches)
         self.prepared = start_outcomes(ahead, guess, self.drafter.calibration, self.sampler.opening, len(self.tokens))
         steps = 1 + (yield from self.grow(self.prepared, budget, deadline))
         return {growth.assumed: growth.proposal(steps) for growth in self.prepared if growth.first_guess is not None}
@@ -67,8 +75,9 @@ class ModelDrafting(NeuralDrafting):
         wanted = [*paths, *optional]
         branch = self.as_branch(wanted) or self.as_branch(wanted := [*paths]) or TokenTree()
         if backlog or branch:
-            segment = Segment(self.sequence, backlog, branch, len(branch) + bool(backlog))
-            logits = list((yield from run_whole(segment)).logits)
+            ends = [()] * bool(backlog) + wanted[: len(branch)]
+            segment = Segment(self.sequence, backlog, branch, len(ends), draw=self.draw(ends))
+            logits = forecasts((yield from run_whole(segment)))
             if backlog:
                 self._next = logits.pop(0)
             self.logits.update(zip(wanted, logits, strict=False))

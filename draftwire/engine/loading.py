@@ -12,8 +12,7 @@ from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.runner import Runner
 from draftwire.engine.runners.parallel.launch import load_parallel
 from draftwire.engine.runners.sizing import build_runner
-from draftwire.engine.runners.torch_runner import TorchRunner
-from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape
+from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import UnsupportedError
@@ -79,6 +78,8 @@ def load_decoder(
         max_model_len=min(running.longest, runner.total_slots),
         hidden_size=hidden_size,
         layers=layers,
+        exact=running.exact,
+        arithmetic=running.arithmetic,
     )
     return LoadedModel(runner, info, tokenizer)
 
@@ -104,11 +105,22 @@ def _runs_natively(order: Order) -> bool:
 def _load_paged(order: Order) -> Running:
     config = order.config()
     longest, checkpoint = order.longest(config.max_positions), order.checkpoint(config)
-    backend = choose_backend(order.options, checkpoint, checkpoint.float_type(EMBEDDING), drafter=order.drafter)
+    stored = checkpoint.float_type(EMBEDDING)
+    backend = choose_backend(order.options, checkpoint, stored, drafter=order.drafter, shapes=kernel_shapes(config))
     decoder = Decoder(config, checkpoint, backend)
     fingerprint = decoder_fingerprint(checkpoint.finish(), config)
     runner = build_runner(decoder, backend, order.options, order.capacity, longest, drafter=order.drafter)
-    if isinstance(runner, TorchRunner):
-        runner.warm_up()
+    runner.warm_up()
     quantization = backend.quantization if checkpoint.quantization == "none" else checkpoint.quantization
-    return Running(runner, backend.name, backend.dtype, fingerprint, longest, decoder_shape(config), quantization)
+    shape = decoder_shape(config)
+    return Running(
+        runner,
+        backend.name,
+        backend.dtype,
+        fingerprint,
+        longest,
+        shape,
+        quantization,
+        backend.exact,
+        backend.arithmetic,
+    )

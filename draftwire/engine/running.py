@@ -1,10 +1,11 @@
 """What every way of loading a whole model is given, and what it gives back."""
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 
 import torch
 import xxhash
 
+from draftwire.engine.backends.shapes import Shapes
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.family import Family
 from draftwire.engine.runner import Runner
@@ -58,6 +59,8 @@ class Running:
     longest: int
     shape: tuple[int, int, int]  # vocabulary, hidden size, layers
     quantization: str = "none"
+    exact: bool = False  # this and the next as in `ModelInfo`
+    arithmetic: str = ""
 
 
 def decoder_fingerprint(weights: str, config: DecoderConfig) -> str:
@@ -74,3 +77,14 @@ def decoder_fingerprint(weights: str, config: DecoderConfig) -> str:
 
 def decoder_shape(config: DecoderConfig) -> tuple[int, int, int]:
     return config.vocab_size, config.hidden_size, config.layers
+
+
+def kernel_shapes(config: DecoderConfig) -> Shapes:
+    attention = config.heads, config.kv_heads, config.head_size
+    shapes = Shapes(
+        config.hidden_size, config.intermediate_size, *attention, config.vocab_size, recurrent=config.recurrent
+    )
+    experts = config.experts
+    if not experts:
+        return shapes
+    return replace(shapes, experts=experts.count, expert_inner=experts.intermediate_size, routing=experts.routing)

@@ -15,8 +15,8 @@ from draft_service.tree.growth import Growth, Guesses, Node
 from draft_service.tree.repeats import Repeats
 from draftwire.engine.engine import Engine
 from draftwire.engine.health import Watchdog
-from draftwire.engine.runner import Logits, Runner
-from draftwire.engine.sampling.sampler import Sampler
+from draftwire.engine.runner import Draw, Logits, Output, Runner
+from draftwire.engine.sampling.sampler import UNKNOWN, Sampler
 from draftwire.engine.scheduler import Job
 from draftwire.hidden_states import HiddenStates
 from draftwire.info import DraftInfo, Load
@@ -26,10 +26,16 @@ from draftwire.sampling import Opening
 from draftwire.tree import ROOT, Path, TokenTree
 
 T = TypeVar("T")
+Forecast = Logits | Guesses  # of one token: its logits, or the guesses that a device has already made from them
 
 # Without a budget, a backlog shorter than this waits for the next proposal's pass rather than take one of its own.
 CATCH_UP_ROWS = 16
 MAX_BRANCH_ROWS = 2 * MAX_TREE_NODES
+_LEAST_GUESSES = 4  # from a device, since a second proposal from the same place may be allowed more children
+
+
+def forecasts(output: Output) -> list[Forecast]:
+    return list(output.logits if output.guesses is None else output.guesses)
 
 
 class NeuralDrafter:
@@ -67,9 +73,10 @@ class NeuralDrafting:
         self.repeats = Repeats(self.tokens, opening=opening)
         self.salt = opening.salt
         self.rows: dict[Path, int] = {}  # of the paths that this job has put in the runner's branch
-        self.logits: dict[Path, Logits] = {}  # of the token after each path that this job has run
-        self.by_depth: Sequence[Logits] = ()  # from a method that guesses whatever the tokens in between
+        self.logits: dict[Path, Forecast] = {}  # of the token after each path that this job has run
+        self.by_depth: Sequence[Forecast] = ()  # from a method that guesses whatever the tokens in between
         self.prepared: Sequence[Growth] = ()  # from the outcomes that were expected
+        self.children = 1  # the most guesses that this job will want after any path
         self._vocab_size = vocab_size
         self._reserved = 0
         self._growth: Growth | None = None  # from the last committed token
@@ -86,12 +93,12 @@ class NeuralDrafting:
         """The cache that a job may need: the trunk, and every node that it may run."""
         return len(self.tokens) + min(budget.max_nodes * min(budget.max_children, budget.max_depth), MAX_BRANCH_ROWS)
 
-    def catch_up(self, budget: Budget) -> Job[Logits | None]:
-        """Bring the cache up to the committed tokens. With a budget, return the next token's logits, if it can."""
+    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
+        """Bring the cache up to the committed tokens. With a budget, return the next token's forecast, if it can."""
         raise NotImplementedError
 
-    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
-        """For each node, the logits of the token after it; or none, when the drafter has no more."""
+    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Forecast]]:
+        """For each node, the forecast of the token after it; or none, when the drafter has no more."""
         yield from ()
         return []
 
@@ -133,12 +140,21 @@ class NeuralDrafting:
         parents = tuple(self.rows[path[:-1]] if len(path) > 1 else ROOT for path in paths)
         return TokenTree(tuple(self.known([path[-1] for path in paths])), parents)
 
+    def draw(self, paths: Sequence[Path]) -> Draw | None:
+        """For a segment with an output after each path, so that a runner that can will guess on its device."""
+        if not self.runner.capabilities.full_sampling:
+            return None
+        return replace(self.sampler.draw(paths), guesses=max(self.children, _LEAST_GUESSES))
+
+    def draw_by_depth(self, depths: int) -> Draw | None:
+        return self.draw([(UNKNOWN,) * depth for depth in range(depths)])
+
     def guess(self, count: int, matches: bool, path: Path) -> Guesses | None:
         """What may follow a path, if it has been run."""
-        logits = self.by_depth[len(path)] if len(path) < len(self.by_depth) else self.logits.get(path)
-        if logits is None:
+        forecast = self.by_depth[len(path)] if len(path) < len(self.by_depth) else self.logits.get(path)
+        if forecast is None:
             return None
-        guesses = self.sampler.guess(self._fitted(logits), path, count)
+        guesses = self._best(forecast, path, count)
         if matches and (copied := self.repeats.guesses(path)):
             rival = self._rivals[path] = Rival.of(copied[0], guesses)
             return self.drafter.blend.mix(guesses, rival)
@@ -164,6 +180,7 @@ class NeuralDrafting:
     def _propose(self, committed: Path, budget: Budget) -> Job[Proposal]:
         if committed:
             self._learn(committed)
+        self.children = budget.max_children
         root = yield from self.catch_up(budget)
         if root is None or not budget:
             return Proposal()
@@ -180,6 +197,11 @@ class NeuralDrafting:
                 self.drafter.blend.observe(rival, committed[len(path)])
         self._growth = next((growth for growth in self.prepared if growth.assumed == committed), None)
         self.prepared, self._rivals = (), {}
+
+    def _best(self, forecast: Forecast, path: Path, count: int) -> Guesses:
+        if isinstance(forecast, np.ndarray):
+            return self.sampler.guess(self._fitted(forecast), path, count)
+        return [(token, confidence) for token, confidence in forecast if token < self._vocab_size][:count]
 
     def _fitted(self, logits: Logits) -> Logits:
         """One logit for each of the target's ids, since either vocabulary may be padded."""

@@ -1,7 +1,9 @@
 """Which device a model runs on, in what type, and how much of its memory the cache gets."""
 
 import importlib
+import logging
 import os
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +12,10 @@ import torch
 from draftwire.errors import ConfigError, first_line
 from draftwire.process.options import DeviceOptions
 
+log = logging.getLogger(__name__)
+
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+_LEAST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 _PLUGINS = {"npu": "torch_npu", "neuron": "torch_neuronx"}  # importing one teaches torch its device
 _CACHE_BYTES = 4 << 30
 _TARGET_SHARE = 0.85  # of a GPU, for weights and cache
@@ -26,6 +32,7 @@ def choose_device(options: DeviceOptions, *, drafter: bool) -> str:
         return "cpu"
     if torch.cuda.is_available():
         return "cuda"
+    _explain_idle_gpu()
     # NeuronCores cannot be shared, and the target has first claim on them.
     if not drafter and Path("/dev/neuron0").exists():
         return "neuron"
@@ -33,6 +40,23 @@ def choose_device(options: DeviceOptions, *, drafter: bool) -> str:
         return "npu"
     # Not MPS, which shares the CPU's memory bandwidth and would give up the native kernels' exact bits.
     return "cpu"
+
+
+@cache
+def _explain_idle_gpu() -> None:
+    if not _NVIDIA_DRIVER.exists() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    cause = f"torch {torch.__version__} was built without CUDA"
+    if torch.version.cuda:
+        least = _LEAST_DRIVERS.get(torch.version.cuda.partition(".")[0])
+        driver = f"driver {least} or later" if least else "a driver that is as new"
+        cause = f"torch was built for CUDA {torch.version.cuda}, which needs {driver} (nvidia-smi shows this one's)"
+    log.warning("this machine has an NVIDIA driver, but torch can use no GPU: %s", cause)
+
+
+def is_before_ampere(device: str) -> bool:
+    """Of a device that has been opened."""
+    return device.startswith("cuda") and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def open_device(device: str, options: DeviceOptions, obstacle: str) -> None:
@@ -53,11 +77,14 @@ def open_device(device: str, options: DeviceOptions, obstacle: str) -> None:
     torch.set_num_threads(options.threads or usable_cores())
 
 
-def choose_dtype(options: DeviceOptions, stored: torch.dtype) -> torch.dtype:
-    if options.dtype == "auto":
-        return stored if stored.itemsize == 2 else torch.float32
-    named: torch.dtype = getattr(torch, options.dtype)
-    return named
+def choose_dtype(options: DeviceOptions, stored: torch.dtype, device: str = "cpu") -> torch.dtype:
+    if options.dtype != "auto":
+        named: torch.dtype = getattr(torch, options.dtype)
+        return named
+    if stored == torch.bfloat16 and is_before_ampere(device):
+        log.warning("%s is older than Ampere and has no bfloat16 arithmetic, so the model runs in float16", device)
+        return torch.float16
+    return stored if stored.itemsize == 2 else torch.float32
 
 
 def cache_slots(

@@ -1,14 +1,17 @@
-"""The choice between the native kernels and torch."""
+"""The choice between the native kernels, the Triton kernels and torch."""
 
 import logging
 import math
 import platform
+from dataclasses import replace
 
 import torch
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
+from draftwire.engine.backends.shapes import UNKNOWN_SHAPES, Shapes
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_steps import CudaGraphs, Recorder
+from draftwire.engine.backends.triton_choice import give_up_triton, triton_obstacle, wants_triton
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.errors import ConfigError
@@ -19,18 +22,37 @@ log = logging.getLogger(__name__)
 _WORTH_QUANTIZING = 32 << 20  # smaller weights stay in the processor's cache, where quantizing gains nothing
 
 
-def choose_backend(options: DeviceOptions, checkpoint: Checkpoint, stored: torch.dtype, *, drafter: bool) -> Backend:
-    dtype, device = choose_dtype(options, stored), choose_device(options, drafter=drafter)
+def choose_backend(
+    options: DeviceOptions,
+    checkpoint: Checkpoint,
+    stored: torch.dtype,
+    *,
+    drafter: bool,
+    shapes: Shapes = UNKNOWN_SHAPES,
+) -> Backend:
+    """`shapes` are those at which the Triton kernels are checked."""
+    device = choose_device(options, drafter=drafter)
     if options.runner == "transformers" or wants_neuron(options, device):
         raise ConfigError(f"{checkpoint.name} is a draft head, which needs the cpu or torch runner: use --device cpu")
-    obstacle = "--runner torch was asked for" if options.runner == "torch" else _native_obstacle(options, device)
+    obstacle = _native_obstacle(options, device)
     if not obstacle:
         from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 
         quantization, activations = _arithmetic(options, checkpoint, drafter=drafter)
         torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
-        return CpuBackend(dtype, quantization, options.threads or usable_cores(), options.kernels, activations)
+        threads = options.threads or usable_cores()
+        return CpuBackend(choose_dtype(options, stored), quantization, threads, options.kernels, activations)
     open_device(device, options, obstacle)
+    dtype = choose_dtype(options, stored, device)
+    if wants_triton(options, device):
+        hindrance = triton_obstacle(
+            options, device, dtype, replace(shapes, quantized=checkpoint.quantization != "none")
+        )
+        if not hindrance:
+            from draftwire.engine.backends.triton.triton_backend import TritonBackend
+
+            return TritonBackend(dtype, device, choose_recorder(options, device))
+        give_up_triton(options, hindrance)
     if options.runner == "auto" and device == "cpu":
         log.warning(
             "running on torch, because %s. Drafting then gains little or nothing, and can change a token whose "
@@ -71,6 +93,8 @@ def choose_recorder(options: DeviceOptions, device: str) -> Recorder | None:
 
 
 def _native_obstacle(options: DeviceOptions, device: str) -> str | None:
+    if options.runner in ("torch", "triton"):
+        return f"--runner {options.runner} was asked for"
     if device != "cpu":
         return f"the device is {device}"
     try:

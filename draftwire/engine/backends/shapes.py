@@ -8,8 +8,6 @@ from draftwire.engine.models.layers.ops import Routing
 
 @dataclass(frozen=True)
 class Shapes:
-    """The defaults stand for a model whose own are not known."""
-
     hidden: int = 512
     inner: int = 1024
     heads: int = 8
@@ -21,3 +19,6 @@ class Shapes:
     routing: Routing | None = None
     recurrent: RecurrentShape | None = None
     quantized: bool = False
+
+
+UNKNOWN_SHAPES = Shapes()

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 import torch
 
+from draftwire.engine.backends.devices import is_before_ampere
 from draftwire.engine.backends.shapes import Shapes
 from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
@@ -51,12 +52,6 @@ def give_up_triton(options: DeviceOptions, obstacle: str) -> None:
         "whose logit nearly ties with another",
         obstacle,
     )
-
-
-def is_before_ampere(device: str) -> bool:
-    if not device.startswith("cuda") or not torch.cuda.is_available() or torch.version.hip:
-        return False
-    return torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def run_self_check(shapes: Shapes, dtype: torch.dtype, device: str, *, with_graphs: bool) -> str | None:

@@ -1,6 +1,6 @@
 """The runner for any backend with a paged KV cache: it keeps the books, and the backend does the arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
@@ -51,6 +51,9 @@ class PagedRunner:
     @property
     def free_slots(self) -> int:
         return self._pool.available * PAGE
+
+    def warm_up(self, features: Callable[[int], torch.Tensor | None] = lambda rows: None) -> None:
+        """Prepare what the first passes would, before any sequence is open. `features` gives a head's for some rows."""
 
     def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
         key = page_key(b"%d" % salt, ()) if self.capabilities.prefix_reuse else None

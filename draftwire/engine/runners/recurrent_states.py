@@ -11,6 +11,7 @@ from math import prod
 
 import torch
 
+from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.layers.layout import PAGE, Recurrence, RecurrentShape, RecurrentState, Span
 
 _KEPT_EVERY = 512
@@ -103,9 +104,8 @@ class RecurrentStates:
         own = self._sequences[sequence]
         if own.state and nodes:
             chain = len(own.state.recent) - nodes
-            own.state = RecurrentState(
-                own.state.matrices, own.state.recent[[*range(chain), *(chain + n for n in path)]]
-            )
+            kept = torch.tensor([*range(chain), *(chain + node for node in path)], dtype=torch.int64)
+            own.state = RecurrentState(own.state.matrices, own.state.recent.index_select(0, upload(kept, self._device)))
 
     def _held(self) -> int:
         return sum(own.reserved + (own.unpublished is not None) for own in self._sequences.values())

@@ -1,4 +1,6 @@
-"""The paged runner for a network on either back end, with as much cache as the flags allow."""
+"""The paged runner for a network on any back end, with as much cache as the flags allow."""
+
+from collections.abc import Callable
 
 from draftwire.engine.backends.devices import cache_slots
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
@@ -48,6 +50,12 @@ def build_runner(
 ) -> PagedRunner:
     slots = paged_slots(network, backend, device, capacity, longest, drafter=drafter)
     states = state_count(network, backend, device, capacity, drafter=drafter)
-    if isinstance(backend, TorchBackend):
-        return TorchRunner(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states)
-    return PagedRunner(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states)
+    return runner_type(backend)(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states)
+
+
+def runner_type(backend: Backend) -> Callable[..., PagedRunner]:
+    if backend.name == "triton":  # by name, since most installations cannot import it
+        from draftwire.engine.runners.triton_runner import TritonRunner
+
+        return TritonRunner
+    return TorchRunner if isinstance(backend, TorchBackend) else PagedRunner

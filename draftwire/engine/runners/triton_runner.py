@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from draftwire.engine.backends.torch.transfer import download, upload
-from draftwire.engine.backends.triton.launching import INTERPRETED
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
 from draftwire.engine.backends.triton.triton_program import BUCKETS
 from draftwire.engine.models.network import Network
@@ -25,16 +24,15 @@ class TritonRunner(PagedRunner):
         super().__init__(network, backend, slots, prefix_reuse=prefix_reuse, states=states)
         self.capabilities = replace(self.capabilities, sampling=True, full_sampling=True)
         self._device = backend.device
+        self._buckets = BUCKETS if backend.recorder else BUCKETS[:1]
         # A walk under a grammar draws once for each token, and must not queue behind the other sequences' next pass.
         self._side_stream = torch.cuda.Stream(self._device, priority=-1) if self._device.type == "cuda" else None
 
     def warm_up(self, features: Callable[[int], torch.Tensor | None] = lambda rows: None) -> None:
-        """Compile every kernel and record every bucket. `features` gives a head's for a number of rows."""
-        if INTERPRETED:
-            return
+        """Compile every kernel and record every bucket."""
         draw = Draw(SamplingParams(top_k=2), [0], logprobs=1)
         # The largest first, so that the smaller graphs fit in the memory of those before them.
-        for rows in sorted({min(bucket, self.total_slots) for bucket in BUCKETS}, reverse=True):
+        for rows in sorted({min(bucket, self.total_slots) for bucket in self._buckets}, reverse=True):
             self.open(_WARM_UP)
             self.stop_sharing(_WARM_UP)
             self.reserve(_WARM_UP, rows)

@@ -80,7 +80,7 @@ class Placement:
 
 
 class Tables:
-    """For passes of up to `rows` rows, and `room` entries of lists. Until the first `place`, every row is padding."""
+    """For passes of up to `rows` rows, and `room` entries of lists."""
 
     def __init__(self, cache: TritonCache, rows: int, room: int) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -94,16 +94,20 @@ class Tables:
         self.live = zeros(1)  # rows
         self.sequences = zeros(1)
         self._blocks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._placement = Placement(Layout(cache, (), ()))
-        _fill(self.rows, [_PADDING] * rows)
+        self.clear()
+
+    def clear(self) -> None:
+        """Make every row padding."""
+        self.place(Placement(Layout(self.cache, (), ())))
 
     def place(self, placement: Placement) -> None:
         self._placement = placement
         _fill(self.rows, placement.rows + [_PADDING] * (len(self.rows) - len(placement.rows)))
         _fill(self.lists, placement.lists)
-        _fill(self.rotations, self.cache.shape.rotations(placement.positions))
+        if placement.positions:
+            _fill(self.rotations, self.cache.shape.rotations(placement.positions))
         _fill(self.live, [len(placement.rows)])
-        if placement.recurrences:
+        if self.cache.shape.recurrent:
             _fill(self.recurrences, placement.recurrences)
             _fill(self.sequences, [len(placement.recurrences)])
         for members in self._blocks:

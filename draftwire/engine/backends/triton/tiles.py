@@ -1,6 +1,6 @@
 """How the kernels cut up their work. That decides the order of every sum, and so is part of a replica's identity."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -45,10 +45,11 @@ def choose_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
         return Tiles(rows=16, depth=32, stages=2, lanes=16, keys=16)
     if architecture.startswith("gfx"):
         return Tiles(stages=2)
-    return replace(Tiles(), rows=64) if architecture == "sm_90" else Tiles()
+    return Tiles(rows=64) if architecture == "sm_90" else Tiles()
 
 
 def describe_arithmetic(architecture: str, tiles: Tiles) -> str:
-    sources = sorted(Path(__file__).with_name("kernels").glob("*.py"))
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("kernels/*.py")), folder / "triton_ops.py"]
     digest = xxhash.xxh3_64_hexdigest(b"".join([repr(tiles).encode(), *map(Path.read_bytes, sources)]))
     return f"{architecture}, Triton {triton.__version__}, kernels and tiles {digest[:8]}"

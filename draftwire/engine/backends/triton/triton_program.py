@@ -66,7 +66,10 @@ class TritonProgram:
 
     def _record(self, recorder: Recorder, cache: TritonCache, rows: int, like: Sequence[torch.Tensor]) -> _Recording:
         """On a pass that is all padding, which may run any number of times without moving a state on."""
-        tables = Tables(cache, rows, rows * _ROOM_FOR_A_ROW)
+        if rows not in cache.tables:
+            cache.tables[rows] = Tables(cache, rows, rows * _ROOM_FOR_A_ROW)
+        tables = cache.tables[rows]
+        tables.clear()
         inputs = [each.new_zeros(rows, each.shape[1], dtype=torch.float32) for each in like]
         self._step(tables, inputs)  # compiles and uploads, which a recording must not hold
         return _Recording(tables, inputs, recorder(lambda: self._step(tables, inputs)))

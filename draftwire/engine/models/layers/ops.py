@@ -155,6 +155,8 @@ class Backend(Protocol):
     dtype: torch.dtype  # of the weights, before any quantization
     quantization: str
     device: torch.device
+    exact: bool  # a row's bits depend on nothing but its own tokens
+    arithmetic: str  # whatever else decides them, on a back end whose name does not say it all
 
     def matrix(self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False) -> Matrix:
         """From [outputs, inputs]. A gated matrix stacks gate on up, and True stands for silu."""

@@ -9,14 +9,16 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
 from draftwire.engine.backends.selection import choose_recorder
+from draftwire.engine.backends.triton_choice import give_up_triton, triton_obstacle, wants_triton
 from draftwire.engine.models.family import EMBEDDING
+from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.runners.parallel.group import Group, end_service, place, start_followers
 from draftwire.engine.runners.parallel.leader import LeaderRunner
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
-from draftwire.engine.runners.sizing import paged_slots, state_count
-from draftwire.engine.runners.torch_runner import TorchRunner
-from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape
+from draftwire.engine.runners.sizing import paged_slots, runner_type, state_count
+from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.errors import ConfigError
+from draftwire.process.options import DeviceOptions
 from draftwire.process.ranks import under_torchrun
 
 
@@ -46,11 +48,10 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     if device != "cpu":
         torch.accelerator.set_device_index(device)
     checkpoint = order.checkpoint(config)
-    backend = ShardBackend(
-        choose_dtype(options, checkpoint.float_type(EMBEDDING)), device, choose_recorder(options, device)
-    )
+    dtype = choose_dtype(options, checkpoint.float_type(EMBEDDING), device)
 
     group = Group(rank, ranks, device, meet(), on_loss)
+    backend = _agree_on_backend(group, shard, options, device, dtype)
     decoder = ShardDecoder(shard, checkpoint, backend)
     slots = paged_slots(decoder, backend, options, order.capacity, longest, drafter=order.drafter)
     states = state_count(decoder, backend, options, order.capacity, drafter=order.drafter)
@@ -60,13 +61,32 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     )
     if any(other != settings for other in theirs):
         raise ConfigError("the ranks were started with different models or flags")
-    runner = TorchRunner(
+    runner = runner_type(backend)(
         decoder, backend, min(all_slots), prefix_reuse=order.capacity.enable_prefix_caching, states=min(all_states)
     )
     runner.warm_up()
     fingerprint = decoder_fingerprint(" ".join(hashes), config)
     shape = decoder_shape(config)
-    return Running(runner, backend.name, backend.dtype, fingerprint, longest, shape, checkpoint.quantization), group
+    running = Running(runner, backend.name, backend.dtype, fingerprint, longest, shape, checkpoint.quantization)
+    if backend.exact:
+        arithmetics = dict.fromkeys(group.gather(backend.arithmetic))
+        running = replace(running, exact=True, arithmetic=f"{'; '.join(arithmetics)}, {ranks} ranks")
+    return running, group
+
+
+def _agree_on_backend(group: Group, shard: Shard, options: DeviceOptions, device: str, dtype: torch.dtype) -> Backend:
+    """The Triton kernels, if every rank can use them."""
+    wishes = group.gather(wants_triton(options, device))
+    if any(wishes) != all(wishes):
+        raise ConfigError("the ranks were started with different runners")
+    if all(wishes):
+        obstacles = group.gather(triton_obstacle(options, device, dtype, kernel_shapes(shard.config)))
+        if not any(obstacles):
+            from draftwire.engine.runners.parallel.triton_shards import TritonShardBackend
+
+            return TritonShardBackend(dtype, device, choose_recorder(options, device))
+        give_up_triton(options, next(f"on rank {rank}, {each}" for rank, each in enumerate(obstacles) if each))
+    return ShardBackend(dtype, device, choose_recorder(options, device))
 
 
 def _own_device(device: str, local_rank: int) -> str:

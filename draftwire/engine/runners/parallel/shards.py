@@ -14,7 +14,7 @@ from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.family import Family, Split
-from draftwire.engine.models.layers.ops import Norm
+from draftwire.engine.models.layers.ops import Backend, Norm
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.errors import ConfigError
 
@@ -118,6 +118,12 @@ def _filled(tensor: torch.Tensor, cut: tuple[int, int, tuple[slice, ...]]) -> to
     return functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor
 
 
+def from_every_rank(own: torch.Tensor) -> list[torch.Tensor]:
+    parts = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
+    distributed.all_gather(parts, own)
+    return parts
+
+
 class _SummingOps(TorchOps):
     def reduce(self, x: torch.Tensor) -> torch.Tensor:
         distributed.all_reduce(x)
@@ -138,7 +144,7 @@ class ShardBackend(TorchBackend):
 class ShardDecoder(Decoder):
     """Every rank must make the same calls, and each then gets the whole model's results."""
 
-    def __init__(self, shard: Shard, checkpoint: Checkpoint, backend: ShardBackend) -> None:
+    def __init__(self, shard: Shard, checkpoint: Checkpoint, backend: Backend) -> None:
         super().__init__(shard.config, ShardWeights(checkpoint, shard), backend)
         self._shard = shard
         self._own_ids = shard.config.vocab_size
@@ -151,7 +157,5 @@ class ShardDecoder(Decoder):
         return rows
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        own = super().logits(states)
-        parts = [torch.empty_like(own) for _ in range(self._shard.ranks)]
-        distributed.all_gather(parts, own)
+        parts = from_every_rank(super().logits(states))
         return torch.cat(parts, dim=1)[:, : self._shard.whole.vocab_size]
