@@ -528,6 +528,8 @@ class ModelInfo(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
+    ARITHMETIC_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub name or folder that it was started with."""
     weights_fingerprint: _builtins.str
@@ -537,7 +539,7 @@ class ModelInfo(_message.Message):
     quantization: _builtins.str
     """"none", "int8" or "int4"."""
     runner: _builtins.str
-    """The runner, such as "cpu" or "torch"."""
+    """The runner, such as "cpu", "triton" or "torch"."""
     dtype: _builtins.str
     """The type of the weights before any quantization."""
     vocab_size: _builtins.int
@@ -548,6 +550,14 @@ class ModelInfo(_message.Message):
     """The width of a hidden state."""
     layers: _builtins.int
     """The number of decoder layers."""
+    exact: _builtins.bool
+    """Whether its logits are the same bits under any drafting, load and cache. A service that predates this field leaves
+    it false, though its "cpu" runner is exact too.
+    """
+    arithmetic: _builtins.str
+    """What else decides those bits: for the "triton" runner, the GPU's architecture, Triton's version, a hash of the
+    kernels and their tiles, and the number of ranks. Empty for the other runners.
+    """
     def __init__(
         self,
         *,
@@ -561,10 +571,12 @@ class ModelInfo(_message.Message):
         max_model_len: _builtins.int = ...,
         hidden_size: _builtins.int = ...,
         layers: _builtins.int = ...,
+        exact: _builtins.bool = ...,
+        arithmetic: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "hidden_size", b"hidden_size", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "runner", b"runner", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "dtype", b"dtype", "exact", b"exact", "hidden_size", b"hidden_size", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "runner", b"runner", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
