@@ -19,7 +19,6 @@ from draftwire.engine.health import require_finite_logits
 from draftwire.engine.loading import dtype_name, load_decoder
 from draftwire.engine.runner import Runner
 from draftwire.engine.runners.sizing import build_runner
-from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
@@ -61,10 +60,9 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     longest, cached = options.capacity.max_model_len or _LONGEST, network.cache_shape.layers > 0
     slots = min(longest, 1 << 14) if cached else 1
     runner = build_runner(network, backend, options.device, options.capacity, slots, drafter=True)
-    if isinstance(runner, TorchRunner):
-        runner.warm_up(lambda rows: network.project(torch.zeros(rows, len(spec.indices.taps) * spec.width)))
-        if method.runs_without_features:
-            runner.warm_up()
+    runner.warm_up(lambda rows: network.project(torch.zeros(rows, len(spec.indices.taps) * spec.width)))
+    if method.runs_without_features:
+        runner.warm_up()
     model = ModelInfo(
         name=checkpoint.name,
         weights_fingerprint=fingerprint,
@@ -75,6 +73,8 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
         max_model_len=min(longest, runner.total_slots) if cached else longest,
         hidden_size=spec.width,
         layers=spec.layers,
+        exact=backend.exact,
+        arithmetic=backend.arithmetic,
     )
     reads = f"the inputs of layers {list(spec.aux_layers)}" if spec.aux_count else "the final norm's output"
     log.info("%s is a %s head in the %s format, and reads %s", checkpoint.name, spec.method, spec.format, reads)

@@ -12,7 +12,7 @@ import torch
 
 from draftwire.engine.engine import Engine
 from draftwire.engine.runner import Output, Segment
-from draftwire.engine.sampling.sampler import Sampler, token_logprobs
+from draftwire.engine.sampling.sampler import Sampler
 from draftwire.engine.scheduler import Job, Sequel, run_whole
 from draftwire.engine.state_packing import pack_states
 from draftwire.errors import OutOfStepError, require
@@ -21,7 +21,7 @@ from draftwire.info import TargetInfo
 from draftwire.limits import CHUNK_BYTES
 from draftwire.tree import ROOT, TokenTree
 from draftwire.verdict import TokenLogprobs, Verdict
-from target_service.walk import draw_for, walk
+from target_service.walk import choose_draw, prompt_scores, scoring_draw, walk
 
 _SCORED_ROWS = 64  # of a prompt, whose logits are held at once
 
@@ -142,14 +142,14 @@ class Verification:
 
         taps = indices.taps if indices.rows else ()
         scores = (yield from self._score_prompt(taps, on_output)) if must_score else ()
-        draw = draw_for(sampler.opening, len(tokens), tree) if engine.runner.capabilities.sampling else None
+        draw = choose_draw(engine.runner.capabilities, sampler, tree)
         output = yield from run_whole(
             Segment(self._sequence, tokens[position:], tree, 1 + len(tree.tokens), None, taps, draw), on_output
         )
         pass_rows, prefill_rows = engine.pass_rows, engine.prefill_rows
 
         def conclude() -> Verdict:
-            walked = walk(tree, output.logits, sampler, output.tokens)
+            walked = walk(tree, output.logits, sampler, output.tokens, output)
             return Verdict(
                 walked.accepted,
                 walked.tokens,
@@ -179,13 +179,14 @@ class Verification:
         prompt = opening.tokens[: opening.prompt_length]
         # A runner that verifies no proposal gives one row's logits in a pass.
         step = 1 if self._engine.runner.capabilities.max_nodes == 0 else _SCORED_ROWS
-        scores = []
+        alternatives = opening.prompt_logprobs or 0
+        scores: list[TokenLogprobs] = []
         for start in range(0, len(prompt) - 1, step):
             following = prompt[start + 1 : start + 1 + step]
             trunk = prompt[start : start + len(following)]
-            output = yield from run_whole(Segment(self._sequence, trunk, outputs=len(trunk), taps=taps), on_output)
-            for logits, token in zip(output.logits, following, strict=True):
-                scores.append(token_logprobs(logits, token, opening.prompt_logprobs or 0))
+            draw = scoring_draw(self._engine.runner.capabilities, following, alternatives)
+            segment = Segment(self._sequence, trunk, outputs=len(trunk), taps=taps, draw=draw)
+            scores += prompt_scores((yield from run_whole(segment, on_output)), following, alternatives)
         return tuple(scores)
 
     def _commit(self) -> None:

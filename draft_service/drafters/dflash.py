@@ -11,11 +11,11 @@ from draft_service.drafters.base.method import (
     HeadMethod,
     read_mask_token,
 )
-from draft_service.drafters.base.neural import NeuralDrafter
+from draft_service.drafters.base.neural import Forecast, NeuralDrafter, forecasts
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Mask, Ops, Rows
-from draftwire.engine.runner import Logits, Segment
+from draftwire.engine.runner import Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.engine.weights.settings import Settings
 from draftwire.proposal import Budget
@@ -81,14 +81,17 @@ class DFlashDrafting(FeatureDrafting):
     def slots(self, budget: Budget) -> int:
         return len(self.tokens) + len(self._head.masks)
 
-    def catch_up(self, budget: Budget) -> Job[Logits | None]:
+    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
         if backlog := self.take_backlog(budget):
             yield from run_whole(backlog)
         if not budget or not self.caught_up or self.slots(budget) > self.runner.total_slots:
             return None
         # The whole block runs however few tokens are wanted, because its slots see each other.
         block = TokenTree.chain([*self.known(self.tokens[-1:]), *self._head.masks])
-        self.by_depth = list((yield Segment(self.sequence, branch=block, outputs=self._head.predictions)).logits)
+        draw = self.draw_by_depth(self._head.predictions)
+        self.by_depth = forecasts(
+            (yield Segment(self.sequence, branch=block, outputs=self._head.predictions, draw=draw))
+        )
         return self.by_depth[0]
 
 

@@ -12,12 +12,12 @@ from draft_service.drafters.base.method import (
     HeadMethod,
     holds,
 )
-from draft_service.drafters.base.neural import NeuralDrafter
+from draft_service.drafters.base.neural import Forecast, NeuralDrafter, forecasts
 from draft_service.tree.growth import Node
 from draftwire.engine.models.layers.layer import Layer, optional_norm
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Ops, Rows
-from draftwire.engine.runner import Logits, Segment
+from draftwire.engine.runner import Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.engine.weights.settings import Settings
 from draftwire.proposal import Budget
@@ -64,25 +64,27 @@ class EagleDrafting(FeatureDrafting):
 
     def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: Projection) -> None:
         super().__init__(drafter, opening, vocab_size, head)
-        self._next: Logits | None = None
+        self._next: Forecast | None = None
         self._outputs: dict[Path, torch.Tensor] = {}
 
-    def catch_up(self, budget: Budget) -> Job[Logits | None]:
+    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
         if backlog := self.take_backlog(budget):
             wanted = self.caught_up
-            output = yield from run_whole(replace(backlog, outputs=int(wanted)))
+            output = yield from run_whole(replace(backlog, outputs=int(wanted), draw=self.draw([()])))
             if wanted:
-                self._next, self._outputs = output.logits[0], {(): output.states[0]}
+                self._next, self._outputs = forecasts(output)[0], {(): output.states[0]}
         return self._next if self.caught_up else None
 
-    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Logits]]:
+    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Forecast]]:
         paths = [node.path for node in nodes]
         if not (branch := self.as_branch(paths)):
             return []
         features = torch.stack([self._outputs[path[:-1]] for path in paths])
-        output = yield Segment(self.sequence, branch=branch, outputs=len(nodes), features=features)
+        output = yield Segment(
+            self.sequence, branch=branch, outputs=len(nodes), features=features, draw=self.draw(paths)
+        )
         self._outputs.update(zip(paths, output.states, strict=True))
-        return list(output.logits)
+        return forecasts(output)
 
 
 class EagleHead(HeadMethod):

@@ -14,11 +14,11 @@ from draft_service.drafters.base.method import (
     count_numbered,
     matrix_shape,
 )
-from draft_service.drafters.base.neural import NeuralDrafter, NeuralDrafting
+from draft_service.drafters.base.neural import Forecast, NeuralDrafter, NeuralDrafting
 from draftwire.engine.models.layers.layout import CacheShape, Layout
 from draftwire.engine.models.layers.ops import Matrix, Ops, Rows
 from draftwire.engine.models.layers.rope import Rope
-from draftwire.engine.runner import Logits, Segment
+from draftwire.engine.runner import Segment
 from draftwire.engine.scheduler import Job
 from draftwire.engine.state_packing import unpack_states
 from draftwire.engine.weights.checkpoint import Checkpoint
@@ -106,14 +106,15 @@ class MedusaDrafting(NeuralDrafting):
     def slots(self, budget: Budget) -> int:
         return 1
 
-    def catch_up(self, budget: Budget) -> Job[Logits | None]:
+    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
         self.runner.commit(self.sequence)
         # The state that gave the newest token is at the position before it.
         if not budget or not self._latest or self._latest.end != len(self.tokens) - 1:
             return None
         state = self._head.project(unpack_states(self._latest)[-1:])
-        output = yield Segment(self.sequence, branch=TokenTree.chain([0]), outputs=1, features=state)
-        self.by_depth = list(output.logits.reshape(self._head.heads, -1))
+        draw = self.draw_by_depth(self._head.heads)
+        output = yield Segment(self.sequence, branch=TokenTree.chain([0]), outputs=1, features=state, draw=draw)
+        self.by_depth = output.guesses or list(output.logits.reshape(self._head.heads, -1))
         return self.by_depth[0]
 
 

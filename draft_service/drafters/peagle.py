@@ -12,9 +12,9 @@ from draft_service.drafters.base.method import (
     holds,
     read_mask_token,
 )
-from draft_service.drafters.base.neural import NeuralDrafter
+from draft_service.drafters.base.neural import Forecast, NeuralDrafter, forecasts
 from draft_service.drafters.eagle3 import Eagle3, Eagle3Head
-from draftwire.engine.runner import Logits, Segment
+from draftwire.engine.runner import Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.engine.weights.settings import Settings
 from draftwire.proposal import Budget
@@ -43,7 +43,7 @@ class ParallelEagleDrafting(FeatureDrafting):
     def slots(self, budget: Budget) -> int:
         return len(self.tokens) + budget.max_depth
 
-    def catch_up(self, budget: Budget) -> Job[Logits | None]:
+    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
         backlog = self.take_backlog(budget)
         if backlog and self.caught_up:
             assert backlog.features is not None
@@ -51,8 +51,9 @@ class ParallelEagleDrafting(FeatureDrafting):
             masks = min(depth - 1, self.runner.total_slots - len(self.tokens))
             features = torch.cat([backlog.features, self._head.mask_feature.expand(masks, -1)])
             branch = TokenTree.chain([self._head.mask_token] * masks)
-            output = yield from run_whole(Segment(self.sequence, backlog.trunk, branch, 1 + masks, features))
-            self.by_depth = list(output.logits)
+            draw = self.draw_by_depth(1 + masks)
+            output = yield from run_whole(Segment(self.sequence, backlog.trunk, branch, 1 + masks, features, draw=draw))
+            self.by_depth = forecasts(output)
         elif backlog:
             yield from run_whole(backlog)
         return self.by_depth[0] if self.caught_up and self.by_depth else None

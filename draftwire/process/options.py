@@ -23,8 +23,8 @@ class DeviceOptions:
 
     revision: str | None = flag(None, "The model's branch, tag or commit on the Hub.")
     device: str = flag("auto", "cpu, cuda, cuda:1, mps, npu, neuron or another torch device; auto is the best present.")
-    runner: Literal["auto", "cpu", "torch", "transformers", "neuron"] = flag(
-        "auto", "cpu is the native kernels; auto goes by the device and the architecture."
+    runner: Literal["auto", "cpu", "triton", "torch", "transformers", "neuron"] = flag(
+        "auto", "cpu and triton are the exact kernels; auto goes by the device and the architecture."
     )
     kernels: Literal["auto", "avx512", "avx2", "dotprod", "portable"] = flag(
         "auto", "The native kernels' instruction set."

@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.table import Table
 
 from draftwire.generation import ServerInfo
+from draftwire.info import ModelInfo
 from draftwire.process.escaping import one_line
 
 
@@ -32,16 +33,24 @@ def show_status(info: ServerInfo) -> None:
         console.print(f"drafting rests: {one_line(info.resting)}")
     if info.target_failovers or info.draft_failovers:
         console.print(f"failovers: {info.target_failovers} from a target, {info.draft_failovers} from a drafter")
-    table = Table("service", "address", "model", "runner", "streams", "cache", "state", box=None, pad_edge=False)
+    table = Table(
+        "service", "address", "model", "runner", "output", "streams", "cache", "state", box=None, pad_edge=False
+    )
     for column in table.columns:
         column.overflow = "fold"
     for role, replicas in (("target", info.targets), ("draft", info.drafters)):
         for replica in replicas:
             model, load = replica.model, replica.load
             runner = f"{model.runner} {model.dtype if model.quantization == 'none' else model.quantization}"
+            output = _exactness(model) if role == "target" and model.runner else ""
             cache = f"{1 - load.free_cache_tokens / load.cache_tokens:.0%}" if load.cache_tokens else ""
             draining = replica.state == "draining"
             state = replica.problem or ("serving only the requests that began on it" if draining else "serving")
-            cells = role, replica.address, model.name, runner, str(load.open_sequences), cache, state
+            cells = role, replica.address, model.name, runner, output, str(load.open_sequences), cache, state
             table.add_row(*map(one_line, cells))
     console.print(table, soft_wrap=False)
+
+
+def _exactness(model: ModelInfo) -> str:
+    """A target of an earlier release does not say, and its cpu runner is exact too."""
+    return "exact" if model.exact or model.runner == "cpu" else "not exact"

@@ -14,6 +14,7 @@ _OUTPUT_FIELDS = {
     "dtype": "dtype",
     "quantization": "quantization",
     "runner": "runner",
+    "arithmetic": "kernels",
 }
 
 
@@ -30,7 +31,7 @@ def check_target(candidate: TargetInfo, first: TargetInfo) -> None:
     if candidate.output_fingerprint != first.output_fingerprint:
         ours, theirs = vars(first.model), vars(candidate.model)
         differences = [
-            f"{word} ({theirs[field][:12]}, not {ours[field][:12]})"
+            f"{word} ({_short(field, theirs[field])}, not {_short(field, ours[field])})"
             for field, word in _OUTPUT_FIELDS.items()
             if ours[field] != theirs[field]
         ]
@@ -45,6 +46,10 @@ def check_target(candidate: TargetInfo, first: TargetInfo) -> None:
         raise ConfigError("it verifies only chains, and the first verifies trees")
     if missing := first.features - candidate.features:
         raise ConfigError(f"it is of an earlier release, which lacks {', '.join(sorted(missing))}")
+
+
+def _short(field: str, value: str) -> str:
+    return value[:12] if field.endswith("fingerprint") else value or "none"
 
 
 def check_drafter(drafter: DraftInfo, target: TargetInfo) -> None:

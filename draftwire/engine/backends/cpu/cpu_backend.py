@@ -26,6 +26,8 @@ class CpuBackend:
     """Between operations, activations are float32, whatever the weights are."""
 
     name = "cpu"
+    exact = True
+    arithmetic = ""  # every processor gives the same bits
     device = torch.device("cpu")
 
     def __init__(

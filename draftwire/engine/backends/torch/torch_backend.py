@@ -16,6 +16,8 @@ from draftwire.engine.weights.quantized import Stack, Weight, dense
 class TorchBackend:
     name = "torch"
     quantization = "none"
+    exact = False
+    arithmetic = ""
 
     def __init__(self, dtype: torch.dtype, device: str = "cpu", recorder: Recorder | None = None) -> None:
         self.dtype = dtype

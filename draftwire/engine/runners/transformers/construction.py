@@ -31,7 +31,7 @@ def load_transformers(order: Order) -> Running:
     open_device(device, options, "this model runs through transformers")
     checkpoint = order.checkpoint()
     largest = max(checkpoint.shapes, key=lambda name: sum(checkpoint.shapes[name]))
-    dtype = choose_dtype(options, checkpoint.peek(largest).dtype)
+    dtype = choose_dtype(options, checkpoint.peek(largest).dtype, device)
     for name, shape in checkpoint.shapes.items():
         checkpoint.take(name, *shape, floating=False)  # for the fingerprint
     settings = json.dumps(files.config.values, sort_keys=True) + factors
