@@ -55,7 +55,7 @@ def give_up_triton(options: DeviceOptions, obstacle: str) -> None:
 
 
 def run_self_check(shapes: Shapes, dtype: torch.dtype, device: str, *, with_graphs: bool) -> str | None:
-    """What failed. It has a process of its own, since a stray access leaves the GPU unusable to the one that made it."""
+    """What failed. It has a process of its own, since a stray access leaves the GPU unusable to its process."""
     arguments = pickle.dumps((shapes, dtype, device, with_graphs))
     command = sys.executable, "-P", "-m", _SELF_CHECK
     try:

@@ -13,6 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 def repair_interpreter() -> None:
     _round_as_a_gpu_does()
+    _keep_truth_values()
     _patch_the_language_once()
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)  # it computes the checks, and ignores them
@@ -38,6 +39,16 @@ def _widened(values: Any) -> Any:
     if values.dtype.scalar != tl.bfloat16:
         return values
     return TensorHandle((values.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _keep_truth_values() -> None:
+    """As it comes, a comparison of two scalars gets their type when it is spread over a tile."""
+    splat = InterpreterBuilder.create_splat
+
+    def spread(builder: Any, kind: Any, scalar: Any) -> Any:
+        return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == np.bool_ else scalar)
+
+    InterpreterBuilder.create_splat = spread
 
 
 def _patch_the_language_once() -> None:

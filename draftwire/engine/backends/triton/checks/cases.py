@@ -9,13 +9,14 @@ import torch
 
 from draftwire.engine.backends.shapes import Shapes
 from draftwire.engine.models.layers.layout import CacheShape
-from draftwire.engine.models.layers.ops import Attention, Backend, DeltaRule, Experts, Function, Norm, Ops
+from draftwire.engine.models.layers.ops import Attention, Backend, DeltaRule, Experts, Function, Mask, Norm, Ops
 from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.weights.quantized import Blocks, Form, QuantizedMatrix, Weight
 from draftwire.engine.weights.stored import stored_bytes
 
 _DISTINCT_EXPERTS = 3  # the others repeat these, which saves memory
 _WINDOW = 21
+_BRIEF_SIDE = 512
 
 # Between them they take every way through the expansion. Each lists the fields of `Blocks` that it has besides scales.
 FORMS = {
@@ -34,11 +35,14 @@ class Case:
     widths: tuple[int, ...]  # of its inputs
     build: Callable[[Backend], Function]
     weight_bytes: int = 0  # that one row needs
+    causal: bool = True  # a row sees only its ancestors, so a tree must not change it
 
 
 class Cases:
-    def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device, *, brief: bool = True) -> None:
+        """`brief` leaves out the largest matrices, and cuts down the quantized ones, which are slow to make."""
         self.shapes = shapes
+        self._brief = brief
         self._dtype = dtype
         self._device = device
         self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
@@ -53,14 +57,19 @@ class Cases:
         yield self._product("the gated product", self._matrix(2 * shapes.inner, shapes.hidden), gated=True)
         yield self._norm()
         yield Case("the elementwise operations", (shapes.hidden, shapes.hidden), lambda backend: _elementwise)
-        yield self._attention("attention", window=0)
-        yield self._attention("attention in a window", window=_WINDOW)
+        yield self._attention("attention")
+        norm = Norm(1 + self.random(shapes.head_size, spread=0.1), 1e-6)
+        extras = {"query_norm": norm, "key_norm": norm, "cap": 2.0, "sinks": self.random(shapes.heads)}
+        yield self._attention("attention with a window, norms, a cap and sinks", window=_WINDOW, **extras)
+        yield self._attention("attention over a block", mask=Mask.BLOCK_FULL)
         if shapes.routing:
-            yield self._experts()
+            yield self._experts("the experts", self._matrix)
         if shapes.recurrent:
             yield self._delta_rule()
-        for name in FORMS if shapes.quantized else ():
-            yield self._product(f"the product, {name}", self.quantized(name, shapes.hidden, shapes.hidden))
+        if not self._brief:
+            yield self._product("the output head", self._matrix(shapes.vocabulary, shapes.hidden))
+        if shapes.quantized:
+            yield from self._quantized_cases()
 
     def random(self, *shape: int, spread: float = 1.0) -> torch.Tensor:
         """Float32 values that the weights' type holds exactly."""
@@ -93,6 +102,15 @@ class Cases:
 
         return QuantizedMatrix(name, form, torch.arange(outputs), inputs, read)
 
+    def _quantized_cases(self) -> Iterator[Case]:
+        shapes = self.shapes
+        side = min(shapes.hidden, _BRIEF_SIDE) if self._brief else shapes.hidden
+        for name in FORMS:
+            yield self._product(f"the product, {name}", self.quantized(name, side, shapes.inner))
+            yield self._product(f"the gated product, {name}", self.quantized(name, 2 * shapes.inner, side), gated=True)
+        if shapes.routing:
+            yield self._experts("the experts, FP4", partial(self.quantized, "FP4"))
+
     def _matrix(self, outputs: int, inputs: int) -> torch.Tensor:
         return self.random(outputs, inputs, spread=inputs**-0.5).to(self._dtype)
 
@@ -103,28 +121,31 @@ class Cases:
             matrix = backend.matrix(weight, gated=gated)
             return lambda ops, x, *residual: [ops.linear(x, matrix, *residual)]
 
-        joins_residual = not gated and not isinstance(weight, QuantizedMatrix)
-        return Case(name, (inputs, outputs) if joins_residual else (inputs,), build, stored_bytes(weight))
+        return Case(name, (inputs,) if gated else (inputs, outputs), build, stored_bytes(weight))
 
     def _norm(self) -> Case:
         norm = Norm(1 + self.random(self.shapes.hidden, spread=0.1), 1e-6)
         return Case("the norm", (self.shapes.hidden,), lambda backend: lambda ops, x: [ops.norm(x, norm)])
 
-    def _attention(self, name: str, window: int) -> Case:
+    def _attention(self, name: str, **options: Any) -> Case:
         shapes = self.shapes
-        attention = Attention(0, shapes.heads, window, head_size=shapes.head_size)
+        attention = Attention(0, shapes.heads, head_size=shapes.head_size, **options)
         width = (shapes.heads + 2 * shapes.kv_heads) * shapes.head_size
-        return Case(name, (width,), lambda backend: lambda ops, x: [ops.attend(ops.store(x, attention), attention)])
 
-    def _experts(self) -> Case:
+        def attend(ops: Ops[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
+            return [ops.attend(ops.store(x, attention), attention)]
+
+        return Case(name, (width,), lambda backend: attend, causal=attention.mask is Mask.CAUSAL)
+
+    def _experts(self, name: str, matrix: Callable[[int, int], Weight]) -> Case:
         shapes = self.shapes
         assert shapes.routing
         routing, hidden, inner = shapes.routing, shapes.hidden, shapes.expert_inner
-        gate_ups = [self._matrix(2 * inner, hidden) for _ in range(_DISTINCT_EXPERTS)]
-        downs = [self._matrix(hidden, inner) for _ in range(_DISTINCT_EXPERTS)]
+        gate_ups = [matrix(2 * inner, hidden) for _ in range(_DISTINCT_EXPERTS)]
+        downs = [matrix(hidden, inner) for _ in range(_DISTINCT_EXPERTS)]
 
         def build(backend: Backend) -> Function:
-            def for_all(weights: list[torch.Tensor], **options: Any) -> list[Any]:
+            def for_all(weights: list[Weight], **options: Any) -> list[Any]:
                 matrices = list(map(partial(backend.matrix, **options), weights))
                 return [matrices[expert % len(matrices)] for expert in range(shapes.experts)]
 
@@ -132,7 +153,9 @@ class Cases:
             return lambda ops, x, logits: [ops.experts(x, logits, experts)]
 
         distinct = min(routing.chosen, _DISTINCT_EXPERTS)
-        return Case("the experts", (hidden, shapes.experts), build, distinct * (gate_ups[0].nbytes + downs[0].nbytes))
+        return Case(
+            name, (hidden, shapes.experts), build, distinct * (stored_bytes(gate_ups[0]) + stored_bytes(downs[0]))
+        )
 
     def _delta_rule(self) -> Case:
         shape = self.shapes.recurrent

@@ -61,24 +61,27 @@ def _check_case(backend: TritonBackend, cases: Cases, case: Case) -> None:
     def rows(chosen: slice | list[int]) -> list[torch.Tensor]:
         return [each[chosen] for each in inputs]
 
+    nodes = [prefix + _PATH.index(node) if node in _PATH else node for node in range(len(_PARENTS))]
+    with_tree = rows([*range(length), *nodes]), (0, length, _PARENTS)
     reference, function = TorchBackend(torch.float32, str(backend.device)), case.build(backend)
-    expected = Passes(reference, case.build(reference), *layout).run(inputs, (0, length, ()))
+    expected = Passes(reference, case.build(reference), *layout).run(*with_tree)
     eager = TritonBackend(backend.dtype, str(backend.device))
-    whole = Passes(eager, function, *layout).run(inputs, (0, length, ()))
+    whole = Passes(eager, function, *layout).run(*with_tree)
     sizes = expected.norm(dim=1)
     error = float(((whole - expected).norm(dim=1) / sizes.clamp(min=sizes.mean())).max())
     if not error <= _TOLERANCES[backend.dtype]:
         raise _MismatchError(f"it differs from torch by {error:.2g} of a row")
+    if not case.causal:
+        return
 
     passes = Passes(backend, function, *layout)
     passes.run(rows([*range(prefix)] * 2), (0, prefix, ()), (1, prefix, ()))
     alone = [passes.run(rows(slice(row, row + 1)), (0, 1, ())) for row in range(prefix, length)]
     manner = "alone in a graph" if backend.recorder else "alone"
-    _require_same(torch.cat(alone), whole[prefix:], f"a row has other bits {manner} than in a prompt")
-    nodes = [prefix + _PATH.index(node) if node in _PATH else node for node in range(len(_PARENTS))]
+    _require_same(torch.cat(alone), whole[prefix:length], f"a row has other bits {manner} than in a prompt")
     mixed = passes.run(rows([*range(_NEIGHBOUR_ROWS), *nodes]), (2, _NEIGHBOUR_ROWS, ()), (1, 0, _PARENTS))
     _require_same(mixed[:_NEIGHBOUR_ROWS], whole[:_NEIGHBOUR_ROWS], "a row has other bits in a batch")
-    _require_same(mixed[_NEIGHBOUR_ROWS:][_PATH], whole[prefix:], "a row has other bits in a tree")
+    _require_same(mixed[_NEIGHBOUR_ROWS:][_PATH], whole[prefix:length], "a row has other bits in a tree")
 
 
 def _check_sampler(cases: Cases) -> None:

@@ -11,7 +11,7 @@ from draftwire.engine.backends.triton.tiles import Tiles
 from draftwire.engine.models.layers.ops import Experts
 
 _NOTHING = tl.constexpr(float("-inf"))
-_SCANNED = 512  # pairs at a time
+_SCANNED = 256  # pairs at a time
 
 
 @triton.jit

@@ -15,7 +15,8 @@ _FAR = tl.constexpr(float("inf"))
 _FAR_BITS = tl.constexpr(0x7F800000)
 _FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
-_UNIFORM_BITS = tl.constexpr(UNIFORM_BITS)
+_DROPPED_BITS = tl.constexpr(32 - UNIFORM_BITS)
+_UNIFORM_STEP = tl.constexpr(2.0**-UNIFORM_BITS)
 _WIDEST_BLOCK = 4096
 _WARPS = 16  # one program reads a whole row
 
@@ -48,8 +49,8 @@ def _perturb(
         distance = distance / temperature
         low = tl.load(integers + 3 * row + 1).to(tl.uint32)
         high = tl.load(integers + 3 * row + 2).to(tl.uint32)
-        bits = _mix32(_mix32(token.to(tl.uint32) ^ low) + high) >> (32 - _UNIFORM_BITS)
-        noise = -tl.log(-tl.log((bits.to(tl.float32) + 0.5) * (1 / (1 << _UNIFORM_BITS))))
+        bits = _mix32(_mix32(token.to(tl.uint32) ^ low) + high) >> _DROPPED_BITS
+        noise = -tl.log(-tl.log((bits.to(tl.float32) + 0.5) * _UNIFORM_STEP))
     distance = tl.where(distance <= tl.load(reals + 3 * row + 1), tl.abs(distance), _FAR)  # which takes any NaN too
     tl.store(distances + place, distance, token < SIZE)
     tl.store(scores + place, noise - distance, token < SIZE)
