@@ -26,68 +26,68 @@ class Reading:
     seconds: float
     tokens: int
     rounds: int
+    chunks: int
     cpu_seconds: Mapping[str, float]  # by program
 
     def since(self, start: "Reading") -> "Reading":
         cpu = {name: seconds - start.cpu_seconds[name] for name, seconds in self.cpu_seconds.items()}
-        return Reading(self.seconds - start.seconds, self.tokens - start.tokens, self.rounds - start.rounds, cpu)
+        counts = self.tokens - start.tokens, self.rounds - start.rounds, self.chunks - start.chunks
+        return Reading(self.seconds - start.seconds, *counts, cpu)
 
     @property
     def speed(self) -> float:
         return self.tokens / self.seconds
 
 
-def measure(address: str, texts: Sequence[Text], streams: int, tokens: int, pids: Mapping[str, int]) -> Reading:
-    """The time for that many tokens in all, after a quarter as many. Every token is checked."""
+def measure(
+    address: str, texts: Sequence[Text], streams: int, chain: int | None, seconds: float, pids: Mapping[str, int]
+) -> Reading:
+    """What happens in that time, after half as long to settle. With no `chain`, the planner decides."""
     processes = {name: psutil.Process(pid) for name, pid in {**pids, "client": os.getpid()}.items()}
-    return uvloop.run(_measure(address, _requests(texts), streams, tokens, processes))
+    return uvloop.run(_measure(address, _requests(texts, chain), streams, seconds, processes))
 
 
-def _requests(texts: Sequence[Text]) -> Iterator[tuple[list[int], list[int]]]:
-    """Prompts, each with its answer."""
+def _requests(texts: Sequence[Text], chain: int | None) -> Iterator[tuple[pb.GenerateRequest, list[int]]]:
+    """Each with its answer."""
     for number, text in enumerate(itertools.cycle(texts)):
         start = text.prompt_length + number * _OFFSET_STEP % (ANSWER_TOKENS - _REQUEST_TOKENS)
-        yield text.tokens[:start], text.tokens[start : start + _REQUEST_TOKENS]
+        request = pb.GenerateRequest(max_tokens=_REQUEST_TOKENS, ignore_eos=True, num_speculative_tokens=chain)
+        request.token_ids.ids.extend(text.tokens[:start])
+        request.sampling.temperature = 0
+        yield request, text.tokens[start : start + _REQUEST_TOKENS]
 
 
 async def _measure(
     address: str,
-    requests: Iterator[tuple[list[int], list[int]]],
+    requests: Iterator[tuple[pb.GenerateRequest, list[int]]],
     streams: int,
-    tokens: int,
+    seconds: float,
     processes: Mapping[str, psutil.Process],
 ) -> Reading:
-    received, goal, reached = 0, 0, asyncio.Event()
+    tokens = chunks = 0
 
     async def stream() -> None:
-        nonlocal received
-        for prompt, expected in requests:
-            request = pb.GenerateRequest(max_tokens=len(expected), ignore_eos=True)
-            request.token_ids.ids.extend(prompt)
-            request.sampling.temperature = 0
+        nonlocal tokens, chunks
+        for request, expected in requests:
             answer: list[int] = []
             async for chunk in stub.Generate(request):
-                answer += chunk.token_ids
-                received += len(chunk.token_ids)
-                if received >= goal:
-                    reached.set()
+                ids = chunk.token_ids[:]
+                answer += ids
+                tokens, chunks = tokens + len(ids), chunks + 1
             if answer != expected:
                 raise RuntimeError("the tokens are not those that were recorded")
 
-    async def read_after(more: int) -> Reading:
-        nonlocal goal
-        goal = received + more
-        reached.clear()
-        await reached.wait()
-        now, count = time.perf_counter(), received
+    async def read_after(wait: float) -> Reading:
+        await asyncio.sleep(wait)
+        rounds = (await stub.Info(pb.GenerationInfoRequest())).acceptance.rounds
         cpu = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
-        return Reading(now, count, (await stub.Info(pb.GenerationInfoRequest())).acceptance.rounds, cpu)
+        return Reading(time.perf_counter(), tokens, rounds, chunks, cpu)
 
     async with grpc.aio.insecure_channel(address) as channel, asyncio.TaskGroup() as group:
         stub = GenerationStub(channel)
         tasks = [group.create_task(stream()) for _ in range(streams)]
-        start = await read_after(tokens // 4)
-        end = await read_after(tokens)
+        start = await read_after(seconds / 2)
+        end = await read_after(seconds)
         for task in tasks:
             task.cancel()
     return end.since(start)
