@@ -5,6 +5,7 @@
 is the target on that device, or with `drafter` the draft service. Everything but the runner is the real program.
 """
 
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ from target_service import cli as target_cli
 
 _NO_STATES = torch.empty(0)
 _NO_BRANCH = TokenTree()
+_TRIAL_SECONDS = 0.002
 
 
 @dataclass
@@ -45,6 +47,7 @@ class ReplayRunner:
     def __init__(self, device: Device) -> None:
         self.capabilities = Capabilities(sampling=True, max_nodes=device.max_nodes)
         self._device = device
+        self._oversleep = _oversleep()
         self._texts = recording.read()
         self._sequences: dict[int, _Sequence] = {}
 
@@ -64,7 +67,7 @@ class ReplayRunner:
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         end = time.perf_counter() + self._device.pass_ms([segment.rows for segment in segments]) / 1e3
         outputs = [self._replay(segment) for segment in segments]
-        time.sleep(max(end - time.perf_counter(), 0))
+        time.sleep(max(end - self._oversleep - time.perf_counter(), 0))
         return outputs
 
     def branch(self, sequence: int) -> TokenTree:
@@ -95,6 +98,17 @@ class ReplayRunner:
             return Output(segment.rows, np.zeros((segment.outputs, 1), np.float32), _NO_STATES, None)
         tokens = state.text.tokens
         return Output(segment.rows, NO_LOGITS, _NO_STATES, None, [tokens[each % len(tokens)] for each in positions])
+
+
+def _oversleep() -> float:
+    """How much longer than asked this machine's idle timer takes, which is no part of a pass."""
+
+    def once() -> float:
+        end = time.perf_counter() + _TRIAL_SECONDS
+        time.sleep(_TRIAL_SECONDS)
+        return time.perf_counter() - end
+
+    return statistics.median(once() for _ in range(25))
 
 
 def _guess(self: Any, logits: Any, assumed: Any, count: int) -> Any:

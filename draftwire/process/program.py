@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import uvloop
 
 from draftwire.errors import DraftwireError
+from draftwire.process.interpreter import tune_for_rounds
 from draftwire.process.options import ServerOptions
 from draftwire.process.reporting import PipeReporter, Reporter, configure_logging
 from draftwire.process.telemetry.spans import export_spans, flush_spans
@@ -38,6 +39,7 @@ def run_server(name: str, options: ServerOptions, serve: Callable[[Reporter], Co
     """Run `serve` until SIGTERM or SIGINT cancels it, upon which it drains. A second signal cuts that short."""
     configure_logging(name, options.log_level)
     reporter = PipeReporter() if options.supervised else Reporter()
+    reporter.before_ready = tune_for_rounds
     if options.supervised:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from draftwire.process.escaping import as_prose, one_line
@@ -20,6 +21,7 @@ class Reporter:
 
     def __init__(self, quiet_seconds: float = 0) -> None:
         """For `quiet_seconds` it logs nothing, so that a command whose output is text starts without chatter."""
+        self.before_ready: Callable[[], None] = lambda: None
         self._quiet_until = time.monotonic() + quiet_seconds
         self._lock = threading.Lock()
         self._bars: Progress | None = None
@@ -49,6 +51,7 @@ class Reporter:
         """A drafter says which target its checkpoint is for, or "" for none in particular."""
 
     def ready(self, message: str) -> None:
+        self.before_ready()
         self.clear()
         log.info("%s", message)
 
@@ -93,6 +96,7 @@ class PipeReporter(Reporter):
         self._send("names_target", name)
 
     def ready(self, message: str) -> None:
+        self.before_ready()
         self._send("ready", message)
 
     def failed(self, message: str) -> None:

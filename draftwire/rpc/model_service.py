@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -21,9 +20,6 @@ from draftwire.rpc.channels import KEEPALIVE
 from draftwire.rpc.serving import GrpcServer
 
 log = logging.getLogger(__name__)
-
-# The longest that the engine's thread, back from a pass, waits for a busy event loop. Python's own is 5 ms.
-_SWITCH_SECONDS = 0.0005
 
 
 class Model(Protocol):
@@ -88,7 +84,6 @@ async def serve_model(
     server = GrpcServer(servicer.service, listen, options, grpc_options)
     servicer.add_to(server)
     servicer.metrics.model_name = lambda: name
-    sys.setswitchinterval(_SWITCH_SECONDS)
     with ExitStack() as cleanup:
         if metrics_listen:
             cleanup.enter_context(servicer.metrics.served(metrics_listen, options.tls))
