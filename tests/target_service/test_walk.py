@@ -5,10 +5,11 @@ from itertools import product
 
 import numpy as np
 
+from draftwire.engine.runner import Capabilities
 from draftwire.engine.sampling.sampler import Sampler
 from draftwire.sampling import Opening, SamplingParams
 from draftwire.tree import TokenTree
-from target_service.verification import walk
+from target_service.walk import choose_draw, walk
 
 # Two 8-token models in which the next token depends on the last one alone. They disagree.
 TARGET, DRAFT = np.random.default_rng(3).normal(0, 1, (2, 8, 8)).astype(np.float32)
@@ -38,6 +39,16 @@ def chi_square(verify):
 
 def test_joint_frequencies_fit_the_target():
     assert chi_square(walk) < CHI_SQUARE_LIMIT
+
+
+def test_one_sampler_has_every_position_before_and_after_min_tokens():
+    def is_on_the_device(capabilities, generated):
+        opening = Opening((0,) * (1 + generated), 1, SamplingParams(min_tokens=2), frozenset({7}), 9)
+        return choose_draw(capabilities, Sampler(opening), TokenTree.chain([1, 2, 3])) is not None
+
+    for full in (False, True):
+        capabilities = Capabilities(sampling=True, full_sampling=full)
+        assert {is_on_the_device(capabilities, generated) for generated in range(5)} == {full}
 
 
 def test_a_lenient_verifier_fails_that_test():

@@ -14,12 +14,13 @@ from draftwire.engine.backends.torch.transfer import download, upload
 from draftwire.engine.backends.triton.kernels.sampling import largest, noisy_scores
 from draftwire.engine.runner import Draw, Guesses, Picks
 from draftwire.engine.sampling.noise import noise_key
-from draftwire.engine.sampling.sampler import NEGLIGIBLE, SHARPNESS
+from draftwire.engine.sampling.sampler import DRAFTED_GAP, NEGLIGIBLE, SHARPNESS
 from draftwire.sampling import SamplingParams
 from draftwire.verdict import Logprob, TokenLogprobs
 
 _COLDEST = 1e-30  # a temperature that float32 can still divide by
 _FARTHEST = 3e38
+_BISECTIONS = 12  # for guesses, which then keep to top-k and top-p within 0.003 of a temperature
 
 
 class Drawing:
@@ -71,12 +72,14 @@ class Drawing:
 
     def _choose(self, logits: torch.Tensor) -> list[torch.Tensor]:
         size = logits.shape[1]
-        rows = [(draw.params, position) for draw in self._draws for position in draw.positions]
-        reals = torch.tensor([_reals(params) for params, _ in rows], dtype=torch.float32)
-        integers = torch.tensor([(_top_k(params, size), *noise_key(params.seed, at)) for params, at in rows])
-        truncated = any(params.temperature and (params.top_k or params.top_p < 1) for params, _ in rows)
+        rows = [(draw, position) for draw in self._draws for position in draw.positions]
+        reals = torch.tensor([_reals(draw) for draw, _ in rows], dtype=torch.float32)
+        integers = torch.tensor([_integers(draw, position, size) for draw, position in rows])
+        truncated = any(
+            each.params.temperature and (each.params.top_k or each.params.top_p < 1) for each in self._draws
+        )
         scores = noisy_scores(logits, self._upload(reals), self._upload(integers), truncated)
-        sharpness = torch.tensor([_sharpness(params) for params, _ in rows], dtype=torch.float32)
+        sharpness = torch.tensor([_sharpness(draw.params) for draw, _ in rows], dtype=torch.float32)
         return largest(scores, self._upload(sharpness), max(1, *(draw.guesses for draw in self._draws)))
 
     def _report(self, logits: torch.Tensor, drawn: torch.Tensor) -> list[torch.Tensor]:
@@ -109,15 +112,18 @@ class DeviceLogits:
             return drawing.picks(download(drawing.results))[0]
 
 
-def _reals(params: SamplingParams) -> tuple[float, float, float]:
+def _reals(draw: Draw) -> tuple[float, float, float]:
+    params = draw.params
     if not params.temperature:
         return 0.0, _FARTHEST, 1.0
-    farthest = min(NEGLIGIBLE, -log(params.min_p)) if params.min_p else NEGLIGIBLE
-    return max(params.temperature, _COLDEST), farthest, params.top_p
+    gap = DRAFTED_GAP if draw.guesses else NEGLIGIBLE
+    return max(params.temperature, _COLDEST), min(gap, -log(params.min_p)) if params.min_p else gap, params.top_p
 
 
-def _top_k(params: SamplingParams, size: int) -> int:
-    return params.top_k if params.temperature and params.top_k else size
+def _integers(draw: Draw, position: int, size: int) -> tuple[int, ...]:
+    params = draw.params
+    top_k = params.top_k if params.temperature and params.top_k else size
+    return top_k, *noise_key(params.seed, position), _BISECTIONS if draw.guesses else 0
 
 
 def _sharpness(params: SamplingParams) -> float:

@@ -20,7 +20,7 @@ UNKNOWN = -1  # in a path, a token that has yet to be guessed
 
 NEGLIGIBLE = 40.0  # a million tokens this far behind the best weigh under 1e-11 together
 _CONTENDERS = 9.0  # how far behind its best guess a greedy drafter looks for the others
-_DRAFTED_GAP = 12.0  # the same with noise, in units of temperature
+DRAFTED_GAP = 12.0  # the same with noise, in units of temperature
 SHARPNESS = 1.25  # the target's best token is the drafter's more often than the drafter's softmax says
 
 
@@ -76,7 +76,7 @@ class Sampler:
                 ids = np.flatnonzero(logits >= _kth_largest(logits, count))
             scores = logits[ids].astype(np.float64)
         else:
-            ids, scores = self._perturb(logits, len(self.tokens) + len(assumed), _DRAFTED_GAP)
+            ids, scores = self._perturb(logits, len(self.tokens) + len(assumed), DRAFTED_GAP)
             # The noise is shared, so the only doubt is how the target's logits differ: that is in units of logits.
             scores *= self._params.temperature
         weights = np.exp(SHARPNESS * (scores - scores.max()))

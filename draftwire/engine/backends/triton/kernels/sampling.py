@@ -17,6 +17,8 @@ _FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 _DROPPED_BITS = tl.constexpr(32 - UNIFORM_BITS)
 _UNIFORM_STEP = tl.constexpr(2.0**-UNIFORM_BITS)
+_REALS = tl.constexpr(3)  # for each row; `noisy_scores` lists them
+_INTEGERS = tl.constexpr(4)
 _WIDEST_BLOCK = 4096
 _WARPS = 16  # one program reads a whole row
 
@@ -42,16 +44,18 @@ def _perturb(
     row = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = row * SIZE + token
-    temperature = tl.load(reals + 3 * row)
+    temperature = tl.load(reals + _REALS * row)
     distance = tl.load(best + row) - tl.load(logits + place, token < SIZE, 0)
     noise = tl.full((BLOCK,), 0, tl.float32)
     if temperature > 0:
         distance = distance / temperature
-        low = tl.load(integers + 3 * row + 1).to(tl.uint32)
-        high = tl.load(integers + 3 * row + 2).to(tl.uint32)
+        low = tl.load(integers + _INTEGERS * row + 1).to(tl.uint32)
+        high = tl.load(integers + _INTEGERS * row + 2).to(tl.uint32)
         bits = _mix32(_mix32(token.to(tl.uint32) ^ low) + high) >> _DROPPED_BITS
         noise = -tl.log(-tl.log((bits.to(tl.float32) + 0.5) * _UNIFORM_STEP))
-    distance = tl.where(distance <= tl.load(reals + 3 * row + 1), tl.abs(distance), _FAR)  # which takes any NaN too
+    distance = tl.where(
+        distance <= tl.load(reals + _REALS * row + 1), tl.abs(distance), _FAR
+    )  # which takes any NaN too
     tl.store(distances + place, distance, token < SIZE)
     tl.store(scores + place, noise - distance, token < SIZE)
 
@@ -111,12 +115,15 @@ def _truncate(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Top-k and top-p without a sort: while the best score is one that they rule out, drop it and all ranked after."""
+    """Top-k and top-p without a sort: while the best score is one that they rule out, drop it and all ranked after.
+
+    That settles only the best. For a row whose runners-up matter too, a bisection first drops nearly all the others.
+    """
     row = tl.program_id(0).to(tl.int64)
     distances += row * SIZE
     scores += row * SIZE
-    top_p = tl.load(reals + 3 * row + 2)
-    top_k = tl.load(integers + 3 * row).to(tl.int32)
+    top_p = tl.load(reals + _REALS * row + 2)
+    top_k = tl.load(integers + _INTEGERS * row).to(tl.int32)
     if (top_k < SIZE) | (top_p < 1):
         bound = tl.full((), _FAR, tl.float32)
         bound_token = tl.full((), 0, tl.int32)
@@ -126,6 +133,13 @@ def _truncate(
             if candidates > top_k:
                 whole = _mass_of_best(distances, top_k, SIZE, BLOCK)
             most_mass = top_p * whole
+        near = tl.full((), 0, tl.float32)
+        for _step in range(tl.load(integers + _INTEGERS * row + 3).to(tl.int32)):
+            middle = (near + tl.minimum(bound, tl.load(reals + _REALS * row + 1))) / 2
+            nearer, their_mass = _weigh(distances, middle, 0, SIZE, BLOCK)
+            is_beyond = (nearer >= top_k) | (their_mass >= most_mass)
+            bound = tl.where(is_beyond, middle, bound)
+            near = tl.where(is_beyond, near, middle)
         searching = tl.full((), 1, tl.int1)
         while searching:
             leading = tl.full((BLOCK,), -_FAR, tl.float32)
@@ -192,7 +206,8 @@ def _largest(
 def noisy_scores(logits: torch.Tensor, reals: torch.Tensor, integers: torch.Tensor, truncated: bool) -> torch.Tensor:
     """[rows, vocabulary] scores, the largest of which is the token. All are -inf if the best logit is not finite.
 
-    A row of `reals` is the temperature, the greatest distance and top-p; of `integers`, top-k and the noise's key.
+    A row of `reals` is the temperature, the greatest distance and top-p. One of `integers` is top-k, the two words of
+    the noise's key, and the steps of `_truncate`'s bisection.
     """
     rows, size = logits.shape
     block = min(padded(size), _WIDEST_BLOCK)
