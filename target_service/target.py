@@ -44,7 +44,9 @@ class Target:
             _measure_passes(runner, model.vocab_size),
             isolates_suspects=True,
             bundle_fingerprint=_fingerprint(self.tokenizer),
-            features=frozenset({"grammars", "prompt_logprobs", "cache_salt"}),
+            features=frozenset(
+                {"grammars", "prompt_logprobs", "cache_salt", *["fixed_shapes"] * runner.capabilities.fixed_shapes}
+            ),
         )
         self._grammars = IsolatedGrammars(self.tokenizer, model.vocab_size)
         self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)

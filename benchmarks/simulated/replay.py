@@ -45,7 +45,7 @@ class ReplayRunner:
     total_slots = free_slots = 1 << 20
 
     def __init__(self, device: Device) -> None:
-        self.capabilities = Capabilities(sampling=True, max_nodes=device.max_nodes)
+        self.capabilities = Capabilities(sampling=True, max_nodes=device.max_nodes, fixed_shapes=bool(device.max_nodes))
         self._device = device
         self._oversleep = _oversleep()
         self._texts = recording.read()

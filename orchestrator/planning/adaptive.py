@@ -12,20 +12,18 @@ from dataclasses import dataclass, field, replace
 from draftwire.info import DraftInfo, ModelInfo, TargetInfo
 from draftwire.proposal import NO_BUDGET, Ahead, Budget, Proposal
 from draftwire.tree import ROOT
-from orchestrator.planning.experience import Experience
+from orchestrator.planning.experience import Experience, judge
 from orchestrator.planning.knowledge import Knowledge
 from orchestrator.planning.outlook import Outlook
+from orchestrator.planning.passes import Passes
 from orchestrator.planning.plan import LEAD, Situation
-from orchestrator.planning.tree_size import budget_for, least_chances, worth_verifying
+from orchestrator.planning.tree_size import budget_for, worth_verifying
 from orchestrator.round import Offer, Round
 
-_FULL_PASS = 1.7  # when one node for each stream makes a pass this much longer, no drafter is good enough
 _LEAST_SHARED_SPEEDUP = 1.05  # nearer to 1, streams take turns at drafting, and each turn holds up all the others
 _JITTER_MS = 20.0
 _RPC_MS = 1.5  # of processor time, for a request and its reply
 _OWN_WEIGHT, _SHARED_WEIGHT, _PROBE_WEIGHT = 0.12, 0.04, 0.3
-_SLOWDOWN_WEIGHT = 0.2
-_FORGETTING = 0.001  # of the slowdown, in each pass that says nothing of it
 
 
 @dataclass
@@ -41,8 +39,7 @@ class AdaptivePlan:
     def __init__(self, target: TargetInfo, shared: Knowledge, timeout: float | None) -> None:
         self.timeout = 0.0
         self._target = target
-        self._leads = "lead" in target.features
-        self._fixed_shapes = "fixed_shapes" in target.features
+        self._passes = Passes(target, shared, 1)
         self._all_loads = self._shared = shared
         self._fixed_timeout = timeout
         self._own = replace(shared.experience)
@@ -57,7 +54,8 @@ class AdaptivePlan:
 
     def wants_drafter(self, streams: int, connected: bool) -> bool:
         if streams != self._streams:
-            self._streams, self._shared = streams, self._all_loads.at(streams)
+            self._passes = Passes(self._target, self._all_loads, streams)
+            self._streams, self._shared = streams, self._passes.shared
             self._reconsider()
         if self._is_full:
             return False
@@ -78,7 +76,7 @@ class AdaptivePlan:
         else:
             return NO_BUDGET
         tokens_per_ms = max(self._wait_speedup, self._overlap_speedup, 1.0) / self._plain_ms
-        chances = self._least_chances(tokens_per_ms)
+        chances = self._passes.least_chances(tokens_per_ms)
         self._asked = budget_for(chances, situation, self._experience, tokens_per_ms, self._target.trees)
         return self._asked
 
@@ -91,7 +89,7 @@ class AdaptivePlan:
         policy, situation = self._shared.ahead, self._situation
         if not policy or not situation.drafter.drafts_ahead:
             return None
-        pass_ms = self._pass_ms(len(verifying.tree)) + self._shared.overhead_ms
+        pass_ms = self._passes.ms(len(verifying.tree)) + self._shared.overhead_ms
         return policy.request(verifying.tree, self._asked, pass_ms, situation.round_trip_ms, self._experience.step_ms)
 
     def lead(self, drafter_is_free: bool) -> int:
@@ -105,16 +103,17 @@ class AdaptivePlan:
             self._end_probe()
         elif round.budget and not self._probe:
             self._probe = _Probe()
-        self._observe_pass(round)
+        probe = self._probe
+        is_news = self._passes.observe(round, self._plain_ms, bool(probe), bool(probe and not probe.offer))
         if not self._answered and (round.budget or round.late):
             first = round.offer or round.late
             self._all_loads.late_starter = not first or first.latency_ms > 1e3 * self._patience
             self._answered = bool(first)
         if round.offer:
             self._observe_wait(round, round.offer)
-        elif self._probe:
-            self._follow(self._probe, round)
-        if not self._probe:
+        elif probe:
+            self._follow(probe, round)
+        if not self._probe and (is_news or probe or round.offer or self._waits):
             self._reconsider()
 
     def outlook(self) -> Outlook:
@@ -137,11 +136,7 @@ class AdaptivePlan:
     def _reconsider(self) -> None:
         """The decisions that rest on what is known, and not on the round."""
         shared, streams = self._shared, self._streams
-        plain_pass_ms = self._pass_ms(0)
-        self._plain_ms = plain_pass_ms if self._leads else plain_pass_ms + shared.overhead_ms
-        self._is_full = not self._target.max_tree_nodes or (
-            not self._fixed_shapes and self._pass_ms(1) >= _FULL_PASS * plain_pass_ms
-        )
+        self._plain_ms, self._is_full = self._passes.plain_round_ms(), self._passes.is_full()
         if streams == 1:
             pays = self._wait_speedup >= 1
         else:
@@ -170,7 +165,9 @@ class AdaptivePlan:
     @property
     def _overlap_speedup(self) -> float:
         experience = self._shared.experience
-        return experience.overlap_tokens / experience.overlap_time / (1 + self._shared.slowdown) if self._leads else 0.0
+        if not self._passes.leads:
+            return 0.0
+        return experience.overlap_tokens / experience.overlap_time / (1 + self._shared.slowdown)
 
     @property
     def _patience(self) -> float:
@@ -178,59 +175,6 @@ class AdaptivePlan:
             return self._fixed_timeout
         usual_ms = self._situation.round_trip_ms + max(self._experience.wait, 0.0) * self._plain_ms
         return (2 * (usual_ms + self._plain_ms) + _JITTER_MS) / 1e3
-
-    def _pass_ms(self, nodes: float) -> float:
-        """If every stream on the target has this many nodes."""
-        return self._shared.costs(self._as_compiled(self._streams * (1 + nodes)))
-
-    def _as_compiled(self, rows: float) -> float:
-        """A runner with fixed shapes has two costs, plain and full, which it timed with one sequence."""
-        if not self._fixed_shapes:
-            return rows
-        return 1 if rows <= self._streams else 1 + self._target.max_tree_nodes
-
-    def _least_chances(self, tokens_per_ms: float) -> tuple[float, ...]:
-        shared, streams = self._shared, self._streams
-        if streams == 1 or not shared.thresholds:
-            others = (streams - 1) * (1 + shared.experience.nodes)
-
-            def pass_ms(nodes: int) -> float:
-                return 0.0 if self._fixed_shapes else shared.costs(others + 1 + nodes)
-
-            shared.thresholds = least_chances(pass_ms, self._target.max_tree_nodes, streams * tokens_per_ms)
-        return shared.thresholds
-
-    def _observe_pass(self, round: Round) -> None:
-        shared, verdict, streams = self._shared, round.verdict, self._streams
-        rows = int(self._as_compiled(verdict.pass_rows or 1 + len(round.proposal.tree)))
-        shared.rounds += 1
-        if not shared.rounds % streams:
-            shared.thresholds = ()
-        shared.probes.pass_round(self._plain_ms, streams)
-        shared.waits.pass_round(self._plain_ms, streams)
-        if not round.led:
-            overhead_ms = max(round.verify_ms - verdict.queue_ms - verdict.compute_ms, 0.0)
-            weight = max(1 / shared.rounds, _SHARED_WEIGHT)
-            shared.overhead_ms += weight * (min(overhead_ms, 4 * shared.overhead_ms + 1) - shared.overhead_ms)
-        if verdict.prefill_rows and self._fixed_shapes:
-            return
-        expected_ms = shared.costs(rows)
-        if shared.ahead:
-            shared.ahead.observe(round, expected_ms, streams)
-        if self._probe and not self._probe.offer:
-            shared.disturbed = 2 * streams - 1
-        if not round.offer and (self._probe or shared.disturbed):
-            plain_ms = shared.costs(streams + verdict.prefill_rows) if verdict.prefill_rows else self._pass_ms(0)
-            gain_ms = (len(verdict.tokens) - 1) * self._plain_ms - max(verdict.compute_ms - plain_ms, 0.0)
-            shared.probes.settle(max(gain_ms, -2 * plain_ms) / streams)
-            slowdown = min(max(verdict.compute_ms / expected_ms - 1, 0.0), 2.0)
-            shared.slowdown += _SLOWDOWN_WEIGHT / streams * (slowdown - shared.slowdown)
-        else:
-            shared.slowdown *= 1 - _FORGETTING / streams
-        # A disturbed pass can only have been slowed, so it still shows a cost that is too high.
-        if not shared.disturbed or verdict.compute_ms < expected_ms:
-            shared.costs.observe(rows, verdict.compute_ms, 1 / streams)
-        shared.disturbed = max(shared.disturbed - 1, 0)
 
     def _observe_wait(self, round: Round, offer: Offer) -> None:
         shared, verdict = self._shared, round.verdict
@@ -268,9 +212,9 @@ class AdaptivePlan:
     ) -> None:
         """`own` and `shared` are the least weights for the two experiences."""
         plain_ms, offered, nodes = self._plain_ms, offer.proposal, len(verified.tree)
-        seen = {"tokens": len(tokens), "nodes": nodes, **self._judge(offered, tokens)}
+        seen = {"tokens": len(tokens), "nodes": nodes, **judge(offered, tokens)}
         # Under load it is the mean that fills a pass.
-        verifying_ms = self._pass_ms(nodes if self._streams == 1 else self._shared.experience.nodes)
+        verifying_ms = self._passes.ms(nodes if self._streams == 1 else self._shared.experience.nodes)
         seen["verify"] = (verifying_ms + self._shared.overhead_ms) / plain_ms
         if not offer.prepared:
             seen |= self._overlapped(offer.latency_ms, len(tokens), verifying_ms)
@@ -284,15 +228,6 @@ class AdaptivePlan:
             if offered.steps and not offer.prepared:
                 step_ms = min(offer.compute_ms / offered.steps, 2 * experience.step_ms or plain_ms)
                 experience.update(weight if experience.step_ms else 1.0, step_ms=step_ms)
-
-    @staticmethod
-    def _judge(offered: Proposal, tokens: Sequence[int]) -> dict[str, float]:
-        """The guesses that were right, against the confidences of all that were put to the test."""
-        path = offered.tree.follow(tokens)
-        tested = {ROOT, *path[: len(tokens) - 1]}
-        nodes = zip(offered.tree.parents, offered.confidences, strict=True)
-        promised = sum(confidence for parent, confidence in nodes if parent in tested)
-        return {"right": len(path), "promised": promised} if promised else {}
 
     def _overlapped(self, latency_ms: float, tokens: int, verifying_ms: float) -> dict[str, float]:
         """The target runs plain passes until the proposal comes, and then one with its rest, if it is still right."""

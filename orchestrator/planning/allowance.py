@@ -16,10 +16,10 @@ class Allowance:
     def __bool__(self) -> bool:
         return self._ms >= 0
 
-    def pass_round(self, round_ms: float, streams: int) -> None:
-        """Each of the streams in a pass reports it, and its time counts once."""
+    def pass_round(self, round_ms: float, weight: float) -> None:
+        """Several of the streams in a pass report it, so their weights add up to 1."""
         if self._ms < 0:
-            self._ms += self._share * round_ms / streams
+            self._ms += self._share * round_ms * weight
         else:
             self._ms = min(self._ms, self._most_rounds * round_ms)
 

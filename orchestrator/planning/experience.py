@@ -1,6 +1,10 @@
 """What drafting has yielded and cost lately."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from draftwire.proposal import Proposal
+from draftwire.tree import ROOT
 
 _OVERCONFIDENT = 0.8  # a drafter that keeps this much of its word is believed
 
@@ -38,3 +42,12 @@ class Experience:
     def update(self, weight: float, **observed: float) -> None:
         for name, value in observed.items():
             setattr(self, name, getattr(self, name) + weight * (value - getattr(self, name)))
+
+
+def judge(offered: Proposal, tokens: Sequence[int]) -> dict[str, float]:
+    """The guesses that were right, against the confidences of all that were put to the test."""
+    path = offered.tree.follow(tokens)
+    tested = {ROOT, *path[: len(tokens) - 1]}
+    nodes = zip(offered.tree.parents, offered.confidences, strict=True)
+    promised = sum(confidence for parent, confidence in nodes if parent in tested)
+    return {"right": len(path), "promised": promised} if promised else {}

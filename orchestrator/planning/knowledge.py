@@ -41,7 +41,7 @@ class Knowledge:
         return self._by_load[level]
 
     def _first_guess(self, streams: int) -> "Knowledge":
-        costs, alone = PassCosts(self.costs.measured), self.experience
+        costs, alone = type(self.costs)(self.costs.measured), self.experience
         verify = costs(streams * (1 + alone.nodes)) / costs(streams)
         experience = replace(alone, verify=verify, rounds=Experience.rounds)
         ahead = self.ahead and self.ahead.under_load(streams)

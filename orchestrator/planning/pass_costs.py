@@ -31,8 +31,8 @@ class PassCosts:
         knot, beyond = _locate(rows)
         return self._scale * (self._shape[knot] + beyond * (self._shape[knot + 1] - self._shape[knot]))
 
-    def observe(self, rows: int, ms: float, weight: float = 1.0) -> None:
-        """Each of the streams in a pass reports it, so their weights add up to 1."""
+    def observe(self, rows: float, ms: float, weight: float = 1.0) -> None:
+        """Several of the streams in a pass report it, so their weights add up to 1."""
         error = ms / self(rows) - 1
         bounded = weight * min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR)
         self._scale *= 1 + bounded * max(_FIRST_RATE / (1 + self._passes), _DRIFT_RATE)
@@ -50,6 +50,24 @@ class PassCosts:
         while 0 <= knot < len(shape) and step * (ms - shape[knot]) > 0:
             shape[knot] = ms
             knot += step
+
+
+class CompiledCosts(PassCosts):
+    """For fixed shapes: one cost for a plain pass, and one for all others. Neither says much about the other."""
+
+    def __init__(self, measured: Sequence[tuple[int, float]]) -> None:
+        super().__init__(measured)
+        self._ms = [self.measured[0][1], self.measured[-1][1]]
+        self._seen = [0.0, 0.0]
+
+    def __call__(self, rows: float) -> float:
+        return max(self._ms) if rows > 1 else self._ms[0]
+
+    def observe(self, rows: float, ms: float, weight: float = 1.0) -> None:
+        kind = rows > 1
+        self._seen[kind] += weight
+        rate = weight * max(1 / self._seen[kind], _DRIFT_RATE)
+        self._ms[kind] += rate * (min(ms, 2 * self._ms[kind]) - self._ms[kind])
 
 
 def _locate(rows: float) -> tuple[int, float]:

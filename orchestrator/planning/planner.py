@@ -8,7 +8,7 @@ from orchestrator.planning.adaptive import AdaptivePlan
 from orchestrator.planning.ahead import AheadPolicy
 from orchestrator.planning.knowledge import Knowledge
 from orchestrator.planning.outlook import Outlook
-from orchestrator.planning.pass_costs import PassCosts
+from orchestrator.planning.pass_costs import CompiledCosts, PassCosts
 from orchestrator.planning.plan import FixedPlan, Plan
 
 _FIXED_TIMEOUT = 10.0
@@ -53,6 +53,7 @@ class Planner:
         identity = target.output_fingerprint
         if identity not in self._knowledge:
             policy = None if ahead is False else AheadPolicy(always=bool(ahead))
-            self._knowledge[identity] = Knowledge(PassCosts(target.pass_costs), policy)
+            costs = CompiledCosts if "fixed_shapes" in target.features else PassCosts
+            self._knowledge[identity] = Knowledge(costs(target.pass_costs), policy)
         self._latest[identity] = AdaptivePlan(target, self._knowledge[identity], timeout)
         return self._latest[identity]

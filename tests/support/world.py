@@ -15,6 +15,7 @@ from orchestrator.round import Offer, Round
 DRAFTER = DraftInfo("draft_model", ModelInfo(), drafts_ahead=True)
 HIT_RATE = 0.55
 OVERHEAD_MS = 0.5
+NODE_MS = 0.1
 
 
 def cpu_ms(rows):
@@ -84,7 +85,7 @@ class World:
         )
         compute_ms = self.pass_ms(rows) * self.rng.uniform(0.95, 1.05) + stolen_ms * self.shared_cores
         overhead_ms = 0 if all(led) else OVERHEAD_MS
-        self.now += longest_wait + compute_ms + overhead_ms
+        self.now += longest_wait + compute_ms + overhead_ms + NODE_MS * sum(map(len, trees)) * (not all(led))
         for stream, (budget, offer, wait_ms, _), tree, was_led in zip(streams, asks, trees, led, strict=True):
             late = None
             if stream.owed and stream.owed[0] + OVERHEAD_MS <= self.now:

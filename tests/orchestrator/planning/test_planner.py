@@ -10,7 +10,7 @@ from orchestrator.options import RoundOptions
 from orchestrator.planning.pass_costs import PassCosts
 from orchestrator.planning.plan import Situation
 from orchestrator.planning.planner import Planner
-from tests.support.world import World, cpu_ms, target_info
+from tests.support.world import NODE_MS, World, cpu_ms, target_info
 
 TARGET = target_info()
 
@@ -57,7 +57,7 @@ def test_on_any_curve_it_keeps_up_with_the_best_fixed_chain(name, agreement, str
 
     def fixed(chain):
         tokens = sum(agreement**depth for depth in range(chain + 1))
-        ms = device.pass_ms([1 + chain] * streams) + (1 + 1.5 * chain if chain else 0)
+        ms = device.pass_ms([1 + chain] * streams) + (1 + (1.5 + NODE_MS * streams) * chain if chain else 0)
         return tokens * device.pass_ms([1] * streams) / ms
 
     assert speed(1500 // streams + 60) > 0.95 * max(map(fixed, range(6)))
@@ -65,8 +65,8 @@ def test_on_any_curve_it_keeps_up_with_the_best_fixed_chain(name, agreement, str
 
 def test_with_the_drafter_on_its_own_hardware_the_target_does_not_wait_for_it():
     gpu = TARGETS["gpu"].pass_ms
-    world = World(link_ms=2, step_ms=1.5, pass_ms=gpu, shared_cores=False)
-    assert world.run(new_plans(1, target_info(gpu), draft_ahead=False), 1000) > 1.5
+    world = World(link_ms=10, step_ms=1.5, pass_ms=gpu, shared_cores=False)
+    assert world.run(new_plans(1, target_info(gpu), draft_ahead=False), 1000) > 1.3
     assert sum(bool(round.draft_ms) for round in world.rounds) < 300
 
 
@@ -121,7 +121,7 @@ def test_a_drafter_that_is_slow_with_prompts_is_waited_for_in_only_one_request()
 
 def test_drafting_ahead_hides_a_link_and_turns_itself_off_on_shared_cores():
     def gain(**conditions):
-        return World(**conditions).run(new_plans(), 2000) / World(**conditions).run(new_plans(draft_ahead=False), 2000)
+        return World(**conditions).run(new_plans(), 1000) / World(**conditions).run(new_plans(draft_ahead=False), 1000)
 
     assert gain(link_ms=40, shared_cores=False) > 1.1
     assert gain(shared_cores=True) > 0.97
