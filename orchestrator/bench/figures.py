@@ -27,9 +27,9 @@ class Figures:
         return cls(
             len(samples),
             sum(sample.tokens for sample in samples),
-            _ratio(decoded, sum(seconds for _, seconds in decoding)),
-            _ratio(sum(sample.prompt_tokens - sample.cached_tokens for sample in samples), sum(waits)),
-            _ratio(decoded, sum(sample.chunks - 1 for sample in samples)),
+            ratio(decoded, sum(seconds for _, seconds in decoding)),
+            ratio(sum(sample.prompt_tokens - sample.cached_tokens for sample in samples), sum(waits)),
+            ratio(decoded, sum(sample.chunks - 1 for sample in samples)),
             _percentiles([1e3 * wait for wait in waits]),
             _percentiles([1e3 * seconds / tokens for tokens, seconds in decoding]),
         )
@@ -50,10 +50,10 @@ class Level:
         names = dict.fromkeys(sample.category for sample in samples)
         categories = {name: Figures.of([sample for sample in samples if sample.category == name]) for name in names}
         overall = Figures.of(samples)
-        return cls(concurrency, _ratio(overall.tokens, seconds), overall, categories)
+        return cls(concurrency, ratio(overall.tokens, seconds), overall, categories)
 
 
-def _ratio(amount: float, per: float) -> float:
+def ratio(amount: float, per: float) -> float:
     return round(amount / per, 2) if per else 0.0
 
 

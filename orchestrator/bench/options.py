@@ -7,7 +7,11 @@ from draftwire.process.flags import flag
 
 @dataclass(frozen=True)
 class BenchOptions:
-    prompts: str | None = flag(None, "Spec-Bench style JSONL, or a prompt on each line. Default: six of our own.")
+    """The benchmark."""
+
+    prompts: str | None = flag(
+        None, "Chat messages, a batch file, ShareGPT, Spec-Bench, or a prompt on each line. Default: six of our own."
+    )
     num_prompts: int | None = flag(None, "Use this many, spread evenly over the file.", min=1)
     concurrency: str = flag("1", "Streams at once. A list such as 1,4,8 runs each.")
     max_tokens: int = flag(64, "The most tokens in each answer.", min=1)
@@ -19,3 +23,5 @@ class BenchOptions:
     model: str | None = flag(None, "The model to ask that server for. Default: the first that it lists.")
     json: str | None = flag(None, "Write every figure to this file, or - for stdout.")
     chart: str | None = flag(None, "Draw a chart in this .png or .svg file.")
+    compare: bool = flag(False, "Run each prompt with drafting and without, and give the speed-up.")
+    repeats: int = flag(1, "With --compare, go through the prompts this often, and give the median.", min=1, max=100)

@@ -6,12 +6,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import httpx
 
 from draftwire.client import Chat, Client
-from draftwire.errors import ConfigError, DraftwireError, UnavailableError
+from draftwire.errors import ConfigError, DraftwireError, InvalidRequestError, UnavailableError
+from draftwire.generation import Prompt
+from orchestrator.api.bodies import parse_body
+from orchestrator.api.openai.messages import chat_request
+from orchestrator.api.openai.schemas import ChatBody
 from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.options import ServerChoice
@@ -31,6 +35,9 @@ class Sample:
     tokens: int = 0
     first_tokens: int = 1  # in the first chunk
     token_ids: list[int] = field(default_factory=list)
+    rounds: int = 0  # like the next two, only from Draftwire
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
     def mark_chunk(self) -> None:
         self.last_at = time.perf_counter()
@@ -38,14 +45,23 @@ class Sample:
         self.chunks += 1
 
 
-def time_grpc(client: Client, options: BenchOptions, prompt: BenchPrompt, as_chat: bool = True) -> Sample:
+class Timer(Protocol):
+    def __call__(self, options: BenchOptions, prompt: BenchPrompt, **fields: Any) -> Sample:
+        """`fields` are further ones for the request, which have the same names in both APIs."""
+
+
+def time_grpc(
+    client: Client, options: BenchOptions, prompt: BenchPrompt, as_chat: bool = True, **fields: Any
+) -> Sample:
+    asked = _as_chat(prompt) if as_chat and not prompt.raw else prompt.text
     sample = Sample(prompt.category)
     for chunk in client.generate(
-        Chat([{"role": "user", "content": prompt.text}]) if as_chat else prompt.text,
+        asked,
         max_tokens=options.max_tokens,
         ignore_eos=options.ignore_eos,
         temperature=options.temperature,
         seed=options.seed,
+        **fields,
     ):
         sample.mark_chunk()
         if sample.chunks == 1:
@@ -54,8 +70,21 @@ def time_grpc(client: Client, options: BenchOptions, prompt: BenchPrompt, as_cha
         if chunk.finish:
             usage = chunk.finish.usage
             sample.prompt_tokens, sample.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+            drafting = chunk.finish.acceptance
+            sample.rounds, sample.draft_tokens = drafting.rounds, drafting.draft_tokens
+            sample.accepted_tokens = drafting.accepted_tokens
     sample.tokens = len(sample.token_ids)
     return sample
+
+
+def _chat_fields(prompt: BenchPrompt) -> dict[str, Any]:
+    return prompt.chat or {"messages": [{"role": "user", "content": prompt.text}]}
+
+
+def _as_chat(prompt: BenchPrompt) -> Prompt:
+    if not prompt.chat:
+        return Chat(**_chat_fields(prompt))
+    return chat_request(parse_body(ChatBody, json.dumps(prompt.chat).encode())).prompt
 
 
 class OpenAiServer:
@@ -76,19 +105,22 @@ class OpenAiServer:
             raise ConfigError(f"cannot use --url {url}: {error}") from None
         self._model = model or self._first_model()
 
-    def time(self, options: BenchOptions, prompt: BenchPrompt) -> Sample:
+    def time(self, options: BenchOptions, prompt: BenchPrompt, **fields: Any) -> Sample:
+        raw = options.raw or prompt.raw
         body = {
             "model": self._model,
-            **({"prompt": prompt.text} if options.raw else {"messages": [{"role": "user", "content": prompt.text}]}),
+            **({"prompt": prompt.text} if raw else _chat_fields(prompt)),
             **({"ignore_eos": True} if options.ignore_eos else {}),
             "max_tokens": options.max_tokens,
             "temperature": options.temperature,
             "seed": options.seed,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **({"return_token_ids": True} if options.compare else {}),
+            **fields,
         }
         sample = Sample(prompt.category)
-        with self._request("POST", "completions" if options.raw else "chat/completions", body) as response:
+        with self._request("POST", "completions" if raw else "chat/completions", body) as response:
             for line in _event_lines(response):
                 if line.startswith("data:") and line[5:].strip() != "[DONE]":
                     _read_event(json.loads(line[5:]), sample)
@@ -108,7 +140,8 @@ class OpenAiServer:
             with self.http.stream(method, path, json=body) as response:
                 if not response.is_success:
                     text = " ".join(response.read().decode(errors="replace").split())[:300]
-                    raise DraftwireError(f"{url} answered {response.status_code}: {text}")
+                    kind = InvalidRequestError if response.status_code == 400 else DraftwireError
+                    raise kind(f"{url} answered {response.status_code}: {text}")
                 yield response
         except httpx.HTTPError as error:
             raise UnavailableError(f"cannot reach {url}: {error}") from None
@@ -128,6 +161,7 @@ def _read_event(event: dict[str, Any], sample: Sample) -> None:
     if error := event.get("error"):
         raise DraftwireError(f"the server failed mid-stream: {error}")
     for choice in event.get("choices") or ():
+        sample.token_ids += choice.get("token_ids") or ()
         if choice.get("text") or any(value for key, value in (choice.get("delta") or {}).items() if key != "role"):
             sample.mark_chunk()
         elif choice.get("finish_reason") and sample.chunks:
@@ -135,3 +169,6 @@ def _read_event(event: dict[str, Any], sample: Sample) -> None:
     if usage := event.get("usage"):
         sample.prompt_tokens, sample.tokens = usage["prompt_tokens"], usage["completion_tokens"]
         sample.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        drafting = usage.get("speculation") or {}
+        sample.rounds, sample.draft_tokens = drafting.get("rounds", 0), drafting.get("draft_tokens", 0)
+        sample.accepted_tokens = drafting.get("accepted_tokens", 0)

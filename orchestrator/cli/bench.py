@@ -1,65 +1,91 @@
 """The bench command."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
-from draftwire.errors import ConfigError
+from draftwire.errors import ConfigError, DraftwireError
 from draftwire.process.reporting import Reporter
+from orchestrator.bench.comparison import Comparison, run_pairs
 from orchestrator.bench.figures import Level
 from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
-from orchestrator.bench.report import draw_chart, print_level
-from orchestrator.bench.timing import OpenAiServer, Sample, time_grpc
-from orchestrator.cli.connection import connect, refuse_stack_flags
+from orchestrator.bench.report import draw_chart, draw_comparison, print_comparison, print_level
+from orchestrator.bench.sending import Refusals, enough_for, progress_bar, send_all
+from orchestrator.bench.timing import OpenAiServer, Sample, Timer, time_grpc
+from orchestrator.cli.connection import connect, refuse_stack_flags, request_fields
 from orchestrator.cli.options import StackOptions
 from orchestrator.options import ServerChoice
 
-Timer = Callable[[BenchOptions, BenchPrompt], Sample]
-
 _MAX_CONCURRENCY = 1024
+_WARM_UP = BenchPrompt("warm-up", "Hello")
 
 
 def run_bench(options: BenchOptions, server: ServerChoice, stack: StackOptions, reporter: Reporter) -> None:
     prompts = read_prompts(Path(options.prompts) if options.prompts else BUILT_IN, options.num_prompts)
     concurrencies = _parse_concurrency(options.concurrency)
     _check_outputs(options)
-    levels = []
+    if options.repeats > 1 and not options.compare:
+        raise ConfigError("--repeats needs --compare")
     with _timer(options, server, stack, reporter) as timer:
-        timer(replace(options, max_tokens=4), BenchPrompt("warm-up", "Hello"))
-        for concurrency in concurrencies:
-            levels.append(Level.of(concurrency, run_level(timer, options, prompts, concurrency)))
-            if options.json != "-":
-                print_level(levels[-1])
-    report = json.dumps({"max_tokens": options.max_tokens, "levels": list(map(asdict, levels))}, indent=2)
-    if options.json == "-":
-        print(report)
-    elif options.json:
-        Path(options.json).write_text(report + "\n")
+        warm_up = timer(replace(options, max_tokens=4), _WARM_UP)
+        if options.compare and not warm_up.rounds:
+            raise ConfigError("--compare needs a Draftwire server that lets a request turn drafting off")
+        (_compare if options.compare else _sweep)(Refusals(timer), options, prompts, concurrencies)
+
+
+def run_level(
+    timer: Callable[[BenchOptions, BenchPrompt], Sample],
+    options: BenchOptions,
+    prompts: Sequence[BenchPrompt],
+    concurrency: int,
+) -> list[Sample]:
+    sent = enough_for(concurrency, prompts)
+    with progress_bar(f"{concurrency} at once", len(sent)) as advance:
+        return send_all(partial(timer, options), sent, concurrency, advance)
+
+
+def _sweep(timer: Refusals, options: BenchOptions, prompts: Sequence[BenchPrompt], concurrencies: list[int]) -> None:
+    levels = []
+    for concurrency in concurrencies:
+        samples = run_level(timer, options, prompts, concurrency)
+        timer.report(prompts)
+        levels.append(Level.of(concurrency, [sample for sample in samples if sample.chunks]))
+        if options.json != "-":
+            print_level(levels[-1])
+    _write_json(options, levels=list(map(asdict, levels)))
     if options.chart:
         draw_chart(levels, options.chart)
 
 
-def run_level(timer: Timer, options: BenchOptions, prompts: Sequence[BenchPrompt], concurrency: int) -> list[Sample]:
-    """Each prompt once, and again from the top if there are fewer prompts than streams."""
-    pool = ThreadPoolExecutor(concurrency)
-    try:
-        count = max(len(prompts), concurrency)
-        futures = [pool.submit(timer, options, prompts[index % len(prompts)]) for index in range(count)]
-        bar = {"console": Console(stderr=True), "transient": True, "disable": not sys.stderr.isatty()}
-        for future in track(as_completed(futures), f"{concurrency} at once", count, refresh_per_second=1, **bar):  # type: ignore[arg-type]
-            future.result()
-        return [future.result() for future in futures]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def _compare(timer: Refusals, options: BenchOptions, prompts: Sequence[BenchPrompt], concurrencies: list[int]) -> None:
+    levels = []
+    for concurrency in concurrencies:
+        pairs = run_pairs(timer, options, prompts, concurrency)
+        timer.report(prompts)
+        levels.append(Comparison.of(concurrency, pairs))
+        if options.json != "-":
+            print_comparison(levels[-1])
+    _write_json(options, comparisons=list(map(asdict, levels)))
+    if options.chart:
+        draw_comparison(levels, options.chart)
+    if any(level.differences for level in levels):
+        raise DraftwireError(
+            "the tokens differed; on a runner that is not exact, a near-tie between logits can do that"
+        )
+
+
+def _write_json(options: BenchOptions, **figures: Any) -> None:
+    report = json.dumps({"max_tokens": options.max_tokens, **figures}, indent=2)
+    if options.json == "-":
+        print(report)
+    elif options.json:
+        Path(options.json).write_text(report + "\n")
 
 
 @contextmanager
@@ -68,20 +94,23 @@ def _timer(options: BenchOptions, server: ServerChoice, stack: StackOptions, rep
         refuse_stack_flags()
         openai = OpenAiServer(options.url, options.model, server)
         with closing(openai.http):
-            yield openai.time
+            yield partial(openai.time, **request_fields(stack))
         return
     # A cached prompt would say nothing about prefill.
     uncached = replace(stack, capacity=replace(stack.capacity, enable_prefix_caching=False))
     with connect(server, uncached, reporter) as client:
-        as_chat = not options.raw and client.info().has_chat_template
-        yield lambda options, prompt: time_grpc(client, options, prompt, as_chat)
+        info = client.info()
+        if options.compare and info.model.name and all(drafter.problem for drafter in info.drafters):
+            raise ConfigError("--compare needs a drafter, and the server has none that it can use")
+        as_chat = not options.raw and info.has_chat_template
+        yield partial(time_grpc, client, as_chat=as_chat, **request_fields(stack))
 
 
 def _parse_concurrency(text: str) -> list[int]:
     parts = text.replace(",", " ").split()
     if not parts or not all(part.isdecimal() and 1 <= int(part) <= _MAX_CONCURRENCY for part in parts):
         raise ConfigError(f"--concurrency must be numbers from 1 to {_MAX_CONCURRENCY}, such as 1,4,8, not '{text}'")
-    return [int(part) for part in parts]
+    return list(dict.fromkeys(map(int, parts)))
 
 
 def _check_outputs(options: BenchOptions) -> None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from draftwire.client import Client, ClientTls
 from draftwire.errors import ConfigError
@@ -12,6 +13,8 @@ from draftwire.process.reporting import Reporter
 from orchestrator.cli.options import StackOptions
 from orchestrator.cli.stack import Stack
 from orchestrator.options import FrontOptions, ServerChoice
+
+_CHAIN_FLAG = "--num-speculative-tokens"
 
 
 def client_for(choice: ServerChoice) -> Client:
@@ -29,8 +32,15 @@ def private_stack(options: StackOptions, reporter: Reporter) -> Stack:
 
 def refuse_stack_flags() -> None:
     """A running server is not set up by its clients, and a flag is never ignored in silence."""
-    if typed := typed_flags(StackOptions, sys.argv):
+    typed = [flag for flag in typed_flags(StackOptions, sys.argv) if flag != _CHAIN_FLAG]
+    if typed:
         raise ConfigError(f"{typed[0]} sets up a server, so it cannot be used with one that is running")
+
+
+def request_fields(options: StackOptions) -> dict[str, Any]:
+    """The one flag of a server's that a request can carry, and so a running server can be asked for."""
+    typed = _CHAIN_FLAG in typed_flags(StackOptions, sys.argv)
+    return {"num_speculative_tokens": options.rounds.num_speculative_tokens} if typed else {}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The generate and chat commands."""
 
+import re
 import sys
 import time
 from collections.abc import Iterable
@@ -9,62 +10,104 @@ from typing import Any
 from rich.console import Console
 
 from draftwire.client import Chat, Chunk, Client
-from draftwire.errors import InvalidRequestError, require
+from draftwire.errors import DraftwireError, InvalidRequestError, require
 from draftwire.generation import Prompt, text_of
+from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.escaping import as_prose, one_line
 from orchestrator.cli.options import OutputFlags
 
 _DRAFTED = "\x1b[36m{}\x1b[0m"
 _THINKING = "\x1b[2m{}\x1b[0m"
+_COMMANDS = {
+    "/help": "Show this",
+    "/clear": "Start the conversation over",
+    "/drafting": "With off, auto or a number: draft not at all, as the server decides, or that many tokens a round",
+    "/exit": "Leave, as do /quit and Ctrl-D",
+}
+_KEYS = {
+    "Alt-Enter": "Break the line. A pasted text is one message, however many lines it has",
+    "Up, Ctrl-R": "Recall or search earlier messages",
+    "Ctrl-C": "Stop an answer, or drop what has been typed",
+}
 
 
-def generate(client: Client, text: str, raw: bool, flags: OutputFlags) -> None:
+def generate(client: Client, text: str, raw: bool, flags: OutputFlags, **fields: Any) -> None:
+    """`fields` are further ones for the request."""
     info = client.info()
     # Until a target has answered there is no template to see; the request then gets the server's own explanation.
     as_chat = not raw and (info.has_chat_template or not info.model.name)
     require(as_chat or not flags.system, "--system needs a chat template, and cannot be used with --raw")
-    _answer(client, Chat([*_system(flags), {"role": "user", "content": text}]) if as_chat else text, flags)
+    _answer(client, Chat([*_system(flags), {"role": "user", "content": text}]) if as_chat else text, flags, fields)
 
 
-def chat(client: Client, flags: OutputFlags) -> None:
+def chat(client: Client, flags: OutputFlags, history: str | None = "none", **fields: Any) -> None:
     info = client.info()
     require(
         info.has_chat_template or not info.model.name, f"{info.model.name} has no chat template; see --chat-template"
     )
-    if interactive := sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401  (gives input() its line editing)
-        print(f"Chatting with {one_line(info.model.name)}. /clear starts over, and /exit or Ctrl-D leaves.")
-    messages = _system(flags)
-    while True:
-        try:
-            line = input("\n> " if interactive else "").strip()
-        except EOFError:
-            return
-        if line in ("/exit", "/quit"):
-            return
-        if line == "/clear":
-            messages = _system(flags)
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+    interactive, read = sys.stdin.isatty(), input
+    if interactive:
+        from orchestrator.cli.line_editor import line_editor
+
+        read = line_editor(history, [*_COMMANDS, "/quit"])  # type: ignore[assignment]
+        print(f"Chatting with {one_line(info.model.name)}. /help lists the commands, and Ctrl-D leaves.\n")
+    conversation = _Conversation(client, flags, fields)
+    with suppress(EOFError):
+        while True:
+            line = read().strip()
             try:
-                messages = [*asked, {"role": "assistant", "content": _answer(client, Chat(asked), flags)}]
-            except (InvalidRequestError, KeyboardInterrupt) as error:
+                conversation.take(line, interactive)
+            except (DraftwireError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise
-                print(
-                    f"error: {one_line(str(error))}" if str(error) else "\n(stopped; that turn is forgotten)",
-                    file=sys.stderr,
-                )
+                problem = f"error: {one_line(str(error))}" if str(error) else "\n(stopped; that turn is forgotten)"
+                print(problem, file=sys.stderr)
+            if interactive and line:
+                print()
+
+
+class _Conversation:
+    def __init__(self, client: Client, flags: OutputFlags, fields: dict[str, Any]) -> None:
+        self._client = client
+        self._flags = flags
+        self._fields = fields
+        self._messages = _system(flags)
+
+    def take(self, line: str, interactive: bool) -> None:
+        match line.split():
+            case []:
+                pass
+            case ["/exit" | "/quit"]:
+                raise EOFError
+            case ["/help" | "/?"]:
+                print("\n".join(f"{name:<12}{meaning}" for name, meaning in (_COMMANDS | _KEYS).items()))
+            case ["/clear"]:
+                self._messages = _system(self._flags)
+            case ["/drafting", *words]:
+                self._fields["num_speculative_tokens"] = _chain_length(" ".join(words))
+            case [word] if interactive and re.fullmatch("/[a-z]+", word):
+                raise InvalidRequestError(f"there is no command {word}; /help lists them")
+            case _:
+                asked = [*self._messages, {"role": "user", "content": line}]
+                answer = _answer(self._client, Chat(asked), self._flags, self._fields)
+                self._messages = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _chain_length(setting: str) -> int | None:
+    if setting in ("auto", "on"):
+        return None
+    is_length = re.fullmatch("[0-9]{1,3}", setting) and int(setting) <= MAX_TREE_NODES
+    require(setting == "off" or is_length, f"/drafting takes off, auto, or a number up to {MAX_TREE_NODES}")
+    return int(setting) if is_length else 0
 
 
 def _system(flags: OutputFlags) -> list[dict[str, str]]:
     return [{"role": "system", "content": flags.system}] if flags.system else []
 
 
-def _answer(client: Client, prompt: Prompt, flags: OutputFlags) -> str:
+def _answer(client: Client, prompt: Prompt, flags: OutputFlags, fields: dict[str, Any]) -> str:
     options: dict[str, Any] = {"max_tokens": flags.max_tokens, "stop": flags.stop, "ignore_eos": flags.ignore_eos}
-    return _show(client.generate(prompt, **options, **flags.sampling.options()))
+    return _show(client.generate(prompt, **options, **flags.sampling.options(), **fields))
 
 
 def _show(chunks: Iterable[Chunk]) -> str:

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,7 +17,7 @@ from draftwire.process.flags import new_app, with_groups
 from draftwire.process.options import ServerOptions
 from draftwire.process.reporting import Reporter, configure_logging
 from orchestrator.bench.options import BenchOptions
-from orchestrator.cli.options import OutputFlags, StackOptions
+from orchestrator.cli.options import BatchOptions, ChatOptions, OutputFlags, StackOptions
 from orchestrator.options import FrontOptions, OrchestratorOptions, ServerChoice
 
 app = new_app(
@@ -57,19 +58,19 @@ def generate(
         require(text, "the prompt is empty")
         output.sampling.validate()
         with connection.connect(server, stack, reporter) as client:
-            conversation.generate(client, text, raw, output)
+            conversation.generate(client, text, raw, output, **connection.request_fields(stack))
 
 
 @app.command()
 @with_groups
-def chat(output: OutputFlags, server: ServerChoice, stack: StackOptions) -> None:
+def chat(output: OutputFlags, options: ChatOptions, server: ServerChoice, stack: StackOptions) -> None:
     """Hold a conversation. Without --server, start the three programs for it."""
     from orchestrator.cli import connection, conversation
 
     with _command() as reporter:
         output.sampling.validate()
         with connection.connect(server, stack, reporter) as client:
-            conversation.chat(client, output)
+            conversation.chat(client, output, options.history, **connection.request_fields(stack))
 
 
 @app.command(cls=showing_first("--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"))
@@ -110,7 +111,7 @@ def status(server: ServerChoice) -> None:
             raise SystemExit(1)
 
 
-@app.command()
+@app.command(cls=showing_first("--compare", "--prompts", "--concurrency", "--max-tokens", "--server"))
 @with_groups
 def bench(options: BenchOptions, server: ServerChoice, stack: StackOptions) -> None:
     """Measure speed at the client: of --server, of any OpenAI-compatible --url, or of the three programs."""
@@ -118,6 +119,22 @@ def bench(options: BenchOptions, server: ServerChoice, stack: StackOptions) -> N
 
     with _command() as reporter:
         run_bench(options, server, stack, reporter)
+
+
+@app.command()
+@with_groups
+def batch(
+    requests: Annotated[Path, typer.Argument(metavar="IN", help="A request on each line, in OpenAI's batch format.")],
+    results: Annotated[Path, typer.Argument(metavar="OUT", help="The results. Answers that it has already are kept.")],
+    options: BatchOptions,
+    server: ServerChoice,
+    stack: StackOptions,
+) -> None:
+    """Answer a file of requests. Without --server, start the three programs for it."""
+    from orchestrator.cli.batch import run_batch
+
+    with _command() as reporter:
+        run_batch(requests, results, options, server, stack, reporter)
 
 
 def _spread_lists(arguments: list[str]) -> list[str]:

@@ -57,6 +57,18 @@ class SamplingFlags:
 
 
 @dataclass(frozen=True)
+class BatchOptions:
+    concurrency: int = flag(32, "Lines that are answered at once.", min=1, max=1024)
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    history: str | None = flag(
+        None, "The file of earlier messages, or none. Default: ~/.local/state/draftwire/chat_history."
+    )
+
+
+@dataclass(frozen=True)
 class OutputFlags:
     max_tokens: int | None = flag(None, "The most tokens to generate. Default: the model's, or the whole context.")
     stop: list[str] | None = flag(None, "Text that ends the output. May be repeated.")

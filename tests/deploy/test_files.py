@@ -34,7 +34,7 @@ def assert_variables_are_flags(command, variables):
 def test_compose_accepts_every_file(overrides):
     services = compose_config(*overrides, NEURON_IMAGE="neuron", DRAFTWIRE_API_KEY="key")["services"]
     stages = re.findall(r"^FROM .* AS (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
-    for service in services.values():
+    for service in (services[name] for name in ("orchestrator", "target", "draft")):
         assert_variables_are_flags(service["command"], service["environment"])
         assert service["build"]["target"] in stages
 
@@ -43,6 +43,22 @@ def test_only_the_orchestrator_is_published_and_only_on_loopback():
     services = compose_config()["services"]
     published = [(name, port["host_ip"]) for name, service in services.items() for port in service.get("ports", [])]
     assert published == [("orchestrator", "127.0.0.1")] * 2
+
+
+def test_the_monitors_are_on_loopback_find_their_files_and_get_the_key_as_a_secret():
+    config = compose_config("monitoring", DRAFTWIRE_API_KEY="sesame", PUBLISH_HOST="0.0.0.0")
+    services = config["services"]
+    for service in (services["prometheus"], services["grafana"]):
+        assert [port["host_ip"] for port in service["ports"]] == ["127.0.0.1"]
+        assert all((ROOT / mount["source"]).is_file() for mount in service["volumes"] if mount["type"] == "bind")
+        assert "sesame" not in str(service)
+    assert config["secrets"][services["prometheus"]["secrets"][0]["source"]]["environment"] == "DRAFTWIRE_API_KEY"
+    for job in yaml.safe_load((ROOT / "deploy/monitoring/prometheus.yaml").read_text())["scrape_configs"]:
+        (discovery,) = job["dns_sd_configs"]
+        settings = services[discovery["names"][0]]["environment"]
+        assert (
+            settings.get("DRAFTWIRE_METRICS_LISTEN", settings.get("DRAFTWIRE_HTTP")) == f"0.0.0.0:{discovery['port']}"
+        )
 
 
 def test_the_hub_token_is_a_secret_and_may_be_absent():
@@ -115,6 +131,7 @@ def test_the_orchestrator_imports_nothing_outside_its_group():
     absent = [module for module, packages in owners if outside & {name.replace("_", "-") for name in packages}]
     assert "torch" in absent
     modules = "orchestrator.cli.main, orchestrator.server, orchestrator.api.http_server, draftwire.probe"
+    modules += ", orchestrator.cli.batch, orchestrator.cli.line_editor, draftwire.process.telemetry.otlp"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -6,11 +6,11 @@ import socket
 import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire.client import Chat, Client
 from tests.faults.programs import free_address
 from tests.support.cluster import eventually, is_empty, read_trace, target_load
+from tests.support.metrics import metric
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"model": "tiny", "seed": 4, "max_tokens": 20}
@@ -42,12 +42,6 @@ def connect(server):
 def api(server):
     with connect(server) as client:
         yield client
-
-
-def metric(url, name, **labels):
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
-    samples = (sample for family in families for sample in family.samples if sample.name == f"draftwire:{name}")
-    return next(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def test_chat_whole_and_streamed(server, api):

@@ -2,11 +2,15 @@ import json
 
 import pytest
 
+from draftwire.client import Chat, Client
 from draftwire.errors import ConfigError
+from orchestrator.bench.comparison import Comparison, run_pairs
 from orchestrator.bench.figures import Figures
+from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt, read_prompts
 from orchestrator.bench.timing import Sample
-from tests.support.processes import error_line, run
+from tests.support.cluster import read_trace
+from tests.support.commands import invoke
 
 JSONL = '{"category": "qa", "turns": ["Why\u2028é?", "And?"]}\n\n{"prompt": "How?"}\n'
 
@@ -45,9 +49,73 @@ def test_a_sweep_over_grpc_and_over_http(cluster, tmp_path):
     server = cluster.orchestrator(drafter=cluster.drafter(), http="127.0.0.1:0", num_speculative_tokens=3)
     flags = "--concurrency", "1,8", "--max-tokens", "9", "--ignore-eos", "--json", tmp_path / "out.json"
     for where in (("--server", server.address, "--chart", tmp_path / "chart.png"), ("--url", server.url)):
-        result = run("draftwire", "bench", *where, *flags)
-        assert result.returncode == 0 and "8 at once" in result.stdout and "translation" in result.stdout
+        result = invoke("bench", *where, *flags)
+        assert result.exit_code == 0 and "8 at once" in result.stdout and "translation" in result.stdout
         levels = json.loads((tmp_path / "out.json").read_text())["levels"]
         assert [(level["concurrency"], level["overall"]["tokens"]) for level in levels] == [(1, 54), (8, 72)]
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
-    assert "404" in error_line(run("draftwire", "bench", "--url", f"{server.url}/elsewhere"))
+    assert "404" in invoke("bench", "--url", f"{server.url}/elsewhere").stderr
+
+
+SYSTEM, WHY = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}
+SHAREGPT = [{"from": "gpt", "value": "Hello"}, {"from": "system", "value": "Be brief."}]
+SHAREGPT += [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}, {"from": "human", "value": "And?"}]
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"messages": [SYSTEM, WHY, {"role": "assistant", "content": "So."}]},
+        [SYSTEM, WHY],
+        {"custom_id": "a", "url": "/v1/chat/completions", "body": {"model": "m", "messages": [SYSTEM, WHY]}},
+        {"id": "a", "conversations": SHAREGPT},
+    ],
+)
+def test_chats_batch_files_and_sharegpt_in_lines_or_in_an_array(tmp_path, item):
+    path, expected = tmp_path / "prompts.json", BenchPrompt("prompts", "Why?", {"messages": [SYSTEM, WHY]})
+    path.write_text(f"{json.dumps(item)}\n" * 2)
+    assert read_prompts(path) == [expected] * 2
+    for indent in (None, 2):
+        path.write_text(json.dumps([item, {"conversations": []}, item], indent=indent))
+        assert read_prompts(path) == [expected] * 2
+        path.write_text(json.dumps(item, indent=indent))
+        assert read_prompts(path) == [expected]
+
+
+def test_a_comparison_takes_turns_and_finds_a_token_that_differs():
+    order, salts = [], set()
+
+    def timer(options, prompt, cache_salt, num_speculative_tokens=None):
+        plain = num_speculative_tokens == 0
+        order.append("p" if plain else "d")
+        salts.add(cache_salt)
+        tokens = [1, 2, 3 if plain or prompt.text == "same" else 4]
+        return Sample(prompt.category, 0, 1, 5 if plain else 2, chunks=3, tokens=3, token_ids=tokens, rounds=2)
+
+    prompts = [BenchPrompt("a", "same"), BenchPrompt("b", "other")]
+    level = Comparison.of(1, run_pairs(timer, BenchOptions(repeats=2), prompts, 1))
+    assert ("".join(order), len(salts)) == ("pddpdppd", 8)
+    assert (level.overall.speedup, level.total_speedup, level.overall.tokens_per_round) == (4, 2.5, 2)
+    assert [contrast.same for contrast in level.categories.values()] == [2, 0]
+    assert {(each.prompt, each.token) for each in level.differences} == {(2, 3)}
+
+
+def test_compare_runs_the_users_prompts_both_ways_and_leaves_out_one_that_is_too_long(cluster, tmp_path, caplog):
+    server = cluster.orchestrator(drafter=cluster.drafter(), http="127.0.0.1:0", trace=str(tmp_path / "trace"))
+    lines = [{"category": "chat", "messages": [SYSTEM, WHY]}, {"prompt": "x" * 3000}, {"body": {"prompt": "Raw"}}]
+    (tmp_path / "prompts").write_text("\n".join(map(json.dumps, lines)))
+    flags = "--compare", "--prompts", tmp_path / "prompts", "--max-tokens", 9, "--ignore-eos", "--concurrency", "1,2"
+    for where in (("--server", server.address), ("--url", server.url, "--chart", tmp_path / "chart.svg")):
+        result = invoke("bench", *where, *flags, "--num-speculative-tokens", 3, "--json", tmp_path / "out.json")
+        assert result.exit_code == 0 and result.stdout.count("Every request had the same tokens") == 2
+        for level in json.loads((tmp_path / "out.json").read_text())["comparisons"]:
+            overall = level["overall"]
+            assert list(level["categories"]) == ["chat", "prompts"]
+            assert (overall["same"], overall["tokens_per_round"], overall["acceptance"]) == (2, 4, 1)
+            assert overall["plain"]["tokens"] == overall["drafted"]["tokens"] == 18
+    assert "left out 1 of 3 prompts, such as number 2" in caplog.text and (tmp_path / "chart.svg").exists()
+    chat_length = Client(server.address).complete(Chat([SYSTEM, WHY]), max_tokens=1).finish.usage.prompt_tokens
+    starts = list({line["request"]: line["committed"] for line in reversed(read_trace(tmp_path / "trace"))}.values())
+    assert (starts.count(chat_length), starts.count(1 + len("Raw"))) == (9, 8)
+    plain_server = cluster.orchestrator()
+    assert "--compare needs a drafter" in invoke("bench", "--compare", "--server", plain_server.address).stderr

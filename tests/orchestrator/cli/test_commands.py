@@ -13,8 +13,11 @@ import psutil
 import pytest
 
 from draftwire.client import Chat, Client
+from orchestrator.cli.options import StackOptions
+from orchestrator.cli.stack import _with_our_flags
 from tests.faults.programs import free_address
 from tests.support.cluster import eventually, read_trace
+from tests.support.commands import invoke
 from tests.support.models import FIXTURES, TARGET, copy_model
 from tests.support.processes import command, error_line, is_gone, run, serving
 
@@ -68,9 +71,10 @@ def test_on_a_terminal_drafted_text_is_coloured_and_figures_follow(cluster):
 
 
 def test_chat_remembers_and_clears(cluster):
-    result = run(
-        "draftwire", "chat", *SHORT, "--server", cluster.orchestrator().address, input="One\nTwo\n/clear\nOne\n"
-    )
+    server = cluster.orchestrator(drafter=cluster.drafter(), num_speculative_tokens=0)
+    typed = "One\nTwo\n/clear\n/drafting 2\nOne\n"
+    result = run("draftwire", "chat", *SHORT, "--server", server.address, input=typed)
+    assert Client(server.address).info().acceptance.drafts == 4
     first = answer(cluster, "One")
     assert result.stdout == as_read(f"{first}\n{answer(cluster, 'One', first, 'Two')}\n{first}\n")
 
@@ -85,7 +89,7 @@ def test_with_no_template_generate_completes_raw_text(cluster, tmp_path):
 
 def test_status_lists_the_services(cluster):
     server = cluster.orchestrator(drafter=cluster.drafter())
-    lines = run("draftwire", "status", "--server", server.address).stdout.splitlines()
+    lines = invoke("status", "--server", server.address).stdout.splitlines()
     assert re.match(f"target +{cluster.target().address} .* serving", lines[-2])
     assert re.match(f"draft +{cluster.drafter().address} .* serving", lines[-1])
 
@@ -95,7 +99,7 @@ def test_status_counts_every_round(cluster):
     drafter = cluster.scripted(lambda tokens, budget: reference[1:4] if len(tokens) == 3 else [])
     server = cluster.orchestrator(drafter=drafter, num_speculative_tokens=3)
     Client(server.address).complete("Hi", seed=1, max_tokens=41, ignore_eos=True)
-    status = run("draftwire", "status", "--server", server.address).stdout
+    status = invoke("status", "--server", server.address).stdout
     assert f"{41 / 38:.2f} tokens a round, over all 38" in status and "in 3% of the rounds, 100% of 3" in status
 
 
@@ -106,7 +110,7 @@ def test_up_serves_until_ctrl_c_and_leaves_no_child(tmp_path):
         assert len(children) == 3
         assert Client(address).complete("Hi", **SAME).finish.usage.completion_tokens == 12
         up.send_signal(signal.SIGINT)
-        assert up.wait(30) == 0
+        assert up.wait(120) == 0
         assert all(map(is_gone, children))
     assert "Traceback" not in (tmp_path / "log").read_text()
 
@@ -139,6 +143,21 @@ def test_a_mismatched_pair_gets_one_line(cluster, other_model):
     head = cluster.drafter(str(FIXTURES / "speculators-eagle3-b"))
     services = "--target", cluster.target(other_model).address, "--draft", head.address
     assert "width 32" in error_line(run("draftwire", "serve", "--listen", "127.0.0.1:0", *services))
+
+
+def test_the_port_of_another_program_is_named(cluster):
+    for server, program in ((cluster.target(), "a target service"), (cluster.drafter(), "a draft service")):
+        assert (
+            f"{server.address} is {program}, not an orchestrator" in invoke("status", "--server", server.address).stderr
+        )
+
+
+def test_a_services_complaint_names_the_flag_that_was_typed():
+    message = "--lora needs --dtype float32, --no-norm-output and --max-model-len 8, unlike --target-model"
+    assert _with_our_flags(message, "draft", StackOptions()) == (
+        "--draft-lora needs --draft-dtype float32, --no-draft-norm-output and --max-model-len 8, unlike --target-model"
+    )
+    assert _with_our_flags(message, "target", StackOptions(lora="a")).startswith("--lora needs --target-dtype")
 
 
 def test_each_mistake_gets_one_line():

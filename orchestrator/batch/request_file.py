@@ -1,0 +1,92 @@
+"""The input file, a line at a time."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from draftwire.errors import ConfigError, FieldError, InvalidRequestError
+from draftwire.json_limits import parse_json, require_bounded
+from draftwire.limits import MAX_CHAT_DEPTH
+from orchestrator.api.endpoints import ENDPOINTS
+
+ID_PREFIX = "batch_req_"
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    id: str  # from what it asks, so that a later run knows its result wherever the line then stands
+    custom_id: Any = None
+    url: str = ""
+    body: Any = None
+    problem: InvalidRequestError | None = None
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    first_use: dict[str, int] = {}  # of each custom_id
+    for number, text in _numbered(path):
+        custom_id = None
+        try:
+            fields = _fields(text)
+            custom_id = fields["custom_id"]
+            earlier = first_use.setdefault(json.dumps(custom_id), number)
+            if earlier != number:
+                raise FieldError(f"line {earlier} has the same custom_id", "custom_id", "duplicate_custom_id")
+            require_bounded(fields, "the line", MAX_CHAT_DEPTH + 1, len(text))
+            url, body = _request(fields)
+        except InvalidRequestError as error:
+            yield Line(number, _id(number, text), custom_id, problem=error)
+        else:
+            yield Line(number, _id(custom_id, url, body), custom_id, url, body)
+
+
+def _numbered(path: Path) -> Iterator[tuple[int, str]]:
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"{path} must be a file, which a later run can read again")
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        # A stray byte then fails its own line, and no other.
+        with path.open(encoding=encoding, errors="surrogateescape") as lines:
+            for number, line in enumerate(lines, 1):
+                text = line.strip("\ufeff\x1a").strip()
+                if number == 1 and (text.startswith("[") or text == "{"):
+                    raise ConfigError(
+                        f"{path} must be JSON Lines: a whole request on each line, and no list around them"
+                    )
+                if text:
+                    yield number, text
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not text; save it as UTF-8") from None
+
+
+def _fields(text: str) -> dict[str, Any]:
+    try:
+        fields = parse_json(text.encode(), "the line")
+    except UnicodeError:
+        raise FieldError("the line is not UTF-8", "", "invalid_json_line") from None
+    except InvalidRequestError as error:
+        raise FieldError(str(error), "", "invalid_json_line") from None
+    if not isinstance(fields, dict) or type(fields.get("custom_id")) not in (str, int):
+        raise FieldError("the line must be an object with a custom_id", "custom_id", "missing_required_parameter")
+    return fields
+
+
+def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if str(fields.get("method", "POST")).upper() != "POST":
+        raise FieldError("method must be POST", "method", "invalid_value")
+    url = "/" + str(fields.get("url")).strip("/")
+    if url not in ENDPOINTS:
+        raise FieldError(f"url must be one of {', '.join(ENDPOINTS)}", "url", "invalid_url")
+    if not isinstance(fields.get("body"), dict):
+        raise FieldError("body must be an object", "body", "missing_required_parameter")
+    return url, {name: value for name, value in fields["body"].items() if name not in ("stream", "stream_options")}
+
+
+def _id(*content: Any) -> str:
+    return ID_PREFIX + hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]

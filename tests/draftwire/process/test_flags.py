@@ -1,0 +1,91 @@
+"""Flags from a file, sizes, and the layout of --help."""
+
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from draftwire.process.flags import flag_names, new_app, with_groups
+from orchestrator.cli.options import StackOptions
+from orchestrator.options import FrontOptions
+from tests.support.commands import invoke
+
+CONFIG = """\
+# As for vLLM
+model: café/model
+host: 127.0.0.2
+tensor-parallel-size: 2
+max_model_len: 8k
+max-num-seqs: 7
+revision: 1.10
+api-key: 0123
+no-enable-prefix-caching: true
+draft-ahead: false
+trace: null
+served-model-name: [one, two]
+allowed-origins: ["https://a.example", "https://b.example"]
+speculative-token-tree: [[0], [0, 0]]
+override-neuron-config: {fused_qkv: true}
+"""
+
+
+def parse(*arguments, **variables):
+    """The options, or else the error."""
+    app, parsed = new_app(""), []
+
+    @app.command()
+    @with_groups
+    def up(stack: StackOptions, front: FrontOptions):
+        parsed.extend((stack, front))
+
+    result = CliRunner().invoke(app, ["up", *map(str, arguments)], env=variables, catch_exceptions=False)
+    return parsed or result.stderr
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_config_file_sets_what_the_same_flags_would(tmp_path, encoding, newline):
+    (tmp_path / "up.yaml").write_text(CONFIG, encoding, newline=newline)
+    stack, front = parse("--config", tmp_path / "up.yaml")
+    assert (stack.target_model, stack.revision, stack.target.tensor_parallel_size) == ("café/model", "1.10", 2)
+    capacity = stack.capacity
+    assert (capacity.max_model_len, capacity.max_num_seqs, capacity.enable_prefix_caching) == (8000, 7, False)
+    assert (stack.rounds.draft_ahead, stack.rounds.trace, stack.rounds.fixed_budget().max_nodes) == (False, None, 2)
+    assert stack.target.override_neuron_config == '{"fused_qkv": true}'
+    assert (front.http, front.api_key, front.model_names()) == ("127.0.0.2:8000", "0123", ["one", "two"])
+    assert front.origins() == ["https://a.example", "https://b.example"]
+
+
+def test_the_command_line_and_the_environment_override_the_file(tmp_path):
+    (tmp_path / "up.yaml").write_text(CONFIG)
+    stack, front = parse("--max-num-seqs", 3, "--config", tmp_path / "up.yaml", DRAFTWIRE_API_KEY="other")
+    assert (stack.capacity.max_num_seqs, front.api_key, stack.revision) == (3, "other", "1.10")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("http: a\nmax-modl-len: 8\n", "line 2: this command has no flag 'max-modl-len'; did you mean max-model-len?"),
+        ("model: a\ntarget-model: b\n", "line 2: --target-model is set twice"),
+        ("http: a\n\tport: 1\n", "line 2: this is not YAML"),
+        ("--max-num-seqs 3\n", "must have a flag on each line"),
+        ("max-num-seqs: many\n", "--max-num-seqs"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
+    (tmp_path / "up.yaml").write_text(text)
+    assert cause in parse("--config", tmp_path / "up.yaml")
+
+
+def test_sizes_are_read_as_vllm_reads_them():
+    sizes = {"8192": 8192, "8k": 8000, "8K": 8192, "25.6k": 25600, "auto": None, "-1": None}
+    assert {text: parse("--max-model-len", text)[0].capacity.max_model_len for text in sizes} == sizes
+    assert parse("--draft-kv-cache-memory-bytes", "1.5G")[0].draft.kv_cache_memory_bytes == 3 << 29
+    assert "is not a whole number" in parse("--max-model-len", "8kb")
+    assert "is not at least 2" in parse("--max-model-len", "1")
+
+
+def test_ups_help_begins_with_five_flags_and_has_all_the_others_in_groups():
+    text = invoke("up", "--help").stdout
+    sections = [re.findall(r"^  (--[\w-]+)", section, re.MULTILINE) for section in text.split("\n\n")[2:]]
+    assert sections[0] == ["--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"]
+    assert len(sections) > 6 and flag_names(StackOptions) <= set(re.findall(r"--([\w-]+)", text))
