@@ -163,7 +163,7 @@ class Echo:
 
 @dataclass(frozen=True)
 class Chunk:
-    """One round's output for choice `index`. Its last chunk has a `finish`."""
+    """The next output of choice `index`: a round's, or on a busy server several rounds'. Its last has a `finish`."""
 
     index: int
     text: str

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.limits import MAX_TREE_NODES
-from draftwire.process.flags import flag
+from draftwire.process.flags import commas_in_environment, flag
 from draftwire.process.options import ORCHESTRATOR_ADDRESS, ServerOptions
 from draftwire.proposal import Budget
 
@@ -59,7 +59,10 @@ class FrontOptions:
     listen: str = flag(ORCHESTRATOR_ADDRESS, "The gRPC address.")
     http: str | None = flag(None, "An address for OpenAI's and Anthropic's APIs, /health and /metrics.")
     served_model_name: list[str] | None = flag(
-        None, "The model's names for clients; replies give the first. Default: the target's.", metavar="NAME..."
+        None,
+        "The model's names for clients; replies give the first. Default: the target's.",
+        metavar="NAME...",
+        callback=commas_in_environment,
     )
     api_key: str | None = flag(None, "Refuse clients that do not present this key.")
     max_num_queued: int = flag(1024, "The most choices that wait for their turn; more are refused.", min=0)

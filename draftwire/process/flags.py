@@ -8,6 +8,7 @@ nothing slow, so --help is instant.
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
@@ -23,6 +24,16 @@ ENVIRONMENT_PREFIX = "DRAFTWIRE_"
 def flag(default: T, help: str, **options: Any) -> T:
     """A dataclass field that is also a flag. `options` are those of `typer.Option`."""
     return dataclasses.field(default=default, metadata={"help": help, **options})
+
+
+def commas_in_environment(
+    context: typer.Context, parameter: typer.CallbackParam, values: list[str] | None
+) -> list[str] | None:
+    """The `callback` of a repeated flag whose values may hold spaces, at which typer would split its variable."""
+    source = context.get_parameter_source(str(parameter.name))
+    if source and source.name == "ENVIRONMENT":
+        return [value.strip() for value in os.environ[str(parameter.envvar)].split(",")]
+    return values
 
 
 def new_app(description: str) -> typer.Typer:

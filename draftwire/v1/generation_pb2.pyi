@@ -648,7 +648,7 @@ Global___Echo: _TypeAlias = Echo  # noqa: Y015
 
 @_typing.final
 class GenerateResponse(_message.Message):
-    """The output of one round of one choice."""
+    """The next output of one choice: a round's, or on a busy server several rounds'."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -44,7 +44,7 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def _numbered(path: Path) -> Iterator[tuple[int, str]]:
-    if path.exists() and not path.is_file():
+    if str(path) == "-" or (path.exists() and not path.is_file()):
         raise ConfigError(f"{path} must be a file, which a later run can read again")
     try:
         with path.open("rb") as file:

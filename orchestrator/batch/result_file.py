@@ -24,7 +24,7 @@ class ResultFile:
         self._name, self._path = path, path.resolve()
         self._places: list[tuple[int, int]] = []  # each result's line number in the input, and its offset here
         self._open_files = ExitStack()
-        if self._path.exists() and not self._path.is_file():
+        if str(path) == "-" or (self._path.exists() and not self._path.is_file()):
             raise ConfigError(f"{path} must be a file, from which a later run can resume")
         try:
             with self._errors():
@@ -51,7 +51,7 @@ class ResultFile:
             for number, offset in sorted(self._places):
                 self._file.seek(offset)
                 places.append((number, ordered.tell()))
-                ordered.write(self._file.readline())
+                ordered.write(self._file.readline().strip() + b"\n")
             ordered.flush()
             os.fsync(ordered.fileno())
             spare.replace(self._path)

@@ -35,7 +35,6 @@ class Contrast:
     drafted: Figures
     speedup: float  # in decoding: the median of the next
     speedups: list[float]  # one for each repeat
-    tokens_per_round: float
     draft_tokens: int
     acceptance: float  # the share of those
     same: int  # requests whose tokens were the same both ways
@@ -51,7 +50,6 @@ class Contrast:
             Figures.of(drafted),
             round(median(speedups), 2),
             speedups,
-            ratio(sum(each.tokens - 1 for each in drafted), sum(each.rounds - 1 for each in drafted)),
             proposed,
             ratio(sum(each.accepted_tokens for each in drafted), proposed),
             sum(pair.same for pair in pairs),

@@ -15,14 +15,16 @@ class Figures:
     tokens: int
     decode_tok_s: float  # of one stream, leaving out each request's first chunk
     prefill_tok_s: float  # prompt tokens that were not cached, over the time to the first token
-    tokens_per_chunk: float  # from Draftwire, a chunk is a round
+    tokens_per_chunk: float  # a busy server sends several rounds in one
     first_token_ms: dict[str, float]
     ms_per_token: dict[str, float]
+    tokens_per_round: float = 0.0  # after the first, if the server counts its rounds
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Figures":
         decoding = [(s.tokens - s.first_tokens, s.last_at - s.first_at) for s in samples if s.tokens > s.first_tokens]
         decoded = sum(tokens for tokens, _ in decoding)
+        counted = [sample for sample in samples if sample.rounds]
         waits = [sample.first_at - sample.started for sample in samples]
         return cls(
             len(samples),
@@ -32,6 +34,7 @@ class Figures:
             ratio(decoded, sum(sample.chunks - 1 for sample in samples)),
             _percentiles([1e3 * wait for wait in waits]),
             _percentiles([1e3 * seconds / tokens for tokens, seconds in decoding]),
+            ratio(sum(sample.tokens - 1 for sample in counted), sum(sample.rounds - 1 for sample in counted)),
         )
 
 

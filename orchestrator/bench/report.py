@@ -10,14 +10,8 @@ from draftwire.process.escaping import one_line
 from orchestrator.bench.comparison import Comparison
 from orchestrator.bench.figures import Level
 
-_HEADINGS = (
-    "requests",
-    "decode\ntok/s",
-    "prefill\ntok/s",
-    "tokens\na chunk",
-    "first token ms\np50/p90/p99",
-    "ms a token\np50/p90/p99",
-)
+_SPEED_HEADINGS = "requests", "decode\ntok/s", "prefill\ntok/s"
+_SPREAD_HEADINGS = "first token ms\np50/p90/p99", "ms a token\np50/p90/p99"
 _COMPARISON_HEADINGS = (
     "requests",
     "plain\ntok/s",
@@ -31,9 +25,11 @@ _COMPARISON_HEADINGS = (
 
 def print_level(level: Level) -> None:
     title = f"{level.concurrency} at once: {level.total_tok_s:.1f} tokens a second in all, prefill included"
-    table = _table(title, _HEADINGS)
+    step = "round" if level.overall.tokens_per_round else "chunk"
+    table = _table(title, (*_SPEED_HEADINGS, f"tokens\na {step}", *_SPREAD_HEADINGS))
     for name, figures in [*level.categories.items(), ("all", level.overall)]:
-        rates = f"{figures.decode_tok_s:.1f}", f"{figures.prefill_tok_s:.1f}", f"{figures.tokens_per_chunk:.2f}"
+        per_step = figures.tokens_per_round or figures.tokens_per_chunk
+        rates = f"{figures.decode_tok_s:.1f}", f"{figures.prefill_tok_s:.1f}", f"{per_step:.2f}"
         spreads = (
             "/".join(f"{ms:.0f}" for ms in each.values()) for each in (figures.first_token_ms, figures.ms_per_token)
         )
@@ -51,9 +47,9 @@ def print_comparison(level: Comparison) -> None:
             str(requests),
             f"{contrast.plain.decode_tok_s:.1f}",
             f"{contrast.drafted.decode_tok_s:.1f}",
-            f"{contrast.speedup:.2f}x{spread}",
-            f"{contrast.tokens_per_round:.2f}",
-            f"{contrast.acceptance:.0%}",
+            f"{contrast.speedup:.2f}x{spread}" if contrast.speedup else "too short",
+            f"{contrast.drafted.tokens_per_round:.2f}",
+            f"{contrast.acceptance:.0%}" if contrast.draft_tokens else "",
             f"{contrast.same} of {requests}",
         )
     _console().print(table)

@@ -19,6 +19,8 @@ from orchestrator.options import ServerChoice
 
 log = logging.getLogger("draftwire")
 
+_RESUMING = "the same command goes on from here"
+
 
 def run_batch(
     requests: Path, results: Path, options: BatchOptions, server: ServerChoice, stack: StackOptions, reporter: Reporter
@@ -70,7 +72,10 @@ def _answer_all(answerer: Answerer, lines: Iterator[Line], concurrency: int) -> 
             for future in sorted(done, key=lambda each: each.exception() is not None):
                 yield future.result()
     except DraftwireError as error:
-        raise DraftwireError(f"{error}; the same command goes on from here") from None
+        raise DraftwireError(f"{error}; {_RESUMING}") from None
+    except KeyboardInterrupt:
+        log.info("stopped; %s", _RESUMING)
+        raise
     finally:
         answerer.stopped.set()
         pool.shutdown(wait=False)

@@ -20,6 +20,10 @@ from orchestrator.bench.options import BenchOptions
 from orchestrator.cli.options import BatchOptions, ChatOptions, OutputFlags, StackOptions
 from orchestrator.options import FrontOptions, OrchestratorOptions, ServerChoice
 
+_FIRST_OF_UP = "--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"
+_FIRST_OF_SERVE = "--target", "--draft", "--listen", "--http", "--api-key"
+_FIRST_OF_BENCH = "--compare", "--prompts", "--concurrency", "--max-tokens", "--server"
+
 app = new_app(
     "Speculative decoding as gRPC services. Any flag can also be set as DRAFTWIRE_<FLAG>, or in a --config file."
 )
@@ -73,7 +77,7 @@ def chat(output: OutputFlags, options: ChatOptions, server: ServerChoice, stack:
             conversation.chat(client, output, options.history, **connection.request_fields(stack))
 
 
-@app.command(cls=showing_first("--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"))
+@app.command(cls=showing_first(*_FIRST_OF_UP), short_help="Run the three programs on this host.")
 @with_groups
 def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
     """Run the draft service, the target service and the orchestrator on this host."""
@@ -88,7 +92,7 @@ def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
         running.wait()
 
 
-@app.command(cls=showing_first("--target", "--draft", "--listen", "--http", "--api-key"))
+@app.command(cls=showing_first(*_FIRST_OF_SERVE), short_help="Run the orchestrator alone.")
 @with_groups
 def serve(options: OrchestratorOptions) -> None:
     """Run the orchestrator alone, in front of services that run elsewhere."""
@@ -111,7 +115,7 @@ def status(server: ServerChoice) -> None:
             raise SystemExit(1)
 
 
-@app.command(cls=showing_first("--compare", "--prompts", "--concurrency", "--max-tokens", "--server"))
+@app.command(cls=showing_first(*_FIRST_OF_BENCH), short_help="Measure speed, and whether drafting pays.")
 @with_groups
 def bench(options: BenchOptions, server: ServerChoice, stack: StackOptions) -> None:
     """Measure speed at the client: of --server, of any OpenAI-compatible --url, or of the three programs."""

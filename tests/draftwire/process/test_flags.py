@@ -76,6 +76,10 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
     assert cause in parse("--config", tmp_path / "up.yaml")
 
 
+def test_names_in_a_variable_are_separated_by_commas_and_keep_their_spaces():
+    assert parse(DRAFTWIRE_SERVED_MODEL_NAME="My Model, other")[1].model_names() == ["My Model", "other"]
+
+
 def test_sizes_are_read_as_vllm_reads_them():
     sizes = {"8192": 8192, "8k": 8000, "8K": 8192, "25.6k": 25600, "auto": None, "-1": None}
     assert {text: parse("--max-model-len", text)[0].capacity.max_model_len for text in sizes} == sizes

@@ -41,8 +41,9 @@ def test_a_bad_line_is_named(tmp_path, data, cause):
 
 
 def test_decode_speed_leaves_out_the_first_chunk_and_prefill_the_cached_tokens():
-    figures = Figures.of([Sample("a", 0, 2, 6, chunks=5, prompt_tokens=116, cached_tokens=16, tokens=13)])
-    assert (figures.decode_tok_s, figures.prefill_tok_s, figures.tokens_per_chunk) == (3, 50, 3)
+    figures = Figures.of([Sample("a", 0, 2, 6, chunks=5, prompt_tokens=116, cached_tokens=16, tokens=13, rounds=7)])
+    assert (figures.decode_tok_s, figures.prefill_tok_s) == (3, 50)
+    assert (figures.tokens_per_chunk, figures.tokens_per_round) == (3, 2)
 
 
 def test_a_sweep_over_grpc_and_over_http(cluster, tmp_path):
@@ -53,6 +54,7 @@ def test_a_sweep_over_grpc_and_over_http(cluster, tmp_path):
         assert result.exit_code == 0 and "8 at once" in result.stdout and "translation" in result.stdout
         levels = json.loads((tmp_path / "out.json").read_text())["levels"]
         assert [(level["concurrency"], level["overall"]["tokens"]) for level in levels] == [(1, 54), (8, 72)]
+        assert [level["overall"]["tokens_per_round"] for level in levels] == [4, 4] and "a round" in result.stdout
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     assert "404" in invoke("bench", "--url", f"{server.url}/elsewhere").stderr
 
@@ -95,7 +97,7 @@ def test_a_comparison_takes_turns_and_finds_a_token_that_differs():
     prompts = [BenchPrompt("a", "same"), BenchPrompt("b", "other")]
     level = Comparison.of(1, run_pairs(timer, BenchOptions(repeats=2), prompts, 1))
     assert ("".join(order), len(salts)) == ("pddpdppd", 8)
-    assert (level.overall.speedup, level.total_speedup, level.overall.tokens_per_round) == (4, 2.5, 2)
+    assert (level.overall.speedup, level.total_speedup, level.overall.drafted.tokens_per_round) == (4, 2.5, 2)
     assert [contrast.same for contrast in level.categories.values()] == [2, 0]
     assert {(each.prompt, each.token) for each in level.differences} == {(2, 3)}
 
@@ -111,11 +113,11 @@ def test_compare_runs_the_users_prompts_both_ways_and_leaves_out_one_that_is_too
         for level in json.loads((tmp_path / "out.json").read_text())["comparisons"]:
             overall = level["overall"]
             assert list(level["categories"]) == ["chat", "prompts"]
-            assert (overall["same"], overall["tokens_per_round"], overall["acceptance"]) == (2, 4, 1)
+            assert (overall["same"], overall["drafted"]["tokens_per_round"], overall["acceptance"]) == (2, 4, 1)
             assert overall["plain"]["tokens"] == overall["drafted"]["tokens"] == 18
     assert "left out 1 of 3 prompts, such as number 2" in caplog.text and (tmp_path / "chart.svg").exists()
     chat_length = Client(server.address).complete(Chat([SYSTEM, WHY]), max_tokens=1).finish.usage.prompt_tokens
     starts = list({line["request"]: line["committed"] for line in reversed(read_trace(tmp_path / "trace"))}.values())
-    assert (starts.count(chat_length), starts.count(1 + len("Raw"))) == (9, 8)
+    assert (starts.count(chat_length), starts.count(len("Raw"))) == (9, 8)
     plain_server = cluster.orchestrator()
     assert "--compare needs a drafter" in invoke("bench", "--compare", "--server", plain_server.address).stderr
