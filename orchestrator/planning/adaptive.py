@@ -20,7 +20,7 @@ from orchestrator.planning.plan import LEAD, Situation
 from orchestrator.planning.tree_size import budget_for, worth_verifying
 from orchestrator.round import Offer, Round
 
-_LEAST_SHARED_SPEEDUP = 1.05  # nearer to 1, streams take turns at drafting, and each turn holds up all the others
+_LEAST_SHARED_SPEEDUP = 1.05  # to begin waiting under load; each change of mind holds up all the streams
 _JITTER_MS = 20.0
 _RPC_MS = 1.5  # of processor time, for a request and its reply
 _OWN_WEIGHT, _SHARED_WEIGHT, _PROBE_WEIGHT = 0.12, 0.04, 0.3
@@ -113,7 +113,7 @@ class AdaptivePlan:
             self._observe_wait(round, round.offer)
         elif probe:
             self._follow(probe, round)
-        if not self._probe and (is_news or probe or round.offer or self._waits):
+        if not self._probe and (is_news or probe or round.offer or self._waits or self._shared.waiting):
             self._reconsider()
 
     def outlook(self) -> Outlook:
@@ -140,7 +140,8 @@ class AdaptivePlan:
         if streams == 1:
             pays = self._wait_speedup >= 1
         else:
-            pays = bool(shared.waits) and self._wait_speedup >= _LEAST_SHARED_SPEEDUP
+            least = 1.0 if shared.waiting else _LEAST_SHARED_SPEEDUP
+            pays = shared.waiting = bool(shared.waits) and self._wait_speedup >= least
         # The two ways are compared on all the choices' proposals, since one choice's are too few.
         outdone = bool(shared.probes) and self._overlap_speedup > shared.experience.speedup(self._round_trip)
         self._waits = pays and not outdone

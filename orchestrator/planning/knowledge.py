@@ -25,6 +25,7 @@ class Knowledge:
     probe_ms: float = 0.0  # the drafter's time for the latest, which may have been the target's too
     # For waiting under load, whose cost shows only once all the streams do it.
     waits: Allowance = field(default_factory=lambda: Allowance(_WAIT_SHARE, most_rounds=10))
+    waiting: bool = False  # pays, as last judged
     slowdown: float = 0.0  # of a pass while the drafter works, as a share of its time
     disturbed: int = 0  # how many more rounds may be of passes during which it worked
     rounds: int = 0

@@ -7,6 +7,7 @@ from orchestrator.round import Round
 
 _FULL_PASS = 1.7  # when one node for each stream makes a pass this much longer, no drafter is good enough
 _OVERHEAD_WEIGHT = 0.04
+_OVERHEAD_FORGETTING = 0.02
 _SLOWDOWN_WEIGHT = 0.2
 _FORGETTING = 0.001  # of the slowdown, in each pass that says nothing of it
 _PLAIN_PASSES_FIRST = 3
@@ -55,13 +56,15 @@ class Passes:
             shared.thresholds = ()
         if not round.offer and len(verdict.tokens) > 1:
             shared.probes.settle((len(verdict.tokens) - 1) * plain_ms / streams)
-        if shared.rounds % self._stride:
+        if (shared.rounds + shared.rounds // streams) % self._stride:  # the witnesses change with every pass
             return False
         share = self._stride / streams  # of the pass, that this report stands for
         shared.probes.pass_round(plain_ms, share)
         shared.waits.pass_round(plain_ms, share)
         if not round.led:
             self._observe_overhead(round)
+        elif streams > 1:  # it grows with the trees, so what larger ones once took must not rule out waiting for ever
+            shared.overhead_ms *= 1 - _OVERHEAD_FORGETTING * share
         if not (verdict.prefill_rows and self._fixed_shapes):
             self._observe_time(round, probing, share)
         return True

@@ -9,10 +9,10 @@ import pytest
 
 from draftwire.client import Client
 from draftwire.errors import DeadlineError, OverloadedError
+from draftwire.rpc.batch.carrier import Carrier
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.generation_pb2_grpc import GenerationStub
 from orchestrator import orchestrator
-from orchestrator.streams.target_stream import TargetStream
 from tests.support.cluster import drafter_load, eventually, is_empty, target_load
 from tests.support.models import EOS, FIXTURES, TARGET
 from tests.support.processes import serving
@@ -118,11 +118,10 @@ def test_no_cache_is_left_held_however_requests_end(cluster, tmp_path):
 
 
 def test_a_finished_request_does_not_cancel_its_call_to_the_target(cluster, monkeypatch):
-    calls, close = [], TargetStream.close
-    monkeypatch.setattr(TargetStream, "close", lambda self, finished: calls.append(self._call) or close(self, finished))
+    endings, ended = [], Carrier._ended
+    monkeypatch.setattr(Carrier, "_ended", lambda self, ending: endings.append(ending.status) or ended(self, ending))
     cluster.client().complete("Hi", max_tokens=2)
-    eventually(lambda: calls and calls[0].done())
-    assert not calls[0].cancelled()
+    assert eventually(lambda: endings) == ["OK"]
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_given_up(cluster, monkeypatch):

@@ -84,8 +84,8 @@ class World:
             each.ahead.within_ms if each.ahead else 0 for each in streams
         )
         compute_ms = self.pass_ms(rows) * self.rng.uniform(0.95, 1.05) + stolen_ms * self.shared_cores
-        overhead_ms = 0 if all(led) else OVERHEAD_MS
-        self.now += longest_wait + compute_ms + overhead_ms + NODE_MS * sum(map(len, trees)) * (not all(led))
+        overhead_ms = 0 if all(led) else OVERHEAD_MS + NODE_MS * sum(map(len, trees))
+        self.now += longest_wait + compute_ms + overhead_ms
         for stream, (budget, offer, wait_ms, _), tree, was_led in zip(streams, asks, trees, led, strict=True):
             late = None
             if stream.owed and stream.owed[0] + OVERHEAD_MS <= self.now:

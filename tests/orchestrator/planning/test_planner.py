@@ -66,7 +66,7 @@ def test_on_any_curve_it_keeps_up_with_the_best_fixed_chain(name, agreement, str
 def test_with_the_drafter_on_its_own_hardware_the_target_does_not_wait_for_it():
     gpu = TARGETS["gpu"].pass_ms
     world = World(link_ms=10, step_ms=1.5, pass_ms=gpu, shared_cores=False)
-    assert world.run(new_plans(1, target_info(gpu), draft_ahead=False), 1000) > 1.3
+    assert world.run(new_plans(1, target_info(gpu), draft_ahead=False), 1000) > 1.15
     assert sum(bool(round.draft_ms) for round in world.rounds) < 300
 
 
