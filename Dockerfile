@@ -52,7 +52,12 @@ CMD ["draftwire", "serve"]
 
 FROM base AS service
 COPY --from=service-packages /opt/draftwire /opt/draftwire
-ENV HF_HOME=/models
+# Triton comes with torch's GPU builds, and compiles a small C module when it first runs.
+RUN if python -c 'import triton' 2>/dev/null; then \
+      apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
+      && rm -rf /var/lib/apt/lists/*; \
+    fi
+ENV HF_HOME=/models TRITON_CACHE_DIR=/models/triton
 USER 10001:10001
 ENTRYPOINT []
 CMD ["draftwire-target", "serve"]

@@ -15,23 +15,26 @@ class Figures:
     tokens: int
     decode_tok_s: float  # of one stream, leaving out each request's first chunk
     prefill_tok_s: float  # prompt tokens that were not cached, over the time to the first token
-    tokens_per_chunk: float  # from Draftwire, a chunk is a round
+    tokens_per_chunk: float  # a busy server sends several rounds in one
     first_token_ms: dict[str, float]
     ms_per_token: dict[str, float]
+    tokens_per_round: float = 0.0  # after the first, if the server counts its rounds
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Figures":
         decoding = [(s.tokens - s.first_tokens, s.last_at - s.first_at) for s in samples if s.tokens > s.first_tokens]
         decoded = sum(tokens for tokens, _ in decoding)
+        counted = [sample for sample in samples if sample.rounds]
         waits = [sample.first_at - sample.started for sample in samples]
         return cls(
             len(samples),
             sum(sample.tokens for sample in samples),
-            _ratio(decoded, sum(seconds for _, seconds in decoding)),
-            _ratio(sum(sample.prompt_tokens - sample.cached_tokens for sample in samples), sum(waits)),
-            _ratio(decoded, sum(sample.chunks - 1 for sample in samples)),
+            ratio(decoded, sum(seconds for _, seconds in decoding)),
+            ratio(sum(sample.prompt_tokens - sample.cached_tokens for sample in samples), sum(waits)),
+            ratio(decoded, sum(sample.chunks - 1 for sample in samples)),
             _percentiles([1e3 * wait for wait in waits]),
             _percentiles([1e3 * seconds / tokens for tokens, seconds in decoding]),
+            ratio(sum(sample.tokens - 1 for sample in counted), sum(sample.rounds - 1 for sample in counted)),
         )
 
 
@@ -50,10 +53,10 @@ class Level:
         names = dict.fromkeys(sample.category for sample in samples)
         categories = {name: Figures.of([sample for sample in samples if sample.category == name]) for name in names}
         overall = Figures.of(samples)
-        return cls(concurrency, _ratio(overall.tokens, seconds), overall, categories)
+        return cls(concurrency, ratio(overall.tokens, seconds), overall, categories)
 
 
-def _ratio(amount: float, per: float) -> float:
+def ratio(amount: float, per: float) -> float:
     return round(amount / per, 2) if per else 0.0
 
 

@@ -1,6 +1,6 @@
 """How the kernels cut up their work. That decides the order of every sum, and so is part of a replica's identity."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -26,6 +26,13 @@ class Tiles:
     state_columns: int = 32  # of linear attention
     elements: int = 1024  # for a program of a kernel that multiplies no matrices
     programs: int = 16  # that share out a pass's sequences
+    state_warps: int = 8
+    registers: int | None = 255  # for a thread. Left to itself, NVIDIA's assembler spills a few to fit more programs.
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """Options for the kernels that multiply."""
+        return {"maxnreg": self.registers} if self.registers else {}
 
 
 def architecture_of(device: torch.device) -> str:
@@ -41,11 +48,12 @@ def choose_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
     if architecture == INTERPRETER:
         # It pays by the program. Its attention tiles are small, so that short sequences cross them.
         return Tiles(32, 256, 64, lanes=64, keys=16, partitions=2, state_columns=64, elements=1 << 14, programs=1)
-    if dtype == torch.float32:  # which no tensor core multiplies exactly
-        return Tiles(rows=16, depth=32, stages=2, lanes=16, keys=16)
+    tiles = Tiles(rows=64) if architecture == "sm_90" else Tiles()
     if architecture.startswith("gfx"):
-        return Tiles(stages=2)
-    return Tiles(rows=64) if architecture == "sm_90" else Tiles()
+        tiles = Tiles(depth=64, stages=2, state_warps=4, registers=None)
+    if dtype == torch.float32:  # which no tensor core multiplies exactly
+        return replace(tiles, rows=16, depth=32, stages=2, lanes=16, keys=16)
+    return tiles
 
 
 def describe_arithmetic(architecture: str, tiles: Tiles) -> str:

@@ -202,6 +202,7 @@ def attend(tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Ta
             *(shape.kv_heads, group, size, lanes, keys, tiles.partitions, block),
             num_stages=max(tiles.stages - 1, 1),
             num_warps=4,
+            **tiles.limits,
         )
         launch(
             _join,

@@ -170,4 +170,5 @@ def multiply(
         DEPTH=tiles.depth,
         num_stages=max(tiles.stages - is_wide, 2),
         num_warps=8 if matrix.form and is_wide else 4,
+        **tiles.limits,
     )

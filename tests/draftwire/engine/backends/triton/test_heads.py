@@ -7,6 +7,7 @@ import torch
 
 from draft_service.options import DraftOptions
 from draft_service.selection import load_drafter
+from draftwire.engine.sampling import kernel_sampler
 from draftwire.engine.sampling.sampler import Sampler
 from draftwire.engine.state_packing import pack_states
 from draftwire.hidden_states import Rows
@@ -41,6 +42,7 @@ async def two_rounds(name, **flags):
 def test_a_head_proposes_the_native_runners_trees(name, monkeypatch):
     expected = asyncio.run(two_rounds(name, runner="cpu"))
     monkeypatch.delattr(Sampler, "guess")
+    monkeypatch.setattr(kernel_sampler, "_BISECTIONS", 20)  # a random head has many tokens close to the 30th
     for ours, theirs in zip(asyncio.run(two_rounds(name, **FLAGS)), expected, strict=True):
         assert ours.tree == theirs.tree and len(ours.tree) == 5
-        assert ours.confidences == pytest.approx(theirs.confidences, abs=1e-3)
+        assert ours.confidences == pytest.approx(theirs.confidences, abs=1e-4)

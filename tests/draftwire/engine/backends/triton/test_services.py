@@ -55,7 +55,7 @@ def test_plain_output_is_that_of_transformers_and_of_the_hosts_sampler(cluster, 
             own, expected = (
                 [each.chosen.logprob for each in getattr(result, scores) if each] for result in (ours, theirs)
             )
-            assert own == pytest.approx(expected, abs=1e-4)
+            assert own == pytest.approx(expected, abs=1e-4, nan_ok=True)  # nothing predicts the first token
     assert plain[2].token_ids[3:] == [EOS]
 
 

@@ -1,0 +1,1 @@
+"""The Triton runner on a GPU: `make check-gpu`, or `python -m benchmarks.gpu --help`."""
