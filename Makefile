@@ -5,13 +5,25 @@ BIN := $(VENV)/bin
 PEERS := .venv-peers
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard draftwire/engine/backends/cpu/kernels/*.[ch])
 
-.PHONY: run test lint stubs benchmark install dev
+TRITON_TESTS := tests/draftwire/engine/backends/triton
+
+.PHONY: run test test-triton compile-triton check-gpu lint stubs benchmark install dev
 
 run: install
 	@$(BIN)/draftwire generate "$(PROMPT)" --temperature 0 --max-tokens 256 $(FLAGS)
 
 test: dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
+
+test-triton: $(VENV)/.triton
+	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(TRITON_TESTS) $(FLAGS)
+
+compile-triton: $(VENV)/.triton
+	for each in sm_80 sm_86 sm_90 gfx942; do $(BIN)/python scripts/compile_kernels.py $$each --variants || exit; done
+
+check-gpu: $(VENV)/.triton
+	$(BIN)/pytest $(TRITON_TESTS)
+	$(BIN)/python -m benchmarks.gpu $(FLAGS)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -40,6 +52,11 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+# Torch's GPU builds bring the release that goes with them, which this leaves alone. It takes 1 GB, so `dev` omits it.
+$(VENV)/.triton: $(VENV)/.dev
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install 'triton>=3.6'
+	@touch $@
 
 # llama.cpp compiled for this processor and again for AVX2 alone, and OpenVINO, whose telemetry is turned off.
 $(PEERS)/.installed:
