@@ -38,7 +38,7 @@ class Edits(NamedTuple):
 class Draw:
     """Lets a runner give a token for each output row in place of its logits.
 
-    Only a runner with `full_sampling` is given more than the first two fields, with which sampling starts at temperature.
+    Only a runner with `full_sampling` is given more than the first two fields.
     """
 
     params: SamplingParams

@@ -125,8 +125,9 @@ class Tables:
         return self._blocks[members]
 
     def _fill_blocks(self, members: int) -> None:
-        for buffer, values in zip(self._blocks[members], self._placement.blocks(members), strict=True):
-            _fill(buffer, values)
+        blocks, waves = self._placement.blocks(members)
+        _fill(self._blocks[members][0], blocks)
+        _fill(self._blocks[members][1], waves)
 
 
 def _fill(buffer: torch.Tensor, values: ArrayLike) -> None:

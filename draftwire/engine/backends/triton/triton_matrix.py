@@ -91,7 +91,7 @@ def _words(levels: torch.Tensor, bits: int) -> torch.Tensor:
     """The low bits of each level, the first in the lowest bits of an int32."""
     in_a_byte = (levels & (1 << bits) - 1).unflatten(1, (-1, 8 // bits))
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=levels.device)
-    return (in_a_byte << shifts).sum(dim=2, dtype=torch.uint8).view(torch.int32)
+    return torch.sum(in_a_byte << shifts, dim=2, dtype=torch.uint8).view(torch.int32)
 
 
 def address_tables(matrices: Sequence[TritonMatrix]) -> list[tuple[Packed, torch.Tensor]]:
