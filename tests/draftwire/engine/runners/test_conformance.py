@@ -32,9 +32,10 @@ CASES = {
     "transformers-llama": ("llama", {"runner": "transformers", "device": "cpu"}),
     "transformers-window": ("gemma2", {"runner": "transformers", "device": "cpu"}),
     "transformers-alibi": ("bloom", {"device": "cpu"}),
-    "cuda": ("qwen3", {"device": "cuda"}),
-    "cuda-eager": ("llama", {"device": "cuda", "enforce_eager": True, "dtype": "float16"}),
-    "cuda-bfloat16": ("llama", {"device": "cuda", "dtype": "bfloat16"}),
+    "cuda-triton": ("qwen3", {"device": "cuda", "runner": "triton"}),
+    "cuda": ("qwen3", {"device": "cuda", "runner": "torch"}),
+    "cuda-eager": ("llama", {"device": "cuda", "runner": "torch", "enforce_eager": True, "dtype": "float16"}),
+    "cuda-bfloat16": ("llama", {"device": "cuda", "runner": "torch", "dtype": "bfloat16"}),
     "cuda-transformers": ("gpt2", {"device": "cuda"}),
 }
 CHAINS_ONLY = ("transformers-window", "transformers-alibi", "neuron")

@@ -93,7 +93,7 @@ def test_the_watch_sees_a_planted_wait(monkeypatch):
 
 @needs_cuda
 def test_cuda_itself_counts_one_wait_in_a_round(recwarn):
-    runner = load(TARGET, device="cuda", dtype="bfloat16").runner
+    runner = load(TARGET, device="cuda", runner="torch", dtype="bfloat16").runner
     play_round(runner)  # records the graph with these taps
     torch.cuda.set_sync_debug_mode("warn")
     try:
