@@ -23,7 +23,7 @@ compile-triton: $(VENV)/.triton
 
 check-gpu: $(VENV)/.triton
 	$(BIN)/pytest $(TRITON_TESTS)
-	$(BIN)/python -m benchmarks.gpu $(FLAGS)
+	$(BIN)/python -m benchmarks.gpu report $(FLAGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -29,7 +29,8 @@ class Trial:
 
 @app.command()
 @with_groups
-def main(trial: Trial) -> None:
+def report(trial: Trial) -> None:
+    """Fails if the drafter changes a token."""
     if not (INTERPRETED or torch.cuda.is_available()):
         raise SystemExit("there is no GPU that torch can use")
     device, shapes = ("cpu", Shapes(64, 128, 2, 1, 16, 300)) if INTERPRETED else ("cuda", EIGHT_B)

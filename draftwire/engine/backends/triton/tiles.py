@@ -26,7 +26,6 @@ class Tiles:
     state_columns: int = 32  # of linear attention
     elements: int = 1024  # for a program of a kernel that multiplies no matrices
     programs: int = 16  # that share out a pass's sequences
-    state_warps: int = 8
     registers: int | None = 255  # for a thread. Left to itself, NVIDIA's assembler spills a few to fit more programs.
 
     @property
@@ -50,7 +49,7 @@ def choose_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
         return Tiles(32, 256, 64, lanes=64, keys=16, partitions=2, state_columns=64, elements=1 << 14, programs=1)
     tiles = Tiles(rows=64) if architecture == "sm_90" else Tiles()
     if architecture.startswith("gfx"):
-        tiles = Tiles(depth=64, stages=2, state_warps=4, registers=None)
+        tiles = Tiles(depth=64, stages=2, state_columns=16, registers=None)
     if dtype == torch.float32:  # which no tensor core multiplies exactly
         return replace(tiles, rows=16, depth=32, stages=2, lanes=16, keys=16)
     return tiles

@@ -182,7 +182,7 @@ def delta_rule(tiles: Tiles, x: torch.Tensor, rule: DeltaRule, tables: Tables) -
         *(shape.layers, shape.key_heads, shape.value_heads, shape.key_size, shape.value_size, shape.matrices[-1]),
         *(shape.taps, padded(shape.key_size), values),
         num_stages=1,
-        num_warps=tiles.state_warps,
+        num_warps=8,
     )
     launch(
         _keep_recent,
