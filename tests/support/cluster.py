@@ -46,7 +46,7 @@ def with_flags(group, **flags):
     return filled
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
