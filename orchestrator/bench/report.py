@@ -97,7 +97,9 @@ def _draw(bars: dict[int, dict[str, float]], label: str, totals: dict[str, list[
     by_category.set_yticks(range(len(names)), list(map(one_line, names)), parse_math=False)
     by_category.invert_yaxis()
     by_category.set_xlabel(label)
-    by_category.legend()
+    figure.legend(loc="outside upper left", ncols=len(bars))
+    if len(totals) > 1:
+        by_category.axvline(1, color="black", linewidth=0.8)  # where drafting begins to pay
     if len(bars) > 1:
         total = figure.add_subplot(1, 2, 2)
         for name, speeds in totals.items():

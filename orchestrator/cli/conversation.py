@@ -21,11 +21,11 @@ _THINKING = "\x1b[2m{}\x1b[0m"
 _COMMANDS = {
     "/help": "Show this",
     "/clear": "Start the conversation over",
-    "/drafting": "With off, auto or a number: draft not at all, as the server decides, or that many tokens a round",
+    "/drafting": "Set it to off, to auto, or to a number of tokens a round",
     "/exit": "Leave, as do /quit and Ctrl-D",
 }
 _KEYS = {
-    "Alt-Enter": "Break the line. A pasted text is one message, however many lines it has",
+    "Alt-Enter": "Break the line. A paste is one message, however many lines it has",
     "Up, Ctrl-R": "Recall or search earlier messages",
     "Ctrl-C": "Stop an answer, or drop what has been typed",
 }

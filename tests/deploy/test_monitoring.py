@@ -27,6 +27,7 @@ VLLM_SERIES = """
     prompt_tokens_total generation_tokens_total num_requests_running num_requests_waiting kv_cache_usage_perc
     request_prompt_tokens_bucket request_generation_tokens_bucket request_success_total request_queue_time_seconds_sum
     request_prefill_time_seconds_sum request_decode_time_seconds_sum request_max_num_generation_tokens_sum
+    request_time_per_output_token_seconds_bucket
 """
 
 

@@ -37,7 +37,8 @@ def read_config(path: str, parameters: list[Any]) -> dict[str, Any]:
     if address and "http" in values:
         raise typer.BadParameter(f"{path}: give http, or host and port, not both")
     if address:
-        values["http"] = f"{address.get('host', '127.0.0.1')}:{address.get('port', 8000)}"
+        host, port = address.get("host", "127.0.0.1").strip("[]"), address.get("port", 8000)
+        values["http"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     return values
 
 

@@ -55,6 +55,11 @@ def test_a_config_file_sets_what_the_same_flags_would(tmp_path, encoding, newlin
     assert front.origins() == ["https://a.example", "https://b.example"]
 
 
+def test_a_host_may_be_an_ipv6_address(tmp_path):
+    (tmp_path / "up.yaml").write_text("host: ::1\nport: 9000\n")
+    assert parse("--config", tmp_path / "up.yaml")[1].http == "[::1]:9000"
+
+
 def test_the_command_line_and_the_environment_override_the_file(tmp_path):
     (tmp_path / "up.yaml").write_text(CONFIG)
     stack, front = parse("--max-num-seqs", 3, "--config", tmp_path / "up.yaml", DRAFTWIRE_API_KEY="other")
