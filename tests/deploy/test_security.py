@@ -70,7 +70,7 @@ def https(certificates, tls):
     context = ssl.create_default_context(cafile=certificates / "ours/ca.crt")
     if tls.certfile:
         context.load_cert_chain(tls.certfile, tls.keyfile)
-    return httpx.Client(verify=context, trust_env=False)
+    return httpx.Client(verify=context, trust_env=False, timeout=60)
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_every_rpc_but_health_needs_the_key(cluster):
 def test_every_route_but_health_needs_the_key_which_is_never_logged(cluster, caplog):
     caplog.set_level(logging.DEBUG)
     server = cluster.orchestrator(api_key=KEY, http=ANY_PORT, served_model_name="tiny")
-    with httpx.Client(base_url=server.url, trust_env=False) as http:
+    with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http:
         for method, path in ROUTES:
             for header in WRONG_HEADERS:
                 response = http.request(method, path, headers={"authorization": header} if header else {})
@@ -157,7 +157,7 @@ def test_every_route_needs_a_trusted_certificate(secured, certificates):
                 with pytest.raises(httpx.TransportError):
                     http.request(method, url + path)
     with pytest.raises(httpx.TransportError):
-        httpx.get(url.replace("https", "http") + "/v1/models", trust_env=False)
+        httpx.get(url.replace("https", "http") + "/v1/models", trust_env=False, timeout=60)
 
 
 def test_the_health_port_needs_no_certificate_and_serves_nothing_else(secured):

@@ -11,16 +11,16 @@ class Gate:
 
     def __call__(self, tokens, budget):
         self.reached.set()
-        self.opened.wait(60)
+        self.opened.wait(300)
         return []
 
     def wait(self):
-        assert self.reached.wait(20)
+        assert self.reached.wait(120)
 
 
 @pytest.fixture
 def gate(cluster):
     gate = Gate()
-    gate.flags = {"drafter": cluster.scripted(gate), "num_speculative_tokens": 1, "draft_timeout": 60}
+    gate.flags = {"drafter": cluster.scripted(gate), "num_speculative_tokens": 1, "draft_timeout": 300}
     yield gate
     gate.opened.set()

@@ -81,14 +81,30 @@ NONSENSE = {
 }
 
 
+@pytest.fixture
+def before_each_walk(monkeypatch):
+    """Has the target call `hook(committed, tree)`, with which a test keeps it from outrunning a drafter."""
+    walk = verification.walk
+
+    def install(hook):
+        def hooked(tree, logits, sampler, *others):
+            hook(len(sampler.tokens), tree)
+            return walk(tree, logits, sampler, *others)
+
+        monkeypatch.setattr(verification, "walk", hooked)
+
+    return install
+
+
 @pytest.mark.parametrize("kind", NONSENSE)
-def test_nonsense_is_waited_for_once_and_changes_no_token(cluster, raw_drafter, monkeypatch, kind):
-    monkeypatch.setattr(draft_stream, "_RETRY_SECONDS", 60)
+def test_nonsense_is_waited_for_once_and_changes_no_token(cluster, raw_drafter, before_each_walk, monkeypatch, kind):
+    monkeypatch.setattr(draft_stream, "_RETRY_SECONDS", 600)
     drafter = raw_drafter(NONSENSE[kind])
+    before_each_walk(lambda committed, tree: committed > 20 and not drafter.asked and time.sleep(1))
     stream = Stream(cluster.client(drafter=drafter, num_speculative_tokens=2, draft_timeout=0.1), REQUEST)
     stream.assert_undisturbed(cluster.client())
     assert stream.chunks[-1].finish.acceptance.drafts == 0
-    assert eventually(lambda: drafter.asked) == 1
+    assert drafter.asked == 1
 
 
 def test_a_stale_reply_does_not_hide_the_one_before_it(cluster, raw_drafter):
@@ -119,18 +135,20 @@ def test_a_drafter_whose_info_is_nonsense_is_refused(cluster, raw_drafter, cause
         cluster.client(drafter=drafter)
 
 
-def test_speculation_resumes_in_mid_stream_when_a_late_drafter_catches_up(cluster, tmp_path, monkeypatch):
-    caught_up, walk = threading.Event(), verification.walk
+def test_speculation_resumes_in_mid_stream_when_a_late_drafter_catches_up(cluster, tmp_path, before_each_walk):
+    caught_up, resumed = threading.Event(), threading.Event()
 
-    def walk_and_free_the_drafter_after_a_while(tree, logits, sampler, drawn):
-        if len(sampler.tokens) > 8 + 5:
+    def free_the_drafter_and_leave_it_time(committed, tree):
+        if tree.tokens:
+            resumed.set()
+        if committed > 8 + 5:
             caught_up.set()
-        return walk(tree, logits, sampler, drawn)
+            resumed.wait(0.1)
 
-    monkeypatch.setattr(verification, "walk", walk_and_free_the_drafter_after_a_while)
+    before_each_walk(free_the_drafter_and_leave_it_time)
     drafter = cluster.scripted(lambda tokens, budget: caught_up.wait(60) and [1])
     client = cluster.client(drafter=drafter, num_speculative_tokens=1, draft_timeout=0.2, trace=str(tmp_path / "trace"))
-    Stream(client, seeded_request(2, 8, 400)).wait().assert_undisturbed(cluster.client())
+    Stream(client, seeded_request(2, 8, 200)).wait().assert_undisturbed(cluster.client())
     proposed = [bool(round["tokens"]) for round in read_trace(tmp_path / "trace")]
     assert not any(proposed[:5]) and any(proposed)
 

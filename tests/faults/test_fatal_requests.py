@@ -45,7 +45,7 @@ def test_it_is_ended_after_two_targets_and_the_bystanders_finish(cluster, shared
     assert isinstance(fatal.wait().error, FatalRequestError) and "two targets failed" in str(fatal.error)
     assert all(stream.running for stream in bystanders)
     bring_up(spares[1:])
-    again = httpx.post(f"{servers[0].url}/v1/completions", json={"prompt": mark})
+    again = httpx.post(f"{servers[0].url}/v1/completions", json={"prompt": mark}, timeout=60)
     assert again.status_code == 422 and "it is refused" in again.text
     released.set()
     reference = cluster.client()

@@ -14,7 +14,7 @@ from draftwire.engine.runners.paged import PagedRunner
 from draftwire.errors import ConfigError, DraftwireError
 from orchestrator.replicas import pool, services
 from target_service.server import TargetServicer
-from tests.faults.programs import is_serving
+from tests.faults.programs import free_address, is_serving
 from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import eventually, is_empty, target_load
 from tests.support.models import TARGET, copy_model
@@ -63,10 +63,10 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_useless_target_says_so_loses_its_streams_and_can_recover(cluster, gate, afflict, fault):
-    targets = [cluster.target(private=True, pass_timeout=1) for _ in range(2)]
-    stream = Stream(cluster.client(targets, **gate.flags), REQUEST)
+    victim, spare = cluster.target(private=True, pass_timeout=1), free_address()
+    stream = Stream(cluster.client([victim, spare], startup_timeout=0, **gate.flags), REQUEST)
     gate.wait()
-    (victim,) = (target for target in targets if target_load(target).open_sequences)
+    cluster.target(private=True, listen=spare)  # with no short timeout, which a busy machine could trip
     cured = afflict(FAULTS[fault])
     gate.opened.set()
     stream.wait().assert_undisturbed(cluster.client())
@@ -77,9 +77,9 @@ def test_a_useless_target_says_so_loses_its_streams_and_can_recover(cluster, gat
 
 
 def test_a_target_that_stays_stuck_ends(cluster, afflict, monkeypatch):
-    monkeypatch.setattr(health, "_HOPELESS_SECONDS", 0.5)
     target = cluster.target(private=True, pass_timeout=0.1)
     client = cluster.client(target, target_grace=0)
+    monkeypatch.setattr(health, "_HOPELESS_SECONDS", 0.5)
     afflict(FAULTS["a pass never ends"])
     Stream(client, REQUEST).wait()
     assert "in one pass for over" in str(eventually(target.failure))

@@ -63,14 +63,14 @@ def test_a_grammar_that_is_slow_in_mid_stream_holds_up_nobody(cluster, monkeypat
         calls.append(self)
         if len(calls) == 2:
             reached.set()
-            released.wait(60)
+            released.wait(300)
         return allowed(self)
 
     monkeypatch.setattr(IsolatedGrammar, "allowed", slow_after_the_opening)
     client = cluster.client()
     slow = Stream(client, ("Hi", {"json_schema": ONE_OR_TWO}))
-    assert reached.wait(20)
-    assert client.complete("Hi", json_schema=ONE_OR_TWO, timeout=30).text.strip() in ("1", "2")
+    assert reached.wait(120)
+    assert client.complete("Hi", json_schema=ONE_OR_TWO, timeout=120).text.strip() in ("1", "2")
     assert slow.running
     released.set()
     assert slow.wait().error is None

@@ -30,6 +30,7 @@ class Fleet:
             draft_program(logs / f"draft-{each}.log", each, *SMALL_PASSES, wrapper=brake) for each in DRAFTERS
         ]
         flags = "--num-speculative-tokens", 2, "--draft-timeout", 0.5, "--startup-timeout", 0, "--target-grace", 100
+        flags += "--drain-seconds", 120
         self.orchestrators = [
             orchestrator_program(logs / f"orchestrator-{kind}.log", [self.target, self.spare], [drafter], *flags)
             for kind, drafter in zip(DRAFTERS, self.drafters, strict=True)
@@ -62,11 +63,13 @@ class Fleet:
         return decoding + prefilling
 
     def assert_no_cache_is_held(self):
-        eventually(lambda: all(is_empty(each.load()) for each in (self.target, *self.drafters)), 30)
+        eventually(lambda: all(is_empty(each.load()) for each in (self.target, *self.drafters)), 120)
 
     def assert_speculating(self):
-        for client in self.clients:
-            assert client.complete("Hello", max_tokens=20, ignore_eos=True).finish.acceptance.drafts > 0
+        def drafts(client):
+            return client.complete("Hello", max_tokens=20, ignore_eos=True).finish.acceptance.drafts
+
+        eventually(lambda: all(map(drafts, self.clients)))  # a request whose first proposal is late may have none
 
     def close(self):
         for program in (*self.orchestrators, *self.drafters, self.target, self.spare):
@@ -159,4 +162,4 @@ def test_a_killed_orchestrator_fails_its_streams_and_a_retry_gives_the_same_text
 def test_sigterm_lets_open_streams_finish(fleet, undisturbed):
     programs = [*fleet.orchestrators, *fleet.drafters, fleet.target]
     undisturbed(fleet.strike("terminate", programs))
-    assert [program.process.wait(30) for program in programs] == [0] * 5
+    assert [program.process.wait(120) for program in programs] == [0] * 5

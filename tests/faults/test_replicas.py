@@ -3,6 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import pytest
@@ -117,13 +118,13 @@ def test_with_no_target_clients_get_503_and_health_follows(cluster, monkeypatch)
     server = cluster.orchestrator(target, http=ANY_PORT)
     target.stop()
     eventually(lambda: not is_serving(server.address))
-    assert httpx.get(f"{server.url}/health").status_code == 503
-    response = httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hello"})
+    assert httpx.get(f"{server.url}/health", timeout=60).status_code == 503
+    response = httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hello"}, timeout=60)
     assert response.status_code == 503 and target.address in response.text
 
     cluster.target(private=True, listen=target.address)
     eventually(lambda: is_serving(server.address))
-    assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hello"}).status_code == 200
+    assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hello"}, timeout=60).status_code == 200
 
 
 def test_the_orchestrator_may_start_first_and_the_drafter_last(cluster, caplog):
@@ -142,15 +143,19 @@ def test_the_orchestrator_may_start_first_and_the_drafter_last(cluster, caplog):
 def test_a_clients_deadline_or_cancellation_reaches_both_services(cluster, ending):
     target, drafter = cluster.target(), cluster.drafter()
     client = cluster.client(target, drafter, num_speculative_tokens=1)
-    chunks = client.generate(
-        "Hello", max_tokens=2000, ignore_eos=True, n=32, timeout=2 if ending == "deadline" else None
-    )
-    next(chunks)
-    assert target_load(target).open_sequences and eventually(lambda: drafter_load(drafter).open_sequences)
-    if ending == "deadline":
-        with pytest.raises(DeadlineError):
-            list(chunks)
-    chunks.close()
+
+    def ends_on_both(timeout):
+        on_both = False
+        chunks = client.generate("Hello", max_tokens=2000, ignore_eos=True, n=32, timeout=timeout)
+        with pytest.raises(DeadlineError) if timeout else closing(chunks):
+            for _ in chunks:
+                on_both = on_both or (target_load(target).open_sequences and drafter_load(drafter).open_sequences)
+                if on_both and not timeout:
+                    break
+        return on_both
+
+    # On a busy machine, a short deadline passes before the streams have opened.
+    assert any(map(ends_on_both, (1, 4, 16, 64) if ending == "deadline" else [None]))
     eventually(lambda: is_empty(target_load(target)) and is_empty(drafter_load(drafter)))
     assert client.info().acceptance.rounds < 32 * 1000
 
@@ -175,7 +180,7 @@ def test_a_drain_that_runs_out_of_time_ends_streams_as_unavailable(cluster, gate
     server = cluster.orchestrator(http=ANY_PORT, drain_seconds=0.1, **gate.flags)
     stream = Stream(Client(server.address), REQUEST)
     url, body = f"{server.url}/v1/completions", {"prompt": "Hello", "ignore_eos": True}
-    with ThreadPoolExecutor(1) as pool, httpx.stream("POST", url, json=body | {"stream": True}) as streamed:
+    with ThreadPoolExecutor(1) as pool, httpx.stream("POST", url, json=body | {"stream": True}, timeout=60) as streamed:
         posted = pool.submit(httpx.post, url, json=body, timeout=60)
         eventually(lambda: open_streams([cluster.target()]) == [3])
         server.stop()

@@ -76,7 +76,7 @@ def test_an_open_stream_stays_while_new_requests_move_and_both_names_work(cluste
     early.assert_undisturbed(cluster.client(old))
     late.assert_undisturbed(cluster.client(new))
     for name in (TARGET, other_model):
-        reply = httpx.post(f"{server.url}/v1/completions", json={"model": name, "prompt": "Hi"}).json()
+        reply = httpx.post(f"{server.url}/v1/completions", json={"model": name, "prompt": "Hi"}, timeout=60).json()
         assert reply["model"] == other_model
 
     new.stop()  # a rollback

@@ -199,7 +199,7 @@ def chat_history(server):
 
 def count(server, messages):
     body = {"messages": messages, "tools": CHAT_TOOLS}
-    return httpx.post(f"{server.url}/tokenize", json=body, headers={"x-api-key": KEY}).json()["count"]
+    return httpx.post(f"{server.url}/tokenize", json=body, headers={"x-api-key": KEY}, timeout=60).json()["count"]
 
 
 def test_responses_with_a_format_a_limit_or_a_state(serve):
@@ -260,7 +260,7 @@ def test_messages_with_a_forced_tool_a_format_or_an_error(serve):
 
 def test_every_new_route_is_behind_the_key_and_the_limits(serve):
     server = serve()
-    with httpx.Client(base_url=server.url) as http:
+    with httpx.Client(base_url=server.url, timeout=60) as http:
         for route in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"):
             assert http.post(route, json={}, headers={"x-api-key": "wrong"}).status_code == 401
             assert http.post(route, content=b" " * (5 << 20), headers={"x-api-key": KEY}).status_code == 413

@@ -92,7 +92,9 @@ def test_errors_have_openais_codes_and_name_the_field(server):
 def test_cors_is_off_unless_asked_for(cluster, server):
     def allowed(server, origin):
         headers = {"origin": origin, "access-control-request-method": "POST"}
-        return httpx.options(f"{server.url}/v1/messages", headers=headers).headers.get("access-control-allow-origin")
+        return httpx.options(f"{server.url}/v1/messages", headers=headers, timeout=60).headers.get(
+            "access-control-allow-origin"
+        )
 
     opened = cluster.orchestrator(http=ANY_PORT, api_key="key", allowed_origins='["https://a.example"]')
     assert allowed(opened, "https://a.example") == "https://a.example"

@@ -212,7 +212,9 @@ def test_tools_tool_messages_and_kwargs_reach_the_template(cluster):
     ],
 )
 def test_errors_have_openais_shape_and_name_the_cause(server, body, status, cause):
-    response = httpx.post(f"{server.url}/v1/chat/completions", content=json.dumps({"messages": HELLO, **body}))
+    response = httpx.post(
+        f"{server.url}/v1/chat/completions", content=json.dumps({"messages": HELLO, **body}), timeout=60
+    )
     assert response.status_code == status
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
     assert cause in response.json()["error"]["message"]
@@ -220,13 +222,15 @@ def test_errors_have_openais_shape_and_name_the_cause(server, body, status, caus
 
 def test_models_health_and_a_body_with_no_model_or_no_json(server, api):
     assert [model.id for model in api.models.list()] == [api.models.retrieve("tiny").id] == ["tiny"]
-    assert httpx.get(f"{server.url}/health").status_code == 200
+    assert httpx.get(f"{server.url}/health", timeout=60).status_code == 200
     reply = httpx.post(
-        f"{server.url}/v1/completions", json={"prompt": "Hi", "ignore_eos": True, "echo": False, "stop": None}
+        f"{server.url}/v1/completions",
+        json={"prompt": "Hi", "ignore_eos": True, "echo": False, "stop": None},
+        timeout=60,
     )
     assert reply.json()["usage"]["completion_tokens"] == 16
     for content in (b"{", b"[]", b"\xff", b"[" * 100_000):
-        assert httpx.post(f"{server.url}/v1/completions", content=content).status_code == 400
+        assert httpx.post(f"{server.url}/v1/completions", content=content, timeout=60).status_code == 400
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -117,8 +117,10 @@ def test_up_serves_until_ctrl_c_and_leaves_no_child(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_parent_that_ends_during_start_up_leaves_no_child(number):
-    arguments = command("draftwire", "generate", "Hi", "--target-model", TARGET, "--draft-model", TARGET)
-    with psutil.Popen(arguments, stderr=subprocess.PIPE) as parent:
+    arguments = command(
+        "draftwire", "chat", "--target-model", TARGET, "--draft-model", TARGET
+    )  # it never ends by itself
+    with psutil.Popen(arguments, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as parent:
         eventually(lambda: len(parent.children()) == 3, 60)
         children = parent.children()
         parent.send_signal(number)

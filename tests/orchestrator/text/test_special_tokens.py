@@ -52,7 +52,9 @@ def test_over_http_only_the_templates_own_token_is_special(cluster, monkeypatch,
     prompts, encode = [], Vocabulary.encode
     monkeypatch.setattr(Vocabulary, "encode", lambda *arguments: prompts.append(encode(*arguments)) or prompts[-1])
     url = cluster.orchestrator(http=ANY_PORT, chat_template=EVERYTHING).url
-    response = httpx.post(f"{url}/v1/chat/completions", json={"messages": [USER], "max_tokens": 1, **fields})
+    response = httpx.post(
+        f"{url}/v1/chat/completions", json={"messages": [USER], "max_tokens": 1, **fields}, timeout=60
+    )
     assert response.status_code == 200, response.text
     *text, last = prompts[0]
     assert last == EOS and SPELLING in bytes(text).decode()
