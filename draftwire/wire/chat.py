@@ -63,7 +63,7 @@ def _encode_turn(turn: Mapping[str, Any]) -> pb.ChatMessage:
 def _encode_call(call: Mapping[str, Any]) -> pb.ToolCall:
     name, arguments = call["function"]["name"], call["function"].get("arguments")
     text = json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
-    return pb.ToolCall(id=call.get("id"), name=name, arguments=text)
+    return pb.ToolCall(id=call.get("id") or "", name=name, arguments=text)
 
 
 def _other_fields(turn: Mapping[str, Any]) -> dict[str, Any]:

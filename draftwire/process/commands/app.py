@@ -66,7 +66,7 @@ class App(typer.Typer):
         )
         self.callback()(_program)  # also keeps a lone command a subcommand
 
-    def command(self, name: str | None = None, **options: Any) -> Callable[[Any], Any]:  # type: ignore[override]
+    def command(self, name: str | None = None, **options: Any) -> Callable[[Any], Any]:
         return super().command(name, **{"cls": GroupedCommand, **options})
 
 

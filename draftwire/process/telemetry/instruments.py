@@ -34,5 +34,5 @@ class Histogram:
 
     def buckets(self) -> list[tuple[str, float]]:
         """Each bound, and how many amounts were no greater."""
-        names = [*map(floatToGoString, self._bounds), "+Inf"]  # type: ignore[arg-type]
+        names = [*map(floatToGoString, self._bounds), "+Inf"]
         return list(zip(names, accumulate(self._counts), strict=True))
