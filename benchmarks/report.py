@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import accuracy, adversity, compare, compare_tables, limits, serving
 from benchmarks.harness import running, say
+from benchmarks.simulated import report as simulated
 from benchmarks.spec_bench import SHORT, SUMMARIZATION, TUNING, SpecBench
 from draftwire.engine.backends.cpu.kernels import _native
 from orchestrator.bench.timing import time_grpc
@@ -55,6 +56,8 @@ def main() -> None:
         "perplexity": lambda: {"perplexity": accuracy.perplexities(questions.take(SUMMARIZATION), args.peers)},
         "floors": lambda: {"floors": adversity.floors(tuning, questions.take(SHORT), tuning[2])},
         "ahead": lambda: {"ahead": adversity.drafting_ahead(tuning)},
+        "simulated-rounds": lambda: {"simulated-rounds": simulated.rounds()},
+        "simulated-planner": lambda: {"simulated-planner": simulated.planner()},
         "limits": lambda: {"limits": limits.report(args.peers)},
         "serving": lambda: {"serving": serving.report()},
     }

@@ -13,14 +13,14 @@ from draftwire.info import DraftInfo, ModelInfo, TargetInfo
 from draftwire.proposal import NO_BUDGET, Ahead, Budget, Proposal
 from draftwire.tree import ROOT
 from orchestrator.planning.experience import Experience, judge
-from orchestrator.planning.knowledge import Knowledge
+from orchestrator.planning.knowledge import CLEAR_SPEEDUP, Knowledge
 from orchestrator.planning.outlook import Outlook
 from orchestrator.planning.passes import Passes
 from orchestrator.planning.plan import LEAD, Situation
 from orchestrator.planning.tree_size import budget_for, worth_verifying
 from orchestrator.round import Offer, Round
 
-_LEAST_SHARED_SPEEDUP = 1.05  # to begin waiting under load; each change of mind holds up all the streams
+_FEW_TOKENS = 1.2  # in a round
 _JITTER_MS = 20.0
 _RPC_MS = 1.5  # of processor time, for a request and its reply
 _OWN_WEIGHT, _SHARED_WEIGHT, _PROBE_WEIGHT = 0.12, 0.04, 0.3
@@ -127,7 +127,7 @@ class AdaptivePlan:
         speedup = waiting if self._waits else self._overlap_speedup
         if speedup > 1 or self._waits:
             return Outlook(speedup)
-        if self._shared.experience.tokens < _LEAST_SHARED_SPEEDUP**4:
+        if self._shared.experience.tokens < _FEW_TOKENS:
             return Outlook(1.0, "too few of the drafter's tokens are accepted")
         if self._shared.experience.speedup(0.0) > 1:
             return Outlook(1.0, f"the drafter is {self._situation.round_trip_ms:.0f} ms away")
@@ -137,11 +137,7 @@ class AdaptivePlan:
         """The decisions that rest on what is known, and not on the round."""
         shared, streams = self._shared, self._streams
         self._plain_ms, self._is_full = self._passes.plain_round_ms(), self._passes.is_full()
-        if streams == 1:
-            pays = self._wait_speedup >= 1
-        else:
-            least = 1.0 if shared.waiting else _LEAST_SHARED_SPEEDUP
-            pays = shared.waiting = bool(shared.waits) and self._wait_speedup >= least
+        pays = self._wait_speedup >= 1 if streams == 1 else shared.judge_waiting(self._wait_speedup, self._plain_ms)
         # The two ways are compared on all the choices' proposals, since one choice's are too few.
         outdone = bool(shared.probes) and self._overlap_speedup > shared.experience.speedup(self._round_trip)
         self._waits = pays and not outdone
@@ -199,7 +195,7 @@ class AdaptivePlan:
         accepted = len(proposal.tree.follow(probe.tokens))
         # The token after a path that was followed to its end is not known yet, and is not in the tree.
         tokens = [*probe.tokens, ROOT][: accepted + 1]
-        is_rare = self.timeout == 0 and self._overlap_speedup < _LEAST_SHARED_SPEEDUP
+        is_rare = self.timeout == 0 and self._overlap_speedup < CLEAR_SPEEDUP
         weights = (_PROBE_WEIGHT, _PROBE_WEIGHT) if is_rare else (_OWN_WEIGHT, _SHARED_WEIGHT)
         self._learn(offer, proposal, tokens, offer.latency_ms, *weights)
 

@@ -16,6 +16,10 @@ class Allowance:
     def __bool__(self) -> bool:
         return self._ms >= 0
 
+    @property
+    def debt_ms(self) -> float:
+        return -self._ms
+
     def pass_round(self, round_ms: float, weight: float) -> None:
         """Several of the streams in a pass report it, so their weights add up to 1."""
         if self._ms < 0:

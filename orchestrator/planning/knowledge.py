@@ -7,6 +7,7 @@ from orchestrator.planning.allowance import Allowance
 from orchestrator.planning.experience import Experience
 from orchestrator.planning.pass_costs import PassCosts
 
+CLEAR_SPEEDUP = 1.05
 _PROBE_SHARE = 0.015
 _WAIT_SHARE = 0.015
 
@@ -25,7 +26,7 @@ class Knowledge:
     probe_ms: float = 0.0  # the drafter's time for the latest, which may have been the target's too
     # For waiting under load, whose cost shows only once all the streams do it.
     waits: Allowance = field(default_factory=lambda: Allowance(_WAIT_SHARE, most_rounds=10))
-    waiting: bool = False  # pays, as last judged
+    waiting: bool = False
     slowdown: float = 0.0  # of a pass while the drafter works, as a share of its time
     disturbed: int = 0  # how many more rounds may be of passes during which it worked
     rounds: int = 0
@@ -40,6 +41,15 @@ class Knowledge:
         if level not in self._by_load:
             self._by_load[level] = self._first_guess(streams)
         return self._by_load[level]
+
+    def judge_waiting(self, speedup: float, pass_ms: float) -> bool:
+        """Whether the streams should wait for proposals. A change of mind costs them about a pass, so it is rare."""
+        if not self.waiting:
+            self.waiting = bool(self.waits) and speedup >= CLEAR_SPEEDUP
+        elif speedup < 1 or self.waits.debt_ms > pass_ms:
+            self.waiting = False
+            self.waits.settle(-pass_ms)
+        return self.waiting
 
     def _first_guess(self, streams: int) -> "Knowledge":
         costs, alone = type(self.costs)(self.costs.measured), self.experience

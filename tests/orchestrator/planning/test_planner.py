@@ -60,7 +60,7 @@ def test_on_any_curve_it_keeps_up_with_the_best_fixed_chain(name, agreement, str
         ms = device.pass_ms([1 + chain] * streams) + (1 + (1.5 + NODE_MS * streams) * chain if chain else 0)
         return tokens * device.pass_ms([1] * streams) / ms
 
-    assert speed(1500 // streams + 60) > 0.95 * max(map(fixed, range(6)))
+    assert speed(800 // streams + 250) > 0.95 * max(map(fixed, range(6)))
 
 
 def test_with_the_drafter_on_its_own_hardware_the_target_does_not_wait_for_it():
