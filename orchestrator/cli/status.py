@@ -27,7 +27,7 @@ def show_status(info: ServerInfo) -> None:
             "proposed tokens accepted"
         )
     if info.speedup is not None:
-        console.print(f"speed-up: about {info.speedup:.2f} times plain decoding, as estimated for the latest request")
+        console.print(f"speed-up: about {info.speedup:.2f} times plain decoding, as estimated over recent rounds")
     if info.resting:
         console.print(f"drafting rests: {one_line(info.resting)}")
     if info.target_failovers or info.draft_failovers:

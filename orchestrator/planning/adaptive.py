@@ -105,6 +105,8 @@ class AdaptivePlan:
             self._probe = _Probe()
         probe = self._probe
         is_news = self._passes.observe(round, self._plain_ms, bool(probe), bool(probe and not probe.offer))
+        if is_news:
+            self._all_loads.tally.add(round, self._plain_ms)
         if not self._answered and (round.budget or round.late):
             first = round.offer or round.late
             self._all_loads.late_starter = not first or first.latency_ms > 1e3 * self._patience
@@ -123,10 +125,8 @@ class AdaptivePlan:
             return Outlook(1.0, f"{self._streams} streams leave no room in the target's passes")
         if self._shared.experience.rounds == Experience.rounds:
             return Outlook()
-        waiting = self._shared.experience.speedup(self._round_trip)
-        speedup = waiting if self._waits else self._overlap_speedup
-        if speedup > 1 or self._waits:
-            return Outlook(speedup)
+        if self._waits or self._overlap_speedup > 1:
+            return Outlook(self._all_loads.tally.speedup)
         if self._shared.experience.tokens < _FEW_TOKENS:
             return Outlook(1.0, "too few of the drafter's tokens are accepted")
         if self._shared.experience.speedup(0.0) > 1:

@@ -52,4 +52,4 @@ class AheadPolicy:
         if round.ahead:
             slowed_ms = round.verdict.compute_ms - expected_pass_ms
             self._allowance.settle(-min(slowed_ms, expected_pass_ms))
-        self._allowance.pass_round(expected_pass_ms, 1 / streams)
+        self._allowance.pass_round(expected_pass_ms, streams)

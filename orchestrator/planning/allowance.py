@@ -20,10 +20,10 @@ class Allowance:
     def debt_ms(self) -> float:
         return -self._ms
 
-    def pass_round(self, round_ms: float, weight: float) -> None:
-        """Several of the streams in a pass report it, so their weights add up to 1."""
+    def pass_round(self, round_ms: float, streams: float) -> None:
+        """That many of the streams in a pass report it, and its time counts once."""
         if self._ms < 0:
-            self._ms += self._share * round_ms * weight
+            self._ms += self._share * round_ms / streams
         else:
             self._ms = min(self._ms, self._most_rounds * round_ms)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.planning.ahead import AheadPolicy
 from orchestrator.planning.allowance import Allowance
 from orchestrator.planning.experience import Experience
+from orchestrator.planning.outlook import Tally
 from orchestrator.planning.pass_costs import PassCosts
 
 CLEAR_SPEEDUP = 1.05
@@ -31,6 +32,7 @@ class Knowledge:
     disturbed: int = 0  # how many more rounds may be of passes during which it worked
     rounds: int = 0
     thresholds: tuple[float, ...] = ()  # under load, the streams share them for a pass
+    tally: Tally = field(default_factory=Tally)
     _by_load: dict[int, "Knowledge"] = field(default_factory=dict)
 
     def at(self, streams: int) -> "Knowledge":

@@ -59,8 +59,8 @@ class Passes:
         if (shared.rounds + shared.rounds // streams) % self._stride:  # the witnesses change with every pass
             return False
         share = self._stride / streams  # of the pass, that this report stands for
-        shared.probes.pass_round(plain_ms, share)
-        shared.waits.pass_round(plain_ms, share)
+        shared.probes.pass_round(plain_ms, 1 / share)
+        shared.waits.pass_round(plain_ms, 1 / share)
         if not round.led:
             self._observe_overhead(round)
         elif streams > 1:  # it grows with the trees, so what larger ones once took must not rule out waiting for ever

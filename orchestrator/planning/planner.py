@@ -36,7 +36,7 @@ class Planner:
             raise ConfigError("--speculative-token-tree branches, but the target verifies only chains")
 
     def outlook(self, target: TargetInfo) -> Outlook:
-        """As of the latest request that the planner decided for."""
+        """Whether drafting rests is as of the latest request that the planner decided for."""
         if self._fixed is not None:
             return Outlook() if self._fixed else Outlook(1.0, "--num-speculative-tokens is 0")
         latest = self._latest.get(target.output_fingerprint)

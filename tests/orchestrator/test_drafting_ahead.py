@@ -1,11 +1,12 @@
 """Drafting during verification, against the serial loop."""
 
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from benchmarks.link import link
+from orchestrator.streams.draft_connection import DraftConnection
 from target_service import verification
 from tests.support.cluster import drafter_load, eventually, is_empty, read_trace
 from tests.support.models import FIXTURES, TARGET
@@ -16,9 +17,19 @@ SHAPES = [{"num_speculative_tokens": 3}, {"speculative_token_tree": "[[0], [1], 
 
 @pytest.fixture
 def slow_target(monkeypatch):
-    """So that there is time to draft in."""
-    walk = verification.walk
-    monkeypatch.setattr(verification, "walk", lambda *arguments: time.sleep(0.03) or walk(*arguments))
+    """It ends a pass only when the drafter has sent something ahead, or evidently has nothing to send."""
+    walk, work_ahead, receive = verification.walk, DraftConnection.work_ahead, DraftConnection._receive
+    answered = threading.Event()
+    answered.set()
+
+    def patient_walk(*arguments):
+        answered.wait(1)
+        answered.set()
+        return walk(*arguments)
+
+    monkeypatch.setattr(verification, "walk", patient_walk)
+    monkeypatch.setattr(DraftConnection, "work_ahead", lambda *arguments: answered.clear() or work_ahead(*arguments))
+    monkeypatch.setattr(DraftConnection, "_receive", lambda *arguments: receive(*arguments) or answered.set())
 
 
 def rounds(cluster, path, drafter, prompt="Hello", options=REQUEST, **flags):

@@ -135,6 +135,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_given_up(cluster, mo
             pb.GenerateRequest(text="Hi", ignore_eos=True, sampling={"logprobs": 20})
         )
         next(stalled)
+        monkeypatch.setattr(orchestrator, "_STALL_SECONDS", 60.0)
         assert len(client.complete("Hi", max_tokens=50, ignore_eos=True).token_ids) == 50
         eventually(lambda: is_empty(target_load(target)))
         assert client.info().acceptance.rounds < 1000  # of the 2,046 that it asked for
@@ -144,8 +145,10 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_given_up(cluster, mo
 
 def test_past_the_queue_requests_are_refused_and_the_others_finish(cluster):
     gate = threading.Event()
-    drafter = cluster.scripted(lambda tokens, budget: gate.wait(20) and [])
-    client = cluster.client(drafter=drafter, num_speculative_tokens=1, max_num_seqs=1, max_num_queued=2)
+    drafter = cluster.scripted(lambda tokens, budget: gate.wait(120) and [])
+    client = cluster.client(
+        drafter=drafter, num_speculative_tokens=1, draft_timeout=120, max_num_seqs=1, max_num_queued=2
+    )
     with ThreadPoolExecutor(3) as pool:
         admitted = [pool.submit(client.complete, "Hi", max_tokens=4, ignore_eos=True) for _ in range(3)]
         eventually(lambda: (client.info().running, client.info().waiting) == (1, 2))

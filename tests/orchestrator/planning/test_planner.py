@@ -97,7 +97,7 @@ def test_the_outlook_gives_the_speed_up_or_the_reason_for_resting():
         return World(**conditions).run(plan, 400), plan.outlook()
 
     speed, good = outlook()
-    assert good.speedup == pytest.approx(speed, rel=0.3) and not good.resting
+    assert good.speedup == pytest.approx(speed, rel=0.1) and not good.resting
     assert "too few" in outlook(agreement=0.01)[1].resting
     assert "2000 ms away" in outlook(link_ms=2000)[1].resting
 
