@@ -59,8 +59,12 @@ def _unpack(
     IN_A_WORD: tl.constexpr = 32 // BITS
     WORDS: tl.constexpr = DEPTH // IN_A_WORD
     word = (output[:, None] * ((INPUTS + DEPTH - 1) // DEPTH) + start // DEPTH) * WORDS + tl.arange(0, WORDS)[None, :]
-    levels = tl.load(words + word)[:, :, None] >> (tl.arange(0, IN_A_WORD) * BITS)[None, None, :]
-    return tl.reshape(levels & ((1 << BITS) - 1), (output.shape[0], DEPTH))
+    levels = tl.load(words + word)
+    # By halves, which keeps a word's levels in the thread that loaded it.
+    for halving in tl.static_range(5):
+        if 16 >> halving >= BITS:
+            levels = tl.interleave(levels, levels >> (16 >> halving))
+    return levels & ((1 << BITS) - 1)
 
 
 @triton.jit
