@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 
 from draftwire.engine.backends.shapes import Shapes
-from draftwire.engine.backends.triton import tables, triton_ops, triton_program
+from draftwire.engine.backends.triton import tables, triton_backend, triton_ops, triton_program
 from draftwire.engine.backends.triton.checks.self_check import find_failure
+from draftwire.engine.backends.triton.tiles import choose_tiles
 from draftwire.engine.backends.triton_choice import run_self_check
 from draftwire.engine.models.layers.layout import RecurrentShape
 from draftwire.engine.models.layers.ops import Routing
@@ -24,7 +25,10 @@ def failure():
     return find_failure(DENSE, torch.float32, DEVICE, new_recorder())
 
 
-def test_every_kernel_passes_with_graphs():
+def test_every_kernel_passes_with_graphs_and_its_work_shared_out_as_on_a_gpu(monkeypatch):
+    if DEVICE == "cpu":  # with fewer keys and programs, which is what the interpreter can afford
+        tiles = replace(choose_tiles("sm_90", torch.bfloat16), keys=16, partitions=2, programs=2, state_columns=16)
+        monkeypatch.setattr(triton_backend, "choose_tiles", lambda architecture, dtype: tiles)
     assert find_failure(WHOLE, torch.bfloat16, DEVICE, new_recorder()) is None
 
 
