@@ -27,7 +27,8 @@ def compile_for_neuron(options: TargetOptions) -> None:
     """Compile for AWS Neuron what serve would with the same flags, and print the folder."""
     from draftwire.engine.runners.neuron.compilation import compile_command
 
-    compile_command(options.model, options.device, options.capacity, options.verify.max_speculative_tokens)
+    nodes, head = options.verify.max_speculative_tokens, options.verify.fused_draft_model
+    compile_command(options.model, options.device, options.capacity, nodes, fused_draft_model=head)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 
 from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
@@ -16,14 +17,21 @@ def divide_cores(
     if "neuron" not in (draft.device, draft.runner) or target.device not in ("neuron", "auto"):
         return {}, {}
     sizes = target.tensor_parallel_size, draft.tensor_parallel_size
-    allowed = environment.get(_VISIBLE, f"0-{sum(sizes) - 1}")
-    bounds = re.fullmatch(r"(\d+)-(\d+)", allowed)
-    if not bounds or int(bounds[2]) - int(bounds[1]) + 1 < sum(sizes):
+    allowed = environment.get(_VISIBLE) or f"0-{sum(sizes) - 1}"
+    cores = _parse_cores(allowed)
+    if len(cores) < sum(sizes):
         raise ConfigError(f"the two services need a range of {sum(sizes)} NeuronCores, but {_VISIBLE} is {allowed}")
-    first = int(bounds[1])
-    second = first + sizes[0]
-    return _cores(first, sizes[0]), _cores(second, sizes[1])
+    return _variables(cores[: sizes[0]]), _variables(cores[sizes[0] : sum(sizes)])
 
 
-def _cores(first: int, count: int) -> dict[str, str]:
-    return {_VISIBLE: f"{first}-{first + count - 1}" if count > 1 else str(first)}
+def _parse_cores(text: str) -> range:
+    """As the runtime reads it: numbers and ranges with commas between, which together leave no gap."""
+    parts = [re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part) for part in text.split(",")]
+    ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
+    if not all(parts) or not all(ranges) or any(left.stop != right.start for left, right in pairwise(ranges)):
+        raise ConfigError(f"{_VISIBLE} must name consecutive NeuronCores, such as 2-3 or 2,3, not {text}")
+    return range(ranges[0].start, ranges[-1].stop)
+
+
+def _variables(cores: range) -> dict[str, str]:
+    return {_VISIBLE: f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else str(cores[0])}

@@ -7,10 +7,13 @@ Those need transformers 4.57. What this does to the process cannot be undone, so
 import functools
 import importlib.machinery
 import os
+import re
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import ModuleType
-from unittest.mock import MagicMock
+from types import ModuleType, SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import torch
 
@@ -64,30 +67,95 @@ class AbsentPackages:
         pass
 
 
-class Device(torch.nn.Module):
-    """Picks a graph by the exact shapes of its inputs, keeps the cache, and returns the first output."""
+class Collectives:
+    """Between the cores of a device, each of which is a thread."""
 
-    def __init__(self, application):
-        super().__init__()
-        self.graphs, self.cache = {}, None
-        weights = application.checkpoint_loader_fn()
+    own = threading.local()
+
+    def __init__(self, cores):
+        self._barrier, self._parts = threading.Barrier(cores, timeout=60), [None] * cores
+
+    def join(self, rank):
+        self.own.collectives, self.own.rank = self, rank
+
+    @classmethod
+    def exchange(cls, part):
+        self = cls.own.collectives
+        self._parts[cls.own.rank] = part.clone()
+        self._barrier.wait()
+        parts = list(self._parts)
+        self._barrier.wait()
+        return parts
+
+    @classmethod
+    def all_reduce(cls, operation, tensor, groups):
+        return [tensor.copy_(sum(cls.exchange(tensor)))]
+
+    @classmethod
+    def all_gather(cls, tensor, dim, **options):
+        return torch.cat(cls.exchange(tensor), dim)
+
+
+class Core:
+    """Picks a graph by the exact shapes of its inputs, keeps the aliased outputs, and returns the others."""
+
+    def __init__(self, application, rank):
+        self.graphs, self.kept = {}, []
         for wrapper in application.models:
             instance = wrapper.get_model_instance()
             instance.load_module()
-            own = dict(weights)
-            sys.modules["neuronx_distributed.trace.trace"].get_sharded_checkpoint(own, instance.module, 0, 1)
-            missing = instance.module.load_state_dict(own, strict=False).missing_keys
-            assert all("kv_mgr" in name or "rank" in name for name in missing), missing
+            weights, cores = application.checkpoint_loader_fn(), application.neuron_config.tp_degree
+            sys.modules["neuronx_distributed.trace.trace"].get_sharded_checkpoint(weights, instance.module, rank, cores)
+            missing = instance.module.load_state_dict(weights, strict=False).missing_keys
+            assert all(re.search("kv_mgr|rank|rolling_buffer", name) for name in missing), missing
             for bucket, example in enumerate(wrapper.input_generator()):
                 self.graphs[tuple(each.shape for each in example)] = instance, bucket
 
-    def forward(self, *inputs):
+    @torch.no_grad()
+    def run(self, inputs):
         instance, bucket = self.graphs[tuple(each.shape for each in inputs)]
-        module, _ = instance.get(bucket)
-        for stored, kept in zip(module.kv_mgr.past_key_values, self.cache or (), strict=False):
+        module, aliases = instance.get(bucket)
+        for stored, kept in zip(aliases, self.kept, strict=False):
             stored.data = kept
-        first, *self.cache = module(*(each.long() if each.dtype == torch.int32 else each for each in inputs))
+        outputs = module(*(each.long() if each.dtype == torch.int32 else each for each in inputs))
+        returned, self.kept = outputs[: min(aliases.values())], [outputs[index] for index in aliases.values()]
+        assert len(returned) + len(self.kept) == len(outputs)
+        assert [each.shape for each in self.kept] == [each.shape for each in aliases]
+        return returned if len(returned) > 1 else returned[0]
+
+
+class Device(torch.nn.Module):
+    def __init__(self, application):
+        super().__init__()
+        use_cores(application.neuron_config.tp_degree)
+        self.cores = [Core(application, rank) for rank in range(application.neuron_config.tp_degree)]
+
+    def forward(self, *inputs):
+        collectives = Collectives(len(self.cores))
+
+        def run(rank):
+            collectives.join(rank)
+            return self.cores[rank].run(inputs)
+
+        with ThreadPoolExecutor(len(self.cores)) as pool:
+            first, *_ = pool.map(run, range(len(self.cores)))
         return first
+
+
+def use_cores(count):
+    """As when NxD traces, every core's modules are built as rank 0's, and only their weights differ."""
+    from neuronx_distributed.parallel_layers import parallel_state
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if torch.distributed.is_initialized():
+        if torch.distributed.get_world_size() == count:
+            return
+        parallel_state.destroy_model_parallel()
+        torch.distributed.destroy_process_group()
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    with patch("torch.distributed.new_group", lambda *args, **kwargs: torch.distributed.group.WORLD):
+        parallel_state.initialize_model_parallel(tensor_model_parallel_size=count, skip_collective_init=True)
+        parallel_state.initialize_speculative_draft_group(count)
 
 
 @functools.cache
@@ -96,11 +164,11 @@ def install():
 
     sys.path.extend(SOURCES)
     sys.meta_path.append(AbsentPackages())
-    os.environ.update(NXD_CPU_MODE="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(NXD_CPU_MODE="1")
     torch.classes.neuron = Anything("neuron", (), {})
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    importlib.import_module("torch_neuronx.xla_impl.ops").Argmax = SimpleNamespace(apply=torch.argmax)
 
-    from neuronx_distributed.parallel_layers.parallel_state import initialize_model_parallel
+    from neuronx_distributed.parallel_layers import mappings
     from neuronx_distributed_inference.models.application_base import NeuronApplicationBase
     from neuronx_distributed_inference.models.model_wrapper import ModelWrapper
 
@@ -109,7 +177,7 @@ def install():
         for wrapper in application.models:
             wrapper.model = device
 
-    initialize_model_parallel(tensor_model_parallel_size=1, skip_collective_init=True)
+    mappings.all_reduce, mappings.all_gather = Collectives.all_reduce, Collectives.all_gather
     NeuronApplicationBase.compile = lambda application, folder: application.config.save(str(Path(folder)))
     NeuronApplicationBase.load = load
     ModelWrapper.is_neuron = lambda wrapper: True

@@ -36,6 +36,30 @@ class TorchCache:
         self.items.index_copy_(2, ends, self.items.index_select(2, origins))
 
 
+class Placement:
+    """Where the rows of a padded pass write, and what they see. It is worked out on the host."""
+
+    def __init__(self, spans: Sequence[Span], rows: int, extent: int) -> None:
+        self.spans = spans
+        self._shape = rows, extent
+        self._slots = [_slots(span) for span in spans]
+
+    def written(self, spare: int) -> NDArray[np.intp]:
+        """[rows]: each one's slot, which for padding is `spare`."""
+        own = [slots[span.first_slot :] for span, slots in zip(self.spans, self._slots, strict=True)]
+        padding = self._shape[0] - sum(span.rows for span in self.spans)
+        return np.concatenate([*own, np.full(padding, spare)])
+
+    def visible(self, window: int, mask: Mask) -> NDArray[np.bool_]:
+        """[rows, extent]."""
+        visible, first = np.zeros(self._shape, bool), 0
+        for span, slots in zip(self.spans, self._slots, strict=True):
+            visible[first : first + span.rows, slots] = _visible(span, window, mask)
+            first += span.rows
+        visible[first:, 0] = True  # a padding row that saw nothing would divide by zero
+        return visible
+
+
 class PagedContext:
     """For passes of one shape. `place` refills the same tensors, so a recorded graph sees each new layout."""
 
@@ -47,15 +71,14 @@ class PagedContext:
         self._written = torch.zeros(rows, dtype=torch.int64, device=self._device)
         self._masks: dict[tuple[int, Mask], torch.Tensor] = {}
         self._biases: dict[tuple[int, Mask], torch.Tensor] = {}
-        self._spans: list[tuple[Span, NDArray[np.intp]]] = []
+        self._placement = Placement((), rows, extent)
         self.replayable = True
 
     def place(self, layout: Layout) -> None:
         self._cache.clear_up_to(self._shape[1])
-        self._spans = [(span, _slots(span)) for span in layout.spans]
+        self._placement = Placement(layout.spans, *self._shape)
+        self._written.copy_(self._upload(self._placement.written(self._cache.slots)))
         padding = self._shape[0] - len(layout.positions)
-        written = [slots[span.first_slot :] for span, slots in self._spans]
-        self._written.copy_(self._upload(np.concatenate([*written, np.full(padding, self._cache.slots)])))
         self.rotations.copy_(self._upload(self._cache.shape.rotations([*layout.positions, *[0] * padding])))
         for kind, mask in self._masks.items():
             mask.copy_(self._mask(*kind))
@@ -63,7 +86,7 @@ class PagedContext:
     def read_spans(self) -> list[Span]:
         """For an operation that does other things in other passes of the same shape, and so cannot be recorded."""
         self.replayable = False
-        return [span for span, _ in self._spans]
+        return list(self._placement.spans)
 
     def end_pass(self) -> None:
         self._biases.clear()
@@ -80,15 +103,11 @@ class PagedContext:
             self._biases[kind] = queries.new_full(self._shape, -torch.inf).masked_fill_(self._masks[kind], 0)
         keys, values = self._cache.items[attention.layer, :, : self._shape[1]]
         if attention.cap or attention.sinks is not None:
-            return _unfused_attention(queries, keys, values, self._biases[kind], attention)
+            return unfused_attention(queries, keys, values, self._biases[kind], attention)
         return masked_attention(queries, keys, values, self._biases[kind], attention.scale or None)
 
     def _mask(self, window: int, mask: Mask) -> torch.Tensor:
-        visible, first = np.zeros(self._shape, bool), 0
-        for span, slots in self._spans:
-            visible[first : (first := first + span.rows), slots] = _visible(span, window, mask)
-        visible[first:, 0] = True  # a padding row that saw nothing would divide by zero
-        return self._upload(visible)
+        return self._upload(self._placement.visible(window, mask))
 
     def _upload(self, values: NDArray[np.generic]) -> torch.Tensor:
         return upload(torch.from_numpy(values), self._device)
@@ -105,7 +124,7 @@ def masked_attention(
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale).permute(2, 0, 1, 3).flatten(1, 2)
 
 
-def _unfused_attention(
+def unfused_attention(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, bias: torch.Tensor, attention: Attention
 ) -> torch.Tensor:
     """As `masked_attention`, whose kernel has neither a cap nor sinks."""

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import torch
 from torch.nn import functional
 
+from draftwire.engine.backends.torch.static_cache import StaticContext
 from draftwire.engine.backends.torch.torch_cache import PagedContext
 from draftwire.engine.backends.torch.torch_delta_rule import delta_rule
 from draftwire.engine.backends.torch.transfer import upload
@@ -68,7 +69,7 @@ class TorchOps:
         return x * (gates.sigmoid() if kind == "sigmoid" else functional.silu(gates))
 
     def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
-        assert self._context
+        assert self._context is not None
         heads = qkv.unflatten(-1, (-1, attention.head_size or self._context.rotations.shape[-1]))
         keys, values = heads[:, attention.heads :].chunk(2, dim=1)
         self._context.store(attention, self._rotate(keys, attention.key_norm, attention.rotary), values)
@@ -76,11 +77,13 @@ class TorchOps:
         return self._rotate(heads[:, : attention.heads], attention.query_norm, rotary).flatten(1)
 
     def attend(self, queries: torch.Tensor, attention: Attention) -> torch.Tensor:
-        assert self._context
+        assert self._context is not None
         return self._context.attend(attention, queries.unflatten(-1, (attention.heads, -1))).flatten(1)
 
     def experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
         """The host has to see the choices, so this waits for the device."""
+        if isinstance(self._context, StaticContext):
+            return self._all_experts(x, logits, experts)
         rows = (
             sum(span.rows for span in self._context.read_spans()) if isinstance(self._context, PagedContext) else None
         )
@@ -102,11 +105,20 @@ class TorchOps:
         parts = x[: sum(sizes)].float().split(sizes)
         return _filled_up(torch.cat([delta_rule(own, rule, span) for own, span in zip(parts, spans, strict=True)]), x)
 
+    def _all_experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
+        """Fixed shapes leave no choice but to run every row through every expert, and keep what was chosen."""
+        chosen, weights = _route(logits.float(), experts)
+        shares = torch.zeros_like(logits, dtype=torch.float32).scatter(1, chosen, weights)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for share, gate_up, down in zip(shares.split(1, dim=1), experts.gate_ups, experts.downs, strict=True):
+            total = total + torch.where(share != 0, share * self.linear(self.linear(x, gate_up), down), 0.0)
+        return total.to(x.dtype)
+
     def _normalized(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return functional.rms_norm(x, x.shape[-1:], eps=norm.eps)
 
     def _rotate(self, heads: torch.Tensor, norm: Norm | None, columns: range | None) -> torch.Tensor:
-        assert self._context
+        assert self._context is not None
         heads = self.norm(heads, norm) if norm else heads
         rotations = self._context.rotations[:, None]
         if columns is not None:

@@ -1,10 +1,6 @@
 """Compiling a model for Neuron once, and loading it from the cache after that. Not run on Neuron hardware."""
 
-import hashlib
-import importlib.metadata
-import json
 import logging
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +8,15 @@ from typing import Any
 import torch
 
 from draftwire.engine.backends.devices import choose_dtype
+from draftwire.engine.backends.neuron_platform import NXD_INFERENCE, has_native_pytorch, installed_release
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.family import EMBEDDING
-from draftwire.engine.runners.neuron import sdk
+from draftwire.engine.runners.neuron import architectures, sdk
+from draftwire.engine.runners.neuron.folders import FirstFormatPlan, compile_into, folder_for
+from draftwire.engine.runners.neuron.fused_head import FusedHead
+from draftwire.engine.runners.neuron.fused_runner import FusedRunner
 from draftwire.engine.runners.neuron.neuron_runner import NeuronRunner
 from draftwire.engine.runners.neuron.plan import Plan
 from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape
@@ -27,10 +27,6 @@ from draftwire.process.program import errors_as_exit
 from draftwire.process.reporting import Reporter, configure_logging
 
 log = logging.getLogger(__name__)
-
-_COMPILING_PACKAGES = ("neuronx-distributed-inference", "neuronx-distributed", "torch-neuronx", "neuronx-cc")
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_OUTPUT_FORMAT = 1  # raise it when what the traced model returns changes
 
 
 @dataclass(frozen=True)
@@ -47,55 +43,75 @@ def load_neuron(order: Order) -> Running:
     compiled = _compile(order)
     compiled.model.load(str(compiled.folder))
     config, plan = compiled.config, compiled.plan
-    runner = NeuronRunner(compiled.model, plan, config.vocab_size, config.hidden_size)
+    runner_class = FusedRunner if order.fused_draft_model else NeuronRunner
+    runner = runner_class(compiled.model, plan, config.vocab_size, config.hidden_size)
     return Running(runner, "neuron", compiled.dtype, compiled.fingerprint, plan.longest, decoder_shape(config))
 
 
 def compile_command(
-    model: str, device: DeviceOptions, capacity: CapacityOptions, max_nodes: int | None = None, *, drafter: bool = False
+    model: str,
+    device: DeviceOptions,
+    capacity: CapacityOptions,
+    max_nodes: int | None = None,
+    *,
+    drafter: bool = False,
+    fused_draft_model: str | None = None,
 ) -> None:
     configure_logging("compile", "info")
-    with errors_as_exit(reporter := Reporter()):
+    reporter = Reporter()
+    with errors_as_exit(reporter):
+        if device.runner != "neuron" and has_native_pytorch():
+            raise ConfigError("compile is for NxD Inference; native PyTorch compiles when the service starts")
         files = ModelFiles(model, device.revision, reporter.progress)
-        print(_compile(Order(files, device, capacity, drafter, max_nodes)).folder)
+        print(_compile(Order(files, device, capacity, drafter, max_nodes, fused_draft_model=fused_draft_model)).folder)
 
 
 def _compile(order: Order) -> _Compiled:
-    order.files.require_plain("neuron")
-    if (family := order.files.config.get("model_type", str)) not in _FAMILIES:
-        raise order.files.config.error("model_type", f"'{family}' is not supported; Neuron runs {', '.join(_FAMILIES)}")
-    config = order.config()
-    plan = Plan.make(order, config)
-    sdk.require_sdk()
+    config, plan = _checked(order)
+    head = _fused_head(order, config, plan)
     checkpoint = order.checkpoint()
     dtype = choose_dtype(order.options, checkpoint.peek(EMBEDDING).dtype)
-    model = sdk.build_model(order.files, plan, dtype)
     # NxD Inference skips a tensor that is missing. Loading onto the meta device checks each, and keeps none.
     Decoder(config, checkpoint, TorchBackend(dtype, "meta"))
+    if head:
+        head.borrow(checkpoint)
     fingerprint = decoder_fingerprint(checkpoint.finish(), config)
 
-    # Nor does it check that what it loads was compiled for the configuration at hand.
-    inputs = [fingerprint, order.files.config.values, plan.fields(dtype), plan.overrides, plan.taps, _OUTPUT_FORMAT]
-    text = json.dumps([*inputs, sdk.platform_target(), _versions()], sort_keys=True, default=str)
-    folder = Path(order.options.neuron_cache_dir).expanduser() / hashlib.sha256(text.encode()).hexdigest()[:32]
+    identity = [fingerprint, order.files.config.values, *([head.fingerprint, head.fields] if head else [])]
+    plan, folder = _find_folder(order.options.neuron_cache_dir, identity, plan, dtype)
+    model = sdk.build_fused_model(order.files, plan, dtype, head) if head else sdk.build_model(order.files, plan, dtype)
     if not folder.is_dir():
         log.info("compiling %s into %s, which can take many minutes", order.files.name, folder)
-        _compile_into(folder, model)
+        compile_into(folder, model)
     return _Compiled(model, folder, config, plan, dtype, fingerprint)
 
 
-def _compile_into(folder: Path, model: Any) -> None:
-    """The folder appears whole or not at all, even if the compiler is interrupted or another process races it."""
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="partial-", dir=folder.parent) as scratch:
-            (partial := Path(scratch, "model")).mkdir()
-            model.compile(str(partial))
-            partial.rename(folder)
-    except OSError as error:
-        if not folder.is_dir():
-            raise ConfigError(f"cannot compile into --neuron-cache-dir {folder.parent}: {error}") from None
+def _checked(order: Order) -> tuple[DecoderConfig, Plan]:
+    """All that can be refused before any weights are downloaded."""
+    order.files.require_plain("neuron")
+    architectures.require_family(order.files)
+    config = order.config()
+    architectures.require_supported(order.files, config)
+    plan = Plan.make(order, config)
+    sdk.require_sdk()
+    return config, plan.for_platform(sdk.platform_target(), installed_release(NXD_INFERENCE))
 
 
-def _versions() -> list[str]:
-    return [each.version for name in _COMPILING_PACKAGES for each in importlib.metadata.distributions(name=name)]
+def _fused_head(order: Order, target: DecoderConfig, plan: Plan) -> FusedHead | None:
+    if not order.fused_draft_model:
+        return None
+    head = FusedHead(ModelFiles(order.fused_draft_model, None, order.files.progress), target, plan.cores)
+    log.info("%s is fused with the target, and drafts %d tokens in each round", head.name, plan.width - 1)
+    return head
+
+
+def _find_folder(cache: str, identity: list[Any], plan: Plan, dtype: torch.dtype) -> tuple[Plan, Path]:
+    """One in the first format will do, because compiling again takes many minutes."""
+    folder = folder_for(cache, identity, plan, dtype)
+    first_plan = FirstFormatPlan.like(plan)
+    first_folder = folder_for(cache, identity, first_plan, dtype)
+    if folder.is_dir() or not first_folder.is_dir():
+        return plan, folder
+    if plan.trees:
+        log.warning("%s verifies only chains; delete it to have one compiled that verifies trees", first_folder)
+    return first_plan, first_folder

@@ -1,19 +1,25 @@
 """Everything that is fixed when a model is compiled for Neuron."""
 
 import json
-from dataclasses import dataclass
-from typing import Any
+import logging
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 
+from draftwire.engine.backends.compiled_taps import parse_taps
+from draftwire.engine.backends.neuron_platform import FIRST_GENERATION
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.running import Order
 from draftwire.errors import ConfigError
-from draftwire.hidden_states import FINAL_NORM
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_NODES = 5
 _DEFAULT_CONTEXT = 4096  # every slot's cache has the full length, and every bucket adds to the compile time
 _LEAST_BUCKET = 128
+_KERNEL_STEP = 512  # the flash attention kernel takes multiples of this, and of half of it in short prompts
+_LAST_WITH_ALL_KERNELS = (0, 8)  # of NxD Inference: later ones have no kernel for the first generation of chips
 
 # These change what a call takes or returns, or leave a layer's input incomplete on a core.
 _UNSUPPORTED = {
@@ -24,24 +30,43 @@ _UNSUPPORTED = {
     *("max_length", "n_positions", "n_active_tokens", "buckets", "windowed_context_encoding_size", "lora_config"),
     *("tensor_capture_config", "sequence_parallel_enabled", "qkv_kernel_fuse_residual_add"),
 }
+# At any other value, these take a token's position for its slot in the cache, or make a chain's mask of their own.
+_NEEDED_FOR_TREES = {
+    "attn_tkg_nki_kernel_enabled": False,
+    "attn_tkg_builtin_kernel_enabled": False,
+    "attn_block_tkg_nki_kernel_enabled": False,
+    "flash_decoding_enabled": False,
+    "attention_dp_degree": 1,
+}
+# These would need a head's weights in another form.
+_NOT_WITH_A_FUSED_HEAD = (
+    "quantized",
+    "quantized_mlp_kernel_enabled",
+    "activation_quantization_type",
+    "padded_hidden_size",
+)
 
 
 @dataclass(frozen=True)
 class Plan:
+    graph_format: ClassVar[int] = 2  # raise it when what a traced model takes or returns changes
+
     longest: int
-    width: int  # of every call after the prefill: the last committed token, and the longest chain
+    width: int  # of the target's pass in every call after the prefill: the last committed token, and the most nodes
     slots: int  # sequences
     taps: tuple[int, ...]  # the hidden states that come back beside the logits
     cores: int
     overrides: dict[str, Any]
+    trees: bool = False
+    chip: str = FIRST_GENERATION[0]
+    kernels: bool = True  # whether the installed SDK has any for the chip
 
     @classmethod
     def make(cls, order: Order, config: DecoderConfig) -> "Plan":
+        """From the flags alone, which can be refused before the SDK is imported."""
         options = order.options
         if options.quantization in ("int8", "int4"):
             raise ConfigError(f"--quantization {options.quantization} needs the native CPU runner, not Neuron")
-        if any(config.windows):
-            raise ConfigError(f"{order.files.name} has a sliding window, whose cache on Neuron cannot be rolled back")
         if config.heads % options.tensor_parallel_size:
             size = options.tensor_parallel_size
             raise ConfigError(f"--tensor-parallel-size {size} must divide the {config.heads} attention heads")
@@ -51,30 +76,51 @@ class Plan:
             raise ConfigError(f"--override-neuron-config: batch_size must be a whole number from 1 up, not {slots}")
         longest = order.longest(config.max_positions)
         nodes = 0 if order.drafter else _DEFAULT_NODES if order.max_nodes is None else order.max_nodes
+        if order.fused_draft_model:
+            _check_fused_flags(order, nodes, overrides)
+        verifies = not order.drafter and not order.fused_draft_model
         plan = cls(
             longest=longest if order.capacity.max_model_len else min(longest, _DEFAULT_CONTEXT),
             width=1 + nodes,
             slots=slots,
-            taps=() if order.drafter else (*_parse_layers(options.neuron_aux_layers, config.layers), FINAL_NORM),
+            taps=parse_taps(options.neuron_aux_layers, config.layers) if verifies else (),
             cores=options.tensor_parallel_size,
             overrides=overrides,
+            trees=verifies and nodes > 0 and _allows_trees(overrides),
         )
-        if taken := sorted(overrides.keys() & {*_UNSUPPORTED, *plan.fields(torch.float32)}):
-            raise ConfigError(f"--override-neuron-config cannot set {taken[0]}, on which the runner depends")
+        taken = overrides.keys() & {*_UNSUPPORTED, *plan.fields(torch.float32)}
+        if taken:
+            raise ConfigError(f"--override-neuron-config cannot set {min(taken)}, on which the runner depends")
         return plan
+
+    def for_platform(self, chip: str, release: tuple[int, ...]) -> "Plan":
+        """`release` is NxD Inference's."""
+        kernels = chip not in FIRST_GENERATION or (bool(release) and release <= _LAST_WITH_ALL_KERNELS)
+        wanted = [name for name, value in self.overrides.items() if name.endswith("kernel_enabled") and value]
+        if wanted and not kernels:
+            remedy = "drop it, or install Neuron SDK 2.28, the last that has them"
+            raise ConfigError(f"--override-neuron-config sets {wanted[0]}, but {chip} has no kernels: {remedy}")
+        return replace(self, chip=chip, kernels=kernels)
+
+    @property
+    def buckets(self) -> list[int]:
+        """The lengths that prompts and caches are padded to."""
+        # A call is always padded to the full width, so a sequence at its limit needs that many positions more.
+        needed = self.longest + self.width
+        least = _LEAST_BUCKET if self.chip in FIRST_GENERATION else _KERNEL_STEP // 2
+        step = _KERNEL_STEP if needed > _KERNEL_STEP else least
+        doublings = (least << power for power in range(needed.bit_length()))
+        # A prefill of exactly the width would be taken for a verify call.
+        return [*(size for size in doublings if self.width < size < self.longest), -(-needed // step) * step]
 
     def fields(self, dtype: torch.dtype) -> dict[str, Any]:
         """The arguments of NeuronConfig, but for the overrides."""
-        # A call is always padded to the full width, so a sequence at its limit needs that many positions more.
-        length = -(-(self.longest + self.width) // _LEAST_BUCKET) * _LEAST_BUCKET
-        doublings = (_LEAST_BUCKET << power for power in range(length.bit_length()))
-        # A prefill of exactly the width would be taken for a verify call.
-        buckets = [*(size for size in doublings if self.width < size < length), length]
+        buckets = self.buckets
         return {
             "tp_degree": self.cores,
             "torch_dtype": dtype,
-            "seq_len": length,
-            "max_context_length": length,
+            "seq_len": buckets[-1],
+            "max_context_length": buckets[-1],
             "speculation_length": self.width if self.width > 1 else 0,
             "batch_size": self.slots,
             "ctx_batch_size": 1,
@@ -83,7 +129,26 @@ class Plan:
             "enable_bucketing": True,
             "context_encoding_buckets": buckets,
             "token_generation_buckets": buckets,
+            # Left to itself, NxD Inference takes the kernel for every prompt of 4,096 tokens or more.
+            **({} if self.kernels else {"attn_kernel_enabled": False}),
         }
+
+
+def _allows_trees(overrides: dict[str, Any]) -> bool:
+    obstacles = [name for name, value in _NEEDED_FOR_TREES.items() if overrides.get(name, value) != value]
+    if obstacles:
+        log.warning("with %s in --override-neuron-config, this target verifies only chains", obstacles[0])
+    return not obstacles
+
+
+def _check_fused_flags(order: Order, nodes: int, overrides: dict[str, Any]) -> None:
+    if not nodes:
+        raise ConfigError("--fused-draft-model needs a --max-speculative-tokens of 1 or more")
+    if order.options.neuron_aux_layers:
+        raise ConfigError("--neuron-aux-layers is for a head in a draft service, and not for --fused-draft-model")
+    for name in _NOT_WITH_A_FUSED_HEAD:
+        if overrides.get(name):
+            raise ConfigError(f"--override-neuron-config cannot set {name} together with --fused-draft-model")
 
 
 def _parse_overrides(text: str | None) -> dict[str, Any]:
@@ -94,10 +159,3 @@ def _parse_overrides(text: str | None) -> dict[str, Any]:
     if not isinstance(overrides, dict):
         raise ConfigError("--override-neuron-config must be a JSON object")
     return overrides
-
-
-def _parse_layers(text: str | None, layers: int) -> list[int]:
-    parts = [part.strip() for part in text.split(",")] if text else []
-    if not all(part.isdecimal() and int(part) <= layers for part in parts):
-        raise ConfigError(f"--neuron-aux-layers must be numbers from 0 to {layers} with commas between, not {text}")
-    return sorted({int(part) for part in parts})

@@ -1,36 +1,53 @@
-"""Building an NxD Inference model that returns hidden states beside its logits. Not run on Neuron hardware."""
+"""Building NxD Inference's models, with our additions to their graphs. Not run on Neuron hardware."""
 
 import importlib
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
-import transformers
 
+from draftwire.engine.backends.neuron_platform import AWS_INDEX
+from draftwire.engine.runners.neuron import architectures, traced
+from draftwire.engine.runners.neuron.fused_head import FusedHead
 from draftwire.engine.runners.neuron.plan import Plan
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
-from draftwire.hidden_states import FINAL_NORM
 
 PACKAGE = "neuronx_distributed_inference"
 
 
 def build_model(files: ModelFiles, plan: Plan, dtype: torch.dtype) -> Any:
-    """Neither compiled nor loaded. Its `logits` are [batch, numbers]: the logits, then [positions, taps, width]."""
-    family = files.config.get("model_type", str)
-    model_class = getattr(_import(f"models.{family}.modeling_{family}"), f"Neuron{family.capitalize()}ForCausalLM")
-    try:
-        neuron_config = model_class.get_neuron_config_cls()(**plan.fields(dtype), **plan.overrides)
-    except (AssertionError, ValueError, TypeError) as error:
-        raise ConfigError(f"NxD Inference refuses this configuration: {first_line(error)}") from None
-    # NeuronConfig itself only logs a warning.
-    if unknown := sorted(plan.overrides.keys() - vars(neuron_config).keys()):
-        raise ConfigError(f"--override-neuron-config: NeuronConfig has no field {unknown[0]}")
-    load_config = _import("utils.hf_adapter").load_pretrained_config(hf_config=_transformers_config(files))
-    config = model_class.get_config_cls()(neuron_config, load_config=load_config)
-    inner = type(model_class._model_cls.__name__, (_Tapped, model_class._model_cls), {"taps": plan.taps})
-    return type(model_class.__name__, (model_class,), {"_model_cls": inner})(str(files.folder), config)
+    """Neither compiled nor loaded."""
+    application, config = _describe(files, plan, dtype)
+    additions = [traced.Tapped, traced.TreeVerifying] if plan.trees else [traced.Tapped]
+    application._model_cls = _extended(application._model_cls, *additions, taps=plan.taps)
+    return application(str(files.folder), config)
+
+
+def build_fused_model(files: ModelFiles, plan: Plan, dtype: torch.dtype, head: FusedHead) -> Any:
+    """Greedy on the device, and with the logits among its outputs, from which the host samples."""
+    fusion = {
+        "enable_eagle_speculation": True,
+        "is_eagle3": head.is_eagle3,
+        "on_device_sampling_config": {"do_sample": False},
+        "output_logits": True,
+    }
+    application, config = _describe(files, plan, dtype, **fusion)
+    target = _extended(application._model_cls, traced.Eagle3Target) if head.is_eagle3 else application._model_cls
+
+    def head_weights(cls: Any, path: str, config: Any) -> dict[str, torch.Tensor]:
+        weights = cls.convert_hf_to_neuron_state_dict(head.state_dict(), config)
+        return {f"{cls._FUSED_PREFIX}.{name}": tensor for name, tensor in weights.items()}
+
+    draft = _extended(_application("llama"), get_state_dict=classmethod(head_weights))
+    role = {"is_eagle_draft": True, "enable_eagle_draft_input_norm": head.has_input_norm}
+    draft_config = draft.get_config_cls()(_neuron_config(draft, plan, dtype, **fusion, **role), **head.fields)
+    draft_config.neuron_config.enable_fused_speculation = False  # which its constructor infers from EAGLE
+    config.fused_spec_config = _import("models.config").FusedSpecNeuronConfig(target, draft_config, head.name, draft)
+
+    model = application(str(files.folder), config)
+    for stage in model.models:  # the constructor takes no other class for the fused model than its own
+        stage.model_cls = _extended(stage.model_cls, traced.AcceptedOnHost)
+    return model
 
 
 def require_sdk() -> None:
@@ -46,51 +63,55 @@ def platform_target() -> str:
         raise ConfigError(f"{first_line(error)}; {hint}") from None
 
 
+def _describe(files: ModelFiles, plan: Plan, dtype: torch.dtype, **fields: Any) -> tuple[Any, Any]:
+    """The class that compiles and loads the model, and its config."""
+    family = architectures.implementation(files, fused_qkv=bool(plan.overrides.get("fused_qkv")))
+    application = _application(family)
+    load_config = _import("utils.hf_adapter").load_pretrained_config(hf_config=architectures.transformers_config(files))
+    neuron_config = _neuron_config(application, plan, dtype, **fields)
+    return application, application.get_config_cls()(neuron_config, load_config=load_config)
+
+
+def _application(family: str) -> Any:
+    """A subclass for one model alone, since loading a fused model leaves a prefix on its class."""
+    module = _import(f"models.{family}.modeling_{family}")
+    return _extended(getattr(module, f"Neuron{family.capitalize()}ForCausalLM"), _FusedBiases)
+
+
+def _neuron_config(application: Any, plan: Plan, dtype: torch.dtype, **fields: Any) -> Any:
+    try:
+        neuron_config = application.get_neuron_config_cls()(**(plan.overrides | plan.fields(dtype) | fields))
+    except (AssertionError, ValueError, TypeError) as error:
+        raise ConfigError(f"NxD Inference refuses this configuration: {first_line(error)}") from None
+    unknown = plan.overrides.keys() - vars(neuron_config).keys()  # NeuronConfig itself only logs a warning
+    if unknown:
+        raise ConfigError(f"--override-neuron-config: NeuronConfig has no field {min(unknown)}")
+    return neuron_config
+
+
+def _extended(base: type, *additions: type, **members: Any) -> Any:
+    return type(base.__name__, (*additions, base), members)
+
+
 def _import(module: str) -> Any:
     try:
         return importlib.import_module(f"{PACKAGE}.{module}")
     except ImportError as error:
         raise ConfigError(
             f"--device neuron needs the AWS Neuron SDK ({first_line(error)}). Install it with: "
-            "pip install 'draftwire[neuron]' --extra-index-url https://pip.repos.neuron.amazonaws.com"
+            f"pip install 'draftwire[neuron]' {AWS_INDEX}"
         ) from None
 
 
-def _transformers_config(files: ModelFiles) -> Any:
-    config = transformers.AutoConfig.from_pretrained(files.folder)
-    # transformers 4.57 would not see the RoPE of a config that version 5 saved, and would use its default base.
-    rope = files.config.section("rope_scaling" if "rope_scaling" in files.config else "rope_parameters")
-    kind = rope.get("rope_type", str, rope.get("type", str, "default"))
-    if kind != "default" and (kind, config.model_type) != ("llama3", "llama"):
-        raise rope.error("rope_type", f"'{kind}' is not implemented by NxD Inference for this architecture")
-    if "rope_parameters" in files.config and transformers.__version__.startswith("4."):
-        config.rope_theta = files.config.section("rope_parameters").positive("rope_theta", config.rope_theta)
-        config.rope_scaling = None if kind == "default" else rope.values
-    return config
+class _FusedBiases:
+    """When NxD Inference fuses a Llama's queries, keys and values, it forgets their biases."""
 
-
-class _Tapped(torch.nn.Module):
-    """Goes in front of the class that is traced. NxD Inference hands on only its first output, so all is put there."""
-
-    taps: Sequence[int]
-    layers: Any
-    norm: Any
-    vocab_size: int
-
-    def forward(self, *arguments: Any, **options: Any) -> list[torch.Tensor]:
-        states: dict[int, torch.Tensor] = {}
-
-        def keep(tap: int, module: torch.nn.Module, inputs: Sequence[torch.Tensor], output: torch.Tensor) -> None:
-            states[tap] = output if tap == FINAL_NORM else inputs[0]
-
-        modules = [*self.layers, self.norm]  # the last is both what reads tap N and what gives FINAL_NORM
-        hooks = [modules[tap].register_forward_hook(partial(keep, tap)) for tap in self.taps]
-        try:
-            logits, *cache = super().forward(*arguments, **options)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        parts = [logits[:, :, : self.vocab_size]]  # the head may be padded
-        if self.taps:
-            parts.append(torch.stack([states[tap] for tap in self.taps], dim=2).float())
-        return [torch.cat([part.flatten(1) for part in parts], dim=1), *cache]
+    @classmethod
+    def convert_hf_to_neuron_state_dict(cls, weights: dict[str, torch.Tensor], config: Any) -> dict[str, torch.Tensor]:
+        weights = super().convert_hf_to_neuron_state_dict(weights, config)  # type: ignore[misc]
+        for layer in range(config.num_hidden_layers):
+            prefix = f"layers.{layer}.self_attn"
+            if config.neuron_config.fused_qkv and f"{prefix}.q_proj.bias" in weights:
+                biases = [weights.pop(f"{prefix}.{part}_proj.bias") for part in "qkv"]
+                weights[f"{prefix}.Wqkv.bias"] = torch.cat(biases)
+        return weights

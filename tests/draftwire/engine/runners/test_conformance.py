@@ -11,7 +11,7 @@ from draftwire.hidden_states import FINAL_NORM
 from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
 from tests.support.models import make_model, reference_model
-from tests.support.runners import NEURONS, freeze_graphs, load, needs_cuda, neuron_flags
+from tests.support.runners import NEURONS, freeze_graphs, load, needs_cuda, needs_native, neuron_flags, static_flags
 
 LONGEST = 160
 TOKENS = np.random.default_rng(1).integers(0, 256, LONGEST).tolist()
@@ -28,6 +28,8 @@ CASES = {
     "torch-bfloat16": ("llama", {"runner": "torch", "device": "cpu", "dtype": "bfloat16"}),
     "torch-float16": ("llama", {"runner": "torch", "device": "cpu", "dtype": "float16"}),
     "torch-frozen-graphs": ("qwen3", {"runner": "torch", "device": "cpu"}),
+    "torch-static": ("qwen3", {"enforce_eager": True, "neuron_aux_layers": "0,1,2"}),
+    "torch-native": ("qwen3", {"device": "neuron", "neuron_aux_layers": "0,1,2"}),
     "transformers-gpt2": ("gpt2", {"device": "cpu"}),
     "transformers-llama": ("llama", {"runner": "transformers", "device": "cpu"}),
     "transformers-window": ("gemma2", {"runner": "transformers", "device": "cpu"}),
@@ -37,7 +39,7 @@ CASES = {
     "cuda-bfloat16": ("llama", {"device": "cuda", "dtype": "bfloat16"}),
     "cuda-transformers": ("gpt2", {"device": "cuda"}),
 }
-CHAINS_ONLY = ("transformers-window", "transformers-alibi", "neuron")
+CHAINS_ONLY = ("transformers-window", "transformers-alibi")
 TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.12}  # of the error's norm, as a share of the result's
 
 
@@ -72,10 +74,11 @@ class Subject:
         self.check(logits, self.expected(tokens).logits[0, -len(logits) :])
 
 
-@pytest.fixture(
-    scope="module",
-    params=[*(pytest.param(name, marks=[needs_cuda] * name.startswith("cuda")) for name in CASES), *NEURONS],
-)
+def needs(name):
+    return [needs_cuda] * name.startswith("cuda") + [needs_native] * (name == "torch-native")
+
+
+@pytest.fixture(scope="module", params=[*(pytest.param(name, marks=needs(name)) for name in CASES), *NEURONS])
 def loaded(request, tmp_path_factory):
     name = request.param
     model, flags = CASES.get(name, ("llama", {}))
@@ -84,12 +87,15 @@ def loaded(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         if name == "torch-frozen-graphs":
             freeze_graphs(monkeypatch)
+        if name == "torch-static":
+            flags = {**flags, **static_flags(monkeypatch)}
         if name.startswith("neuron"):
             cache = tmp_path_factory.mktemp("compiled")
             flags = {**neuron_flags(name, monkeypatch, cache, batch_size=3), "neuron_aux_layers": "0,1,2"}
         model = load(folder, LONGEST, **flags)
     assert name.startswith((model.info.runner, "cuda"))
-    tolerance = TOLERANCES["bfloat16" if name == "neuron-device" else model.info.dtype]  # its compiler may downcast
+    may_downcast = name in ("neuron-device", "torch-native")  # Neuron's compiler
+    tolerance = TOLERANCES["bfloat16" if may_downcast else model.info.dtype]
     return Subject(name, model.runner, reference_model(folder), tolerance)
 
 
@@ -150,6 +156,23 @@ def test_a_tree_is_verified_or_else_declined(subject):
         subject.check_logits(row[None], prompt + path)
     subject.runner.commit(0, [1, 3, 5])
     subject.check_logits(subject.run(0, [11], outputs=1).logits, [*prompt, 6, 8, 10, 11])
+
+
+def test_rounds_of_random_trees_that_keep_any_path(subject):
+    if not subject.runner.capabilities.trees:
+        pytest.skip("it verifies only chains")
+    random, committed = np.random.default_rng(2), TOKENS[:118]
+    subject.run(1, committed)
+    for root, nodes in enumerate([5, 5, 11, 5, 2, 5]):
+        tree = TokenTree(tuple(range(nodes)), tuple(int(random.integers(-1, node)) for node in range(nodes)))
+        output = subject.run(1, [root], tree, outputs=1 + nodes, taps=(FINAL_NORM,))
+        expected = subject.expected([*committed, root, *tree.paths[-1]])
+        path = tree.follow(tree.paths[-1])
+        rows = [0, *(1 + node for node in path)]
+        subject.check(output.logits[rows], expected.logits[0, len(committed) :])
+        subject.check(output.taps[rows, 0], expected.hidden_states[-1][0, len(committed) :])
+        subject.runner.commit(1, path)
+        committed = [*committed, root, *tree.paths[-1]]
 
 
 def test_hidden_states_of_a_prompt_and_of_a_round(subject):

@@ -1,0 +1,48 @@
+"""The paged runner on the static back end. It has run only on the CPU."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from draftwire.engine.backends.compiled_taps import CompiledTaps, parse_taps
+from draftwire.engine.backends.torch.static_backend import StaticBackend
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
+from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.network import Network
+from draftwire.engine.runner import Output, Segment
+from draftwire.engine.runners.torch_runner import TorchRunner
+from draftwire.hidden_states import FINAL_NORM
+
+
+class StaticRunner(TorchRunner):
+    """After `warm_up`, no traffic compiles anything."""
+
+    def __init__(self, network: Network, backend: TorchBackend, slots: int, **options: Any) -> None:
+        assert isinstance(backend, StaticBackend)
+        self._taps = CompiledTaps(parse_taps(backend.aux_layers, network.cache_shape.layers))
+        super().__init__(_SameTaps(network, self._taps.taps), backend, slots, **options)
+        # The device sampler's noise needs 64-bit products, which Neuron lacks.
+        self.capabilities = replace(self.capabilities, sampling=False, fixed_shapes=True)
+
+    def run(self, segments: Sequence[Segment]) -> list[Output]:
+        return super().run([replace(each, taps=self._taps.granted(each.taps), draw=None) for each in segments])
+
+
+class _SameTaps:
+    """A network that always gives the same taps, since each other choice of them would be a program of its own."""
+
+    def __init__(self, network: Network, taps: tuple[int, ...]) -> None:
+        self.cache_shape = network.cache_shape
+        self._network = network
+        self._layers = tuple(tap for tap in taps if tap != FINAL_NORM)
+
+    def forward(
+        self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
+    ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
+        states, tapped = self._network.forward(tokens, features, layout, self._layers)
+        return states, {**tapped, FINAL_NORM: states}
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        return self._network.logits(states)
