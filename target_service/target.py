@@ -27,8 +27,10 @@ from target_service.verification import Verification
 class Target:
     def __init__(self, options: TargetOptions, progress: Progress) -> None:
         files = ModelFiles(options.model, options.device.revision, progress)
-        nodes = options.verify.max_speculative_tokens
-        loaded = load_decoder(files, options.device, options.capacity, drafter=False, max_nodes=nodes)
+        nodes, head = options.verify.max_speculative_tokens, options.verify.fused_draft_model
+        loaded = load_decoder(
+            files, options.device, options.capacity, drafter=False, max_nodes=nodes, fused_draft_model=head
+        )
         model, runner = loaded.info, loaded.runner
         require_finite_logits(runner, files)
         self.tokenizer = loaded.tokenizer
@@ -40,7 +42,9 @@ class Target:
             _measure_passes(runner),
             isolates_suspects=True,
             bundle_fingerprint=_fingerprint(self.tokenizer),
-            features=frozenset({"grammars", "prompt_logprobs", "cache_salt"}),
+            features=frozenset(
+                {"grammars", "prompt_logprobs", "cache_salt", *["fixed_shapes"] * runner.capabilities.fixed_shapes}
+            ),
         )
         self._grammars = IsolatedGrammars(self.tokenizer, model.vocab_size)
         self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)

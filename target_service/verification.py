@@ -62,7 +62,7 @@ class Verification:
         verdict = await self._engine.run(self._sequence, job, committed + len(nodes), lambda: tokens[:reusable], salt)
         if not isinstance(verdict, Verdict):
             verdict = await asyncio.get_running_loop().run_in_executor(self._threads, verdict)
-        return replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted))
+        return verdict if verdict.tree else replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted))
 
     def close(self) -> None:
         self._engine.release(self._sequence)
@@ -95,9 +95,11 @@ class Verification:
         taps = indices.taps if indices.rows else ()
         scores = (yield from self._score_prompt(taps, on_output)) if must_score else ()
         draw = draw_for(self._sampler.opening, len(tokens), tree) if runner.capabilities.sampling else None
+        room = self._sampler.opening.max_length - len(tokens) - 1
         output = yield from run_whole(
-            Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps, draw=draw), on_output
+            Segment(self._sequence, tokens[position:], tree, 1 + len(tree), taps=taps, draw=draw, room=room), on_output
         )
+        tree = output.tree or tree
         pass_rows = self._engine.pass_rows
 
         def conclude() -> Verdict:
@@ -110,6 +112,7 @@ class Verification:
                 compute_ms=1e3 * (time.perf_counter() - started),
                 pass_rows=pass_rows,
                 prompt_logprobs=scores,
+                tree=output.tree,
             )
 
         if self._sampler.constraint:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from draftwire.engine.backends.devices import choose_device
+from draftwire.engine.backends.neuron_platform import misplaced_flags
 from draftwire.engine.backends.selection import choose_backend, wants_neuron
 from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.family import EMBEDDING
@@ -40,15 +41,16 @@ def load_decoder(
     drafter: bool,
     checkpoint: Checkpoint | None = None,
     max_nodes: int | None = None,
+    fused_draft_model: str | None = None,
 ) -> LoadedModel:
-    order = Order(files, device, capacity, drafter, max_nodes, checkpoint)
+    order = Order(files, device, capacity, drafter, max_nodes, checkpoint, fused_draft_model)
     native = _runs_natively(order)  # it names a bad field, which the tokenizer's loader would only trip over
     if wants_neuron(device, choose_device(device, drafter=drafter)):
         from draftwire.engine.runners.neuron.compilation import load_neuron
 
         load = load_neuron
-    elif device.override_neuron_config or device.neuron_aux_layers:
-        raise ConfigError("--override-neuron-config and --neuron-aux-layers need --device neuron")
+    elif problem := misplaced_flags(device, choose_device(device, drafter=drafter), fused_draft_model):
+        raise ConfigError(problem)
     elif not native:
         # Importing transformers' models takes seconds, which the other runners do without.
         from draftwire.engine.runners.transformers.construction import load_transformers

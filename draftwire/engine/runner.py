@@ -39,6 +39,7 @@ class Segment:
     features: torch.Tensor | None = None  # [rows, width], for a draft head
     taps: tuple[int, ...] = ()
     draw: Draw | None = None
+    room: int = 0  # the most nodes that a runner with a fused draft head may add as the branch
 
     @property
     def rows(self) -> int:
@@ -49,7 +50,7 @@ class Segment:
         first, rest = (None, None) if self.features is None else (self.features[:rows], self.features[rows:])
         return (
             Segment(self.sequence, self.trunk[:rows], features=first, taps=self.taps),
-            Segment(self.sequence, self.trunk[rows:], self.branch, self.outputs, rest, self.taps, self.draw),
+            Segment(self.sequence, self.trunk[rows:], self.branch, self.outputs, rest, self.taps, self.draw, self.room),
         )
 
 
@@ -60,6 +61,7 @@ class Output:
     states: torch.Tensor  # [outputs, width]: what the logits were made from
     taps: torch.Tensor | None  # [rows, taps, width]
     tokens: Sequence[int] | None = None  # if the runner made the segment's draw; -1 where the logits are not finite
+    tree: TokenTree | None = None  # the branch that the runner added, whose rows follow the outputs in `logits`
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Capabilities:
     sampling: bool = False  # it makes a segment's `draw`
     max_nodes: int | None = None  # the most that one pass over the weights verifies
     sequence_slots: int | None = None  # the most that one sequence may reserve, if that is not the whole cache
+    fixed_shapes: bool = False  # a pass is padded to a compiled shape, which costs the same whether full or not
 
 
 class Runner(Protocol):

@@ -25,6 +25,7 @@ class Order:
     drafter: bool
     max_nodes: int | None = None  # of a proposal to a target, where a flag limits them
     opened: Checkpoint | None = None
+    fused_draft_model: str | None = None
 
     def __post_init__(self) -> None:
         """Here, so that no way of loading can overlook --lora."""

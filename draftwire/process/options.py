@@ -71,6 +71,7 @@ class VerifyOptions:
     max_speculative_tokens: int | None = flag(
         None, f"The most nodes in a proposal. Default: {MAX_TREE_NODES}, or 5 on Neuron.", min=0, max=MAX_TREE_NODES
     )
+    fused_draft_model: str | None = flag(None, "An EAGLE head to compile into a Neuron target, in place of a drafter.")
 
 
 @dataclass(frozen=True)

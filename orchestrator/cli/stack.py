@@ -15,6 +15,7 @@ from draftwire.errors import DraftwireError
 from draftwire.process.flags import ENVIRONMENT_PREFIX, to_arguments
 from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, ServerOptions
 from draftwire.process.reporting import Reporter
+from orchestrator.cli.fusion import apply_fusion
 from orchestrator.cli.neuron_cores import divide_cores
 from orchestrator.cli.options import StackOptions
 from orchestrator.options import FrontOptions, ServiceOptions
@@ -30,7 +31,7 @@ class Stack:
         self.address = ""
         self.announcement = ""
         self.children: dict[str, subprocess.Popen[bytes]] = {}
-        self._options = options
+        self._options = apply_fusion(options)
         self._front = front
         self._server = replace(server, supervised=True)
         self._reporter = reporter

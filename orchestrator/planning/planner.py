@@ -23,7 +23,7 @@ class Planner:
         if self._fixed and not target.max_tree_nodes:
             raise ConfigError(
                 "every round is to have a proposal, but the target verifies none: "
-                "its --max-speculative-tokens is 0, or its model's state cannot be rolled back"
+                "it has a fused head, its --max-speculative-tokens is 0, or its model's state cannot be rolled back"
             )
         if self._fixed and self._fixed.max_nodes > target.max_tree_nodes:
             raise ConfigError(

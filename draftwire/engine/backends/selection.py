@@ -7,6 +7,8 @@ import platform
 import torch
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
+from draftwire.engine.backends.neuron_platform import has_native_pytorch, is_neuron
+from draftwire.engine.backends.torch.static_backend import StaticBackend
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_steps import CudaGraphs, Recorder
 from draftwire.engine.models.layers.ops import Backend
@@ -40,6 +42,8 @@ def choose_backend(options: DeviceOptions, checkpoint: Checkpoint, stored: torch
     if checkpoint.quantization != "none":
         gib = sum(map(math.prod, checkpoint.shapes.values())) * dtype.itemsize / 2**30
         log.warning("torch expands %s weights to %s, in which they take %.1f GiB", checkpoint.quantization, dtype, gib)
+    if is_neuron(device):
+        return StaticBackend(dtype, device, options)
     return TorchBackend(dtype, device, choose_recorder(options, device))
 
 
@@ -63,7 +67,7 @@ def _arithmetic(options: DeviceOptions, checkpoint: Checkpoint, *, drafter: bool
 
 def wants_neuron(options: DeviceOptions, device: str) -> bool:
     """NxD Inference, as opposed to a Neuron device that torch drives itself."""
-    return options.runner == "neuron" or (options.runner == "auto" and device == "neuron")
+    return options.runner == "neuron" or (options.runner == "auto" and device == "neuron" and not has_native_pytorch())
 
 
 def choose_recorder(options: DeviceOptions, device: str) -> Recorder | None:

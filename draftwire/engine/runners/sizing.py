@@ -1,12 +1,14 @@
 """The paged runner for a network on either back end, with as much cache as the flags allow."""
 
 from draftwire.engine.backends.devices import cache_slots
+from draftwire.engine.backends.torch.static_backend import StaticBackend
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.layers.layout import PAGE
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.models.network import Network
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.runners.recurrent_states import state_bytes
+from draftwire.engine.runners.static_runner import StaticRunner
 from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.process.options import CapacityOptions, DeviceOptions
 
@@ -48,6 +50,8 @@ def build_runner(
 ) -> PagedRunner:
     slots = paged_slots(network, backend, device, capacity, longest, drafter=drafter)
     states = state_count(network, backend, device, capacity, drafter=drafter)
+    if isinstance(backend, StaticBackend):
+        return StaticRunner(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching)
     if isinstance(backend, TorchBackend):
         return TorchRunner(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states)
     return PagedRunner(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states)

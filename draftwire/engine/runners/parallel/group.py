@@ -72,6 +72,7 @@ class Group:
         self._on_loss = on_loss
         try:
             backend = distributed.get_default_backend_for_device(torch.device(device).type)
+            backend = "cpu:gloo,neuron:neuron" if backend == "neuron" else backend  # its rows are on the host
             distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
             self._steps = distributed.new_group(backend="gloo", timeout=_IDLE)
             self._pulse = distributed.new_group(backend="gloo", timeout=_SILENCE)

@@ -8,12 +8,15 @@ import torch
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
+from draftwire.engine.backends.neuron_platform import is_neuron
 from draftwire.engine.backends.selection import choose_recorder
 from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.runners.parallel.group import Group, end_service, place, start_followers
 from draftwire.engine.runners.parallel.leader import LeaderRunner
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
+from draftwire.engine.runners.parallel.static_shards import StaticShardBackend
 from draftwire.engine.runners.sizing import paged_slots, state_count
+from draftwire.engine.runners.static_runner import StaticRunner
 from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape
 from draftwire.errors import ConfigError
@@ -49,6 +52,8 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     backend = ShardBackend(
         choose_dtype(options, checkpoint.float_type(EMBEDDING)), device, choose_recorder(options, device)
     )
+    if is_neuron(device):
+        backend = StaticShardBackend(backend.dtype, device, options)
 
     group = Group(rank, ranks, device, meet(), on_loss)
     decoder = ShardDecoder(shard, checkpoint, backend)
@@ -60,7 +65,7 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     )
     if any(other != settings for other in theirs):
         raise ConfigError("the ranks were started with different models or flags")
-    runner = TorchRunner(
+    runner = (StaticRunner if is_neuron(device) else TorchRunner)(
         decoder, backend, min(all_slots), prefix_reuse=order.capacity.enable_prefix_caching, states=min(all_states)
     )
     runner.warm_up()
