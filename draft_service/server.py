@@ -13,6 +13,7 @@ from draftwire.errors import OutOfStepError, require, require_at_most
 from draftwire.hidden_states import HiddenStates
 from draftwire.limits import MAX_SEQUENCE_TOKENS, MAX_VOCABULARY
 from draftwire.process.reporting import Reporter
+from draftwire.process.telemetry.request_ids import observed_stream
 from draftwire.proposal import Ahead, Budget, Proposal
 from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
 from draftwire.rpc.outbox import Outbox
@@ -40,6 +41,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
 
     def add_to(self, server: GrpcServer) -> None:
         draft_pb2_grpc.add_DraftServicer_to_server(self, server.grpc)
+        self.carry_in_batches(server, self.Propose, pb.ProposeRequest)
 
     def problems(self) -> AsyncIterator[str] | None:
         watchdog = getattr(self.loaded, "watchdog", None)  # a drafter without a model has none
@@ -47,10 +49,12 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
 
     async def Info(self, request: pb.DraftInfoRequest, context: Context) -> pb.DraftInfoResponse:
         async with errors_as_status(context):
-            return wire.encode_info(replace(self.model.info, load=self.model.load(), features=_FEATURES))
+            return wire.encode_info(
+                replace(self.model.info, load=self.model.load(), features=_FEATURES | self.features)
+            )
 
     async def Propose(self, requests: AsyncIterator[pb.ProposeRequest], context: Context) -> None:  # type: ignore[override]
-        async with errors_as_status(context):
+        async with errors_as_status(context), observed_stream("Propose", context.invocation_metadata()):
             first: pb.ProposeOpen = await read_open(requests := aiter(requests))
             opening, vocab_size = (
                 common.decode_opening(first.opening),
@@ -108,7 +112,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
         with closing(self.model.open(opening, vocab_size)) as drafting:
             await drafting.advance((), (), Budget())
             async for first in inbox:
-                news = [first, *[await anext(inbox) for _ in range(len(inbox))]]
+                news = [first, *inbox.take_all()]
                 states = [item for item in news if isinstance(item, HiddenStates)]
                 rounds = [item for item in news if isinstance(item, _Round)]
                 latest = rounds[-1] if rounds else _Round((), Budget(), None, 0.0)
