@@ -11,7 +11,6 @@ import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock, patch
 
@@ -151,6 +150,7 @@ def use_cores(count):
         if torch.distributed.get_world_size() == count:
             return
         parallel_state.destroy_model_parallel()
+        parallel_state._SPECULATIVE_DRAFT_GROUP = None  # NxD keeps it for the life of the process
         torch.distributed.destroy_process_group()
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
     with patch("torch.distributed.new_group", lambda *args, **kwargs: torch.distributed.group.WORLD):
@@ -176,8 +176,13 @@ def install():
         device = Device(application)
         for wrapper in application.models:
             wrapper.model = device
+            device(*wrapper.input_generator()[0])  # as in its warm-up, which leaves rubbish in the cache
+
+    def save_configs(application, folder):
+        application.config.save(folder)
+        application._save_configs_to_compiler_workdir()
 
     mappings.all_reduce, mappings.all_gather = Collectives.all_reduce, Collectives.all_gather
-    NeuronApplicationBase.compile = lambda application, folder: application.config.save(str(Path(folder)))
+    NeuronApplicationBase.compile = save_configs
     NeuronApplicationBase.load = load
     ModelWrapper.is_neuron = lambda wrapper: True

@@ -42,9 +42,10 @@ def is_neuron(device: str) -> bool:
 def misplaced_flags(options: DeviceOptions, device: str, fused_draft_model: str | None) -> str | None:
     """For a model that NxD Inference does not run: what is wrong with the flags that are for Neuron, if any."""
     if not is_neuron(device):
-        given = options.override_neuron_config or options.neuron_aux_layers or fused_draft_model
-        flags = "--override-neuron-config, --neuron-aux-layers and --fused-draft-model"
-        return f"{flags} need --device neuron" if given else None
+        if fused_draft_model:
+            return f"--fused-draft-model needs --device neuron; on {device}, give the head to a draft service"
+        given = options.override_neuron_config or options.neuron_aux_layers
+        return "--override-neuron-config and --neuron-aux-layers need --device neuron" if given else None
     if fused_draft_model:
         return "--fused-draft-model needs NxD Inference; with native PyTorch, give the head to a draft service"
     if options.override_neuron_config:

@@ -24,7 +24,7 @@ class StaticRunner(TorchRunner):
         self._taps = CompiledTaps(parse_taps(backend.aux_layers, network.cache_shape.layers))
         super().__init__(_SameTaps(network, self._taps.taps), backend, slots, **options)
         # The device sampler's noise needs 64-bit products, which Neuron lacks.
-        self.capabilities = replace(self.capabilities, sampling=False, fixed_shapes=True)
+        self.capabilities = replace(self.capabilities, sampling=False)
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         return super().run([replace(each, taps=self._taps.granted(each.taps), draw=None) for each in segments])

@@ -78,7 +78,7 @@ def _compile(order: Order) -> _Compiled:
     fingerprint = decoder_fingerprint(checkpoint.finish(), config)
 
     identity = [fingerprint, order.files.config.values, *([head.fingerprint, head.fields] if head else [])]
-    plan, folder = _find_folder(order.options.neuron_cache_dir, identity, plan, dtype)
+    plan, folder = _find_folder(order.options.neuron_cache_dir, identity, plan, dtype, config.vocab_size)
     model = sdk.build_fused_model(order.files, plan, dtype, head) if head else sdk.build_model(order.files, plan, dtype)
     if not folder.is_dir():
         log.info("compiling %s into %s, which can take many minutes", order.files.name, folder)
@@ -105,12 +105,15 @@ def _fused_head(order: Order, target: DecoderConfig, plan: Plan) -> FusedHead | 
     return head
 
 
-def _find_folder(cache: str, identity: list[Any], plan: Plan, dtype: torch.dtype) -> tuple[Plan, Path]:
+def _find_folder(cache: str, identity: list[Any], plan: Plan, dtype: torch.dtype, vocab_size: int) -> tuple[Plan, Path]:
     """One in the first format will do, because compiling again takes many minutes."""
     folder = folder_for(cache, identity, plan, dtype)
     first_plan = FirstFormatPlan.like(plan)
     first_folder = folder_for(cache, identity, first_plan, dtype)
     if folder.is_dir() or not first_folder.is_dir():
+        return plan, folder
+    if vocab_size % plan.cores:
+        log.warning("%s is not used, since its graphs blank the logits of the last token ids", first_folder)
         return plan, folder
     if plan.trees:
         log.warning("%s verifies only chains; delete it to have one compiled that verifies trees", first_folder)

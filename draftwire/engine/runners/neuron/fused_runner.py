@@ -11,10 +11,15 @@ import torch
 
 from draftwire.engine.runner import Output
 from draftwire.engine.runners.neuron.neuron_runner import Feed, NeuronRunner, Result
+from draftwire.engine.runners.neuron.plan import Plan
 from draftwire.tree import TokenTree
 
 
 class FusedRunner(NeuronRunner):
+    def __init__(self, model: Any, plan: Plan, vocab_size: int, hidden_size: int) -> None:
+        super().__init__(model, plan, vocab_size, hidden_size)
+        self.capabilities = replace(self.capabilities, fused_head=True)
+
     @property
     def _step_rows(self) -> int:
         return 1

@@ -20,6 +20,7 @@ class Tapped(torch.nn.Module):
     taps: Sequence[int]
     layers: Any
     norm: Any
+    lm_head: Any
     vocab_size: int
 
     def forward(self, *arguments: Any, **options: Any) -> list[torch.Tensor]:
@@ -28,6 +29,8 @@ class Tapped(torch.nn.Module):
         def keep(tap: int, module: torch.nn.Module, inputs: Sequence[torch.Tensor], output: torch.Tensor) -> None:
             states[tap] = output if tap == FINAL_NORM else inputs[0]
 
+        # NxD Inference blanks the logits' last columns as padding, even where the head has already cut that off.
+        self.lm_head.keep_padded_output = True
         modules = [*self.layers, self.norm]  # the last is both what reads tap N and what gives FINAL_NORM
         hooks = [modules[tap].register_forward_hook(partial(keep, tap)) for tap in self.taps]
         try:

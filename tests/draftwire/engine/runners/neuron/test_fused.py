@@ -1,8 +1,10 @@
 """An EAGLE head that is compiled into its target."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import httpx
 import pytest
 import torch
@@ -11,6 +13,12 @@ from safetensors.torch import save_file
 from draftwire.client import Client
 from draftwire.engine.runner import Segment
 from draftwire.errors import ConfigError
+from draftwire.hidden_states import NO_STATES
+from draftwire.sampling import Opening, SamplingParams
+from draftwire.tree import NO_TREE
+from draftwire.v1 import target_pb2, target_pb2_grpc
+from draftwire.wire import target as wire
+from draftwire.wire.common import encode_opening
 from tests.support import heads
 from tests.support.cluster import ANY_PORT
 from tests.support.heads import Formulas, read_config, read_tensors, save_head, variant
@@ -74,11 +82,27 @@ def check_requests(cluster, pair, **flags):
     assert results[0].token_ids == greedy
     accepted = [each.finish.acceptance.accepted_tokens for each in results]
     assert accepted[0] and accepted[1]
-    assert f"spec_decode_num_accepted_tokens_total {sum(accepted):.1f}" in httpx.get(f"{orchestrator.url}/metrics").text
+    metrics = httpx.get(f"{orchestrator.url}/metrics").text
+    assert re.search(rf"spec_decode_num_accepted_tokens_total\S* {sum(accepted)}\.0\n", metrics)
+    assert not ours.info().resting
+    return fused, results[0]
 
 
 def test_every_kind_of_request_gets_plain_decodings_tokens_without_a_draft_service(cluster, neuron, pair):
-    check_requests(cluster, pair, **neuron(batch_size=2))
+    fused, greedy = check_requests(cluster, pair, **neuron(batch_size=2))
+
+    # A caller that waits for each round, and has not asked the target to lead, is told the head's chain too.
+    opening = Opening((7,), 1, 15, SamplingParams(temperature=0))
+    rounds = [wire.encode_round(committed, NO_TREE, NO_STATES, 0) for committed in (1, 2)]
+    with grpc.insecure_channel(fused.address) as channel:
+        first = target_pb2.VerifyRequest(open=target_pb2.VerifyOpen(opening=encode_opening(opening)))
+        prefill, round = (each.result for each in target_pb2_grpc.TargetStub(channel).Verify(iter([first, *rounds])))
+    assert not prefill.HasField("tree") and len(round.tree.tokens) == 3
+    assert [round.tree.tokens[node] for node in round.accepted] == round.tokens[:-1]
+    assert round.tokens == greedy.token_ids[1 : 1 + len(round.tokens)]
+
+    with pytest.raises(ConfigError, match="the target has a fused head"):
+        cluster.orchestrator(fused, cluster.scripted(lambda tokens, budget: []), num_speculative_tokens=2)
 
 
 def test_on_two_cores_with_fused_qkv(cluster, real_sdk, pair):
@@ -121,6 +145,25 @@ def test_eagle3_on_two_cores(real_sdk):
     check_rounds(TARGET, head, "eagle3", [1, 2, 3], **real_sdk(fused_qkv=True), tensor_parallel_size=2)
 
 
+def test_a_vocabulary_that_the_cores_do_not_divide(real_sdk, tmp_path):
+    target = make_model(tmp_path / "target", hidden_size=32, head_dim=8, vocab_size=263)
+    head = variant(tmp_path / "head", "eagle1-original", drop="embed_tokens", config={"vocab_size": 263})
+    check_a_round(target, head, 2e-3, **real_sdk(), tensor_parallel_size=2)
+
+
+def test_bfloat16_with_a_head_that_is_stored_in_float32(real_sdk):
+    check_a_round(TARGET, str(FIXTURES / "eagle1-original"), 0.12, **real_sdk(), dtype="bfloat16")
+
+
+def check_a_round(target, head, tolerance, **flags):
+    runner = load(target, head=head, nodes=3, **flags).runner
+    runner.run([Segment(start_sequence(runner, 0, 128), [1, 2, 3], outputs=1)])
+    (output,) = runner.run([Segment(0, [4], outputs=1, room=3)])
+    with torch.no_grad():
+        expected = reference_model(target)(torch.tensor([[1, 2, 3, 4, *output.tree.tokens]])).logits[0, 3:]
+    assert (torch.from_numpy(output.logits) - expected).norm() < tolerance * expected.norm()
+
+
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_a_tied_target_of_another_family(real_sdk, monkeypatch, tmp_path, family):
     target = make_model(tmp_path / "target", family, hidden_size=32, head_dim=8, tie_word_embeddings=True)
@@ -154,5 +197,5 @@ def test_a_head_that_lacks_a_tensor_is_refused(stand_in, tmp_path):
 
 
 def test_only_a_neuron_target_takes_one():
-    with pytest.raises(ConfigError, match="--fused-draft-model need --device neuron"):
+    with pytest.raises(ConfigError, match="--fused-draft-model needs --device neuron; on cpu"):
         load(TARGET, head=str(FIXTURES / "eagle1-original"), device="cpu")

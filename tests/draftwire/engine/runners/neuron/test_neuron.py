@@ -142,7 +142,7 @@ def test_other_architectures(real_sdk, tmp_path, settings, fused_qkv):
     check_a_tree_against_transformers(model, list(range(50)), **real_sdk(fused_qkv=fused_qkv))
 
 
-def test_a_tree_on_two_cores(real_sdk, tmp_path):
+def test_a_tree_on_two_cores_that_do_not_divide_the_vocabulary(real_sdk, tmp_path):
     model = make_model(tmp_path / "model", vocab_size=263, attention_bias=True)
     check_a_tree_against_transformers(model, list(range(50)), **real_sdk(fused_qkv=True), tensor_parallel_size=2)
 
