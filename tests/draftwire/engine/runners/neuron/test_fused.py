@@ -92,7 +92,7 @@ def test_every_kind_of_request_gets_plain_decodings_tokens_without_a_draft_servi
     fused, greedy = check_requests(cluster, pair, **neuron(batch_size=2))
 
     # A caller that waits for each round, and has not asked the target to lead, is told the head's chain too.
-    opening = Opening((7,), 1, 15, SamplingParams(temperature=0))
+    opening = Opening((7,), 1, SamplingParams(temperature=0), frozenset(), 15)
     rounds = [wire.encode_round(committed, NO_TREE, NO_STATES, 0) for committed in (1, 2)]
     with grpc.insecure_channel(fused.address) as channel:
         first = target_pb2.VerifyRequest(open=target_pb2.VerifyOpen(opening=encode_opening(opening)))

@@ -83,11 +83,21 @@ def test_trees_whose_later_branches_are_accepted_take_one_call_and_give_plain_de
     assert [each.finish.acceptance.accepted_tokens for each in results] == [15, 15] and len(stepped) == 10
 
 
-def test_planned_trees_give_plain_decodings_tokens(cluster, neuron, other_model):
+def test_the_planner_asks_for_trees_of_the_compiled_width(cluster, neuron, other_model):
+    plain, budgets = cluster.client(cluster.target(other_model)), []
+    options = {"seed": 7, "max_tokens": 40, "ignore_eos": True}
+    text = [3, 4, *plain.complete([3, 4], **options).token_ids, 0, 0]
+
+    def second_guess_is_right(tokens, budget):
+        budgets.append(budget)
+        first, second = text[len(tokens) :][:2]
+        return Proposal(TokenTree((first ^ 1, first, second), (-1, -1, 1)), (0.5, 0.5, 0.9))
+
     target = cluster.target(other_model, **neuron(), max_speculative_tokens=9)
-    clients = cluster.client(target, cluster.drafter(other_model)), cluster.client(cluster.target(other_model))
-    ours, expected = (each.complete("Hi", seed=7, max_tokens=40, ignore_eos=True) for each in clients)
-    assert ours.token_ids == expected.token_ids
+    client = cluster.client(target, cluster.scripted(second_guess_is_right), draft_timeout=10)
+    result = client.complete([3, 4], **options)
+    assert result.token_ids == text[2:-2] and result.finish.acceptance.accepted_tokens
+    assert budgets[0].max_nodes == 9 and budgets[0].max_children > 1
 
 
 def test_a_head_whose_layers_were_not_compiled_in_costs_only_speed(cluster, stand_in, caplog):
