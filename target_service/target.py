@@ -38,6 +38,7 @@ class Target:
         model, runner = loaded.info, loaded.runner
         require_finite_logits(runner, files)
         self.tokenizer = loaded.tokenizer
+        traits = {"fixed_shapes": runner.capabilities.fixed_shapes, "fused_head": runner.capabilities.fused_head}
         self._info = TargetInfo(
             model,
             _fingerprint(model.identity),
@@ -46,9 +47,7 @@ class Target:
             _measure_passes(runner, model.vocab_size),
             isolates_suspects=True,
             bundle_fingerprint=_fingerprint(self.tokenizer),
-            features=frozenset(
-                {"grammars", "prompt_logprobs", "cache_salt", *["fixed_shapes"] * runner.capabilities.fixed_shapes}
-            ),
+            features=frozenset({"grammars", "prompt_logprobs", "cache_salt", *filter(traits.get, traits)}),
         )
         self._grammars = IsolatedGrammars(self.tokenizer, model.vocab_size)
         self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)

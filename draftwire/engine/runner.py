@@ -73,6 +73,7 @@ class Capabilities:
     max_nodes: int | None = None  # the most that one pass over the weights verifies
     sequence_slots: int | None = None  # the most that one sequence may reserve, if that is not the whole cache
     fixed_shapes: bool = False  # a pass is padded to a compiled shape, which costs the same whether full or not
+    fused_head: bool = False  # it drafts by itself, and gives `Output.tree`
 
 
 class Runner(Protocol):

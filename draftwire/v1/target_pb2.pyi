@@ -356,8 +356,8 @@ class TargetInfoResponse(_message.Message):
 
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Which of "grammars", "prompt_logprobs", "cache_salt", "batch" and "lead" it has; and "fixed_shapes" if a pass with
-        any proposal in it costs as much as a full one.
+        """Which of "grammars", "prompt_logprobs", "cache_salt", "batch" and "lead" it has; "fixed_shapes" if a pass with any
+        proposal in it costs as much as a full one; and "fused_head" if it drafts by itself and takes no proposal.
         """
 
     def __init__(

@@ -22,10 +22,15 @@ class Planner:
         self._latest: dict[str, AdaptivePlan] = {}
 
     def check(self, target: TargetInfo) -> None:
+        if self._fixed is not None and "fused_head" in target.features:
+            raise ConfigError(
+                "the target has a fused head, whose chain is as long as the target's --max-speculative-tokens; "
+                "drop --num-speculative-tokens and --speculative-token-tree"
+            )
         if self._fixed and not target.max_tree_nodes:
             raise ConfigError(
                 "every round is to have a proposal, but the target verifies none: "
-                "it has a fused head, its --max-speculative-tokens is 0, or its model's state cannot be rolled back"
+                "its --max-speculative-tokens is 0, or its model's state cannot be rolled back"
             )
         if self._fixed and self._fixed.max_nodes > target.max_tree_nodes:
             raise ConfigError(
@@ -37,6 +42,8 @@ class Planner:
 
     def outlook(self, target: TargetInfo) -> Outlook:
         """As of the latest request that the planner decided for."""
+        if "fused_head" in target.features:
+            return Outlook()
         if self._fixed is not None:
             return Outlook() if self._fixed else Outlook(1.0, "--num-speculative-tokens is 0")
         latest = self._latest.get(target.output_fingerprint)

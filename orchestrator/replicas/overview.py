@@ -15,7 +15,9 @@ def describe_replicas(services: Services, pool: Pool[Any]) -> tuple[ReplicaInfo,
 
 
 def want_of_drafter(services: Services) -> str:
-    """Why there is none to ask, if there is none."""
+    """Why there is none to ask, if there is none and the target needs one."""
+    if services.model and "fused_head" in services.model.target.features:
+        return ""
     if not services.drafters.names:
         return "no drafter is configured"
     return "" if services.drafters.usable() else f"no drafter is available ({services.drafters.problems()})"

@@ -43,7 +43,7 @@ def check_target(candidate: TargetInfo, first: TargetInfo) -> None:
         raise ConfigError(f"it verifies {candidate.max_tree_nodes} nodes at most, and the first {first.max_tree_nodes}")
     if first.trees and not candidate.trees:
         raise ConfigError("it verifies only chains, and the first verifies trees")
-    if missing := first.features - candidate.features:
+    if missing := first.features - candidate.features - {"fused_head"}:
         raise ConfigError(f"it is of an earlier release, which lacks {', '.join(sorted(missing))}")
 
 
