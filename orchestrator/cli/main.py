@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,8 +17,12 @@ from draftwire.process.flags import new_app, with_groups
 from draftwire.process.options import ServerOptions
 from draftwire.process.reporting import Reporter, configure_logging
 from orchestrator.bench.options import BenchOptions
-from orchestrator.cli.options import OutputFlags, StackOptions
+from orchestrator.cli.options import BatchOptions, ChatOptions, OutputFlags, StackOptions
 from orchestrator.options import FrontOptions, OrchestratorOptions, ServerChoice
+
+_FIRST_OF_UP = "--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"
+_FIRST_OF_SERVE = "--target", "--draft", "--listen", "--http", "--api-key"
+_FIRST_OF_BENCH = "--compare", "--prompts", "--concurrency", "--max-tokens", "--server"
 
 app = new_app(
     "Speculative decoding as gRPC services. Any flag can also be set as DRAFTWIRE_<FLAG>, or in a --config file."
@@ -57,22 +62,22 @@ def generate(
         require(text, "the prompt is empty")
         output.sampling.validate()
         with connection.connect(server, stack, reporter) as client:
-            conversation.generate(client, text, raw, output)
+            conversation.generate(client, text, raw, output, **connection.request_fields(stack))
 
 
 @app.command()
 @with_groups
-def chat(output: OutputFlags, server: ServerChoice, stack: StackOptions) -> None:
+def chat(output: OutputFlags, options: ChatOptions, server: ServerChoice, stack: StackOptions) -> None:
     """Hold a conversation. Without --server, start the three programs for it."""
     from orchestrator.cli import connection, conversation
 
     with _command() as reporter:
         output.sampling.validate()
         with connection.connect(server, stack, reporter) as client:
-            conversation.chat(client, output)
+            conversation.chat(client, output, options.history, **connection.request_fields(stack))
 
 
-@app.command(cls=showing_first("--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"))
+@app.command(cls=showing_first(*_FIRST_OF_UP), short_help="Run the three programs on this host.")
 @with_groups
 def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
     """Run the draft service, the target service and the orchestrator on this host."""
@@ -87,7 +92,7 @@ def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
         running.wait()
 
 
-@app.command(cls=showing_first("--target", "--draft", "--listen", "--http", "--api-key"))
+@app.command(cls=showing_first(*_FIRST_OF_SERVE), short_help="Run the orchestrator alone.")
 @with_groups
 def serve(options: OrchestratorOptions) -> None:
     """Run the orchestrator alone, in front of services that run elsewhere."""
@@ -110,7 +115,7 @@ def status(server: ServerChoice) -> None:
             raise SystemExit(1)
 
 
-@app.command()
+@app.command(cls=showing_first(*_FIRST_OF_BENCH), short_help="Measure speed, and whether drafting pays.")
 @with_groups
 def bench(options: BenchOptions, server: ServerChoice, stack: StackOptions) -> None:
     """Measure speed at the client: of --server, of any OpenAI-compatible --url, or of the three programs."""
@@ -118,6 +123,22 @@ def bench(options: BenchOptions, server: ServerChoice, stack: StackOptions) -> N
 
     with _command() as reporter:
         run_bench(options, server, stack, reporter)
+
+
+@app.command()
+@with_groups
+def batch(
+    requests: Annotated[Path, typer.Argument(metavar="IN", help="A request on each line, in OpenAI's batch format.")],
+    results: Annotated[Path, typer.Argument(metavar="OUT", help="The results. Answers that it has already are kept.")],
+    options: BatchOptions,
+    server: ServerChoice,
+    stack: StackOptions,
+) -> None:
+    """Answer a file of requests. Without --server, start the three programs for it."""
+    from orchestrator.cli.batch import run_batch
+
+    with _command() as reporter:
+        run_batch(requests, results, options, server, stack, reporter)
 
 
 def _spread_lists(arguments: list[str]) -> list[str]:
