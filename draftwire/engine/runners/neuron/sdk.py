@@ -1,6 +1,7 @@
 """Building NxD Inference's models, with our additions to their graphs. Not run on Neuron hardware."""
 
 import importlib
+import logging
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
 
 PACKAGE = "neuronx_distributed_inference"
+
+_warnings: set[str] = set()
 
 
 def build_model(files: ModelFiles, plan: Plan, dtype: torch.dtype) -> Any:
@@ -52,6 +55,7 @@ def build_fused_model(files: ModelFiles, plan: Plan, dtype: torch.dtype, head: F
 
 def require_sdk() -> None:
     _import("models.config")
+    logging.getLogger("Neuron").addFilter(_is_news)
 
 
 def platform_target() -> str:
@@ -87,6 +91,15 @@ def _neuron_config(application: Any, plan: Plan, dtype: torch.dtype, **fields: A
     if unknown:
         raise ConfigError(f"--override-neuron-config: NeuronConfig has no field {min(unknown)}")
     return neuron_config
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """NxD Inference repeats a warning for every layer of every graph."""
+    if record.levelno != logging.WARNING:
+        return True
+    is_new = record.getMessage() not in _warnings
+    _warnings.add(record.getMessage())
+    return is_new
 
 
 def _extended(base: type, *additions: type, **members: Any) -> Any:
