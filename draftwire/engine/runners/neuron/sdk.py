@@ -121,10 +121,10 @@ class _FusedBiases:
 
     @classmethod
     def convert_hf_to_neuron_state_dict(cls, weights: dict[str, torch.Tensor], config: Any) -> dict[str, torch.Tensor]:
-        weights = super().convert_hf_to_neuron_state_dict(weights, config)  # type: ignore[misc]
+        converted: dict[str, torch.Tensor] = super().convert_hf_to_neuron_state_dict(weights, config)  # type: ignore[misc]
         for layer in range(config.num_hidden_layers):
             prefix = f"layers.{layer}.self_attn"
-            if config.neuron_config.fused_qkv and f"{prefix}.q_proj.bias" in weights:
-                biases = [weights.pop(f"{prefix}.{part}_proj.bias") for part in "qkv"]
-                weights[f"{prefix}.Wqkv.bias"] = torch.cat(biases)
-        return weights
+            if config.neuron_config.fused_qkv and f"{prefix}.q_proj.bias" in converted:
+                biases = [converted.pop(f"{prefix}.{part}_proj.bias") for part in "qkv"]
+                converted[f"{prefix}.Wqkv.bias"] = torch.cat(biases)
+        return converted

@@ -1,5 +1,6 @@
 """What is compiled for Neuron, where it is kept, and what is refused before that."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from draftwire.engine.runners.neuron import compilation, sdk
-from draftwire.engine.runners.neuron.folders import FirstFormatPlan
+from draftwire.engine.runners.neuron.folders import FirstFormatPlan, folder_for
 from draftwire.engine.runners.neuron.plan import Plan
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
@@ -62,6 +63,21 @@ def test_the_folders_of_release_c2e7450_still_open(cluster, stand_in, caplog):
     assert ours.token_ids == expected.token_ids and ours.finish.acceptance.accepted_tokens
     assert [config.token_generation_buckets for config in NeuronLlamaForCausalLM.compiled] == [[128, 256, 384]] * 2
     assert caplog.text.count("verifies only chains; delete it") == 1
+
+
+def test_a_folder_in_the_first_format_is_passed_over_if_it_blanks_token_ids(tmp_path):
+    plan = Plan(300, 6, 1, (FINAL_NORM,), 2, {}, trees=True)
+    first = folder_for(tmp_path, [], FirstFormatPlan.like(plan), torch.float32)
+    first.mkdir()
+    even, odd = (compilation._find_folder(tmp_path, [], plan, torch.float32, size)[1] for size in (262, 263))
+    assert even == first != odd
+
+
+def test_a_warning_of_the_sdk_is_logged_once(stand_in, caplog):
+    sdk.require_sdk()
+    for _ in range(3):
+        logging.getLogger("Neuron").warning("the KV heads are expanded")
+    assert caplog.text.count("the KV heads are expanded") == 1
 
 
 @pytest.mark.parametrize(
