@@ -41,7 +41,7 @@ class Planner:
             raise ConfigError("--speculative-token-tree branches, but the target verifies only chains")
 
     def outlook(self, target: TargetInfo) -> Outlook:
-        """As of the latest request that the planner decided for."""
+        """Whether drafting rests is as of the latest request that the planner decided for."""
         if "fused_head" in target.features:
             return Outlook()
         if self._fixed is not None:
