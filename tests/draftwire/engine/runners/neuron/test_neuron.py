@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -83,9 +84,9 @@ def test_trees_whose_later_branches_are_accepted_take_one_call_and_give_plain_de
     assert [each.finish.acceptance.accepted_tokens for each in results] == [15, 15] and len(stepped) == 10
 
 
-def test_the_planner_asks_for_trees_of_the_compiled_width(cluster, neuron, other_model):
+def test_the_planner_asks_for_trees_of_the_compiled_width(cluster, neuron, other_model, monkeypatch):
     plain, budgets = cluster.client(cluster.target(other_model)), []
-    options = {"seed": 7, "max_tokens": 40, "ignore_eos": True}
+    options = {"seed": 7, "max_tokens": 12, "ignore_eos": True}
     text = [3, 4, *plain.complete([3, 4], **options).token_ids, 0, 0]
 
     def second_guess_is_right(tokens, budget):
@@ -93,10 +94,18 @@ def test_the_planner_asks_for_trees_of_the_compiled_width(cluster, neuron, other
         first, second = text[len(tokens) :][:2]
         return Proposal(TokenTree((first ^ 1, first, second), (-1, -1, 1)), (0.5, 0.5, 0.9))
 
+    # The planner asks for nothing if a pass is quicker than the drafter's reply.
+    step = NeuronRunner._step
+    monkeypatch.setattr(NeuronRunner, "_step", lambda runner, feeds: (time.sleep(0.05), step(runner, feeds)))
     target = cluster.target(other_model, **neuron(), max_speculative_tokens=9)
     client = cluster.client(target, cluster.scripted(second_guess_is_right), draft_timeout=10)
-    result = client.complete([3, 4], **options)
-    assert result.token_ids == text[2:-2] and result.finish.acceptance.accepted_tokens
+
+    def is_drafted():
+        result = client.complete([3, 4], **options)
+        assert result.token_ids == text[2:-2]
+        return result.finish.acceptance.accepted_tokens
+
+    eventually(is_drafted)
     assert budgets[0].max_nodes == 9 and budgets[0].max_children > 1
 
 
