@@ -104,6 +104,7 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
         committed, tree, indices, _ = wire.decode_round(request)
         async with self._blaming_the_model():
             verdict = await _verify(partial(verification.round, committed, tree, indices), indices, context)
+        tree = verdict.tree or tree
         self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(tree))
         for part in wire.encode_prompt_logprobs(verdict):
             await context.write(pb.VerifyResponse(prompt_logprobs=part))

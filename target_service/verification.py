@@ -67,6 +67,8 @@ class Verification:
         self.validate(tree, indices)
         nodes = self._usable_nodes(tree)
         verdict = await self._run(*self._job(tree, indices, on_states))
+        if verdict.tree and not tree:  # a fused head's
+            return verdict
         return replace(verdict, accepted=tuple(nodes[node] for node in verdict.accepted), tree=None)
 
     async def run_while(self, next_pass: NextPass, on_verdict: Callable[[Verdict], None]) -> None:
@@ -143,9 +145,11 @@ class Verification:
         taps = indices.taps if indices.rows else ()
         scores = (yield from self._score_prompt(taps, on_output)) if must_score else ()
         draw = choose_draw(engine.runner.capabilities, sampler, tree)
+        room = sampler.opening.max_length - len(tokens) - 1
         output = yield from run_whole(
-            Segment(self._sequence, tokens[position:], tree, 1 + len(tree.tokens), None, taps, draw), on_output
+            Segment(self._sequence, tokens[position:], tree, 1 + len(tree.tokens), None, taps, draw, room), on_output
         )
+        tree = output.tree or tree
         pass_rows, prefill_rows = engine.pass_rows, engine.prefill_rows
 
         def conclude() -> Verdict:

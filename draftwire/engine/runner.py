@@ -82,6 +82,7 @@ class Segment:
     features: torch.Tensor | None = None  # [rows, width], for a draft head
     taps: tuple[int, ...] = ()
     draw: Draw | None = None
+    room: int = 0  # the most nodes that a runner with a fused draft head may add as the branch
 
     @property
     def rows(self) -> int:
@@ -92,7 +93,7 @@ class Segment:
         first, rest = (None, None) if self.features is None else (self.features[:rows], self.features[rows:])
         return (
             Segment(self.sequence, self.trunk[:rows], features=first, taps=self.taps),
-            Segment(self.sequence, self.trunk[rows:], self.branch, self.outputs, rest, self.taps, self.draw),
+            Segment(self.sequence, self.trunk[rows:], self.branch, self.outputs, rest, self.taps, self.draw, self.room),
         )
 
 
@@ -103,6 +104,7 @@ class Output:
     states: torch.Tensor  # [outputs, width]: what the logits were made from
     taps: torch.Tensor | None  # [rows, taps, width]
     tokens: Sequence[int] | None = None  # if the runner made the segment's draw; -1 where the logits are not finite
+    tree: TokenTree | None = None  # the branch that the runner added, whose rows follow the outputs in `logits`
     guesses: Sequence[Guesses] | None = None  # this and the next two, if the draw asked for them
     logprobs: Sequence[TokenLogprobs] | None = None
     held: HeldLogits | None = None
@@ -117,6 +119,7 @@ class Capabilities:
     max_nodes: int | None = None  # the most that one pass over the weights verifies
     sequence_slots: int | None = None  # the most that one sequence may reserve, if that is not the whole cache
     fixed_shapes: bool = False  # a pass is padded to a compiled shape, which costs the same whether full or not
+    fused_head: bool = False  # it drafts by itself, and gives `Output.tree`
     full_sampling: bool = False  # it obeys every field of a `Draw`
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 
 from draftwire.engine.backends.devices import cache_slots
+from draftwire.engine.backends.torch.static_backend import StaticBackend
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.layers.layout import PAGE
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.models.network import Network
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.runners.recurrent_states import state_bytes
+from draftwire.engine.runners.static_runner import StaticRunner
 from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.process.options import CapacityOptions, DeviceOptions
 
@@ -58,4 +60,6 @@ def runner_type(backend: Backend) -> Callable[..., PagedRunner]:
         from draftwire.engine.runners.triton_runner import TritonRunner
 
         return TritonRunner
+    if isinstance(backend, StaticBackend):
+        return StaticRunner
     return TorchRunner if isinstance(backend, TorchBackend) else PagedRunner

@@ -8,6 +8,7 @@ import torch
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
+from draftwire.engine.backends.neuron_platform import is_neuron
 from draftwire.engine.backends.selection import choose_recorder
 from draftwire.engine.backends.triton_choice import give_up_triton, triton_obstacle, wants_triton
 from draftwire.engine.models.family import EMBEDDING
@@ -15,6 +16,7 @@ from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.runners.parallel.group import Group, end_service, place, start_followers
 from draftwire.engine.runners.parallel.leader import LeaderRunner
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
+from draftwire.engine.runners.parallel.static_shards import StaticShardBackend
 from draftwire.engine.runners.sizing import paged_slots, runner_type, state_count
 from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.errors import ConfigError
@@ -86,6 +88,8 @@ def _agree_on_backend(group: Group, shard: Shard, options: DeviceOptions, device
 
             return TritonShardBackend(dtype, device, choose_recorder(options, device))
         give_up_triton(options, next(f"on rank {rank}, {each}" for rank, each in enumerate(obstacles) if each))
+    if is_neuron(device):
+        return StaticShardBackend(dtype, device, options)
     return ShardBackend(dtype, device, choose_recorder(options, device))
 
 
