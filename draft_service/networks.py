@@ -14,11 +14,13 @@ from draft_service.drafters.draft_model import ModelDrafting
 from draft_service.drafters.table import METHODS
 from draft_service.options import DraftOptions
 from draftwire.engine.backends.selection import choose_backend
+from draftwire.engine.backends.shapes import UNKNOWN_SHAPES
 from draftwire.engine.engine import Engine
 from draftwire.engine.health import require_finite_logits
 from draftwire.engine.loading import dtype_name, load_decoder
 from draftwire.engine.runner import Runner
 from draftwire.engine.runners.sizing import build_runner
+from draftwire.engine.running import kernel_shapes
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
@@ -53,7 +55,9 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     if options.target.target_model or borrowed_parts(spec, checkpoint) or (spec.aux_count and not spec.aux_layers):
         target.fit(spec, checkpoint.name)
     method = METHODS[spec.method]
-    backend = choose_backend(options.device, checkpoint, checkpoint.float_type(method.first_tensor), drafter=True)
+    shapes = kernel_shapes(spec.decoder_config()) if method.has_layers else UNKNOWN_SHAPES
+    stored = checkpoint.float_type(method.first_tensor)
+    backend = choose_backend(options.device, checkpoint, stored, drafter=True, shapes=shapes)
     network = method.network(HeadParts(spec, checkpoint, target, backend))
     fingerprint = checkpoint.finish()
 
