@@ -21,7 +21,7 @@ class Tiles:
     depth: int = 128
     stages: int = 4  # tiles that are being loaded at once
     lanes: int = 64  # of attention: rows times the query heads that share a KV head
-    keys: int = 64
+    keys: int = 32
     partitions: int = 16  # tile t of a sequence's keys is summed in partition t % partitions
     state_columns: int = 32  # of linear attention
     elements: int = 1024  # for a program of a kernel that multiplies no matrices
@@ -47,9 +47,9 @@ def choose_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
     if architecture == INTERPRETER:
         # It pays by the program. Its attention tiles are small, so that short sequences cross them.
         return Tiles(32, 256, 64, lanes=64, keys=16, partitions=2, state_columns=64, elements=1 << 14, programs=1)
-    tiles = Tiles(rows=64) if architecture == "sm_90" else Tiles()
+    tiles = Tiles(rows=64, keys=64) if architecture == "sm_90" else Tiles()
     if architecture.startswith("gfx"):
-        tiles = Tiles(depth=64, stages=2, state_columns=16, registers=None)
+        tiles = Tiles(depth=64, stages=2, keys=64, state_columns=16, registers=None)
     if dtype == torch.float32:  # which no tensor core multiplies exactly
         return replace(tiles, rows=16, depth=32, stages=2, lanes=16, keys=16)
     return tiles

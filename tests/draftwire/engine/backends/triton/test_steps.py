@@ -57,6 +57,6 @@ def test_after_the_warm_up_every_pass_is_a_replay(other_model, monkeypatch):
 
 
 def test_the_architecture_the_tiles_and_tritons_version_each_change_the_identity(monkeypatch):
-    seen = {describe_arithmetic(*each) for each in (("sm_80", Tiles()), ("sm_86", Tiles()), ("sm_80", Tiles(keys=32)))}
+    seen = {describe_arithmetic(*each) for each in (("sm_80", Tiles()), ("sm_86", Tiles()), ("sm_80", Tiles(keys=16)))}
     monkeypatch.setattr("triton.__version__", "9.9")
     assert len({*seen, describe_arithmetic("sm_80", Tiles())}) == 4
