@@ -48,7 +48,7 @@ def inspect(
     overrides: HeadOptions,
     revision: Annotated[str | None, typer.Option(envvar="DRAFTWIRE_REVISION", help="Its revision on the Hub.")] = None,
 ) -> None:
-    """Say what a draft checkpoint is, and what it needs from its target."""
+    """Say what a draft checkpoint is, and with --target-model, whether serve would take the pair."""
     from draft_service import inspection
     from draftwire.process.program import errors_as_exit
     from draftwire.process.reporting import Reporter, configure_logging

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 
 from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
-from draft_service.checkpoints.detection import read_head
+from draft_service.checkpoints.opening import open_draft
 from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.neural import NeuralDrafter
-from draft_service.drafters.draft_model import ModelDrafting
+from draft_service.drafters.mapped_model import ModelDrafter
 from draft_service.drafters.table import METHODS
 from draft_service.options import DraftOptions
 from draftwire.engine.backends.selection import choose_backend
@@ -22,6 +22,7 @@ from draftwire.engine.runners.sizing import build_runner
 from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_fingerprint
 from draftwire.errors import ConfigError
 from draftwire.info import DraftInfo, ModelInfo
 from draftwire.process.reporting import Reporter
@@ -31,20 +32,30 @@ log = logging.getLogger(__name__)
 _LONGEST = 1 << 20  # a head's declared positions are those that it was trained on, and never end drafting
 
 
-def load_network_drafter(options: DraftOptions, reporter: Reporter) -> NeuralDrafter:
-    files = ModelFiles(options.model, options.device.revision, reporter.progress).with_adapter(options.device.lora)
-    checkpoint = Checkpoint(files)
-    spec = read_head(files.config, checkpoint, options.drafter.head)
-    reporter.names_target(spec.trained_for if spec else "")
-    if spec:
-        target = TargetParts(
-            options.target.target_model or spec.trained_for, options.target.target_revision, reporter.progress
-        )
-        return _load_head(spec, checkpoint, target, options)
-    model = load_decoder(files, options.device, options.capacity, drafter=True, checkpoint=checkpoint)
+def load_network_drafter(options: DraftOptions, reporter: Reporter, *, head_only: bool = False) -> NeuralDrafter:
+    revision = options.device.revision
+    if options.model == options.target.target_model:
+        revision = revision or options.target.target_revision
+    files = ModelFiles(options.model, revision, reporter.progress).with_adapter(options.device.lora)
+    opened = open_draft(files, revision, options.target, options.drafter.head, head_only=head_only)
+    reporter.names_target(opened.spec.trained_for if opened.spec else "")
+    if opened.spec:
+        return _load_head(opened.spec, opened.checkpoint, opened.target, options)
+    model = load_decoder(files, options.device, options.capacity, drafter=True, checkpoint=opened.checkpoint)
     require_finite_logits(model.runner, files)
-    info = DraftInfo("draft_model", model.info, drafts_ahead=model.runner.capabilities.trees)
-    return NeuralDrafter(info, _engine(model.runner, options), ModelDrafting, options.device.pass_timeout)
+    drafter = ModelDrafter(model, _engine(model.runner, options), options.device.pass_timeout)
+    if opened.target.name not in ("", options.model):
+        try:
+            drafter.expect(*_vocabulary_of(opened.target))
+        except ConfigError as error:  # this host needs none of the target's files
+            log.info("%s; the orchestrator will say what its tokenizer is", error)
+    return drafter
+
+
+def _vocabulary_of(target: TargetParts) -> tuple[str, str, int]:
+    """Its tokenizer's fingerprint and JSON, and its number of logits."""
+    bundle, size = load_tokenizer(target.files), target.config.size("vocab_size")
+    return vocabulary_fingerprint(bundle, size), bundle.tokenizer_json, size
 
 
 def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> NeuralDrafter:

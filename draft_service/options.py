@@ -16,13 +16,16 @@ from draftwire.process.options import (
 
 @dataclass(frozen=True)
 class TargetChoice:
-    target_model: str | None = flag(None, "The target that a draft head is for. Default: the one that it names.")
+    target_model: str | None = flag(None, "The target to draft for. Default: the one that a head names.")
     target_revision: str | None = flag(None, "That target's revision.")
 
 
 @dataclass(frozen=True)
 class DraftOptions:
-    model: str = flag(DEFAULT_DRAFT, "A draft model or head, as a hub name, a folder or a GGUF; or suffix.")
+    model: str = flag(
+        DEFAULT_DRAFT,
+        "A draft model or head, as a hub name, a folder or a GGUF; suffix; or auto, the target's MTP layer or suffix.",
+    )
     listen: str = flag(DRAFT_ADDRESS, "The gRPC address.")
     metrics_listen: str | None = flag(None, "An HTTP address for Prometheus metrics.")
     target: TargetChoice = field(default_factory=TargetChoice)

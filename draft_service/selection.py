@@ -1,5 +1,8 @@
 """From a --model to the drafter that serves it."""
 
+import logging
+from dataclasses import replace
+
 from draft_service.drafters.base.drafter import Drafter
 from draft_service.drafters.suffix import SuffixDrafter
 from draft_service.options import DraftOptions
@@ -7,8 +10,12 @@ from draftwire.errors import ConfigError
 from draftwire.process.options import HeadOptions
 from draftwire.process.reporting import Reporter
 
+log = logging.getLogger(__name__)
+
 
 def load_drafter(options: DraftOptions, reporter: Reporter) -> Drafter:
+    if options.model == "auto":
+        return _targets_own_layer(options, reporter) or load_drafter(replace(options, model="suffix"), reporter)
     if options.model == "suffix":
         if options.drafter.head != HeadOptions():
             raise ConfigError("the suffix drafter has no aux layers, RoPE base or norm flags to override")
@@ -18,3 +25,21 @@ def load_drafter(options: DraftOptions, reporter: Reporter) -> Drafter:
     from draft_service.networks import load_network_drafter  # imports torch, which the suffix drafter does without
 
     return load_network_drafter(options, reporter)
+
+
+def _targets_own_layer(options: DraftOptions, reporter: Reporter) -> Drafter | None:
+    """Nobody asked for it by name, so one that cannot be used is no error."""
+    from draft_service.mtp_layers import declares_mtp_layers
+
+    target = options.target.target_model
+    if not target:
+        raise ConfigError("--model auto chooses by the target, so give --target-model")
+    if options.drafter.suffix_store_tokens or not declares_mtp_layers(target, options.target.target_revision):
+        return None
+    from draft_service.networks import load_network_drafter
+
+    try:
+        return load_network_drafter(replace(options, model=target), reporter, head_only=True)
+    except ConfigError as error:
+        log.warning("drafting by suffix, since the target's MTP layer cannot be used: %s", error)
+        return None

@@ -123,6 +123,7 @@ class Opening:
     prompt_logprobs: int | None = None
     cache_salt: bytes = b""
     prediction: tuple[int, ...] = ()
+    tokenizer_fingerprint: str = ""  # for a drafter: whose ids these are, if not those of its Info
 
     @property
     def constrained(self) -> bool:

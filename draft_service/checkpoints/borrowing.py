@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 
 from draft_service.checkpoints.spec import HeadSpec
+from draft_service.mtp_layers import language_model
 from draftwire.engine.models.families import text_settings
 from draftwire.engine.models.family import EMBEDDING, HEAD, stored_names, unwrap
 from draftwire.engine.weights.checkpoint import Checkpoint
@@ -16,7 +17,7 @@ from draftwire.process.progress import Progress
 
 
 class TargetParts:
-    """Nothing is fetched until it is needed, and then only the shard that holds it."""
+    """Nothing is fetched until it is needed, and then only the tensor itself."""
 
     def __init__(self, name: str, revision: str | None, progress: Progress) -> None:
         self.name = name
@@ -24,7 +25,7 @@ class TargetParts:
         self._progress = progress
 
     @cached_property
-    def _files(self) -> ModelFiles:
+    def files(self) -> ModelFiles:
         need = "the head needs parts of its target, so give --target-model"
         if not self.name:
             raise ConfigError(need)
@@ -35,8 +36,7 @@ class TargetParts:
 
     @property
     def config(self) -> Settings:
-        config = text_settings(self._files.config)
-        return config.section("text_config") if "text_config" in config else config
+        return language_model(text_settings(self.files.config))
 
     def fit(self, spec: HeadSpec, head_name: str) -> None:
         """Fill in what the head leaves to its target, and refuse a head that is for another shape."""
@@ -66,7 +66,7 @@ class TargetParts:
         return dense(checkpoint.take_matrix(name, *shape), dtype).to(dtype)
 
     def _holding(self, name: str) -> Checkpoint:
-        checkpoint = Checkpoint(self._files, only=stored_names(name))
+        checkpoint = Checkpoint(self.files, only=stored_names(name))
         unwrap(checkpoint)
         return checkpoint
 

@@ -6,6 +6,7 @@ from draftwire.engine.weights.settings import Settings
 
 
 def read_layer_fields(spec: HeadSpec, config: Settings) -> HeadSpec:
+    spec.options = config
     spec.layers = spec.layer.size("num_hidden_layers", 1)
     spec.width = config.size("target_hidden_size", spec.layer.size("hidden_size"))
     spec.vocab_size = spec.layer.size("vocab_size")

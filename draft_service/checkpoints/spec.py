@@ -46,7 +46,18 @@ class HeadSpec:
     heads: int = 0  # Medusa's
     logit_scale: float = 1.0
 
+    # The config's own level, from which a method reads the settings that it shares with no other.
+    options: Settings = field(default_factory=lambda: Settings({}, "the head's config"))
+    follows_family: bool = False  # its layers are those of the family that `layer` names
+
+    def required_mask_token(self) -> int:
+        if self.mask_token is None:
+            raise self.layer.error("mask_token_id", f"is missing, and a {self.method} head needs it")
+        return self.mask_token
+
     def decoder_config(self) -> DecoderConfig:
+        if self.follows_family:
+            return DecoderConfig.parse(self.layer)
         # Whatever family a head's config claims, its tensors say which norms and biases it has, and only
         # `layer_types` gives it a window.
         return DecoderConfig.read(self.layer.updated({"num_hidden_layers": self.layers}))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from draft_service.checkpoints.fields import read_layer_fields
-from draft_service.checkpoints.spec import NORM_FLAGS, HeadSpec
+from draft_service.checkpoints.spec import AUX_KEY, NORM_FLAGS, HeadSpec
 from draft_service.drafters.table import METHODS
 from draftwire.engine.weights.settings import Settings
 
@@ -36,20 +36,23 @@ def _read_envelope(spec: HeadSpec, envelope: Settings) -> None:
 
 
 def eagle3_config(spec: HeadSpec, target_architectures: list[str]) -> dict[str, Any]:
-    """The config.json from which `read` gives this head."""
+    own = {AUX_KEY: list(spec.aux_layers), **{name: getattr(spec, name) for name in NORM_FLAGS}}
+    return saved_config(spec, "Eagle3DraftModel", target_architectures) | own
+
+
+def saved_config(spec: HeadSpec, architecture: str, target_architectures: list[str]) -> dict[str, Any]:
+    """With a method's own fields added, the config.json from which `read` gives this head."""
     proposal = {"proposal_type": "greedy", "speculative_tokens": spec.suggested_depth}
     return {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
+        "architectures": [architecture],
+        "speculators_model_type": spec.method,
         "speculators_config": {
-            "algorithm": "eagle3",
+            "algorithm": spec.method,
             "default_proposal_method": "greedy",
             "proposal_methods": [proposal],
             "verifier": {"name_or_path": spec.trained_for, "architectures": target_architectures},
         },
         "transformer_layer_config": spec.layer.values,
         "draft_vocab_size": spec.draft_vocab_size,
-        "eagle_aux_hidden_state_layer_ids": list(spec.aux_layers),
         "tie_word_embeddings": False,
-        **{name: getattr(spec, name) for name in NORM_FLAGS},
     }

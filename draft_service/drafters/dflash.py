@@ -1,21 +1,19 @@
 """DFlash: a block of masks, filled in one pass, over keys and values made straight from the target's states."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 
 from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.features import FeatureDrafting
 from draft_service.drafters.base.head_parts import HeadParts
-from draft_service.drafters.base.method import (
-    HeadMethod,
-    read_mask_token,
-)
+from draft_service.drafters.base.method import HeadMethod, read_mask_token, refuse_latent_attention
 from draft_service.drafters.base.neural import NeuralDrafter
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Mask, Ops, Rows
-from draftwire.engine.runner import Logits, Segment
+from draftwire.engine.runner import Logits, Output, Segment
 from draftwire.engine.scheduler import Job, run_whole
 from draftwire.engine.weights.settings import Settings
 from draftwire.proposal import Budget
@@ -30,14 +28,10 @@ class DFlash:
         self.masks = [parts.mask_token] * (spec.block_size - 1)
         # A slot predicts its own token, so the first, which is known, predicts nothing; unless each predicts the next.
         self.predictions = spec.block_size if spec.sample_from_anchor else spec.block_size - 1
-        self.logits = parts.output_head(loader.norm("norm"))
-        self._aux_pieces = parts.aux_pieces
-        self._embed = parts.embedding()
-        fc, norm = (
-            loader.matrix({"fc": loader.config.hidden_size}, spec.aux_count * spec.width),
-            loader.norm("hidden_norm"),
-        )
-        self._layers = [
+        self.logits = parts.output_head(None)
+        self.embed = parts.embedding()
+        self.norm = loader.norm("norm")
+        self.layers = [
             Layer(
                 loader,
                 f"layers.{i}",
@@ -46,19 +40,26 @@ class DFlash:
             )
             for i, window in enumerate(loader.config.windows)
         ]
-        self._fuse = parts.backend.compile(lambda ops, x: [ops.norm(ops.linear(x, fc), norm)])
+        self._aux_pieces = parts.aux_pieces
+        fc = loader.matrix({"fc": loader.config.hidden_size}, spec.aux_count * spec.width)
+        context_norm = loader.norm("hidden_norm")
+        self._fuse = parts.backend.compile(lambda ops, x: [ops.norm(ops.linear(x, fc), context_norm)])
         self._inject = parts.backend.compile(self.inject)
         self._block = parts.backend.compile(self.run)
 
     def inject(self, ops: Ops[Rows], context: Rows) -> list[Rows]:
-        for layer in self._layers:
+        for layer in self.layers:
             layer.inject(ops, context)
         return [context]
 
     def run(self, ops: Ops[Rows], x: Rows) -> list[Rows]:
-        for layer in self._layers:
+        for layer in self.layers:
             x = layer(ops, x)
-        return [x]
+        return [ops.norm(x, self.norm)]
+
+    def fill(self, embeddings: torch.Tensor, layout: Layout) -> torch.Tensor:
+        """From whole blocks' [rows, width] embeddings to their states."""
+        return self._block(embeddings, layout=layout)[0]
 
     def project(self, states: torch.Tensor) -> torch.Tensor:
         return self._fuse(torch.cat(list(self._aux_pieces(states)), dim=1))[0]
@@ -67,7 +68,7 @@ class DFlash:
         self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
     ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
         if features is None:
-            return self._block(self._embed(tokens), layout=layout)[0], {}
+            return self.fill(self.embed(tokens), layout), {}
         return self._inject(features, layout=layout)[0], {}
 
 
@@ -88,29 +89,48 @@ class DFlashDrafting(FeatureDrafting):
             return None
         # The whole block runs however few tokens are wanted, because its slots see each other.
         block = TokenTree.chain([*self.known(self.tokens[-1:]), *self._head.masks])
-        self.by_depth = list((yield Segment(self.sequence, branch=block, outputs=self._head.predictions)).logits)
+        return self.take_block((yield Segment(self.sequence, branch=block, outputs=self._head.predictions)))
+
+    def take_block(self, block: Output) -> Logits:
+        """From a row for each prediction, the next token's logits."""
+        self.by_depth = list(block.logits)
         return self.by_depth[0]
 
 
 class DFlashHead(HeadMethod):
     name = "dflash"
     title = "DFlash"
-    network = DFlash
-    drafting = DFlashDrafting
+    network: ClassVar[Any] = DFlash
+    drafting: ClassVar[Any] = DFlashDrafting
+    renames: ClassVar[Mapping[str, str]] = {**HeadMethod.renames, r"^logit_head\.": ""}
     flat_section = "dflash_config"
     runs_without_features = True  # its block of masks
+    has_masks = True
 
     def claims_config(self, config: Settings) -> bool:
-        return "dflash_config" in config
+        return "dflash_config" in config or "target_layer_ids" in config
+
+    def flat_options(self, config: Settings) -> Settings:
+        """DeepSpec has them at the top, and the others nested."""
+        return config.updated(config.section(self.flat_section).values)
 
     def read_flat(self, spec: HeadSpec, options: Settings, nested: Settings) -> None:
+        projector = options.get("projector_type", str, self.name)
+        if projector != self.name:
+            raise options.error("projector_type", f"'{projector}' is not supported in a {self.title} head")
+        spec.format = spec.format if self.flat_section in options else "DeepSpec"
         spec.aux_layers = tuple(k + 1 for k in options.ids("target_layer_ids"))
         spec.aux_count, spec.window_sees_block = len(spec.aux_layers) or 3, True
 
     def read_fields(self, spec: HeadSpec, config: Settings) -> None:
+        refuse_latent_attention(spec.layer)
         spec.block_size = config.size("block_size", 8)
-        spec.sample_from_anchor = config.get("sample_from_anchor", bool, False)
+        spec.sample_from_anchor = config.get("sample_from_anchor", bool, self.is_shifted(spec, config))
         spec.window_sees_block = config.get("sliding_window_non_causal", bool, spec.window_sees_block)
         if not 2 <= spec.block_size <= 256:
             raise config.error("block_size", f"must be from 2 to 256, not {spec.block_size}")
         read_mask_token(spec, config)
+
+    def is_shifted(self, spec: HeadSpec, config: Settings) -> bool:
+        """Whether each slot predicts the token after its own, when `sample_from_anchor` does not say."""
+        return spec.format == "DeepSpec"

@@ -63,6 +63,7 @@ class ParallelEagleHead(Eagle3Head):
     title = "P-EAGLE"
     network = ParallelEagle
     drafting = ParallelEagleDrafting
+    has_masks = True
 
     def claims_config(self, config: Settings) -> bool:
         return "peagle" in architecture(config).lower() or "ptd_token_id" in config or "pard_token" in config

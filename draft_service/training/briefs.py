@@ -2,8 +2,10 @@
 
 import logging
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
@@ -17,10 +19,12 @@ log = logging.getLogger(__name__)
 _MARK = "DraftwireUserTurn"
 _HELD_OUT_EVERY = 8
 _MOST_HELD_OUT = 32
+_UNAIDED_EVERY = 5  # of the invented prompts; the others are given their first word
 _SHORTEST_PROMPT = 4  # tokens, when it is invented
 _TEMPERATURES = (0.0, 0.6, 0.9)  # of answers: clients ask for all of these
 _MIN_P = 0.02  # keeps a small model from wandering into noise
 _PROMPT_MIN_P = 0.001  # looser, for a variety of subjects
+_WORD = re.compile(r" [^\W\d_]{4,}")  # a token that is a whole word, or starts one
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Turn:
 class Brief:
     turns: tuple[Turn, ...]  # the last is the answer
     held_out: bool = False
+    preamble: tuple[int, ...] = ()  # what every text starts with, and so may come from the prefix cache
+
+    def cacheable(self) -> tuple[int, ...]:
+        return self.preamble
 
 
 class Briefs:
@@ -72,6 +80,7 @@ class Briefs:
             given = self._after
             # Without a BOS, a text starts where another has ended.
             opening = self._before or tuple(sorted(self._eos))[:1] or self._encode("\n")[:1]
+            opening += self._first_word(seed)[: self._prompt_room // 2] if number % _UNAIDED_EVERY else ()
             room = self._prompt_room + len(self._before) - len(opening)
             # Where nothing marks the end of a prompt, it is a few tokens for the answer to continue.
             most = room if given else min(room, _SHORTEST_PROMPT)
@@ -84,7 +93,26 @@ class Briefs:
             given = self._prompt(self._prompts[self._held_out + index])
             temperature = _TEMPERATURES[-1] if lap else temperature  # a second greedy answer would be the same
         answering = SamplingParams(temperature, min_p=_MIN_P, seed=seed)
-        return Brief((*turns, Turn(given, answering, self._eos, self._answer_room)), held_out)
+        return Brief(
+            (*turns, Turn(given, answering, self._eos, self._answer_room)),
+            held_out,
+            self._preamble(turns[0].given if turns else given),
+        )
+
+    def _preamble(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
+        return self._before if tokens[: len(self._before)] == self._before and tokens != self._before else ()
+
+    def _first_word(self, seed: int) -> tuple[int, ...]:
+        """Left to itself, a model asks about the same few subjects, and a head learns only those."""
+        return self._encode(random.Random(seed).choice(self._words), start=False) if self._words else ()
+
+    @cached_property
+    def _words(self) -> list[str]:
+        tokenizer = self._tokenizer.backend_tokenizer
+        texts = tokenizer.decode_batch([[token, token] for token in range(tokenizer.get_vocab_size())])
+        # Some decoders drop the space that starts a text, which the second copy keeps.
+        words = (text[len(text) // 2 :] for text in texts)
+        return [word.strip().capitalize() for word in words if _WORD.fullmatch(word)]
 
     def _prompt(self, text: str) -> tuple[int, ...]:
         tokens, room = self._encode(self._render(text)), len(self._before) + self._prompt_room

@@ -42,7 +42,7 @@ class Writer:
             while not stopping and len(running) < self._at_once and (numbered := next(briefs, None)):
                 number, brief = numbered
                 slots = sum(len(turn.given) + turn.most for turn in brief.turns)
-                work = Work(number, self._job(number, brief, partial := _PartialText()), slots, tuple)
+                work = Work(number, self._job(number, brief, partial := _PartialText()), slots, brief.cacheable)
                 running[number] = brief, work, partial
                 scheduler.add(work)
             if not running:
@@ -89,5 +89,6 @@ class _PartialText:
         """None unless the answer has a token to guess, which its first is not."""
         if self.answer is None or len(self.tokens) < self.answer + 2:
             return None
-        following = torch.tensor(self.tokens[1:])
-        return Text(torch.cat(self.states), following, torch.arange(1, len(self.tokens)) >= self.answer)
+        states = torch.cat(self.states)
+        positions = torch.arange(len(self.tokens) - len(states), len(self.tokens))  # cached ones gave no states
+        return Text(states, torch.tensor(self.tokens)[positions], positions >= self.answer)

@@ -50,7 +50,8 @@ def check_target(candidate: TargetInfo, first: TargetInfo) -> None:
 def check_drafter(drafter: DraftInfo, target: TargetInfo) -> None:
     draft, model = drafter.model, target.model
     if draft.tokenizer_fingerprint not in ("", model.tokenizer_fingerprint):
-        raise ConfigError(f"{draft.name} and the target {model.name} have different tokenizers")
+        problem = f"{draft.name} and the target {model.name} have different tokenizers"
+        raise ConfigError(f"{problem}, which a draft service of an earlier release cannot map")
     if drafter.hidden_state_indices.taps:
         _check_states(drafter, target)
     try:

@@ -15,6 +15,7 @@ from draftwire.wire import draft as draft_wire
 from draftwire.wire import target as target_wire
 from orchestrator.options import ServiceOptions
 from orchestrator.replicas.identities import Identities, ServedModel
+from orchestrator.replicas.mapping import mapped_onto
 from orchestrator.replicas.pairing import check_drafter, check_target, objection
 from orchestrator.replicas.pool import INFO_TIMEOUT, Pool, Replica
 from orchestrator.replicas.routing import Router
@@ -151,6 +152,7 @@ class Services:
             await self.wait_for(self.targets.all_asked, INFO_TIMEOUT)
         assert self.model
         if not self._suits_a_target(info):
+            info = await mapped_onto(self.model, replica, info)
             check_drafter(info, self.model.target)
         served = self.model.target.model.name
         if not replica.info and info.trained_for and PurePath(info.trained_for).name != PurePath(served).name:

@@ -5,7 +5,7 @@ The formulas share no code with the product. transformers supplies the hidden st
 
 import json
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -16,7 +16,13 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotat
 
 from tests.support.models import FIXTURES, TARGET, VOCAB, reference_model
 
-PUBLISHED = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir() and path.name != "target")
+OWN_TARGETS = ["mtp-glm4-moe", "mtp-qwen3-5"]  # each is a target with its MTP layer
+PUBLISHED = sorted(path.parent.name for path in FIXTURES.glob("*/config.json") if path.parent.name != "target")
+PUBLISHED.remove("mtp-deepseek-v3")  # it is refused
+
+
+def target_of(name):
+    return str(FIXTURES / name) if name in OWN_TARGETS else TARGET
 
 
 def read_tensors(folder):
@@ -74,7 +80,12 @@ class Formulas:
         layer = {**config.get("transformer_layer_config", config.get("model", config)), **facts.get("layer", {})}
         self.w = {}
         for name, tensor in read_tensors(folder).items():
-            for old, new in (("midlayer.", "layers.0."), ("transformer.", "layers.0."), ("fusion_fc", "fc")):
+            for old, new in (
+                ("midlayer.", "layers.0."),
+                ("transformer.", "layers.0."),
+                ("fusion_fc", "fc"),
+                ("mtp_", ""),
+            ):
                 name = name.replace(old, new)
             self.w[name] = tensor.float() if tensor.is_floating_point() else tensor
         if method != "medusa":
@@ -106,7 +117,11 @@ class Formulas:
 
     def layer(self, index, residual, normed, visible=None):
         """The rows of `residual` are the last of `normed`."""
-        name, count, rows = f"layers.{index}", len(normed), len(residual)
+        y = residual + self.attention(index, len(residual), normed, visible)
+        return y + self.mlp(index, self.norm(y, f"layers.{index}.post_attention_layernorm"))
+
+    def attention(self, index, rows, normed, visible):
+        name, count = f"layers.{index}", len(normed)
         cos, sin = self.rope(normed, torch.arange(count)[None])
         q, k, v = (
             self.linear(normed, f"{name}.self_attn.{p}_proj").view(count, -1, cos.shape[-1]).transpose(0, 1)
@@ -118,9 +133,11 @@ class Formulas:
         if visible is None:
             visible = torch.ones(count, count).tril().triu(1 - self.facts.get("windows", {}).get(index, count)).bool()
         weights = (q[:, -rows:] @ k.mT / k.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1)
-        y = residual + self.linear((weights @ v).transpose(0, 1).flatten(1), f"{name}.self_attn.o_proj")
-        z = self.norm(y, f"{name}.post_attention_layernorm")
-        return y + self.linear(
+        return self.linear((weights @ v).transpose(0, 1).flatten(1), f"{name}.self_attn.o_proj")
+
+    def mlp(self, index, z):
+        name = f"layers.{index}"
+        return self.linear(
             silu(self.linear(z, f"{name}.mlp.gate_proj")) * self.linear(z, f"{name}.mlp.up_proj"),
             f"{name}.mlp.down_proj",
         )
@@ -159,16 +176,75 @@ class Formulas:
         output = self.eagle3_pass(tokens[1:] + [261] * len(path), torch.cat([self.fuse(states), *[mask] * len(path)]))
         return self.head(self.norm(output[0], "norm"))
 
-    def dflash(self, tokens, path, states):
+    def block(self, tokens, states):
+        size = self.facts.get("block", 6)
         context = self.norm(self.linear(torch.cat(states, 1), "fc"), "hidden_norm")
-        x = self.embed([tokens[-1], *[261] * 5])
+        x = self.embed([tokens[-1], *[261] * (size - 1)])
         for index in range(self.layers):
-            visible = torch.ones(6, len(context) + 6).bool()
+            visible = torch.ones(size, len(context) + size).bool()
             if window := self.facts.get("windows", {}).get(index):
                 visible = visible if self.facts.get("non_causal") else visible.tril(len(context))
                 visible[:, : max(len(context) - window, 0)] = False
             x = self.layer(index, x, torch.cat([context, self.norm(x, f"layers.{index}.input_layernorm")]), visible)
-        return self.head(self.norm(x[len(path) + (not self.facts.get("sample_from_anchor"))], "norm"))
+        return self.norm(x, "norm")
+
+    def dflash(self, tokens, path, states):
+        return self.head(self.block(tokens, states)[len(path) + (not self.facts.get("sample_from_anchor"))])
+
+    def dspark(self, tokens, path, states):
+        """The recurrent kind."""
+        slots, memory = self.block(tokens, states), torch.zeros(8)
+        for z, token in zip(slots, [tokens[-1], *path], strict=False):
+            joined = torch.cat([memory, self.w["markov_head.markov_w1.weight"][token], z])
+            a, b, c = self.linear(joined, "markov_head.joint_proj").chunk(3)
+            memory = a.sigmoid() * memory + (1 - a.sigmoid()) * b.tanh()
+        return self.head(slots[len(path)]) + self.linear(c.tanh(), "markov_head.markov_w2")
+
+    def domino(self, tokens, path, states):
+        """Unshifted, and with every proposal corrected."""
+        gru, z = torch.nn.GRU(32, 24, bias=False).requires_grad_(False), self.block(tokens, states)[len(path) + 1]
+        gru.load_state_dict({name: self.w[f"prefix_gru.{name}"] for name in gru.state_dict()})
+        memory = gru(self.embed([tokens[-1], *path]))[1][0]
+        return self.head(z) + self.linear(silu(self.linear(torch.cat([z, memory]), "embed_proj.0")), "embed_proj.2")
+
+    def convolved(self, name, u, sublayer):
+        own = self.linear(u, f"{name}.kernel_projection").view(8, 2, 2, 4).repeat_interleave(8, -1)
+        kernels = self.w[f"{name}.base_kernel"] + own
+
+        def convolve(side, y):
+            return kernels[:, side, 0] * y + kernels[:, side, 1] * torch.cat([0 * y[:1], y[:-1]])
+
+        return convolve(1, sublayer(convolve(0, u)))
+
+    def dflash2(self, tokens, path, states):
+        """With the sizes of dflash2-zlab."""
+        context = self.norm(self.linear(torch.cat(states, 1), "fc"), "hidden_norm")
+        x = self.embed([tokens[-1], *[261] * 7]) * self.facts.get("input_scale", 1)
+        behind = len(context) + torch.arange(8)[:, None] - torch.arange(len(context) + 8)
+        visible = (behind.abs() < 9) & (behind >= (-9 if self.facts.get("non_causal") else 0))
+        for index in range(self.layers):
+            name = f"layers.{index}"
+            u = self.norm(x, f"{name}.input_layernorm")
+            x = x + self.convolved(
+                f"{name}.attention_conv", u, lambda y, i=index: self.attention(i, 8, torch.cat([context, y]), visible)
+            )
+            u = self.norm(x, f"{name}.post_attention_layernorm")
+            x = x + self.convolved(f"{name}.mlp_conv", u, partial(self.mlp, index))
+        z = self.norm(x, "norm")[len(path) + 1]
+        scores, ids = (4 * (0.5 * self.head(z) / 4).tanh()).topk(16)
+        query = self.w["candidate_selector.predecessor_codebook"][[*tokens, *path][-1]]
+        query = query * self.linear(z, "candidate_selector.hidden_projection")
+        scores += self.w["candidate_selector.successor_codebook"][ids] @ query
+        return torch.full([VOCAB], -torch.inf).index_copy(0, ids, scores)
+
+    def mtp(self, tokens, path, states):
+        features = states[0]
+        for step in range(len(path) + 1):
+            embeddings = self.norm(self.embed(tokens[1:] + path[:step]), "layers.0.token_layernorm")
+            both = torch.cat([embeddings, self.norm(features, "layers.0.hidden_layernorm")], 1)
+            output = self.norm(self.stack(self.linear(both, "layers.0.input_proj"), 0)[-1:], "layers.0.final_layernorm")
+            features = torch.cat([features, output])
+        return self.head(output[0])
 
     def medusa(self, tokens, path, states):
         z, head = states[0][-1], len(path)

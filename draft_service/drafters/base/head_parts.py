@@ -59,9 +59,7 @@ class HeadParts:
 
     @property
     def mask_token(self) -> int:
-        if self.spec.mask_token is None:
-            raise self.spec.layer.error("mask_token_id", f"is missing, and a {self.spec.method} head needs it")
-        return self.spec.mask_token
+        return self.spec.required_mask_token()
 
     def embedding(self) -> Embedding:
         shape = self.spec.vocab_size, self.loader.config.hidden_size
@@ -69,12 +67,16 @@ class HeadParts:
         return self.backend.embedding(self.target.embedding(*shape) if own is None else own)
 
     def output_head(self, norm: Norm | None) -> OutputHead:
-        spec, width, ids = self.spec, self.loader.config.hidden_size, self._draft_ids()
+        spec, width, ids = self.spec, self.loader.config.hidden_size, self._draft_ids
         weight = self.checkpoint.take_optional("lm_head.weight", spec.draft_vocab_size, width)
         if weight is None:
             weight = self.target.head(spec.vocab_size, width)
             weight = weight if ids is None else weight[ids]
-        return OutputHead(self.backend, weight, ids, spec.vocab_size, norm)
+        return self.onto_vocabulary(weight, norm)
+
+    def onto_vocabulary(self, weight: torch.Tensor, norm: Norm | None = None) -> OutputHead:
+        """For a matrix that has a row for each of the head's tokens."""
+        return OutputHead(self.backend, weight, self._draft_ids, self.spec.vocab_size, norm)
 
     def aux_pieces(self, states: torch.Tensor) -> Sequence[torch.Tensor]:
         """[rows, taps * width] as one piece for each aux layer. A layer that is listed twice travels once."""
@@ -88,6 +90,7 @@ class HeadParts:
             raise ConfigError(f"{self.checkpoint.name}: {name} does not map to distinct ids of the target's vocabulary")
         return ids
 
+    @cached_property
     def _draft_ids(self) -> torch.Tensor | None:
         """The target's id for each of the head's, or None when they are the same."""
         checkpoint, size, whole = self.checkpoint, self.spec.draft_vocab_size, self.spec.vocab_size

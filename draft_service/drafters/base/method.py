@@ -33,6 +33,11 @@ class HeadMethod:
     in_speculators: ClassVar[bool] = True
     has_layers: ClassVar[bool] = True
     runs_without_features: ClassVar[bool] = False  # in some passes
+    has_masks: ClassVar[bool] = False
+
+    def inside_model(self, config: Settings) -> str:
+        """If a language model's config says that it carries such a head, a pattern for the head's tensors."""
+        return ""
 
     def read_own_format(self, config: Settings, tensors: Collection[str] | None, name: str) -> HeadSpec | None:
         """For a checkpoint that is neither flat nor speculators'. `tensors` is None when there is only the config."""
@@ -77,6 +82,10 @@ class HeadMethod:
         window = f", window {max(config.windows)}" if any(config.windows) else ""
         return f"{spec.layers}, of width {config.hidden_size}, {config.heads} heads, {config.kv_heads} KV heads{window}"
 
+    def describe_options(self, spec: HeadSpec) -> list[str]:
+        """Those that only this method has."""
+        return []
+
 
 def architecture(config: Settings) -> str:
     return " ".join(map(str, config.get("architectures", list, [])))
@@ -86,7 +95,7 @@ def aux_layer_ids(config: Settings) -> list[int]:
     return config.ids(AUX_KEY) or config.ids("aux_hidden_state_layer_ids")
 
 
-def holds(tensors: Collection[str], beginning: str) -> bool:
+def holds(tensors: Collection[str], beginning: str | tuple[str, ...]) -> bool:
     return any(name.removeprefix("model.").startswith(beginning) for name in tensors)
 
 
@@ -95,6 +104,11 @@ def read_mask_token(spec: HeadSpec, config: Settings) -> None:
     spec.mask_token = config.get(key, int) if key else None
     if key and not 0 <= (spec.mask_token or 0) < spec.vocab_size:
         raise config.error(key, f"{spec.mask_token} is outside the vocabulary of {spec.vocab_size}")
+
+
+def refuse_latent_attention(layer: Settings) -> None:
+    if "kv_lora_rank" in layer:
+        raise layer.error("kv_lora_rank", "says that the head has DeepSeek's latent attention, which is not supported")
 
 
 def count_numbered(checkpoint: Checkpoint, pattern: str) -> int:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, read one at a time so that loading takes little more memory than the result."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import accumulate
 from operator import itemgetter
@@ -28,7 +29,7 @@ class Checkpoint:
     """Keeps track of what was taken, because a tensor left over means that the model was misread."""
 
     def __init__(self, files: ModelFiles, only: tuple[str, ...] = ()) -> None:
-        """With `only`, fetch just the shards that hold those tensors."""
+        """With `only`, fetch just those tensors, with the others of their modules."""
         self.name = files.name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.quantization = "none"  # or as its format calls it, such as Q4_K_M or gptq
@@ -143,7 +144,8 @@ class Checkpoint:
         self.bytes = sum(path.stat().st_size for path in paths)
         tensors = _joined(self.name, paths)
         if only:  # another layer may have some of its tensors in a shard that was not fetched
-            tensors = {name: tensor for name, tensor in tensors.items() if _module(name) in map(_module, only)}
+            modules = set(map(_module, only))
+            tensors = {name: tensor for name, tensor in tensors.items() if _module(name) in modules}
         if quantized:
             quantized.assemble(tensors, self.name)
         return tensors
@@ -195,8 +197,16 @@ class NoWeightsError(ConfigError):
     pass
 
 
-def _weight_files(files: ModelFiles, only: tuple[str, ...]) -> list[Path]:
-    """Those that transformers would take: the one that the config names, or else a whole file before its index."""
+def tensor_names(files: ModelFiles) -> list[str]:
+    """As they are stored. Where there is an index, no shard is fetched."""
+    chosen = _choose_file(files)
+    if chosen.endswith(_INDEX):
+        return list(files.settings(chosen).get("weight_map", dict))
+    return list(_joined(files.name, files.fetch([chosen])))
+
+
+def _choose_file(files: ModelFiles) -> str:
+    """The one that transformers would take: the one that the config names, or else a whole file before its index."""
     named = files.config.optional("transformers_weights", str)
     choices = [named] if named else WEIGHT_FILES
     chosen = next(filter(files.has, choices), None)
@@ -204,12 +214,19 @@ def _weight_files(files: ModelFiles, only: tuple[str, ...]) -> list[Path]:
         raise files.config.error("transformers_weights", f"names {named}, which is not there")
     if not chosen:
         raise NoWeightsError(f"{files.name} has no weights: neither model.safetensors nor pytorch_model.bin is there")
+    return chosen
+
+
+def _weight_files(files: ModelFiles, only: tuple[str, ...]) -> list[Path]:
+    chosen = _choose_file(files)
     if not chosen.endswith(_INDEX):
         return files.fetch([chosen])
-    index = files.settings(chosen).get("weight_map", dict)
-    shards = sorted(
-        {str(shard) for tensor, shard in index.items() if not only or _module(tensor) in map(_module, only)}
-    )
-    if missing := next((shard for shard in shards if not files.has(shard)), None):
+    modules, shards = set(map(_module, only)), defaultdict(list)
+    for tensor, shard in files.settings(chosen).get("weight_map", dict).items():
+        if not only or _module(tensor) in modules:
+            shards[str(shard)].append(tensor)
+    excerpts = {shard: files.excerpt(shard, tensors) for shard, tensors in shards.items() if only}
+    whole = sorted(shard for shard in shards if not excerpts.get(shard))
+    if missing := next((shard for shard in whole if not files.has(shard)), None):
         raise ConfigError(f"{files.name} lacks {missing}, which its index lists")
-    return files.fetch(shards)
+    return [*filter(None, excerpts.values()), *files.fetch(whole)]

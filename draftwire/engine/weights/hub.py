@@ -107,6 +107,9 @@ class ModelFiles:
         """Those of the files that exist."""
         return self._repository.fetch(filenames)
 
+    def excerpt(self, shard: str, tensors: Sequence[str]) -> Path | None:
+        return self._repository.excerpt(shard, tensors)
+
     def require_plain(self, runner: str, why: str = "") -> None:
         """For a runner that has transformers read the folder. `why` says how it came to be chosen."""
         method = quantization_config(self.config).optional("quant_method", str)

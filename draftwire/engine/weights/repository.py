@@ -1,5 +1,6 @@
 """Files in a folder, or in a repository on the Hugging Face Hub."""
 
+import hashlib
 import inspect
 import io
 import logging
@@ -11,9 +12,10 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download, hf_hub_url
 from tqdm import tqdm
 
+from draftwire.engine.weights.excerpts import download_excerpt
 from draftwire.engine.weights.retries import with_retries
 from draftwire.errors import ConfigError, first_line
 from draftwire.process.progress import Progress, no_progress
@@ -66,6 +68,19 @@ class Repository:
             with ThreadPool(min(len(wanted), _DOWNLOADS)) as pool:  # unlike an executor's, its threads hold up no exit
                 list(pool.imap_unordered(partial(self._download, revision=self.folder.name), wanted))
         return [self.folder / filename for filename in filenames if self.has(filename)]
+
+    def excerpt(self, shard: str, tensors: Sequence[str]) -> Path | None:
+        """A file with only these tensors of a shard on the Hub. None if the shard itself is to be used."""
+        is_on_hub = shard in self._on_hub and self._pinned
+        if not (is_on_hub or self._unreachable) or not shard.endswith(".safetensors") or (self.folder / shard).exists():
+            return None
+        # Beside the snapshots, so that deleting the model from the cache deletes these too.
+        commit, key = self.folder.name, hashlib.sha256(repr([shard, *sorted(tensors)]).encode()).hexdigest()
+        path = self.folder.parents[1] / "excerpts" / commit / f"{key}.safetensors"
+        if is_on_hub and not path.exists():
+            progress = partial(self.progress, f"Downloading a part of {self.name}/{shard}")
+            download_excerpt(hf_hub_url(self.name, shard, revision=commit), tensors, path, progress)
+        return path if path.exists() else None
 
     def _look_up(self) -> None:
         # `snapshot_download` needs a listing that some mirrors lack, and then passes off a partial cache as whole.

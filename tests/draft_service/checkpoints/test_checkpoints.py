@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -43,7 +44,15 @@ def first_proposal(cluster, tmp_path, head, target=TARGET):
         ({"base": "medusa-vllm", "drop": r"lm_heads\.1"}, "lacks the tensor lm_heads.1.weight"),
         ({"base": "speculators-peagle", "drop": r"layers\.1"}, "lacks the tensor layers.1"),
         ({"add": {"surprise.weight": [2]}}, "does not use: surprise.weight"),
-        ({"config": {"speculators_model_type": "mtp"}}, "'mtp' is not supported"),
+        ({"config": {"speculators_model_type": "xpress"}}, "'xpress' is not supported"),
+        ({"base": "dspark-gated", "config": {"markov_head_type": "lstm"}}, "'lstm' is not one of"),
+        ({"base": "dspark-rnn", "drop": "markov_w2"}, "lacks the tensor markov_head.markov_w2"),
+        (
+            {"base": "domino-specforge", "drop": "prefix_gru", "config": {"dflash_config": {"projector_type": "x"}}},
+            "'x' is not",
+        ),
+        ({"base": "dflash2-zlab", "config": {"sliding_window": 4}}, "shorter than the block"),
+        ({"base": "speculators-mtp", "layer": {"model_type": "mimo"}}, "'mimo' is not supported"),
         ({"config": {"norm_output": "yes"}}, "norm_output must be true or false"),
         ({"config": {"norm_before_fc": True}}, "lacks the tensor input_norm.weight"),
         ({"config": {"eagle_aux_hidden_state_layer_ids": [1, 2]}}, "joins 3 layers' states"),
@@ -57,9 +66,12 @@ def first_proposal(cluster, tmp_path, head, target=TARGET):
         ({"base": "speculators-dflash", "config": {"mask_token_id": 999}}, "outside the vocabulary"),
     ],
 )
-def test_a_broken_head_is_refused_by_name(cluster, tmp_path, changes, cause):
+def test_a_broken_head_is_refused_by_name_by_serve_and_inspect_alike(cluster, tmp_path, changes, cause):
+    head = variant(tmp_path, **{"base": EAGLE3, **changes})
     with pytest.raises(ConfigError, match=cause):
-        cluster.drafter(variant(tmp_path, **{"base": EAGLE3, **changes}), private=True, target_model=TARGET)
+        cluster.drafter(head, private=True, target_model=TARGET)
+    with pytest.raises(ConfigError, match=cause):
+        facts(head, TARGET)
 
 
 @pytest.mark.parametrize(("name", "file"), [(EAGLE3, "model.safetensors"), ("eagle3-original", "pytorch_model.bin")])
@@ -165,5 +177,7 @@ def test_a_config_alone_shows_the_method_also_with_a_bom_and_crlf(tmp_path, name
     saved.write_bytes(b"\xef\xbb\xbf" + saved.read_bytes().replace(b"\n", b"\r\n"))
     assert facts(saved) == facts(tmp_path)
     assert facts(saved)["method"] == facts(FIXTURES / name)["method"]
+    in_name = re.search("dspark|domino|dflash2?|mtp|peagle|eagle3?|medusa", name)
+    assert facts(saved)["method"].split()[0] == (in_name[0] if in_name else "draft_model")
     assert "config alone" in facts(saved)["read from"]
     assert name != "medusa-original" or facts(FIXTURES / name)["layers"].startswith("5 heads")

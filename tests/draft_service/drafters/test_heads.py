@@ -19,7 +19,16 @@ from draftwire.process.reporting import Reporter
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening, SamplingParams
 from tests.support.cluster import drafter_load, eventually, is_empty, read_trace, with_flags
-from tests.support.heads import PUBLISHED, Formulas, read_config, read_tensors, save_head, target_states, variant
+from tests.support.heads import (
+    PUBLISHED,
+    Formulas,
+    read_config,
+    read_tensors,
+    save_head,
+    target_of,
+    target_states,
+    variant,
+)
 from tests.support.models import FIXTURES, TARGET, VOCAB
 
 YARN = {
@@ -47,6 +56,8 @@ EAGLE3_A = {"base": "speculators-eagle3-a", "method": "eagle3", "aux": (2, 4, 5)
 ORIGINAL3 = {"base": "eagle3-original", "method": "eagle3", "aux": (2, 4, 5)}
 PEAGLE = {"base": "speculators-peagle", "method": "peagle", "aux": (2, 4, 5)}
 DFLASH = {"base": "speculators-dflash", "method": "dflash", "aux": (2, 4, 6)}
+DFLASH2 = {"base": "dflash2-zlab", "method": "dflash2", "aux": (2, 4, 6)}
+Z_LAB = {"target_layer_ids": [1, 3, 5], "mask_token_id": 261}
 
 # How to make each head, and what it then means.
 HEADS = {
@@ -122,6 +133,16 @@ HEADS = {
         "windows": {0: 5},
         "non_causal": True,
     },
+    "dspark-rnn": {"base": "dspark-rnn", "method": "dspark", "aux": (2, 4, 6), "block": 7},
+    "domino-unshifted": {
+        "base": "domino-specforge",
+        "method": "domino",
+        "aux": (2, 4, 6),
+        "config": {"dflash_config": {**Z_LAB, "projector_type": "domino"}},
+    },
+    "dflash2-two-way-window": {**DFLASH2, "non_causal": True},
+    "dflash2-causal-scaled": {**DFLASH2, "config": {"is_causal": None, "input_embedding_scale": 2}, "input_scale": 2},
+    "mtp": {"base": "speculators-mtp", "method": "mtp"},
     "medusa": {"base": "medusa-original", "method": "medusa"},
     "medusa-borrowed-head": {"base": "medusa-original", "method": "medusa", "drop": r"^\d\.1\.weight"},
     "medusa-vllm": {"base": "medusa-vllm", "method": "medusa"},
@@ -151,7 +172,7 @@ def guessed(monkeypatch):
 
 
 def head_drafter(cluster, name, **flags):
-    return cluster.drafter(str(FIXTURES / name), target_model=TARGET, **flags)
+    return cluster.drafter(str(FIXTURES / name), target_model=target_of(name), **flags)
 
 
 @pytest.mark.parametrize("runner", ["cpu", "torch"])
@@ -160,7 +181,9 @@ def test_a_published_format_gives_the_upstream_logits_and_tokens(cluster, tmp_pa
     expected = load_file(FIXTURES / name / "expected.safetensors")
     tokens, chain = expected["tokens"].tolist(), expected["draft_tokens"].tolist()
     drafter = head_drafter(cluster, name, private=True, runner=runner)
-    client = cluster.client(drafter=drafter, num_speculative_tokens=3, trace=str(tmp_path / "trace"))
+    client = cluster.client(
+        cluster.target(target_of(name)), drafter, num_speculative_tokens=3, trace=str(tmp_path / "trace")
+    )
     client.complete(tokens[:-1], temperature=0, max_tokens=8)
     second = read_trace(tmp_path / "trace")[1]
     assert (second["committed"], second["tokens"]) == (16, chain)
@@ -206,7 +229,12 @@ def test_logits_after_many_rounds_equal_a_recomputation_with_no_cache(tmp_path, 
         np.testing.assert_allclose(logits, formulas.logits(list(tokens), path), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*PUBLISHED, "suffix"])
+ONE_OF_EACH = ["eagle1-original", "speculators-eagle3-a", "speculators-peagle", "speculators-dflash", "medusa-vllm"]
+
+
+@pytest.mark.parametrize(
+    "name", [*ONE_OF_EACH, "dspark-rnn", "domino-specforge", "dflash2-zlab", "mtp-qwen3-5", "suffix"]
+)
 def test_output_is_identical_to_plain(cluster, name):
     drafter = cluster.drafter("suffix") if name == "suffix" else head_drafter(cluster, name)
     requests = [
@@ -222,9 +250,10 @@ def test_output_is_identical_to_plain(cluster, name):
                 pool.map(lambda options: client.complete("abcabc" * 6, max_tokens=30, **options).token_ids, requests)
             )
 
-    plain = outputs(cluster.client())
-    assert outputs(cluster.client(drafter=drafter)) == plain
-    assert outputs(fixed := cluster.client(drafter=drafter, speculative_token_tree=str(TREE))) == plain
+    target = cluster.target(target_of(name))
+    plain = outputs(cluster.client(target))
+    assert outputs(cluster.client(target, drafter)) == plain
+    assert outputs(fixed := cluster.client(target, drafter, speculative_token_tree=str(TREE))) == plain
     assert fixed.info().acceptance.accepted_tokens > 0
     eventually(lambda: is_empty(drafter_load(drafter)))
 

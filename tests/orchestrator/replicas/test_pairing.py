@@ -1,20 +1,8 @@
 """Services that cannot work together are refused at start-up, with the cause."""
 
-import json
-from pathlib import Path
-
 import pytest
 
 from draftwire.errors import ConfigError
-from tests.support.models import TARGET, copy_model
-
-
-def test_a_tokenizer_with_two_ids_swapped(cluster, tmp_path):
-    model = json.loads(Path(TARGET, "tokenizer.json").read_text())["model"]
-    model["vocab"]["a"], model["vocab"]["b"] = model["vocab"]["b"], model["vocab"]["a"]
-    drafter = cluster.drafter(copy_model(TARGET, tmp_path, tokenizer={"model": model}), private=True)
-    with pytest.raises(ConfigError, match="different tokenizers"):
-        cluster.orchestrator(drafter=drafter)
 
 
 def test_the_two_addresses_swapped(cluster):

@@ -56,6 +56,9 @@ class Hub(BaseHTTPRequestHandler):
             return 200, json.dumps({"id": "acme/model", "sha": COMMIT, "siblings": siblings}).encode(), {}
         if path.startswith("/acme/model/resolve/"):
             body = files[path.split("/", 5)[-1]]
+            if self.server.ranges and self.headers["Range"]:
+                first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+                return 206, body[first : last + 1], {}
             return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
         if "gated" in path:
             return 403, b"{}", {"X-Error-Code": "GatedRepo"}
@@ -66,7 +69,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.requests, server.files, server.down = [], dict(FILES), False
-    server.busy = lambda path: None
+    server.busy, server.ranges = lambda path: None, False
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -91,6 +94,19 @@ def test_settings_come_at_once_and_weights_when_asked_for(hub):
     assert weights.read_bytes() == FILES["model.safetensors"]
     if huggingface_hub.__version__ >= "1":  # the one before draws its own bar
         assert reports[-1] == ("Downloading acme/model/model.safetensors", 2_000_000, 2_000_000)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_few_tensors_come_without_their_shard_if_the_hub_serves_ranges(hub, tmp_path, ranges):
+    tensors = {f"{name}.weight": torch.randn(size) for name, size in zip("abcde", (3, 50_000, 5, 7, 9), strict=True)}
+    index = json.dumps({"weight_map": dict.fromkeys(tensors, "1.safetensors")}).encode()
+    hub.files = {"config.json": b"{}", "model.safetensors.index.json": index, "1.safetensors": save(tensors)}
+    hub.ranges, wanted = ranges, ("a.weight", "c.weight", "d.weight")
+    for hub.down in (False, True):
+        checkpoint = Checkpoint(ModelFiles("acme/model"), only=wanted)
+        assert sorted(checkpoint.shapes) == list(wanted)
+        assert all(torch.equal(checkpoint.peek(name), tensors[name]) for name in wanted)
+    assert (sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 1000) == ranges
 
 
 def test_a_cache_that_another_program_left_partial_is_completed(hub):

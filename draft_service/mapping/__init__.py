@@ -1,0 +1,1 @@
+"""Between a draft model's vocabulary and that of a target with another tokenizer."""
