@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from draft_service.drafters.base.drafter import Drafter
+from draft_service.mapping.servicer import MappingServicer
 from draft_service.options import DraftOptions
 from draft_service.selection import load_drafter
 from draftwire.errors import OutOfStepError, require, require_at_most
@@ -40,6 +41,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
 
     def add_to(self, server: GrpcServer) -> None:
         draft_pb2_grpc.add_DraftServicer_to_server(self, server.grpc)
+        MappingServicer(lambda: self.model).add_to(server)
 
     def problems(self) -> AsyncIterator[str] | None:
         watchdog = getattr(self.loaded, "watchdog", None)  # a drafter without a model has none

@@ -303,6 +303,7 @@ class Opening(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FINGERPRINT_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of the tokens are the prompt."""
     max_length: _builtins.int
@@ -311,6 +312,8 @@ class Opening(_message.Message):
     """For a target with the feature "prompt_logprobs": the first round scores the prompt, with this many alternatives."""
     cache_salt: _builtins.bytes
     """For a service with the feature "cache_salt": at most 32 bytes. Only sequences with the same share any cache."""
+    tokenizer_fingerprint: _builtins.str
+    """For a drafter: the tokenizer whose ids these are, which `MapVocabulary` has told it of. Default: that of its Info."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any tokens generated so far."""
@@ -343,10 +346,11 @@ class Opening(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         cache_salt: _builtins.bytes = ...,
         prediction: _abc.Iterable[_builtins.int] | None = ...,
+        tokenizer_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "frame", b"frame", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "frame", b"frame", "max_length", b"max_length", "prediction", b"prediction", "prompt_length", b"prompt_length", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "frame", b"frame", "max_length", b"max_length", "prediction", b"prediction", "prompt_length", b"prompt_length", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

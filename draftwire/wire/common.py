@@ -58,6 +58,7 @@ def encode_opening(opening: Opening) -> pb.Opening:
         prompt_logprobs=opening.prompt_logprobs,
         cache_salt=opening.cache_salt,
         prediction=opening.prediction,
+        tokenizer_fingerprint=opening.tokenizer_fingerprint,
     )
 
 
@@ -84,6 +85,7 @@ def decode_opening(message: pb.Opening) -> Opening:
         optional(message, "prompt_logprobs"),
         message.cache_salt,
         tuple(message.prediction),
+        message.tokenizer_fingerprint,
     )
 
 

@@ -25,7 +25,8 @@ class StackOptions:
     )
     draft_model: str | None = flag(
         None,
-        "A draft model or head; suffix; or none. Default: SmolLM2-135M-Instruct for the default target, or suffix.",
+        "A draft model or head; suffix; or none. Default: SmolLM2-135M-Instruct for the default target, "
+        "or else the target's MTP layer, or else suffix.",
     )
     revision: str | None = flag(None, "The same as --target-revision.")
     capacity: CapacityOptions = field(default_factory=CapacityOptions)

@@ -79,7 +79,7 @@ class Stack:
         target = replace(options.target, revision=options.target.revision or options.revision)
         target = replace(target, lora=target.lora or options.lora)
         target_model = options.target_model
-        draft_model = options.draft_model or (DEFAULT_DRAFT if target_model in (None, DEFAULT_TARGET) else "suffix")
+        draft_model = options.draft_model or (DEFAULT_DRAFT if target_model in (None, DEFAULT_TARGET) else "auto")
         inner = ServerOptions(drain_seconds=0, log_level=self._server.log_level, supervised=True)
         target_cores, draft_cores = divide_cores(options.target, options.draft, os.environ)
         if draft_model != "none":
@@ -87,7 +87,7 @@ class Stack:
             arguments = [f"{flag}={value}" for flag, value in named.items() if value]
             arguments += to_arguments(options.draft, options.capacity, options.drafter, inner)
             self._spawn("draft", [f"--model={draft_model}", _ANY_PORT, *arguments], draft_cores)
-        if not target_model and options.draft_model not in (None, "none", "suffix"):
+        if not target_model and options.draft_model not in (None, "none", "suffix", "auto"):
             target_model = self._await("draft", "names_target")
         arguments = to_arguments(target, options.capacity, options.verify, inner)
         self._spawn("target", [f"--model={target_model or DEFAULT_TARGET}", _ANY_PORT, *arguments], target_cores)

@@ -46,6 +46,7 @@ class DraftConnection:
         self._choice = choice
         self._outbox = Outbox[pb.ProposeRequest](max_seconds=_STATES_SECONDS)
         opening = common.encode_opening(replace(choice.opening(), frame=None))  # a drafter follows no grammar
+        opening.tokenizer_fingerprint = self.info.model.tokenizer_fingerprint
         self._outbox.put(pb.ProposeRequest(open=pb.ProposeOpen(opening=opening, vocab_size=vocab_size)))
         replica.streams += 1
         call = replica.stub.Propose(self._outbox, metadata=choice.options.metadata)

@@ -138,10 +138,14 @@ class NeuralDrafting:
         logits = self.by_depth[len(path)] if len(path) < len(self.by_depth) else self.logits.get(path)
         if logits is None:
             return None
-        guesses = self.sampler.guess(self._fitted(logits), path, count)
+        guesses = self.judged(self.sampler.guess(self._fitted(logits), path, count), path)
         if matches and (copied := self.repeats.guesses(path)):
             rival = self._rivals[path] = Rival.of(copied[0], guesses)
             return self.drafter.blend.mix(guesses, rival)
+        return guesses
+
+    def judged(self, guesses: Guesses, path: Path) -> Guesses:
+        """For a head that estimates its own acceptance."""
         return guesses
 
     def grow(self, growths: Sequence[Growth], budget: Budget, deadline: float = float("inf")) -> Job[int]:
