@@ -53,3 +53,4 @@ class TrainOptions:
     quantization: Literal["none", "int8", "int4"] = flag("none", "Of the target while it writes, on the CPU.")
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
     max_num_seqs: int = flag(64, "The most texts that are written at once.", min=1)
+    conversations: str | None = flag(None, "Learn from these, in OpenAI's or ShareGPT's JSON. The target only reads.")

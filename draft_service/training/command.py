@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import xxhash
@@ -14,6 +14,8 @@ import xxhash
 from draft_service.checkpoints.borrowing import TargetParts
 from draft_service.options import TrainOptions
 from draft_service.training.acceptance import Acceptance
+from draft_service.training.conversation_file import Conversation, read_conversations
+from draft_service.training.conversations import Conversations
 from draft_service.training.eagle3 import Eagle3Method
 from draft_service.training.fitting import fit_head
 from draft_service.training.folder import open_run
@@ -25,6 +27,7 @@ from draftwire.engine.backends.devices import choose_device, open_device
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import ConfigError, first_line
 from draftwire.process.options import CapacityOptions, DeviceOptions
 from draftwire.process.prompt_file import read_prompts
@@ -42,7 +45,10 @@ def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acc
     for name in ("minutes", "max_disk_gb"):
         if not 0 < (value := getattr(options, name)) < math.inf:
             raise ConfigError(f"--{name.replace('_', '-')} must be above 0, not {value:g}")
+    if options.prompts is not None and options.conversations is not None:
+        raise ConfigError("give --prompts, which the target answers, or --conversations, which it reads; not both")
     prompts = _read_prompts(options.prompts) if options.prompts is not None else []
+    logged = None if options.conversations is None else read_conversations(Path(options.conversations).expanduser())
     # Neuron runs compiled models, and is no torch device to train on: `drafter` keeps auto from choosing it.
     place = choose_device(DeviceOptions(device=options.device, quantization=options.quantization), drafter=True)
     for_torch = DeviceOptions(options.target_revision, place, threads=options.threads)
@@ -53,18 +59,18 @@ def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acc
     name = _from_anywhere(files.name)
     target = TargetParts(name, options.target_revision, reporter.progress)
     method = METHODS[options.method].for_target(target, name, options.draft_vocab_size, longest)
-    with open_run(options.output, _recipe(options, name, prompts), started) as run:
+    conversations = None if logged is None else Conversations(load_tokenizer(files), logged, longest, options.seed)
+    with open_run(options.output, _recipe(options, name, prompts, logged), started) as run:
         if run.resumed:
             log.info("resuming, with %.1f of %g minutes used", run.seconds / 60, options.minutes)
         try:
             if not (run.written and Texts(run.scratch).suffice):
-                # A position that came from the prefix cache would have no hidden states.
-                capacity = CapacityOptions(longest, options.max_num_seqs, enable_prefix_caching=False)
-                model = load_decoder(
-                    files, replace(for_torch, quantization=options.quantization), capacity, drafter=False
-                )
+                # No user sees these texts, so a quantized target may round its activations too, which is faster.
+                activations: Literal["auto", "int8"] = "auto" if options.quantization == "none" else "int8"
+                device = replace(for_torch, quantization=options.quantization, activations=activations)
+                model = load_decoder(files, device, CapacityOptions(longest, options.max_num_seqs), drafter=False)
                 reporter.clear()
-                write_texts(run, options, model, prompts, method.taps)
+                write_texts(run, options, model, prompts, method.taps, conversations)
                 del model  # its memory is the head's from here on
                 gc.collect()
                 open_device(place, for_torch, "")  # the native kernels left torch one thread
@@ -88,12 +94,19 @@ def _read_prompts(path: str) -> list[str]:
     return prompts
 
 
-def _recipe(options: TrainOptions, target: str, prompts: list[str]) -> dict[str, Any]:
-    digest = xxhash.xxh3_64_hexdigest(ascii(prompts).encode())
+def _hash(values: list[Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(values).encode())
+
+
+def _recipe(
+    options: TrainOptions, target: str, prompts: list[str], logged: list[Conversation] | None
+) -> dict[str, Any]:
     flags = ("method", "target_revision", "max_model_len", "draft_vocab_size", "seed")
     return {
         "draftwire": 1,  # the layout of an unfinished run
         "--target-model": target,
-        "--prompts": f"{len(prompts)} prompts with hash {digest}" if prompts else "invented",
+        "--prompts": f"{len(prompts)} prompts with hash {_hash(prompts)}" if prompts else "invented",
+        "--conversations": logged
+        and f"{len(logged)} with hash {_hash([(each.messages, each.tools) for each in logged])}",
         **{f"--{name.replace('_', '-')}": getattr(options, name) for name in flags},
     }

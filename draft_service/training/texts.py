@@ -46,8 +46,8 @@ class Texts:
         self.bytes = sum(path.stat().st_size for path in self.training + self.held_out)
 
     @property
-    def next_number(self) -> int:
-        return max((int(path.stem.partition("-")[2]) + 1 for path in self.training + self.held_out), default=0)
+    def numbers(self) -> set[int]:
+        return {int(path.stem.partition("-")[2]) for path in self.training + self.held_out}
 
     @property
     def suffice(self) -> bool:

@@ -56,9 +56,13 @@ class Writer:
             partial.states.append(output.taps.to("cpu", self._dtype, copy=True))
             self.tokens += output.rows
 
-        tokens = partial.tokens
+        tokens, partial.cached = partial.tokens, self._runner.length(sequence)
         for turn in brief.turns:
             tokens += turn.given
+            if not turn.most:
+                partial.answer = 0
+                yield from run_whole(Segment(sequence, tokens[self._runner.length(sequence) :], taps=self._taps), keep)
+                return
             is_answer = turn is brief.turns[-1]
             partial.answer = len(tokens) if is_answer else None
             sampler = Sampler(
@@ -82,13 +86,14 @@ class _PartialText:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
+        self.cached = 0  # how many of them came from the prefix cache, and so gave no states
         self.states: list[torch.Tensor] = []
         self.answer: int | None = None  # where it starts
 
     def text(self) -> Text | None:
         """None unless the answer has a token to guess, which its first is not."""
-        if self.answer is None or len(self.tokens) < self.answer + 2:
+        if self.answer is None or len(self.tokens) < self.answer + 2 or not self.states:
             return None
-        states = torch.cat(self.states)
-        positions = torch.arange(len(self.tokens) - len(states), len(self.tokens))  # cached ones gave no states
+        states = torch.cat(self.states)[: len(self.tokens) - 1 - self.cached]
+        positions = self.cached + 1 + torch.arange(len(states))
         return Text(states, torch.tensor(self.tokens)[positions], positions >= self.answer)

@@ -8,6 +8,7 @@ import torch
 
 from draft_service.options import TrainOptions
 from draft_service.training.briefs import Briefs
+from draft_service.training.conversations import Conversations
 from draft_service.training.folder import Run
 from draft_service.training.texts import Texts
 from draft_service.training.writer import Writer
@@ -19,22 +20,32 @@ log = logging.getLogger(__name__)
 _SHARE = 0.5  # of the time
 
 
-def write_texts(run: Run, options: TrainOptions, model: LoadedModel, prompts: list[str], taps: tuple[int, ...]) -> None:
-    briefs = Briefs(model.tokenizer, prompts, model.info.max_model_len, options.seed)
+def write_texts(
+    run: Run,
+    options: TrainOptions,
+    model: LoadedModel,
+    prompts: list[str],
+    taps: tuple[int, ...],
+    conversations: Conversations | None = None,
+) -> None:
+    briefs = conversations or Briefs(model.tokenizer, prompts, model.info.max_model_len, options.seed)
     run.record()
     texts, began = Texts(run.scratch), run.seconds
     # A slow download must not take the whole of this part's share.
     loading = 0 if len(texts) else began
     deadline = loading + (60 * options.minutes - loading) * _SHARE
     room = min(options.max_disk_gb * 1e9, texts.bytes + shutil.disk_usage(run.scratch).free / 2)
-    first = texts.next_number
-    numbers = range(first, first + options.max_texts - len(texts)) if options.max_texts else itertools.count(first)
+    most = max(options.max_texts - len(texts), 0) if options.max_texts else None
+    numbered = itertools.islice(briefs.numbered(texts.numbers), most)
 
-    log.info("the target writes until minute %.1f of %g, at the latest", deadline / 60, options.minutes)
+    log.info(
+        "the target %s until minute %.1f of %g, at the latest",
+        "reads" if conversations else "writes",
+        deadline / 60,
+        options.minutes,
+    )
     writer = Writer(model.runner, taps, getattr(torch, model.info.dtype), options.max_num_seqs)
-    for number, brief, text in writer.write(
-        ((number, briefs[number]) for number in numbers), lambda: run.seconds >= deadline or texts.bytes >= room
-    ):
+    for number, brief, text in writer.write(numbered, lambda: run.seconds >= deadline or texts.bytes >= room):
         texts.add(number, text, held_out=brief.held_out)
         if run.record_is_due:
             run.record()
