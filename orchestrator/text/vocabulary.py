@@ -1,7 +1,5 @@
 """Between text and token ids."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,6 +11,7 @@ from draftwire.generation import Chat, Prompt
 from draftwire.info import TokenizerBundle
 from draftwire.json_limits import require_bounded
 from draftwire.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CHAT_DEPTH, MAX_CHAT_VALUES, MAX_VOCABULARY
+from draftwire.spelling import is_byte_level, piece_bytes
 from orchestrator.text.chat.chat_template import ChatTemplates
 from orchestrator.text.chat.conversation import described, fitted, with_parsed_arguments
 from orchestrator.text.chat.habits import find_habits
@@ -21,12 +20,6 @@ from orchestrator.text.parsing.forms import Parsers
 
 _PIECE = 1 << 16  # characters
 _CUT_TOKENS = 64  # the most that cutting a text in two can add
-
-# Byte-level vocabularies spell the printable bytes as themselves, and the others as the characters from U+0100 up.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 class Vocabulary:
@@ -44,7 +37,7 @@ class Vocabulary:
         # Some tokenizers add runs of whitespace too, which are text like any other.
         self.added_tokens = {token.content: index for index, token in self._added.items() if token.content.strip()}
         self.specials = SpecialTokens({index: token for index, token in self._added.items() if token.special})
-        self._byte_level = "ByteLevel" in json.dumps(json.loads(bundle.tokenizer_json).get("decoder"))
+        self._byte_level = is_byte_level(bundle.tokenizer_json)
 
     def require_plausible(self, prompt: Prompt, context: int) -> None:
         """The checks that cost nothing. `context` is the most tokens that could be of use."""
@@ -80,13 +73,7 @@ class Vocabulary:
     def token_bytes(self, token: int) -> bytes:
         """One token's text, which may be part of a character."""
         piece: str = self.tokenizer.id_to_token(token) or ""
-        if token in self._added:
-            return piece.encode()
-        if self._byte_level and all(character in _BYTE_OF for character in piece):
-            return bytes(_BYTE_OF[character] for character in piece)
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            return bytes.fromhex(byte[1])
-        return piece.replace("▁", " ").encode()
+        return piece.encode() if token in self._added else piece_bytes(piece, self._byte_level)
 
     def _render(self, chat: Chat) -> str:
         """The prompt, with the client's spellings of special tokens hidden."""
