@@ -27,6 +27,7 @@ class MappingServicer(mapping_pb2_grpc.MappingServicer):
 
     def add_to(self, server: GrpcServer) -> None:
         mapping_pb2_grpc.add_MappingServicer_to_server(self, server.grpc)
+        server.services.append("draftwire.v1.Mapping")
 
     async def MapVocabulary(self, request: pb.MapVocabularyRequest, context: Context) -> pb.MapVocabularyResponse:
         async with errors_as_status(context):
