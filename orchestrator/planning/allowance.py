@@ -16,8 +16,12 @@ class Allowance:
     def __bool__(self) -> bool:
         return self._ms >= 0
 
-    def pass_round(self, round_ms: float, streams: int) -> None:
-        """Each of the streams in a pass reports it, and its time counts once."""
+    @property
+    def debt_ms(self) -> float:
+        return -self._ms
+
+    def pass_round(self, round_ms: float, streams: float) -> None:
+        """That many of the streams in a pass report it, and its time counts once."""
         if self._ms < 0:
             self._ms += self._share * round_ms / streams
         else:

@@ -8,7 +8,7 @@ from orchestrator.planning.adaptive import AdaptivePlan
 from orchestrator.planning.ahead import AheadPolicy
 from orchestrator.planning.knowledge import Knowledge
 from orchestrator.planning.outlook import Outlook
-from orchestrator.planning.pass_costs import PassCosts
+from orchestrator.planning.pass_costs import CompiledCosts, PassCosts
 from orchestrator.planning.plan import FixedPlan, Plan
 
 _FIXED_TIMEOUT = 10.0
@@ -36,7 +36,7 @@ class Planner:
             raise ConfigError("--speculative-token-tree branches, but the target verifies only chains")
 
     def outlook(self, target: TargetInfo) -> Outlook:
-        """As of the latest request that the planner decided for."""
+        """Whether drafting rests is as of the latest request that the planner decided for."""
         if self._fixed is not None:
             return Outlook() if self._fixed else Outlook(1.0, "--num-speculative-tokens is 0")
         latest = self._latest.get(target.output_fingerprint)
@@ -53,6 +53,7 @@ class Planner:
         identity = target.output_fingerprint
         if identity not in self._knowledge:
             policy = None if ahead is False else AheadPolicy(always=bool(ahead))
-            self._knowledge[identity] = Knowledge(PassCosts(target.pass_costs), policy)
+            costs = CompiledCosts if "fixed_shapes" in target.features else PassCosts
+            self._knowledge[identity] = Knowledge(costs(target.pass_costs), policy)
         self._latest[identity] = AdaptivePlan(target, self._knowledge[identity], timeout)
         return self._latest[identity]

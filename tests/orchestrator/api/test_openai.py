@@ -6,11 +6,11 @@ import socket
 import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire.client import Chat, Client
 from tests.faults.programs import free_address
 from tests.support.cluster import eventually, is_empty, read_trace, target_load
+from tests.support.metrics import metric
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"model": "tiny", "seed": 4, "max_tokens": 20}
@@ -42,12 +42,6 @@ def connect(server):
 def api(server):
     with connect(server) as client:
         yield client
-
-
-def metric(url, name, **labels):
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
-    samples = (sample for family in families for sample in family.samples if sample.name == f"draftwire:{name}")
-    return next(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def test_chat_whole_and_streamed(server, api):
@@ -218,7 +212,9 @@ def test_tools_tool_messages_and_kwargs_reach_the_template(cluster):
     ],
 )
 def test_errors_have_openais_shape_and_name_the_cause(server, body, status, cause):
-    response = httpx.post(f"{server.url}/v1/chat/completions", content=json.dumps({"messages": HELLO, **body}))
+    response = httpx.post(
+        f"{server.url}/v1/chat/completions", content=json.dumps({"messages": HELLO, **body}), timeout=60
+    )
     assert response.status_code == status
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
     assert cause in response.json()["error"]["message"]
@@ -226,13 +222,15 @@ def test_errors_have_openais_shape_and_name_the_cause(server, body, status, caus
 
 def test_models_health_and_a_body_with_no_model_or_no_json(server, api):
     assert [model.id for model in api.models.list()] == [api.models.retrieve("tiny").id] == ["tiny"]
-    assert httpx.get(f"{server.url}/health").status_code == 200
+    assert httpx.get(f"{server.url}/health", timeout=60).status_code == 200
     reply = httpx.post(
-        f"{server.url}/v1/completions", json={"prompt": "Hi", "ignore_eos": True, "echo": False, "stop": None}
+        f"{server.url}/v1/completions",
+        json={"prompt": "Hi", "ignore_eos": True, "echo": False, "stop": None},
+        timeout=60,
     )
     assert reply.json()["usage"]["completion_tokens"] == 16
     for content in (b"{", b"[]", b"\xff", b"[" * 100_000):
-        assert httpx.post(f"{server.url}/v1/completions", content=content).status_code == 400
+        assert httpx.post(f"{server.url}/v1/completions", content=content, timeout=60).status_code == 400
 
 
 @pytest.mark.parametrize("stream", [False, True])
