@@ -63,7 +63,7 @@ def load_student(head: Path) -> Student:
     kind = METHODS[recipe["--method"]]
     method = kind.for_target(target, target.name, recipe["--draft-vocab-size"], recipe["--max-model-len"])
     ids = tensors.get("token_map", torch.arange(method.spec.draft_vocab_size) + tensors.get("d2t", 0))
-    trained = {name: tensors[name] for name in method.initial_tensors(torch.Generator())}
+    trained = {name: tensors[method.saved_name(name)] for name in method.initial_tensors(torch.Generator())}
     return Student(method, ids, trained, torch.device("cpu"))
 
 

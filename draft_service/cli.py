@@ -63,7 +63,7 @@ def inspect(
 @app.command()
 @with_groups
 def train(options: TrainOptions) -> None:
-    """Train an EAGLE-3 or Medusa head for a target, on text that the target writes."""
+    """Train a head for a target, on text that the target writes or on your own conversations."""
     started = time.monotonic()  # importing torch takes seconds of the budget
     # Torch's idle threads spin, which slows a step several times over when another program wants the cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")

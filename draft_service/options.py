@@ -39,7 +39,9 @@ class DraftOptions:
 class TrainOptions:
     target_model: str | None = flag(None, "The model to draft for, as a hub name or a folder. Required.")
     output: str | None = flag(None, "The folder for the head. An interrupted run there is resumed. Required.")
-    method: Literal["eagle3", "medusa"] = flag("eagle3", "The kind of head.")
+    method: Literal["eagle3", "medusa", "mtp"] = flag(
+        "eagle3", "The kind of head. mtp learns the most in a short time."
+    )
     prompts: str | None = flag(None, "JSONL, or a prompt on each line. Default: the target invents them.")
     minutes: float = flag(30.0, "The time for everything, over all attempts.")
     max_texts: int | None = flag(None, "Stop writing at this many texts, if there is time left.", min=2)

@@ -18,10 +18,9 @@ from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings
 
-_LAYER = "model.layers.0"
+LAYER = "model.layers.0"
 _AS_ONE_LAYER = {
     "num_hidden_layers": 1,
-    "layer_types": ["full_attention"],
     "first_k_dense_replace": 0,  # it follows the model's last layer, so it has experts if that has
     "tie_word_embeddings": False,
 }
@@ -37,7 +36,7 @@ class Mtp:
         self._embedding_norm = loader.norm("enorm")
         self._feature_norm = loader.norm("hnorm")
         self._fc = loader.matrix({"fc": width}, 2 * width, bias=False)
-        self._layer = Family.of(loader.config).layer(loader, _LAYER, 0)
+        self._layer = Family.of(loader.config).layer(loader, LAYER, 0)
         self._norm = loader.norm("norm")
         self._body = parts.backend.compile(self.run)
 
@@ -66,7 +65,7 @@ class MtpHead(HeadMethod):
         r"^(eh_proj|input_proj)\.": "fc.",
         r"^(shared_head\.norm|final_layernorm)\.": "norm.",
         r"^shared_head\.head\.": "lm_head.",
-        r"^(self_attn|mlp|input_layernorm|post_attention_layernorm)\.": rf"{_LAYER}.\1.",
+        r"^(self_attn|mlp|input_layernorm|post_attention_layernorm)\.": rf"{LAYER}.\1.",
     }
 
     def inside_model(self, config: Settings) -> str:
@@ -93,7 +92,10 @@ class MtpHead(HeadMethod):
         refuse_latent_attention(spec.layer)
         if count_mtp_layers(config) > 1:
             spec.notes.append(f"of its {count_mtp_layers(config)} MTP layers, the first drafts every step")
-        spec.layers, spec.layer, spec.follows_family = 1, spec.layer.updated(_AS_ONE_LAYER), True
+        kinds = spec.layer.get("layer_types", list, [])
+        slides = kinds and all(kind == "sliding_attention" for kind in kinds)  # of several kinds, it is the full one
+        spec.layer = spec.layer.updated({**_AS_ONE_LAYER, "layer_types": kinds[:1] if slides else ["full_attention"]})
+        spec.layers, spec.follows_family = 1, True
 
     def measure(self, spec: HeadSpec, checkpoint: Checkpoint) -> None:
         checkpoint.skip_matching(r"mtp_layers\.[1-9]")

@@ -13,10 +13,12 @@ from draft_service.training.texts import Batch, Text
 class Acceptance:
     by_position: tuple[float, ...]  # the share of chains that are right up to there
     chains: int
+    tokens_per_round: float = 1.0  # with a whole chain in every round, the target's own token included
 
     def __str__(self) -> str:
         shares = ", ".join(f"{share:.1%}" for share in self.by_position)
-        return f"acceptance by position is {shares}, over {self.chains} tokens"
+        gain = f"a chain gives {self.tokens_per_round:.2f} a round"
+        return f"acceptance by position is {shares}, over {self.chains} tokens, and {gain}"
 
 
 @torch.no_grad()
@@ -28,12 +30,23 @@ def guesses(student: Student, text: Text) -> torch.Tensor:
 
 def measure_acceptance(student: Student, texts: Iterable[Text]) -> Acceptance:
     """A chain starts after every token of each answer but the last."""
-    accepted, chains = [0] * student.method.depth, 0
-    for text in texts:
-        alive = text.answered[:-1]
-        chains += int(alive.sum())
-        for depth, guessed in enumerate(guesses(student, text)):
-            wanted = text.following[1 + depth :]
-            alive = alive[: len(wanted)] & (guessed[: len(wanted)] == wanted)
-            accepted[depth] += int(alive.sum())
-    return Acceptance(tuple(count / chains for count in accepted), chains)
+    runs = [_accepted(student, text) for text in texts]
+    lengths = torch.cat(runs)
+    by_position = tuple(float((lengths > depth).double().mean()) for depth in range(student.method.depth))
+    return Acceptance(by_position, len(lengths), len(lengths) / max(sum(map(_rounds, runs)), 1))
+
+
+def _accepted(student: Student, text: Text) -> torch.Tensor:
+    """For each of the text's chains, how many guesses are right."""
+    right = torch.zeros(student.method.depth, len(text) - 1, dtype=torch.int64)
+    for depth, guessed in enumerate(guesses(student, text)):
+        wanted = text.following[1 + depth :]
+        right[depth, : len(wanted)] = guessed[: len(wanted)] == wanted
+    return right.cumprod(0).sum(0)[text.answered[:-1]]
+
+
+def _rounds(accepted: torch.Tensor) -> int:
+    rounds = place = 0
+    while place < len(accepted):
+        rounds, place = rounds + 1, place + 1 + int(accepted[place])
+    return rounds

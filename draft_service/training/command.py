@@ -20,6 +20,7 @@ from draft_service.training.eagle3 import Eagle3Method
 from draft_service.training.fitting import fit_head
 from draft_service.training.folder import open_run
 from draft_service.training.medusa import MedusaMethod
+from draft_service.training.mtp import MtpMethod
 from draft_service.training.student import Method
 from draft_service.training.texts import Texts
 from draft_service.training.writing import write_texts
@@ -35,7 +36,7 @@ from draftwire.process.reporting import Reporter
 
 log = logging.getLogger(__name__)
 
-METHODS: dict[str, type[Method]] = {"eagle3": Eagle3Method, "medusa": MedusaMethod}
+METHODS: dict[str, type[Method]] = {"eagle3": Eagle3Method, "medusa": MedusaMethod, "mtp": MtpMethod}
 
 
 def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acceptance:

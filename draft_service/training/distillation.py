@@ -8,7 +8,7 @@ from draftwire.errors import DraftwireError
 
 _DEPTH_WEIGHT = 0.7  # a deeper guess counts only when those before it were right
 _LOGIT_ROWS = 256  # logits exist for this many rows at a time
-_WEIGHT_DECAY = 0.1
+_HUBER = 0.67  # of the states' root mean square: a greater error pulls no harder
 
 
 class Distillation:
@@ -16,13 +16,12 @@ class Distillation:
         self._student = student
         tensors = list(student.trained.values())
         matrices, vectors = ([each for each in tensors if each.dim() == dim] for dim in (2, 1))
-        # Muon learns more from each token, but it computes in bfloat16 whatever the device.
-        self._optimizers: list[torch.optim.Optimizer] = [
-            torch.optim.Muon(matrices, weight_decay=_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")
-            if student.dtype == torch.bfloat16
-            else torch.optim.AdamW(matrices, betas=(0.9, 0.95), weight_decay=_WEIGHT_DECAY),
+        self._optimizers = [
+            student.method.optimizer(matrices, student.dtype),
             torch.optim.AdamW(vectors, betas=(0.9, 0.95), weight_decay=0),
         ]
+        # With this factor an error is measured in logits, whatever the scale of a target's states.
+        self._regression = student.method.regression * float(student.output.float().square().mean())
 
     def step(self, batch: Batch, depth: int, learning_rate: float) -> None:
         states = self._student.states(batch, depth)
@@ -35,7 +34,7 @@ class Distillation:
             optimizer.zero_grad()
 
     def _gradients(self, batch: Batch, states: torch.Tensor) -> list[torch.Tensor]:
-        """Of the cross-entropy against the target, by the [depth, rows, width] states.
+        """Of the cross-entropy against the target, and of any regression, by the [depth, rows, width] states.
 
         By the logits, that gradient is the difference of the two distributions. Using this here, instead of autograd,
         means that a batch's logits are never all in memory.
@@ -50,6 +49,11 @@ class Distillation:
             for depth in range(depths):
                 own = (states[depth, first : first + count] @ output.T).softmax(1)
                 gradients[depth, first : first + count] = own.sub_(wanted[depth : depth + count]) @ output
+        if self._regression:
+            limit = _HUBER * ahead.square().mean().sqrt()
+            for depth in range(depths):
+                errors = states[depth] - ahead.roll(-depth, 0)[:rows]
+                gradients[depth].add_(errors.clamp(-limit, limit), alpha=self._regression)
         return [
             each * (batch.rows_after > depth)[:, None] * (_DEPTH_WEIGHT**depth / rows)
             for depth, each in enumerate(gradients)

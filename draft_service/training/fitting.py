@@ -15,7 +15,6 @@ from draftwire.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-_BATCH_ROWS = 2048
 _LEAST_STEPS = 16  # in an epoch: with little text, batches are smaller
 _WARM_UP_STEPS = 20  # also after resuming, since the optimizers' state is not kept
 _DECAY_SHARE = 0.7  # of the training, at its end, over which the learning rate falls to zero
@@ -25,10 +24,14 @@ _EVALUATIONS = 8
 def fit_head(run: Run, options: TrainOptions, method: Method, device: torch.device) -> Acceptance:
     texts, saved = Texts(run.scratch), run.scratch / "weights.safetensors"
     ids, tokens = _choose_vocabulary(texts, method)
+    rows = min(method.batch_rows, max(tokens // _LEAST_STEPS, 16))
     if saved.exists():
         weights = read_tensors(saved)
     else:
         weights, run.progress = method.initial_tensors(torch.Generator().manual_seed(options.seed)), 0.0
+        weights |= method.head_start(
+            texts.batches(rows, random.Random(options.seed), torch.device("cpu"), method.piece_rows)
+        )
     student = Student(method, ids, weights, device)
     distillation = Distillation(student)
 
@@ -41,8 +44,8 @@ def fit_head(run: Run, options: TrainOptions, method: Method, device: torch.devi
     evaluate()
     began, start = run.seconds, run.progress
     available = 60 * options.minutes - began - 2 * (began - before)  # the end needs an evaluation, and the saving
-    steps, rows = 0, min(_BATCH_ROWS, max(tokens // _LEAST_STEPS, 16))
-    batches = texts.batches(rows, random.Random(f"{options.seed} {start}"), device)
+    steps = 0
+    batches = texts.batches(rows, random.Random(f"{options.seed} {start}"), device, method.piece_rows)
     while run.progress < 1 and available > 0:
         steps += 1
         rate = method.learning_rate * min(steps / _WARM_UP_STEPS, 1, (1 - run.progress) / _DECAY_SHARE)

@@ -31,7 +31,9 @@ class Soap(torch.optim.Optimizer):
         turning = self._steps in _TURN_AT or self._steps % _TURN_EVERY == 0
         for index, matrix in enumerate(group["params"]):
             count = -(-matrix.shape[1] // _BLOCK)
-            for part, (weights, gradient) in enumerate(zip(matrix.chunk(count, 1), matrix.grad.chunk(count, 1))):
+            for part, (weights, gradient) in enumerate(
+                zip(matrix.chunk(count, 1), matrix.grad.chunk(count, 1), strict=True)
+            ):
                 if (index, part) not in self._blocks:
                     self._blocks[index, part] = _Block(gradient)
                 block = self._blocks[index, part]

@@ -1,6 +1,6 @@
 """A head in training: its tensors by their names in the checkpoint, run by the code that will serve them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ from draftwire.hidden_states import FINAL_NORM
 Tensors = dict[str, torch.Tensor]
 
 OUTPUT = "lm_head.weight"
+WEIGHT_DECAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Method:
     depth: ClassVar[int]  # how many tokens ahead it learns to guess
     learning_rate: ClassVar[float]
     shallow_share: ClassVar[float] = 0.0  # of the training, in which it learns only the first guess
+    batch_rows: ClassVar[int] = 2048
+    piece_rows: ClassVar[int] = 0  # if it needs no more of a text together, a batch mixes pieces of many
+    regression: ClassVar[float] = 0.0  # how much its outputs are also drawn to the target's own states
 
     target: TargetParts
     spec: HeadSpec
@@ -52,6 +56,20 @@ class Method:
 
     def initial_tensors(self, generator: torch.Generator) -> Tensors:
         raise NotImplementedError
+
+    def head_start(self, batches: Iterator[Batch]) -> Tensors:
+        """Better values for some of the initial tensors, where those can be computed outright."""
+        return {}
+
+    def optimizer(self, matrices: list[torch.Tensor], dtype: torch.dtype) -> torch.optim.Optimizer:
+        # Muon learns more from each token, but it computes in bfloat16 whatever the device.
+        if dtype == torch.bfloat16:
+            return torch.optim.Muon(matrices, weight_decay=WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")
+        return torch.optim.AdamW(matrices, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY)
+
+    def saved_name(self, name: str) -> str:
+        """Of a trained tensor."""
+        return name
 
     def states(self, parts: HeadParts, batch: Batch, depth: int) -> Sequence[torch.Tensor]:
         """For each of the first `depth` guesses, [rows, width]: what the output matrix turns into logits."""
@@ -81,7 +99,13 @@ class Student:
     def checkpoint(self) -> Tensors:
         """In the target's type."""
         fixed = self.method.fixed_tensors(self.ids.cpu())
-        return fixed | {name: each.to(fixed[OUTPUT].dtype) for name, each in self.trained.items()}
+        return fixed | {
+            self.method.saved_name(name): each.to(fixed[OUTPUT].dtype) for name, each in self.trained.items()
+        }
+
+
+def random_matrices(shapes: Mapping[str, tuple[int, int]], generator: torch.Generator) -> Tensors:
+    return {name: torch.randn(shape, generator=generator) / (4 * shape[1]) ** 0.5 for name, shape in shapes.items()}
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

@@ -1,5 +1,6 @@
 """The target's texts and their hidden states. They stay on disk, and are read a batch at a time."""
 
+import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from pathlib import Path
 import torch
 
 from draft_service.training.folder import read_tensors, write_tensors
+
+_MIXED_TEXTS = 256  # in memory at once
 
 
 @dataclass(frozen=True)
@@ -68,18 +71,30 @@ class Texts:
             counts += text.following.bincount(minlength=vocab_size)
         return counts
 
-    def batches(self, rows: int, order: random.Random, device: torch.device) -> Iterator[Batch]:
+    def batches(self, rows: int, order: random.Random, device: torch.device, piece_rows: int = 0) -> Iterator[Batch]:
         """Without end, in a new order each epoch. All have as many rows, so that kernels meet one shape.
 
         The rest of a text that did not fit starts the next batch, as a served head starts after a gap.
         """
         parts: list[Text] = []
         while True:
-            for text in read_texts(order.sample(self.training, len(self.training))):
+            texts = read_texts(order.sample(self.training, len(self.training)))
+            for text in _mixed_pieces(texts, piece_rows, order) if piece_rows else texts:
                 while len(text) >= (room := rows - sum(map(len, parts))):
                     yield Batch([*parts, text[:room]], device)
                     parts, text = [], text[room:]
                 parts += [text] if len(text) else []
+
+
+def _mixed_pieces(texts: Iterator[Text], rows: int, order: random.Random) -> Iterator[Text]:
+    """The cuts fall elsewhere in each epoch."""
+    while some := list(itertools.islice(texts, _MIXED_TEXTS)):
+        pieces = [
+            text[max(start, 0) : start + rows]
+            for text in some
+            for start in range(-order.randrange(rows), len(text), rows)
+        ]
+        yield from order.sample(pieces, len(pieces))
 
 
 def read_texts(paths: Iterable[Path]) -> Iterator[Text]:
