@@ -48,7 +48,7 @@ def inspect(
     overrides: HeadOptions,
     revision: Annotated[str | None, typer.Option(envvar="DRAFTWIRE_REVISION", help="Its revision on the Hub.")] = None,
 ) -> None:
-    """Say what a draft checkpoint is, and what it needs from its target."""
+    """Say what a draft checkpoint is, and with --target-model, whether serve would take the pair."""
     from draft_service import inspection
     from draftwire.process.program import errors_as_exit
     from draftwire.process.reporting import Reporter, configure_logging
@@ -63,7 +63,7 @@ def inspect(
 @app.command()
 @with_groups
 def train(options: TrainOptions) -> None:
-    """Train an EAGLE-3 or Medusa head for a target, on text that the target writes."""
+    """Train a head for a target, on text that the target writes or on your own conversations."""
     started = time.monotonic()  # importing torch takes seconds of the budget
     # Torch's idle threads spin, which slows a step several times over when another program wants the cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -16,13 +16,16 @@ from draftwire.process.options import (
 
 @dataclass(frozen=True)
 class TargetChoice:
-    target_model: str | None = flag(None, "The target that a draft head is for. Default: the one that it names.")
+    target_model: str | None = flag(None, "The target to draft for. Default: the one that a head names.")
     target_revision: str | None = flag(None, "That target's revision.")
 
 
 @dataclass(frozen=True)
 class DraftOptions:
-    model: str = flag(DEFAULT_DRAFT, "A draft model or head, as a hub name, a folder or a GGUF; or suffix.")
+    model: str = flag(
+        DEFAULT_DRAFT,
+        "A draft model or head, as a hub name, a folder or a GGUF; suffix; or auto, the target's MTP layer or suffix.",
+    )
     listen: str = flag(DRAFT_ADDRESS, "The gRPC address.")
     metrics_listen: str | None = flag(None, "An HTTP address for Prometheus metrics.")
     target: TargetChoice = field(default_factory=TargetChoice)
@@ -36,7 +39,9 @@ class DraftOptions:
 class TrainOptions:
     target_model: str | None = flag(None, "The model to draft for, as a hub name or a folder. Required.")
     output: str | None = flag(None, "The folder for the head. An interrupted run there is resumed. Required.")
-    method: Literal["eagle3", "medusa"] = flag("eagle3", "The kind of head.")
+    method: Literal["eagle3", "medusa", "mtp"] = flag(
+        "eagle3", "The kind of head. mtp learns the most in a short time."
+    )
     prompts: str | None = flag(None, "JSONL, or a prompt on each line. Default: the target invents them.")
     minutes: float = flag(30.0, "The time for everything, over all attempts.")
     max_texts: int | None = flag(None, "Stop writing at this many texts, if there is time left.", min=2)
@@ -50,3 +55,4 @@ class TrainOptions:
     quantization: Literal["none", "int8", "int4"] = flag("none", "Of the target while it writes, on the CPU.")
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
     max_num_seqs: int = flag(64, "The most texts that are written at once.", min=1)
+    conversations: str | None = flag(None, "Learn from these, in OpenAI's or ShareGPT's JSON. The target only reads.")

@@ -48,6 +48,7 @@ class DraftConnection:
         self._call = replica.open(replica.stub.Propose, pb.ProposeResponse, MAX_MESSAGE_BYTES, caller)
         replica.streams += 1
         opening = common.encode_opening(replace(choice.opening(), frame=None))  # a drafter follows no grammar
+        opening.tokenizer_fingerprint = self.info.model.tokenizer_fingerprint
         self._call.send(pb.ProposeRequest(open=pb.ProposeOpen(opening=opening, vocab_size=vocab_size)))
 
     @property

@@ -154,10 +154,14 @@ class NeuralDrafting:
         forecast = self.by_depth[len(path)] if len(path) < len(self.by_depth) else self.logits.get(path)
         if forecast is None:
             return None
-        guesses = self._best(forecast, path, count)
+        guesses = self.judged(self._best(forecast, path, count), path)
         if matches and (copied := self.repeats.guesses(path)):
             rival = self._rivals[path] = Rival.of(copied[0], guesses)
             return self.drafter.blend.mix(guesses, rival)
+        return guesses
+
+    def judged(self, guesses: Guesses, path: Path) -> Guesses:
+        """For a head that estimates its own acceptance."""
         return guesses
 
     def grow(self, growths: Sequence[Growth], budget: Budget, deadline: float = float("inf")) -> Job[int]:
