@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from draftwire.errors import ConfigError
-from draftwire.process.prompt_file import _read_text
+from draftwire.process.prompt_file import read_text
 
 Message = dict[str, Any]
 
@@ -37,7 +37,7 @@ def read_conversations(path: Path) -> list[Conversation]:
 
 
 def _values(path: Path) -> Iterator[tuple[str, Any]]:
-    text, decoder = _read_text(path).replace("\r\n", "\n").replace("\r", "\n"), json.JSONDecoder()
+    text, decoder = read_text(path).replace("\r\n", "\n").replace("\r", "\n"), json.JSONDecoder()
     start, line = _skip(text, 0), 1
     counted = 0
     while start < len(text):

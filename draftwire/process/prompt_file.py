@@ -37,7 +37,7 @@ def read_prompts(path: Path, count: int | None = None) -> list[FilePrompt]:
 
 
 def _read(path: Path) -> Iterator[FilePrompt | None]:
-    text = _read_text(path).strip("\x1a")
+    text = read_text(path).strip("\x1a")
     first = re.match(r"\s*([^\r\n]*)\s*(.?)", text)
     assert first
     is_array = re.match(r"\s*(\[\s*){1,2}\{", text)
@@ -57,7 +57,7 @@ def _read(path: Path) -> Iterator[FilePrompt | None]:
             yield FilePrompt("prompts", line)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))

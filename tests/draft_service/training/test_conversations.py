@@ -1,0 +1,111 @@
+"""Learning from a file of the user's own conversations."""
+
+import json
+import time
+
+import pytest
+
+from draft_service.options import TrainOptions
+from draft_service.training.command import train_head
+from draft_service.training.conversation_file import read_conversations
+from draft_service.training.conversations import Conversations
+from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.tokenizer import load_tokenizer
+from draftwire.errors import ConfigError
+from draftwire.process.reporting import Reporter
+from tests.support.models import EOS, TARGET
+
+
+def chat(question, answer):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def save(tmp_path, chats):
+    path = tmp_path / "chats.jsonl"
+    path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
+    return path
+
+
+def briefs(tmp_path, chats, longest=64):
+    conversations = read_conversations(save(tmp_path, chats))
+    return [
+        brief for _, brief in Conversations(load_tokenizer(ModelFiles(TARGET)), conversations, longest, 0).numbered(())
+    ]
+
+
+CHATS = [chat(f"What is {n} + {n}?", f"It is {2 * n}.") for n in range(10)]
+SHAREGPT = [
+    {"conversations": [{"from": "Human", "value": user["content"]}, {"from": "gpt", "value": reply["content"]}]}
+    for user, reply in CHATS
+]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        json.dumps(SHAREGPT, indent=2).encode(),
+        "\r\n\r\n".join(map(json.dumps, SHAREGPT)).encode("utf-16"),
+        "\n".join(map(json.dumps, [*CHATS, []])).encode("utf-8-sig"),
+    ],
+    ids=["a ShareGPT array", "UTF-16 with empty rows", "bare lists"],
+)
+def test_each_form_gives_the_same_messages(tmp_path, saved):
+    (tmp_path / "chats").write_bytes(saved)
+    assert [each.messages for each in read_conversations(tmp_path / "chats")] == CHATS
+
+
+def test_the_target_answers_only_the_held_out_ones_and_they_are_not_learnt(tmp_path):
+    found = briefs(tmp_path, CHATS + CHATS)
+    asked = [brief.turns[0] for brief in found if brief.held_out]
+    read = [brief.turns[0] for brief in found if not brief.held_out]
+    assert (len(asked), len(read)) == (2, 8)
+    assert all(turn.most for turn in asked) and not any(turn.most for turn in read)
+    assert not any(turn.given[: len(question.given)] == question.given for turn in read for question in asked)
+
+
+def test_a_long_conversation_is_read_whole_in_pieces(tmp_path):
+    chats = [chat(name, " ".join(map(str, range(100)))) for name in "ab"]
+    (whole,) = (brief.turns[0].given for brief in briefs(tmp_path, chats, 1000) if not brief.held_out)
+    pieces = [brief.turns[0].given for brief in briefs(tmp_path, chats, 32) if not brief.held_out]
+    assert max(map(len, pieces)) == 32
+    assert [token for piece in pieces for token in piece[1:]] == list(whole[1:])
+
+
+def test_a_special_tokens_spelling_in_a_message_stays_text(tmp_path):
+    spelling = load_tokenizer(ModelFiles(TARGET)).special_tokens["eos_token"]
+    found = briefs(tmp_path, [chat(f"{name} {spelling}", spelling) for name in "ab"], 200)
+    assert [brief.turns[0].given.count(EOS) for brief in found] == [1, 2]
+
+
+def test_a_head_learns_from_them(tmp_path):
+    options = TrainOptions(
+        TARGET,
+        str(tmp_path / "head"),
+        "mtp",
+        conversations=str(save(tmp_path, CHATS)),
+        max_epochs=1,
+        max_model_len=48,
+        device="cpu",
+        threads=1,
+    )
+    assert train_head(options, Reporter(), time.monotonic()).chains > 0
+    rows = sum(len(brief.turns[0].given) - 1 for brief in briefs(tmp_path, CHATS) if not brief.held_out)
+    assert json.loads((tmp_path / "head/training.json").read_text())["tokens"] == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"messages": []}\n{"text": "b"}', "line 2: expected"),
+        ('{"messages": []}\n\n{"messages": [}', "line 3: this is not JSON"),
+        ('[{"messages": [{"role": "user", "content": 1}]}]', "line 1, item 1: a message's content must be text"),
+        (json.dumps(CHATS[0]), "at least two different"),
+        (json.dumps(chat("a", "cut \ud83d")), "line 1: it has a lone surrogate"),
+    ],
+)
+def test_a_bad_file_is_refused_before_a_folder_is_made(tmp_path, text, cause):
+    (tmp_path / "chats").write_text(text)
+    options = TrainOptions(TARGET, str(tmp_path / "head"), conversations=str(tmp_path / "chats"), device="cpu")
+    with pytest.raises(ConfigError, match=cause):
+        train_head(options, Reporter(), time.monotonic())
+    assert not (tmp_path / "head").exists()
