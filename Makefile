@@ -12,8 +12,9 @@ TRITON_TESTS := tests/draftwire/engine/backends/triton
 run: install
 	@$(BIN)/draftwire generate "$(PROMPT)" --temperature 0 --max-tokens 256 $(FLAGS)
 
+# Torch's idle threads would spin on the core that the other worker needs.
 test: dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 test-triton: $(VENV)/.triton
 	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(TRITON_TESTS) $(FLAGS)

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -6,6 +8,16 @@ from tests.support.models import make_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk the millions of objects that torch and transformers have made."""
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports whatever outlives it as a leak
 
 
 @pytest.fixture(scope="session")

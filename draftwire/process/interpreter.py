@@ -8,9 +8,13 @@ _SWITCH_SECONDS = 0.0005
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # more than a pass of a full server makes, so that few are ever examined
 
 
+def collect_seldom() -> None:
+    """Before loading, because importing torch makes a great many objects and no garbage."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
 def tune_for_rounds() -> None:
     """Once all is loaded. A full collection would otherwise stop every stream while it walked torch's objects."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

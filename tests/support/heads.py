@@ -5,7 +5,7 @@ The formulas share no code with the product. transformers supplies the hidden st
 
 import json
 import re
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -58,15 +58,20 @@ def variant(folder, base, config=None, layer=None, add=None, drop="(?!)", rename
 
 
 @cache
-def target():
-    return reference_model(TARGET).requires_grad_(False)
+def target(folder=TARGET):
+    return reference_model(folder).requires_grad_(False)
 
 
-def target_states(tokens):
+def target_states(tokens, folder=TARGET):
     """The input of each layer, the last layer's output, and the final norm's."""
-    last = []
-    hook = target().model.norm.register_forward_pre_hook(lambda module, inputs: last.append(inputs[0]))
-    *inputs, normed = target()(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    return _states(tuple(tokens), folder)
+
+
+@lru_cache(maxsize=64)
+def _states(tokens, folder):
+    model, last = target(folder), []
+    hook = model.model.norm.register_forward_pre_hook(lambda module, inputs: last.append(inputs[0]))
+    *inputs, normed = model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     hook.remove()
     return [state[0] for state in (*inputs, last[0], normed)]
 

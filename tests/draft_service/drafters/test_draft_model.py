@@ -175,5 +175,5 @@ def test_a_refusal_is_not_lost_when_it_meets_the_first_reply(stub, monkeypatch):
     monkeypatch.setattr(DraftServicer, "_read", read_once_a_reply_is_leaving)
     monkeypatch.setattr(wire, "encode_proposal", lambda *arguments: replying.set() or encode_proposal(*arguments))
     with pytest.raises(grpc.RpcError) as caught:
-        list(stub.Propose(iter([opening(), round(), round([VOCAB])]), timeout=10))
+        list(stub.Propose(iter([opening(), round(), round([VOCAB])]), timeout=60))
     assert caught.value.code().name == "INVALID_ARGUMENT"

@@ -21,9 +21,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def build(folder, compiler, instruction_set):
+def build(folder, compiler, instruction_set, optimization="-O3"):
     sources = Path(__file__).with_name("every_kernel.c"), SOURCES / "pool.c", SOURCES / f"isa_{instruction_set}.c"
-    flags = "-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-static", f"-DRUN=run_{instruction_set}"
+    flags = optimization, "-ffp-contract=off", "-fno-math-errno", "-pthread", "-static", f"-DRUN=run_{instruction_set}"
     subprocess.run([compiler, *flags, f"-I{SOURCES}", *sources, "-lm", "-o", folder / "program"], check=True)
     return folder / "program"
 
@@ -34,7 +34,7 @@ def arm_program(tmp_path_factory):
 
 
 def test_arm_gives_the_same_bits(arm_program, tmp_path):
-    here = subprocess.check_output([build(tmp_path, "gcc", _native.instruction_sets()[0])])
+    here = subprocess.check_output([build(tmp_path, "gcc", _native.instruction_sets()[0], "-O1")])
     values = np.frombuffer(here, np.float32)
     assert np.isfinite(values).all() and len(np.unique(values)) > 0.9 * len(values) > 10_000
     assert subprocess.check_output(["qemu-aarch64", "-cpu", "cortex-a72", arm_program]) == here

@@ -52,11 +52,12 @@ def test_logits_equal_transformers(model, runner):
 def test_tree_nodes_see_only_their_ancestors_and_a_path_can_be_kept(model, runner):
     tree = TokenTree((5, 6, 7, 8, 9), (-1, -1, 0, 1, 3))
     (output,) = runner.run([Segment(start_sequence(runner), PROMPT, tree, outputs=5)])
-    for node, path in enumerate([[5], [6], [5, 7], [6, 8], [6, 8, 9]]):
-        np.testing.assert_allclose(output.logits[node], reference_logits(model, PROMPT + path)[-1], atol=3e-4)
+    dropped, kept = (reference_logits(model, PROMPT + path)[len(PROMPT) :] for path in ([5, 7], [6, 8, 9, 10]))
+    np.testing.assert_allclose(output.logits[[0, 2]], dropped, atol=3e-4)
+    np.testing.assert_allclose(output.logits[[1, 3, 4]], kept[:3], atol=3e-4)
     runner.commit(0, [1, 3, 4])
     (output,) = runner.run([Segment(0, [10], outputs=1)])
-    np.testing.assert_allclose(output.logits[0], reference_logits(model, [*PROMPT, 6, 8, 9, 10])[-1], atol=3e-4)
+    np.testing.assert_allclose(output.logits[0], kept[3], atol=3e-4)
 
 
 def test_each_sequence_in_a_pass_gets_its_own_taps(model, runner):
@@ -87,7 +88,8 @@ def test_plain_chain_tree_batch_and_warm_cache_give_the_same_bits(model, dtype, 
     plain = np.concatenate([run(Segment(0, [token], outputs=1)) for token in tokens])
     assert np.isfinite(plain).all()
 
-    for threads, kernels in enumerate(_native.instruction_sets(), 2):
+    for index, kernels in enumerate(_native.instruction_sets()):
+        threads = 1 if index else 3
         runner = load_runner(model[0], CpuBackend(dtype, quantization, threads, kernels))
         for sequence in range(3):
             start_sequence(runner, sequence)

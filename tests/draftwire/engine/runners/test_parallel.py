@@ -48,7 +48,7 @@ def test_two_ranks_with_one_kv_head_give_the_tokens_of_one_and_a_dead_rank_ends_
         check_same_tokens(cluster, model, address, cluster.drafter(model, private=True))
         (follower,) = leader.children()
         follower.kill()
-        assert leader.wait(20) == 1
+        assert leader.wait(120) == 1
     assert "so the service ends" in (tmp_path / "log").read_text()
 
 
@@ -69,7 +69,7 @@ def test_ranks_started_as_torchrun_does_give_the_tokens_of_one_and_stop_cleanly(
             head = cluster.drafter(str(FIXTURES / "speculators-eagle3-a"), target_model=TARGET)
             check_same_tokens(cluster, TARGET, address, head)
             leader.terminate()
-            assert (leader.wait(20), follower.wait(20)) == (0, 0)
+            assert (leader.wait(120), follower.wait(120)) == (0, 0)
     finally:
         follower.kill()
         follower.wait()

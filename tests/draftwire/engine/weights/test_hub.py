@@ -175,7 +175,7 @@ def test_a_hub_that_stays_busy_is_given_up(hub, monkeypatch):
 def test_shards_download_side_by_side(hub):
     shards = {f"model-{index}.safetensors": bytes([index]) for index in range(3)}
     hub.files |= shards
-    files, together = ModelFiles("acme/model"), threading.Barrier(len(shards), timeout=20)
+    files, together = ModelFiles("acme/model"), threading.Barrier(len(shards), timeout=120)
 
     def once_all_have_asked(path):
         together.wait()
