@@ -14,7 +14,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from benchmarks.trained_heads import compare_guesses, greedy_texts, load_student, read_requests
 from draft_service.options import TrainOptions
 from draft_service.training import folder, student
 from draft_service.training.briefs import Briefs
@@ -31,6 +30,7 @@ from draftwire.process.reporting import Reporter
 from tests.support.families import make_family
 from tests.support.models import EOS, TARGET, copy_model, make_model
 from tests.support.processes import error_line, run
+from tests.support.trained_heads import compare_guesses, greedy_texts, load_student, read_requests
 
 PROMPTS = [[256, *text.encode()] for text in ("Why is the sky blue?", "Name a fruit.", "2 + 2 =", "Tell me a story")]
 
