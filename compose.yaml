@@ -68,8 +68,8 @@ services:
     environment:
       <<: *model-environment
       DRAFTWIRE_LISTEN: 0.0.0.0:50052
-      # The default draft model suits only the default target.
-      DRAFTWIRE_MODEL: ${DRAFTWIRE_DRAFT_MODEL:-${DRAFTWIRE_TARGET_MODEL:+suffix}}
+      # The default draft model suits only the default target. auto is another's own MTP layer, or else suffix.
+      DRAFTWIRE_MODEL: ${DRAFTWIRE_DRAFT_MODEL:-${DRAFTWIRE_TARGET_MODEL:+auto}}
       DRAFTWIRE_TARGET_MODEL: ${DRAFTWIRE_TARGET_MODEL:-}
       DRAFTWIRE_QUANTIZATION: ${DRAFTWIRE_DRAFT_QUANTIZATION:-}
       DRAFTWIRE_THREADS: ${DRAFTWIRE_DRAFT_THREADS:-}

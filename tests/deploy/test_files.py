@@ -72,12 +72,12 @@ def test_the_hub_token_is_a_secret_and_may_be_absent():
     assert (ROOT / compose_config()["secrets"]["hf_token"]["file"]).read_text() == ""
 
 
-def test_another_target_gets_the_suffix_drafter_unless_one_is_named():
+def test_another_target_gets_the_drafter_that_suits_it_unless_one_is_named():
     def drafter(**variables):
         return compose_config(**variables)["services"]["draft"]["environment"]["DRAFTWIRE_MODEL"]
 
     assert drafter() == ""
-    assert drafter(DRAFTWIRE_TARGET_MODEL="large") == "suffix"
+    assert drafter(DRAFTWIRE_TARGET_MODEL="large") == "auto"
     assert drafter(DRAFTWIRE_TARGET_MODEL="large", DRAFTWIRE_DRAFT_MODEL="small") == "small"
 
 

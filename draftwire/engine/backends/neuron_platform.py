@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 NXD_INFERENCE = "neuronx-distributed-inference"
 FIRST_GENERATION = ("inf2", "trn1", "trn1n")  # native PyTorch does not run on these
-AWS_INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
+AWS_INDEX = "--extra-index-url URL, where URL is the package index in AWS Neuron's setup guide"
 
 _CHIP_FILE = Path("/sys/devices/virtual/neuron_device/neuron0/info/architecture/instance_type")
 _FIRST_NATIVE = (2, 10)  # torch-neuronx up to 2.9 is the XLA library of the same name, which NxD Inference needs
