@@ -59,18 +59,12 @@ class CpuBackend:
         self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
     ) -> CpuMatrix | JoinedMatrix:
         parts = parts_of(weight)
-        if not any(isinstance(part, QuantizedMatrix) for part in parts):
-            if not self._rounds_activations:
-                return PackedMatrix(dense(parts), bias, gated, self.dtype, self._rounding, self._arena)
-            parts = [rounded(dense(part), self.dtype, self._rounding) for part in parts]
-        runs = alike_runs(parts)
-        if len(runs) == 1 and has_kernel(parts[0]):
-            return GroupedMatrix(cast(list[QuantizedMatrix], parts), bias, gated, self._arena, self.compile)
-        if len(runs) == 1 or gated:
-            self._warn_of_expansion(" with ".join(getattr(run[0], "kind", "floats") for run in runs))
-            return PackedMatrix(dense(parts), bias, gated, torch.float32, "none", self._arena)
-        biases = repeat(None) if bias is None else bias.split([sum(map(len, run)) for run in runs])
-        return JoinedMatrix([cast(CpuMatrix, each) for each in map(self.matrix, runs, biases)])
+        if any(isinstance(part, QuantizedMatrix) for part in parts):
+            return self._quantized_matrix(parts, bias, gated)
+        if self._rounds_activations:
+            levels: list[Weight] = [rounded(dense(part), self.dtype, self._rounding) for part in parts]
+            return self._quantized_matrix(levels, bias, gated)
+        return PackedMatrix(dense(parts), bias, gated, self.dtype, self._rounding, self._arena)
 
     def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedMatrix:
         dtype = weight.dtype if weight.dtype in FORMATS else torch.float32
@@ -97,6 +91,19 @@ class CpuBackend:
 
     def cache(self, shape: CacheShape, pages: int) -> CpuCache:
         return CpuCache(shape, pages, self._cache_dtype)
+
+    def _quantized_matrix(
+        self, parts: list[Weight], bias: torch.Tensor | None, gated: bool | Activation
+    ) -> CpuMatrix | JoinedMatrix:
+        """Parts in different formats become matrices of their own, unless a gate needs them in one."""
+        runs = alike_runs(parts)
+        if len(runs) > 1 and not gated:
+            biases = repeat(None) if bias is None else bias.split([sum(map(len, run)) for run in runs])
+            return JoinedMatrix([cast(CpuMatrix, each) for each in map(self.matrix, runs, biases)])
+        if len(runs) == 1 and has_kernel(parts[0]):
+            return GroupedMatrix(cast(list[QuantizedMatrix], parts), bias, gated, self._arena, self.compile)
+        self._warn_of_expansion(" with ".join(getattr(run[0], "kind", "floats") for run in runs))
+        return PackedMatrix(dense(parts), bias, gated, torch.float32, "none", self._arena)
 
     def _warn_of_expansion(self, kind: str) -> None:
         if kind not in self._expanded:
