@@ -13,7 +13,7 @@ from draftwire.info import DraftInfo, ModelInfo, TargetInfo
 from draftwire.proposal import NO_BUDGET, Ahead, Budget, Proposal
 from draftwire.tree import ROOT
 from orchestrator.planning.experience import Experience, judge
-from orchestrator.planning.knowledge import CLEAR_SPEEDUP, Knowledge
+from orchestrator.planning.knowledge import Knowledge
 from orchestrator.planning.outlook import Outlook
 from orchestrator.planning.passes import Passes
 from orchestrator.planning.plan import LEAD, Situation
@@ -48,6 +48,7 @@ class AdaptivePlan:
         self._asked = NO_BUDGET
         self._pruned: tuple[Proposal, Proposal] | None = None  # the latest that was offered, and its part
         self._probe: _Probe | None = None
+        self._unasked = 0  # rounds since the latest proposal
         self._prefilled = False
         self._answered = False
         self._reconsider()
@@ -104,6 +105,7 @@ class AdaptivePlan:
         elif round.budget and not self._probe:
             self._probe = _Probe()
         probe = self._probe
+        self._unasked = 0 if round.offer else self._unasked + (not probe)
         is_news = self._passes.observe(round, self._plain_ms, bool(probe), bool(probe and not probe.offer))
         if is_news:
             self._all_loads.tally.add(round, self._plain_ms)
@@ -195,9 +197,10 @@ class AdaptivePlan:
         accepted = len(proposal.tree.follow(probe.tokens))
         # The token after a path that was followed to its end is not known yet, and is not in the tree.
         tokens = [*probe.tokens, ROOT][: accepted + 1]
-        is_rare = self.timeout == 0 and self._overlap_speedup < CLEAR_SPEEDUP
-        weights = (_PROBE_WEIGHT, _PROBE_WEIGHT) if is_rare else (_OWN_WEIGHT, _SHARED_WEIGHT)
-        self._learn(offer, proposal, tokens, offer.latency_ms, *weights)
+        # A rare probe also stands for the rounds that went without one, and under load for the other streams.
+        rounds, self._unasked = self._streams + self._unasked, 0
+        own, shared = (min(rounds * weight, _PROBE_WEIGHT) for weight in (_OWN_WEIGHT, _SHARED_WEIGHT))
+        self._learn(offer, proposal, tokens, offer.latency_ms, own, shared)
 
     def _end_probe(self) -> None:
         if self._probe:

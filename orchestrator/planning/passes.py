@@ -85,8 +85,11 @@ class Passes:
         has_late_nodes = round.led and rows > streams + verdict.prefill_rows
         if not round.offer and (probing or shared.disturbed or has_late_nodes):
             plain_ms = shared.costs(streams + verdict.prefill_rows) if verdict.prefill_rows else self.ms(0)
-            shared.probes.settle(-share * min(max(verdict.compute_ms - plain_ms, 0.0), 2 * plain_ms))
-            slowdown = min(max(verdict.compute_ms / expected_ms - 1, 0.0), 2.0)
+            caused_ms = verdict.compute_ms
+            if not shared.disturbed:  # the drafter's time is known, and any more is the machine's own unevenness
+                caused_ms = min(caused_ms, expected_ms + shared.probe_ms)
+            shared.probes.settle(-share * min(max(caused_ms - plain_ms, 0.0), 2 * plain_ms))
+            slowdown = min(max(caused_ms / expected_ms - 1, 0.0), 2.0)
             shared.slowdown += _SLOWDOWN_WEIGHT * share * (slowdown - shared.slowdown)
         else:
             shared.slowdown *= 1 - _FORGETTING * share

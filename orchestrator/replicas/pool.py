@@ -5,6 +5,7 @@ import logging
 import math
 import socket
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -30,6 +31,7 @@ _HEALTHY_POLL_SECONDS = 1.0
 _UNHEALTHY_POLL_SECONDS = 0.2
 _RESOLVE_SECONDS = 3.0
 _REMINDER_SECONDS = 30.0
+_ANSWERS_KEPT = 8
 _NOT_ASKED = "it has not answered yet"
 _SILENCES = 3  # in a row, after which a replica that still answers keepalives loses its streams
 
@@ -51,6 +53,7 @@ class Replica(Generic[InfoT]):
         self.calls: set[Call] = set()  # that are cancelled if it falls silent
         self.silences = 0
         self._carrier: Carrier | None = None
+        self._answer_times: deque[float] = deque(maxlen=_ANSWERS_KEPT)
 
     @property
     def usable(self) -> bool:
@@ -74,8 +77,9 @@ class Replica(Generic[InfoT]):
         self.suspected.set()
 
     def answered_in(self, ms: float) -> None:
-        """A busy moment on either side only ever adds time, so a longer one is believed by degrees."""
-        self.round_trip_ms = min(ms, 1.5 * self.round_trip_ms + 1)
+        """A busy moment on either side only ever adds time, so the link's is the least of the latest."""
+        self._answer_times.append(ms)
+        self.round_trip_ms = min(self._answer_times)
 
     def describe(self) -> ReplicaInfo:
         model, load = (self.info.model, self.info.load) if self.info else (ModelInfo(), Load())

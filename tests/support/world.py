@@ -51,6 +51,8 @@ class World:
     pass_ms: Callable = cpu_ms
     shared_cores: bool = True
     leads: bool = True
+    noise: float = 0.05  # of a pass's time
+    overhead_ms: float = OVERHEAD_MS
     rng: random.Random = field(default_factory=lambda: random.Random(0))
     rounds: list = field(default_factory=list)
     now: float = 0.0
@@ -83,8 +85,10 @@ class World:
         stolen_ms = max(ms for *_, ms in asks) + 0.7 * max(
             each.ahead.within_ms if each.ahead else 0 for each in streams
         )
-        compute_ms = self.pass_ms(rows) * self.rng.uniform(0.95, 1.05) + stolen_ms * self.shared_cores
-        overhead_ms = 0 if all(led) else OVERHEAD_MS + NODE_MS * sum(map(len, trees))
+        compute_ms = (
+            self.pass_ms(rows) * self.rng.uniform(1 - self.noise, 1 + self.noise) + stolen_ms * self.shared_cores
+        )
+        overhead_ms = 0 if all(led) else self.overhead_ms + NODE_MS * sum(map(len, trees))
         self.now += longest_wait + compute_ms + overhead_ms
         for stream, (budget, offer, wait_ms, _), tree, was_led in zip(streams, asks, trees, led, strict=True):
             late = None
@@ -124,3 +128,22 @@ class World:
             return proposal.tree
         base, tree = stream.late
         return tree.subtree(tree.below([0] * (stream.committed - base)))
+
+
+class Copying(World):
+    """As with suffix drafting: some stretches of the text are copied, and in between there is nothing to propose."""
+
+    def run(self, plans, passes):
+        self.copied = []
+        while len(self.copied) < 32 * passes:
+            self.copied += [False] * self.rng.randint(1, 24) + [True] * self.rng.randint(2, 12)
+        return super().run(plans, passes)
+
+    def ask(self, stream, streams):
+        self.position = stream.committed
+        return super().ask(stream, streams)
+
+    def draft(self, budget):
+        guesses = self.copied[self.position : self.position + min(budget.max_depth, 4)] * self.copied[self.position - 1]
+        tree = TokenTree.chain([int(not right) for right in guesses])
+        return Offer(Proposal(tree, (0.8,) * len(tree)), self.step_ms + self.link_ms, self.step_ms)

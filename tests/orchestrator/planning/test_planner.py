@@ -10,7 +10,7 @@ from orchestrator.options import RoundOptions
 from orchestrator.planning.pass_costs import PassCosts
 from orchestrator.planning.plan import Situation
 from orchestrator.planning.planner import Planner
-from tests.support.world import NODE_MS, World, cpu_ms, target_info
+from tests.support.world import NODE_MS, Copying, World, cpu_ms, target_info
 
 TARGET = target_info()
 
@@ -61,6 +61,19 @@ def test_on_any_curve_it_keeps_up_with_the_best_fixed_chain(name, agreement, str
         return tokens * device.pass_ms([1] * streams) / ms
 
     assert speed(800 // streams + 250) > 0.95 * max(map(fixed, range(6)))
+
+
+def test_on_an_uneven_machine_it_keeps_up_with_a_cheap_drafter_whose_luck_comes_in_bursts():
+    def pass_ms(rows):
+        return 27 + 1.2 * sum(rows)
+
+    def speed(**flags):
+        planner = Planner(RoundOptions(draft_ahead=False, **flags))
+        conditions = {"link_ms": 1.7, "step_ms": 0.3, "pass_ms": pass_ms, "noise": 0.3, "overhead_ms": 2}
+        worlds = [Copying(**conditions, rng=random.Random(seed)) for seed in range(60)]
+        return sum(world.run(planner.plan(target_info(pass_ms)), 60) for world in worlds)
+
+    assert speed() > 0.99 * speed(num_speculative_tokens=4)
 
 
 def test_with_the_drafter_on_its_own_hardware_the_target_does_not_wait_for_it():
