@@ -13,7 +13,7 @@ from draftwire.info import DraftInfo, ModelInfo, TargetInfo
 from draftwire.proposal import NO_BUDGET, Ahead, Budget, Proposal
 from draftwire.tree import ROOT
 from orchestrator.planning.experience import Experience, judge
-from orchestrator.planning.knowledge import Knowledge
+from orchestrator.planning.knowledge import CLEAR_SPEEDUP, Knowledge
 from orchestrator.planning.outlook import Outlook
 from orchestrator.planning.passes import Passes
 from orchestrator.planning.plan import LEAD, Situation
@@ -21,6 +21,7 @@ from orchestrator.planning.tree_size import budget_for, worth_verifying
 from orchestrator.round import Offer, Round
 
 _FEW_TOKENS = 1.2  # in a round
+_CHEAP_MISSES = 0.85  # of the plain speed
 _JITTER_MS = 20.0
 _RPC_MS = 1.5  # of processor time, for a request and its reply
 _OWN_WEIGHT, _SHARED_WEIGHT, _PROBE_WEIGHT = 0.12, 0.04, 0.3
@@ -139,9 +140,14 @@ class AdaptivePlan:
         """The decisions that rest on what is known, and not on the round."""
         shared, streams = self._shared, self._streams
         self._plain_ms, self._is_full = self._passes.plain_round_ms(), self._passes.is_full()
-        pays = self._wait_speedup >= 1 if streams == 1 else shared.judge_waiting(self._wait_speedup, self._plain_ms)
+        own, usual = self._wait_speedup, shared.experience.speedup(self._round_trip)
+        if streams == 1:
+            # Matches come in bursts, so where misses cost little, a choice's own do not end its waiting.
+            pays = own >= 1 or (own >= _CHEAP_MISSES and usual >= CLEAR_SPEEDUP)
+        else:
+            pays = shared.judge_waiting(usual, self._plain_ms)
         # The two ways are compared on all the choices' proposals, since one choice's are too few.
-        outdone = bool(shared.probes) and self._overlap_speedup > shared.experience.speedup(self._round_trip)
+        outdone = bool(shared.probes) and self._overlap_speedup > usual
         self._waits = pays and not outdone
 
     @property
