@@ -86,7 +86,8 @@ class Passes:
         if not round.offer and (probing or shared.disturbed or has_late_nodes):
             plain_ms = shared.costs(streams + verdict.prefill_rows) if verdict.prefill_rows else self.ms(0)
             caused_ms = verdict.compute_ms
-            if not shared.disturbed:  # the drafter's time is known, and any more is the machine's own unevenness
+            # Beyond the drafter's time, it is the machine's unevenness. Under load, it may be a new stream's prompt.
+            if shared.probe_ms and (streams == 1 or not shared.disturbed):
                 caused_ms = min(caused_ms, expected_ms + shared.probe_ms)
             shared.probes.settle(-share * min(max(caused_ms - plain_ms, 0.0), 2 * plain_ms))
             slowdown = min(max(caused_ms / expected_ms - 1, 0.0), 2.0)
