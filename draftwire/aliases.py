@@ -99,7 +99,7 @@ MOVED = {
     "orchestrator.target_stream": "orchestrator.streams.target_stream",
     "orchestrator.text": "orchestrator.text.detokenizer orchestrator.text.stops",
     "orchestrator.text.chat_template": "orchestrator.text.chat.chat_template",
-    "orchestrator.text.special_tokens": "orchestrator.text.chat.special_tokens",
+    "orchestrator.text.special_tokens": "draftwire.special_tokens",
     "orchestrator.vocabulary": "orchestrator.text.vocabulary",
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypedDict
 
 from draftwire import limits
@@ -125,7 +126,7 @@ class Opening:
     prediction: tuple[int, ...] = ()
     tokenizer_fingerprint: str = ""  # for a drafter: whose ids these are, if not those of its Info
 
-    @property
+    @cached_property
     def constrained(self) -> bool:
         return bool(self.frame or self.sampling.constraints)
 

@@ -1,6 +1,5 @@
 """Reading a file of prompts, as people save one."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from draftwire.errors import ConfigError
+from draftwire.process.json_file import json_items, read_text, role_of
 
 log = logging.getLogger(__name__)
 
-_SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}
+_JSON_START = re.compile(r'\s*((\[\s*){1,2}\{|\{\s*")')
 _EXPECTED = 'expected an object with "turns", "prompt", "messages", "conversations" or a batch request\'s "body"'
 
 
@@ -38,41 +38,11 @@ def read_prompts(path: Path, count: int | None = None) -> list[FilePrompt]:
 
 def _read(path: Path) -> Iterator[FilePrompt | None]:
     text = read_text(path).strip("\x1a")
-    first = re.match(r"\s*([^\r\n]*)\s*(.?)", text)
-    assert first
-    is_array = re.match(r"\s*(\[\s*){1,2}\{", text)
-    is_one_value = first[1].rstrip() == "{" or (is_array and not (first[1].rstrip().endswith("]") and first[2]))
-    if is_one_value:
-        value = _parse(text, path, 1)
-        for number, item in enumerate(value if is_array and not _is_message(value[0]) else [value], 1):
-            yield _from_json(item, f"{path}, item {number}")
-        return
-    is_json = is_array or path.suffix.lower() in (".jsonl", ".json", ".ndjson") or re.match(r'\{\s*"', first[1])
-    # Not splitlines(), which also breaks at characters that JSON allows inside a string.
-    for number, written in enumerate(re.split("\r\n|\r|\n", text), 1):
-        line = written.lstrip("\ufeff").strip()
-        if line and is_json:
-            yield _from_json(_parse(line, path, number), f"{path}, line {number}")
-        elif line:
-            yield FilePrompt("prompts", line)
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{path}, line {first_line + error.lineno - 1}: this is not JSON ({error.msg})") from None
+    if path.suffix.lower() in (".jsonl", ".json", ".ndjson") or _JSON_START.match(text):
+        return (_from_json(item, where) for item, where in json_items(text, path))
+    # Not splitlines(), which also breaks at characters that a prompt may hold.
+    lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
+    return (FilePrompt("prompts", line) for line in lines if line)
 
 
 def _is_message(item: Any) -> bool:
@@ -107,8 +77,8 @@ def _first_turn(turns: Any) -> Any:
         return None
     messages = []
     for turn in turns:
-        role = _SHAREGPT_ROLES.get(str(turn.get("from", turn.get("role"))).lower())
-        if role:
+        role = role_of(turn)
+        if role in ("system", "user"):
             messages.append({"role": role, "content": turn.get("value", turn.get("content"))})
         if role == "user":
             break

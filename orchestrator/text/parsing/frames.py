@@ -9,7 +9,7 @@ from draftwire.errors import require
 from draftwire.generation import Tool
 from draftwire.json_limits import schema_text
 from draftwire.sampling import Frame, FrameSchema, require_frame_size
-from orchestrator.text.parsing.markers import any_of
+from draftwire.special_tokens import any_of
 from orchestrator.text.parsing.parameters import Parameters, arguments_schema, call_schema
 from orchestrator.text.parsing.parser import Syntax
 from orchestrator.text.parsing.patterns import CallForm, ReasoningForm, fill, split

@@ -4,11 +4,11 @@ Each one that matters is a lone surrogate there. No decoded text holds one, so a
 token, say in quoting a user, has not written it.
 """
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 
 from draftwire.errors import require_at_most
+from draftwire.special_tokens import any_of
 
 _FIRST, _MOST = 0xD800, 2048
 
@@ -29,8 +29,3 @@ class Markers:
 
     def _mark(self, text: str) -> str:
         return self._pattern.sub(lambda match: self._by_spelling[match[0]], text)
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Prefers the longest, as a tokenizer does."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

@@ -7,10 +7,13 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from orchestrator.text.parsing.markers import any_of
-
 # Templates compare roles with these, and some make a special token of one.
 _ROLES = {"system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"}
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Prefers the longest, as a tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class SpecialTokens:
