@@ -34,3 +34,4 @@ class Verdict:
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # from the second token; they travel ahead of the result
     tree: TokenTree | None = None  # what was verified, if the target chose that itself
     prefill_rows: int = 0
+    open_sequences: int = 0  # an earlier release does not say

@@ -166,6 +166,7 @@ class Verification:
                 scores,
                 tree,
                 prefill_rows,
+                engine.open_sequences,
             )
 
         if sampler.constraint:

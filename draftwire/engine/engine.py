@@ -32,7 +32,7 @@ class Engine:
         self._scheduler = Scheduler(runner, max_sequences, max_rows)
         self._inbox: SimpleQueue[Sequence[Callable[[], None]] | None] = SimpleQueue()
         self._numbers = itertools.count()
-        self._open_sequences = 0
+        self.open_sequences = 0
         self._waiters: set[asyncio.Future[Any]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
         # Each of these crosses between the threads as a whole, since a crossing costs more than a small job.
@@ -58,7 +58,7 @@ class Engine:
         return self._scheduler.pass_rows * self._scheduler.fastest_pass_seconds
 
     def open(self) -> int:
-        self._open_sequences += 1
+        self.open_sequences += 1
         return next(self._numbers)
 
     async def run(
@@ -98,12 +98,12 @@ class Engine:
                 waiter.set_exception(UnavailableError(problem))
 
     def release(self, sequence: int) -> None:
-        self._open_sequences -= 1
+        self.open_sequences -= 1
         self._for_engine.append(partial(self._scheduler.remove, sequence))
         self._hand_over()
 
     def load(self) -> Load:
-        return self._scheduler.load(self._open_sequences)
+        return self._scheduler.load(self.open_sequences)
 
     def close(self) -> None:
         self._inbox.put(None)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/target.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"m\n\rVerifyRequest\x12(\n\x04open\x18\x01 \x01(\x0b\x32\x18.draftwire.v1.VerifyOpenH\x00\x12*\n\x05round\x18\x02 \x01(\x0b\x32\x19.draftwire.v1.VerifyRoundH\x00\x42\x06\n\x04kind\"p\n\nVerifyOpen\x12&\n\x07opening\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Opening\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x0f\n\x07suspect\x18\x03 \x01(\x08\x12\r\n\x05leads\x18\x04 \x01(\x08\"\x95\x01\n\x0bVerifyRound\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12%\n\x04tree\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x0c\n\x04lead\x18\x04 \x01(\r\"\xc8\x01\n\x0eVerifyResponse\x12,\n\x06result\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.VerifyResultH\x00\x12\x33\n\rhidden_states\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStatesH\x00\x12\x12\n\x08\x61\x64mitted\x18\x03 \x01(\x08H\x00\x12\x37\n\x0fprompt_logprobs\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.PromptLogprobsH\x00\x42\x06\n\x04kind\">\n\x0ePromptLogprobs\x12,\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\"\x9f\x02\n\x0cVerifyResult\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\x12\x31\n\rhidden_states\x18\x04 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStates\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x10\n\x08queue_ms\x18\x06 \x01(\x01\x12\x12\n\ncompute_ms\x18\x07 \x01(\x01\x12\x11\n\tpass_rows\x18\x08 \x01(\r\x12%\n\x04tree\x18\t \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x14\n\x0cprefill_rows\x18\n \x01(\r\"\x13\n\x11TargetInfoRequest\"$\n\x08PassCost\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\n\n\x02ms\x18\x02 \x01(\x01\"\xae\x02\n\x12TargetInfoResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x16\n\x0emax_tree_nodes\x18\x03 \x01(\r\x12\r\n\x05trees\x18\x04 \x01(\x08\x12*\n\npass_costs\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.PassCost\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x16\n\x0euptime_seconds\x18\x07 \x01(\x01\x12\x19\n\x11isolates_suspects\x18\x08 \x01(\x08\x12\x1a\n\x12\x62undle_fingerprint\x18\t \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\n \x03(\t\"\x15\n\x13GetTokenizerRequest\"a\n\x14GetTokenizerResponse\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\x0c\x12\x31\n\x08settings\x18\x02 \x01(\x0b\x32\x1f.draftwire.v1.TokenizerSettings\"\x8f\x03\n\x11TokenizerSettings\x12J\n\x0e\x63hat_templates\x18\x01 \x03(\x0b\x32\x32.draftwire.v1.TokenizerSettings.ChatTemplatesEntry\x12J\n\x0especial_tokens\x18\x02 \x03(\x0b\x32\x32.draftwire.v1.TokenizerSettings.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x37\n\x11sampling_defaults\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x1a\x34\n\x12\x43hatTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_tokens2\xf5\x01\n\x06Target\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x12I\n\x04Info\x12\x1f.draftwire.v1.TargetInfoRequest\x1a .draftwire.v1.TargetInfoResponse\x12W\n\x0cGetTokenizer\x12!.draftwire.v1.GetTokenizerRequest\x1a\".draftwire.v1.GetTokenizerResponse0\x01\x42\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/target.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"m\n\rVerifyRequest\x12(\n\x04open\x18\x01 \x01(\x0b\x32\x18.draftwire.v1.VerifyOpenH\x00\x12*\n\x05round\x18\x02 \x01(\x0b\x32\x19.draftwire.v1.VerifyRoundH\x00\x42\x06\n\x04kind\"p\n\nVerifyOpen\x12&\n\x07opening\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Opening\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x0f\n\x07suspect\x18\x03 \x01(\x08\x12\r\n\x05leads\x18\x04 \x01(\x08\"\x95\x01\n\x0bVerifyRound\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12%\n\x04tree\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x0c\n\x04lead\x18\x04 \x01(\r\"\xc8\x01\n\x0eVerifyResponse\x12,\n\x06result\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.VerifyResultH\x00\x12\x33\n\rhidden_states\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStatesH\x00\x12\x12\n\x08\x61\x64mitted\x18\x03 \x01(\x08H\x00\x12\x37\n\x0fprompt_logprobs\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.PromptLogprobsH\x00\x42\x06\n\x04kind\">\n\x0ePromptLogprobs\x12,\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\"\xb7\x02\n\x0cVerifyResult\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\x12\x31\n\rhidden_states\x18\x04 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStates\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x10\n\x08queue_ms\x18\x06 \x01(\x01\x12\x12\n\ncompute_ms\x18\x07 \x01(\x01\x12\x11\n\tpass_rows\x18\x08 \x01(\r\x12%\n\x04tree\x18\t \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x14\n\x0cprefill_rows\x18\n \x01(\r\x12\x16\n\x0eopen_sequences\x18\x0b \x01(\r\"\x13\n\x11TargetInfoRequest\"$\n\x08PassCost\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\n\n\x02ms\x18\x02 \x01(\x01\"\xae\x02\n\x12TargetInfoResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x16\n\x0emax_tree_nodes\x18\x03 \x01(\r\x12\r\n\x05trees\x18\x04 \x01(\x08\x12*\n\npass_costs\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.PassCost\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x16\n\x0euptime_seconds\x18\x07 \x01(\x01\x12\x19\n\x11isolates_suspects\x18\x08 \x01(\x08\x12\x1a\n\x12\x62undle_fingerprint\x18\t \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\n \x03(\t\"\x15\n\x13GetTokenizerRequest\"a\n\x14GetTokenizerResponse\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\x0c\x12\x31\n\x08settings\x18\x02 \x01(\x0b\x32\x1f.draftwire.v1.TokenizerSettings\"\x8f\x03\n\x11TokenizerSettings\x12J\n\x0e\x63hat_templates\x18\x01 \x03(\x0b\x32\x32.draftwire.v1.TokenizerSettings.ChatTemplatesEntry\x12J\n\x0especial_tokens\x18\x02 \x03(\x0b\x32\x32.draftwire.v1.TokenizerSettings.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x37\n\x11sampling_defaults\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x1a\x34\n\x12\x43hatTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_tokens2\xf5\x01\n\x06Target\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x12I\n\x04Info\x12\x1f.draftwire.v1.TargetInfoRequest\x1a .draftwire.v1.TargetInfoResponse\x12W\n\x0cGetTokenizer\x12!.draftwire.v1.GetTokenizerRequest\x1a\".draftwire.v1.GetTokenizerResponse0\x01\x42\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,23 +48,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROMPTLOGPROBS']._serialized_start=650
   _globals['_PROMPTLOGPROBS']._serialized_end=712
   _globals['_VERIFYRESULT']._serialized_start=715
-  _globals['_VERIFYRESULT']._serialized_end=1002
-  _globals['_TARGETINFOREQUEST']._serialized_start=1004
-  _globals['_TARGETINFOREQUEST']._serialized_end=1023
-  _globals['_PASSCOST']._serialized_start=1025
-  _globals['_PASSCOST']._serialized_end=1061
-  _globals['_TARGETINFORESPONSE']._serialized_start=1064
-  _globals['_TARGETINFORESPONSE']._serialized_end=1366
-  _globals['_GETTOKENIZERREQUEST']._serialized_start=1368
-  _globals['_GETTOKENIZERREQUEST']._serialized_end=1389
-  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1391
-  _globals['_GETTOKENIZERRESPONSE']._serialized_end=1488
-  _globals['_TOKENIZERSETTINGS']._serialized_start=1491
-  _globals['_TOKENIZERSETTINGS']._serialized_end=1890
-  _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_start=1769
-  _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_end=1821
-  _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_start=1823
-  _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_end=1875
-  _globals['_TARGET']._serialized_start=1893
-  _globals['_TARGET']._serialized_end=2138
+  _globals['_VERIFYRESULT']._serialized_end=1026
+  _globals['_TARGETINFOREQUEST']._serialized_start=1028
+  _globals['_TARGETINFOREQUEST']._serialized_end=1047
+  _globals['_PASSCOST']._serialized_start=1049
+  _globals['_PASSCOST']._serialized_end=1085
+  _globals['_TARGETINFORESPONSE']._serialized_start=1088
+  _globals['_TARGETINFORESPONSE']._serialized_end=1390
+  _globals['_GETTOKENIZERREQUEST']._serialized_start=1392
+  _globals['_GETTOKENIZERREQUEST']._serialized_end=1413
+  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1415
+  _globals['_GETTOKENIZERRESPONSE']._serialized_end=1512
+  _globals['_TOKENIZERSETTINGS']._serialized_start=1515
+  _globals['_TOKENIZERSETTINGS']._serialized_end=1914
+  _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_start=1793
+  _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_end=1845
+  _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_start=1847
+  _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_end=1899
+  _globals['_TARGET']._serialized_start=1917
+  _globals['_TARGET']._serialized_end=2162
 # @@protoc_insertion_point(module_scope)

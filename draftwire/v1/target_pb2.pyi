@@ -217,6 +217,7 @@ class VerifyResult(_message.Message):
     PASS_ROWS_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
     PREFILL_ROWS_FIELD_NUMBER: _builtins.int
+    OPEN_SEQUENCES_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """How many of the opening's tokens were found in the prefix cache."""
     queue_ms: _builtins.float
@@ -227,6 +228,8 @@ class VerifyResult(_message.Message):
     """The rows of the pass that ended the round, other sequences' included."""
     prefill_rows: _builtins.int
     """How many of `pass_rows` were parts of long prompts."""
+    open_sequences: _builtins.int
+    """The sequences that are open on the target, this one and other orchestrators' included."""
     @_builtins.property
     def accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The nodes of the accepted path, from the root down."""
@@ -262,10 +265,11 @@ class VerifyResult(_message.Message):
         pass_rows: _builtins.int = ...,
         tree: _common_pb2.TokenTree | None = ...,
         prefill_rows: _builtins.int = ...,
+        open_sequences: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "pass_rows", b"pass_rows", "prefill_rows", b"prefill_rows", "queue_ms", b"queue_ms", "tokens", b"tokens", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "open_sequences", b"open_sequences", "pass_rows", b"pass_rows", "prefill_rows", b"prefill_rows", "queue_ms", b"queue_ms", "tokens", b"tokens", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

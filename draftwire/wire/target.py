@@ -23,6 +23,7 @@ def encode_result(verdict: Verdict) -> pb.VerifyResponse:
     result.compute_ms = verdict.compute_ms
     result.pass_rows = verdict.pass_rows
     result.prefill_rows = verdict.prefill_rows
+    result.open_sequences = verdict.open_sequences
     if verdict.accepted:
         result.accepted.extend(verdict.accepted)
     if verdict.logprobs:
@@ -86,6 +87,7 @@ def decode_verdict(message: pb.VerifyResult) -> Verdict:
         (),
         tree,
         message.prefill_rows,
+        message.open_sequences,
     )
 
 

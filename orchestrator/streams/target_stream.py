@@ -20,7 +20,6 @@ from orchestrator.streams.target_connection import TargetConnection
 log = logging.getLogger(__name__)
 
 _REPLICA_FAULTS = {"UNAVAILABLE", "CANCELLED", "UNKNOWN", "FAILED_PRECONDITION", "UNIMPLEMENTED", "OK"}
-_PASSES_TO_BE_SURE = 2
 _MAX_ATTEMPTS = 8  # at one round, on targets that cannot tell whose fault their death is
 
 
@@ -38,15 +37,15 @@ class TargetStream:
         self._model = model or services.model
         self._leading = leading
         self._connection: TargetConnection | None = None
-        self._passes_alone = 0  # in a row
+        self._open_sequences = 0  # as of the latest result
 
     @property
     def neighbours(self) -> int:
         """The streams that share this one's passes, itself included."""
         if self._connection:
             replica = self._connection.replica
-            # The count of other orchestrators' streams can be a second old.
-            return replica.streams if self._passes_alone >= _PASSES_TO_BE_SURE else replica.load
+            # The replica's own count of other orchestrators' streams can be a second old.
+            return max(replica.streams, self._open_sequences or replica.load)
         return 1 + min((replica.load for replica in self._services.targets.usable()), default=0)
 
     @property
@@ -71,8 +70,7 @@ class TargetStream:
             connection = self._connection or await self._connect(suspect, on_states)
             verdict = await connection.exchange(len(self._choice.tokens), tree, indices, lead)
             if verdict:
-                is_alone = verdict.pass_rows == 1 + len((verdict.tree or tree).tokens)
-                self._passes_alone = self._passes_alone + 1 if is_alone else 0
+                self._open_sequences = verdict.open_sequences
                 return verdict
             ending = self._give_up(connection)
             died = is_death(ending.status, ending.details)

@@ -7,6 +7,7 @@ import pytest
 
 from draftwire.limits import MAX_LEAD
 from draftwire.v1.target_pb2_grpc import TargetStub
+from tests.support.cluster import eventually, target_load
 from tests.target_service.test_server import GREEDY, PROMPT, opening, round
 
 
@@ -37,6 +38,19 @@ def test_a_late_proposal_that_the_target_has_left_is_dropped(steer):
     steer(3, lead=2)
     (late,) = steer(1, lead=2, committed=1, chain=[GREEDY[1] ^ 1, *GREEDY[2:5]])
     assert (late.tree.tokens, late.tokens) == ([], GREEDY[3:4])
+
+
+def test_a_result_counts_the_sequences_of_every_caller(steer, cluster):
+    target = cluster.target(enable_prefix_caching=False)
+    steer(1, lead=0)
+    other = SimpleQueue()
+    other.put(opening())
+    other.put(round((), (), len(PROMPT)))
+    eventually(lambda: target_load(target).open_sequences == 1)
+    with grpc.insecure_channel(target.address) as channel:
+        call = TargetStub(channel).Verify(iter(other.get, None), timeout=30)
+        assert next(call).result.open_sequences == 2
+        other.put(None)
 
 
 @pytest.mark.parametrize(
