@@ -1,11 +1,10 @@
 """Reading a file of conversations, in OpenAI's form or ShareGPT's."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from draftwire.call_arguments import with_parsed_arguments
 from draftwire.errors import ConfigError
 from draftwire.process.json_file import json_items, read_text, role_of
 
@@ -46,13 +45,4 @@ def _message(turn: Message, where: str) -> Message:
     if not isinstance(content, str | None):
         raise ConfigError(f"{where}: a message's content must be text, or a list of parts")
     others = {key: value for key, value in turn.items() if key not in ("from", "value") and value is not None}
-    if isinstance(others.get("tool_calls"), list):
-        others["tool_calls"] = list(map(_with_parsed_arguments, others["tool_calls"]))
-    return others | {"role": role_of(turn), "content": content or ""}
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """Logs have a call's arguments as JSON text, and templates want an object."""
-    with suppress(TypeError, LookupError, ValueError, RecursionError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
-    return call
+    return with_parsed_arguments(others) | {"role": role_of(turn), "content": content or ""}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from draftwire.call_arguments import with_parsed_arguments
 from draftwire.errors import ContextLengthError
 from draftwire.generation import Chat, Prompt
 from draftwire.info import TokenizerBundle
@@ -11,7 +12,7 @@ from draftwire.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CHAT_DEPTH, MAX_CHAT_
 from draftwire.spelling import is_byte_level, piece_bytes
 from draftwire.text_encoder import TextEncoder
 from orchestrator.text.chat.chat_template import ChatTemplates
-from orchestrator.text.chat.conversation import described, fitted, with_parsed_arguments
+from orchestrator.text.chat.conversation import described, fitted
 from orchestrator.text.chat.habits import find_habits
 from orchestrator.text.parsing.forms import Parsers
 

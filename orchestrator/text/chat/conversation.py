@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from draftwire.errors import InvalidRequestError, require
+from draftwire.call_arguments import with_arguments
+from draftwire.errors import require
 from draftwire.generation import Chat, Tool
-from draftwire.json_limits import parse_json
 from orchestrator.text.chat.habits import Habits
 from orchestrator.text.parsing.patterns import CallForm
 
@@ -23,20 +22,6 @@ You can call these tools:
 
 To call one, write this, with its name and your arguments:
 {example}"""
-
-
-def with_parsed_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Clients send a call's arguments as JSON text, and most templates want an object."""
-    if not message.get("tool_calls"):
-        return message
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = call["function"].get("arguments") or {}
-        if isinstance(arguments, str):
-            with suppress(InvalidRequestError):  # such as those of a call that was cut off, which stay text
-                arguments = parse_json(arguments.encode(errors="surrogatepass"), "a call's arguments")
-        calls.append(_with_arguments(call, arguments))
-    return {**message, "tool_calls": calls}
 
 
 def described(tool: Tool, habits: Habits) -> dict[str, Any]:
@@ -96,7 +81,7 @@ def _with_calls(message: Message, habits: Habits, form: CallForm) -> Message:
         others = {key: value for key, value in message.items() if key != "tool_calls"}
         return others | {"content": f"{message['content']}\n{written}" if message.get("content") else written}
     if calls and habits.needs_arguments_as_text:
-        return message | {"tool_calls": [_with_arguments(call, _json(call["function"]["arguments"])) for call in calls]}
+        return message | {"tool_calls": [with_arguments(call, _json(call["function"]["arguments"])) for call in calls]}
     return message
 
 
@@ -127,10 +112,6 @@ def _with_instructions(messages: list[Message], text: str, habits: Habits) -> li
     if habits.shows_system:
         return [{"role": "system", "content": text}, *messages]
     return [first | {"content": f"{text}\n\n{first.get('content')}"}, *rest]
-
-
-def _with_arguments(call: Mapping[str, Any], arguments: Any) -> dict[str, Any]:
-    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def _json(value: Any) -> str:
