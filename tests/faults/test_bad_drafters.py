@@ -154,7 +154,8 @@ def test_speculation_resumes_in_mid_stream_when_a_late_drafter_catches_up(cluste
 
 
 def test_a_stream_that_is_stuck_moves_to_another_drafter(cluster, raw_drafter, monkeypatch):
-    monkeypatch.setattr(draft_stream, "_STUCK_SECONDS", 0)
+    # Under the first wait, and over what the working drafter takes: at 0, that one could be given up too.
+    monkeypatch.setattr(draft_stream, "_STUCK_SECONDS", 1.5)
     monkeypatch.setattr(draft_stream, "_RETRY_SECONDS", 0)
     first = []
 
