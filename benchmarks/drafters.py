@@ -1,6 +1,7 @@
 """Drafters for one target, beside suffix drafting and plain decoding, on prompts that nothing was tuned on."""
 
 import argparse
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,56 +14,45 @@ from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample, time_grpc
 
-_CHAIN = 3
-_HEADINGS = [
-    "Drafter",
-    f"Tokens a round: a chain of {_CHAIN}",
-    "The planner",
-    "Tokens a second",
-    "Against plain",
-    "Against suffix",
-    "Same tokens",
-]
+_TREES = {"the planner": (), "a chain of 3": ("--num-speculative-tokens=3",)}  # with the orchestrator's flags
+_HEADINGS = ["Drafter", "Tokens a round", "Tokens a second", "Against plain", "Against suffix", "Same tokens"]
+_PLAIN = "none"
 
 Runs = dict[str, list[Sample]]
 
 
-def take_turns(
-    clients: Mapping[str, Client], prompts: Sequence[BenchPrompt], options: BenchOptions, **fields: int
-) -> Runs:
+def take_turns(clients: Mapping[str, Client], prompts: Sequence[BenchPrompt], options: BenchOptions) -> Runs:
     """The order is reversed for each prompt, so that a steady drift favours none."""
     runs: Runs = {name: [] for name in clients}
     for index, prompt in enumerate(prompts):
         say(f"Prompt {index + 1} of {len(prompts)}")
         for name in list(clients)[:: -1 if index % 2 else 1]:
-            runs[name].append(time_grpc(clients[name], options, prompt, not options.raw, **fields))
+            runs[name].append(time_grpc(clients[name], options, prompt, not options.raw))
     return runs
 
 
 def compare(target_model: str, drafters: Sequence[str], prompts: Sequence[BenchPrompt], options: BenchOptions) -> str:
     with Programs() as programs:
         target = programs.target(UNCACHED, f"--model={target_model}")
-        clients = {}
-        for model in ("suffix", *drafters):
+        clients = {_PLAIN: programs.client(target)}
+        # A drafter learns from what it serves, so each row has its own, which meets no prompt twice.
+        for model, (tree, flags) in itertools.product(("suffix", *drafters), _TREES.items()):
             drafter = programs.drafter(UNCACHED, f"--target-model={target_model}", model=model)
-            clients[Path(model).name] = programs.client(target, drafter.address)
-        planned = take_turns({"none": programs.client(target), **clients}, prompts, options)
-        chains = take_turns(clients, prompts, options, num_speculative_tokens=_CHAIN)
-    chains["none"] = planned["none"]
-    return table(_HEADINGS, [_row(name, planned, chains[name]) for name in planned])
+            clients[f"{Path(model).name}, {tree}"] = programs.client(target, drafter.address, *flags)
+        runs = take_turns(clients, prompts, options)
+    best_suffix = max(Figures.of(runs[f"suffix, {tree}"]).decode_tok_s for tree in _TREES)
+    return table(_HEADINGS, [_row(name, samples, runs[_PLAIN], best_suffix) for name, samples in runs.items()])
 
 
-def _row(name: str, planned: Runs, chain: Sequence[Sample]) -> list[str]:
-    figures, plain, suffix = (Figures.of(planned[each]) for each in (name, "none", "suffix"))
-    expected = [sample.token_ids for sample in planned["none"]]
-    same = all([sample.token_ids for sample in run] == expected for run in (planned[name], chain))
+def _row(name: str, samples: Sequence[Sample], plain: Sequence[Sample], suffix_speed: float) -> list[str]:
+    figures = Figures.of(samples)
+    same = [sample.token_ids for sample in samples] == [sample.token_ids for sample in plain]
     return [
         name,
-        f"{Figures.of(chain).tokens_per_round:.2f}",
         f"{figures.tokens_per_round:.2f}",
         f"{figures.decode_tok_s:.1f}",
-        f"{figures.decode_tok_s / plain.decode_tok_s:.2f}",
-        f"**{figures.decode_tok_s / suffix.decode_tok_s:.2f}**",
+        f"{figures.decode_tok_s / Figures.of(plain).decode_tok_s:.2f}",
+        f"**{figures.decode_tok_s / suffix_speed:.2f}**",
         "yes" if same else "**no**",
     ]
 
