@@ -9,15 +9,24 @@ import xxhash
 
 from draftwire.engine.backends.devices import cache_slots, choose_device, choose_dtype, open_device
 from draftwire.engine.models.layers.layout import PAGE
+from draftwire.engine.models.layers.rope import context_length, scaling, trained_positions
 from draftwire.engine.runners.transformers.cached import TransformersRunner
 from draftwire.engine.runners.transformers.module import TransformersModel, read_config
 from draftwire.engine.runners.transformers.stateful import StatefulRunner
 from draftwire.engine.running import Order, Running
+from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 _UNDECLARED_POSITIONS = 2048
+_POSITION_KEYS = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "original_max_position_embeddings",
+    "rope_parameters",
+    "rope_scaling",
+)
 
 
 def load_transformers(order: Order) -> Running:
@@ -50,24 +59,23 @@ def load_transformers(order: Order) -> Running:
     return Running(runner, "transformers", dtype, fingerprint, longest, shape)
 
 
-def _scaling(config: Any) -> tuple[dict[str, Any], str | None, int]:
-    """The config's own RoPE settings, their kind, and the context before they scale it."""
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    key = "original_max_position_embeddings"
-    trained = getattr(config, key, None) or rope.get(key) or getattr(config, "max_position_embeddings", 0)
-    return rope, rope.get("rope_type", rope.get("type")), trained
+def _position_settings(config: Any) -> Settings:
+    """Read as attributes, since a config's class may fill in these fields, or store them under other names."""
+    return Settings({key: getattr(config, key, None) for key in _POSITION_KEYS}, "config.json")
 
 
 def _positions(config: Any) -> int | None:
-    declared = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    rope, kind, trained = _scaling(config)
-    return max(declared or 0, int(trained * (rope.get("factor") or 1))) if kind == "yarn" else declared
+    settings = _position_settings(config)
+    if settings.values.get("max_position_embeddings"):
+        return context_length(settings)
+    return settings.optional("max_seq_len", int)
 
 
 def _fix_longrope(config: Any, longest: int) -> str:
     """Give every length the factors of the served context, as the native families do. Says which those are."""
-    rope, kind, trained = _scaling(config)
-    if kind != "longrope" or longest <= trained:
+    settings = _position_settings(config)
+    if scaling(settings)[1] != "longrope" or longest <= trained_positions(settings):
         return ""
+    rope = settings.values.get("rope_parameters") or settings.values["rope_scaling"]
     rope.update({key.replace("long_", "short_"): value for key, value in rope.items() if key.startswith("long_")})
     return " long"
