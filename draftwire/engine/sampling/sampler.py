@@ -73,7 +73,8 @@ class Sampler:
         if self._params.temperature == 0:
             ids = np.flatnonzero(logits >= best - _CONTENDERS)
             if len(ids) < count:
-                ids = np.flatnonzero(logits >= _kth_largest(logits, count))
+                # Most of a reduced vocabulary's logits tie at -inf, and would make the partition fifty times slower.
+                ids = np.flatnonzero(logits >= _kth_largest(logits[logits > -np.inf], count))
             scores = logits[ids].astype(np.float64)
         else:
             ids, scores = self._perturb(logits, len(self.tokens) + len(assumed), DRAFTED_GAP)
