@@ -25,6 +25,7 @@ _CHEAP_MISSES = 0.85  # of the plain speed
 _JITTER_MS = 20.0
 _RPC_MS = 1.5  # of processor time, for a request and its reply
 _OWN_WEIGHT, _SHARED_WEIGHT, _PROBE_WEIGHT = 0.12, 0.04, 0.3
+_USUAL_WEIGHT = 0.012  # of the shared experience when each request also has its own: it must outlast a hard one
 
 
 @dataclass
@@ -160,6 +161,11 @@ class AdaptivePlan:
         return self._own if self._streams == 1 else self._shared.experience
 
     @property
+    def _weights(self) -> tuple[float, float]:
+        """Of one round, in the choice's own experience and in the shared one."""
+        return _OWN_WEIGHT, _USUAL_WEIGHT if self._streams == 1 else _SHARED_WEIGHT
+
+    @property
     def _round_trip(self) -> float:
         return self._situation.round_trip_ms / self._plain_ms
 
@@ -185,7 +191,7 @@ class AdaptivePlan:
         shared, verdict = self._shared, round.verdict
         # Under load, a pass waits for the stream whose proposal comes last.
         wait_ms = round.draft_ms + verdict.queue_ms
-        self._learn(offer, round.proposal, verdict.tokens, wait_ms, _OWN_WEIGHT, _SHARED_WEIGHT)
+        self._learn(offer, round.proposal, verdict.tokens, wait_ms, *self._weights)
         if self._streams > 1 and not verdict.prefill_rows:
             otherwise_ms = shared.experience.tokens * self._plain_ms / max(self._overlap_speedup, 1.0)
             shared.waits.settle((otherwise_ms - round.draft_ms - round.verify_ms) / self._streams)
@@ -205,7 +211,7 @@ class AdaptivePlan:
         tokens = [*probe.tokens, ROOT][: accepted + 1]
         # A rare probe also stands for the rounds that went without one, and under load for the other streams.
         rounds, self._unasked = self._streams + self._unasked, 0
-        own, shared = (min(rounds * weight, _PROBE_WEIGHT) for weight in (_OWN_WEIGHT, _SHARED_WEIGHT))
+        own, shared = (min(rounds * weight, _PROBE_WEIGHT) for weight in self._weights)
         self._learn(offer, proposal, tokens, offer.latency_ms, own, shared)
 
     def _end_probe(self) -> None:

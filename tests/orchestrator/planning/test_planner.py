@@ -76,6 +76,20 @@ def test_on_an_uneven_machine_it_keeps_up_with_a_cheap_drafter_whose_luck_comes_
     assert speed() > 0.99 * speed(num_speculative_tokens=4)
 
 
+def test_one_hard_request_does_not_cost_the_next_a_drafter_that_usually_pays():
+    def pass_ms(rows):
+        return 24 + 2 * sum(rows)
+
+    def share_waited_for(seed):
+        planner, rng = Planner(RoundOptions(draft_ahead=False)), random.Random(seed)
+        for agreement, passes in ((0.55, 300), (0.2, 40), (0.55, 20)):
+            world = World(agreement, link_ms=1.7, step_ms=2, pass_ms=pass_ms, overhead_ms=2, rng=rng)
+            world.run(planner.plan(target_info(pass_ms)), passes)
+        return sum(bool(round.draft_ms) for round in world.rounds[1:]) / (passes - 1)
+
+    assert sum(map(share_waited_for, range(20))) / 20 > 0.9
+
+
 def test_with_the_drafter_on_its_own_hardware_the_target_does_not_wait_for_it():
     gpu = TARGETS["gpu"].pass_ms
     world = World(link_ms=10, step_ms=1.5, pass_ms=gpu, shared_cores=False)
@@ -134,7 +148,10 @@ def test_a_drafter_that_is_slow_with_prompts_is_waited_for_in_only_one_request()
 
 def test_drafting_ahead_hides_a_link_and_turns_itself_off_on_shared_cores():
     def gain(**conditions):
-        return World(**conditions).run(new_plans(), 1000) / World(**conditions).run(new_plans(draft_ahead=False), 1000)
+        def speed(**flags):
+            return sum(World(**conditions, rng=random.Random(seed)).run(new_plans(**flags), 1000) for seed in range(8))
+
+        return speed() / speed(draft_ahead=False)
 
     assert gain(link_ms=40, shared_cores=False) > 1.1
     assert gain(shared_cores=True) > 0.97
