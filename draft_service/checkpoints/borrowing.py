@@ -15,6 +15,15 @@ from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from draftwire.process.progress import Progress
 
+# As GPT-2, GPT-J, BLOOM and MPT name a model's shape.
+_OLDER_KEYS = {
+    "n_embd": "hidden_size",
+    "n_embed": "hidden_size",
+    "d_model": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_layers": "num_hidden_layers",
+}
+
 
 class TargetParts:
     """Nothing is fetched until it is needed, and then only the tensor itself."""
@@ -36,7 +45,8 @@ class TargetParts:
 
     @property
     def config(self) -> Settings:
-        return language_model(text_settings(self.files.config))
+        config = language_model(text_settings(self.files.config))
+        return config.with_defaults({key: config.values[old] for old, key in _OLDER_KEYS.items() if old in config})
 
     def fit(self, spec: HeadSpec, head_name: str) -> None:
         """Fill in what the head leaves to its target, and refuse a head that is for another shape."""

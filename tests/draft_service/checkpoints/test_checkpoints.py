@@ -108,6 +108,12 @@ def test_a_head_of_the_wrong_width_is_refused_by_whoever_sees_it_first(cluster, 
         cluster.orchestrator(cluster.target(other_model), cluster.drafter(head))
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mpt"])
+def test_a_target_whose_config_has_older_names_is_measured_too(tmp_path, family):
+    with pytest.raises(ConfigError, match=r"width 32, but .* has 48"):
+        facts(FIXTURES / "speculators-eagle3-b", make_model(tmp_path, family))
+
+
 def test_a_head_that_borrows_needs_a_target_and_another_targets_name_only_warns(cluster, tmp_path, caplog):
     with pytest.raises(ConfigError, match="give --target-model"):
         cluster.drafter(str(FIXTURES / "eagle3-original"), private=True)
