@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import say, table
+from benchmarks.harness import say, table, take_turns
 from benchmarks.link import link
 from benchmarks.programs import UNCACHED, Programs
 from benchmarks.random_drafters import random_head, random_model
@@ -29,13 +29,14 @@ Runs = list[Sequence[Sample]]
 
 
 def interleave(work: Work, clients: Mapping[str, Client]) -> list[Runs]:
-    """Each client's runs. The order is reversed every time, so that a steady drift favours none."""
-    runs: dict[str, Runs] = {name: [] for name in clients}
-    for pair in range(PAIRS):
-        for name in list(clients)[:: -1 if pair % 2 else 1]:
-            runs[name].append(work(clients[name], pair))
-            say(f"{name}: {_decode(runs[name][-1]):.2f} tokens a second for each stream")
-    return list(runs.values())
+    """Each client's runs."""
+
+    def run(name: str, pair: int) -> Sequence[Sample]:
+        samples = work(clients[name], pair)
+        say(f"{name}: {_decode(samples):.2f} tokens a second for each stream")
+        return samples
+
+    return list(take_turns(list(clients), PAIRS, run).values())
 
 
 def _decode(samples: Sequence[Sample]) -> float:

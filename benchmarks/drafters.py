@@ -2,13 +2,12 @@
 
 import argparse
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.harness import say, table
+from benchmarks.harness import table, take_turns
 from benchmarks.programs import UNCACHED, Programs
 from benchmarks.spec_bench import HELD_OUT, SpecBench
-from draftwire.client import Client
 from orchestrator.bench.figures import Figures
 from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt
@@ -17,18 +16,6 @@ from orchestrator.bench.timing import Sample, time_grpc
 _TREES = {"the planner": (), "a chain of 3": ("--num-speculative-tokens=3",)}  # with the orchestrator's flags
 _HEADINGS = ["Drafter", "Tokens a round", "Tokens a second", "Against plain", "Against suffix", "Same tokens"]
 _PLAIN = "none"
-
-Runs = dict[str, list[Sample]]
-
-
-def take_turns(clients: Mapping[str, Client], prompts: Sequence[BenchPrompt], options: BenchOptions) -> Runs:
-    """The order is reversed for each prompt, so that a steady drift favours none."""
-    runs: Runs = {name: [] for name in clients}
-    for index, prompt in enumerate(prompts):
-        say(f"Prompt {index + 1} of {len(prompts)}")
-        for name in list(clients)[:: -1 if index % 2 else 1]:
-            runs[name].append(time_grpc(clients[name], options, prompt, not options.raw))
-    return runs
 
 
 def compare(target_model: str, drafters: Sequence[str], prompts: Sequence[BenchPrompt], options: BenchOptions) -> str:
@@ -39,7 +26,11 @@ def compare(target_model: str, drafters: Sequence[str], prompts: Sequence[BenchP
         for model, (tree, flags) in itertools.product(("suffix", *drafters), _TREES.items()):
             drafter = programs.drafter(UNCACHED, f"--target-model={target_model}", model=model)
             clients[f"{Path(model).name}, {tree}"] = programs.client(target, drafter.address, *flags)
-        runs = take_turns(clients, prompts, options)
+
+        def answer(name: str, turn: int) -> Sample:
+            return time_grpc(clients[name], options, prompts[turn], not options.raw)
+
+        runs = take_turns(list(clients), len(prompts), answer)
     best_suffix = max(Figures.of(runs[f"suffix, {tree}"]).decode_tok_s for tree in _TREES)
     return table(_HEADINGS, [_row(name, samples, runs[_PLAIN], best_suffix) for name, samples in runs.items()])
 

@@ -1,10 +1,11 @@
 """Starting the three programs for a benchmark."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from draftwire.client import Client
 from draftwire.process.options import CapacityOptions
@@ -12,6 +13,8 @@ from draftwire.process.reporting import Reporter
 from orchestrator.cli.connection import private_stack
 from orchestrator.cli.options import StackOptions
 from orchestrator.cli.stack import Stack
+
+T = TypeVar("T")
 
 UNCACHED = StackOptions(capacity=CapacityOptions(enable_prefix_caching=False))
 
@@ -21,6 +24,16 @@ def running(options: StackOptions = UNCACHED, **changes: str) -> Iterator[tuple[
     with private_stack(replace(options, **changes), Reporter()) as stack, Client(stack.address) as client:  # type: ignore[arg-type]
         client.complete("Hello", max_tokens=4)
         yield client, stack
+
+
+def take_turns(names: Sequence[str], turns: int, work: Callable[[str, int], T]) -> dict[str, list[T]]:
+    """Each name's result in each turn. The order is reversed every time, so that a steady drift favours none."""
+    results: dict[str, list[T]] = {name: [] for name in names}
+    for turn in range(turns):
+        say(f"Turn {turn + 1} of {turns}")
+        for name in names[:: -1 if turn % 2 else 1]:
+            results[name].append(work(name, turn))
+    return results
 
 
 def memory_mb(pid: int, field: str = "VmRSS") -> float:
