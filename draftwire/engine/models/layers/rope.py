@@ -63,9 +63,13 @@ class Rope:
 NO_ROPE = Rope(())
 
 
+def scaling_key(config: Settings) -> str:
+    return "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+
+
 def scaling(config: Settings) -> tuple[Settings, str]:
     """The section that says how RoPE is scaled, and the kind that it names."""
-    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    rope = config.section(scaling_key(config))
     return rope, rope.get("rope_type", str, rope.get("type", str, "default"))
 
 

@@ -9,7 +9,7 @@ import xxhash
 
 from draftwire.engine.backends.devices import cache_slots, choose_device, choose_dtype, open_device
 from draftwire.engine.models.layers.layout import PAGE
-from draftwire.engine.models.layers.rope import context_length, scaling, trained_positions
+from draftwire.engine.models.layers.rope import context_length, scaling, scaling_key, trained_positions
 from draftwire.engine.runners.transformers.cached import TransformersRunner
 from draftwire.engine.runners.transformers.module import TransformersModel, read_config
 from draftwire.engine.runners.transformers.stateful import StatefulRunner
@@ -76,6 +76,6 @@ def _fix_longrope(config: Any, longest: int) -> str:
     settings = _position_settings(config)
     if scaling(settings)[1] != "longrope" or longest <= trained_positions(settings):
         return ""
-    rope = settings.values.get("rope_parameters") or settings.values["rope_scaling"]
+    rope = settings.values[scaling_key(settings)]
     rope.update({key.replace("long_", "short_"): value for key, value in rope.items() if key.startswith("long_")})
     return " long"
