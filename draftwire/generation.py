@@ -65,6 +65,10 @@ class Request:
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
     num_speculative_tokens: int | None = None
+    thinking_token_budget: int | None = None
+    model: str = ""
+    user: str = ""  # the end user, if the client names one
+    client: str = ""  # who sent it: set by the server from the key, certificate or address, and never by the body
 
     @property
     def features(self) -> frozenset[str]:
@@ -118,6 +122,7 @@ class Finish:
     usage: Usage
     acceptance: Acceptance
     stop_string: str = ""
+    context_full: bool = False  # the model's context ended it, before `max_tokens` did
 
 
 PartKind = Literal["content", "reasoning", "call", "arguments"]
