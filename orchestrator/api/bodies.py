@@ -12,6 +12,7 @@ from draftwire.errors import FieldError, InvalidRequestError, require, require_a
 from draftwire.generation import Finish, Prompt, Request
 from draftwire.json_limits import parse_json, require_bounded, schema_text
 from draftwire.sampling import CONSTRAINTS, SEEDS, SamplingOptions
+from orchestrator.api.end_user import end_user
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Strict")
@@ -110,7 +111,7 @@ class Prediction(Strict):
 
 class Body(Strict):
     ignored = frozenset(
-        {"metadata", "store", "service_tier", "safety_identifier", "priority", "request_id", "cache_prompt", "id_slot"}
+        {"store", "service_tier", "priority", "request_id", "cache_prompt", "id_slot"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "guided_decoding_backend"}
     )
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
@@ -133,6 +134,8 @@ class Body(Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
+    safety_identifier: str | None = None
+    metadata: Json = {}
     n: int = 1
     max_tokens: int | None = None
     stop: str | Items[str] = []
@@ -158,6 +161,7 @@ class Body(Strict):
     add_special_tokens: bool | None = None
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1)
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
@@ -180,12 +184,12 @@ class Body(Strict):
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         return Request(
             prompt,
-            given,
-            None if max_tokens == -1 else max_tokens,
-            [text for text in stop if text],
-            self.stop_token_ids,
-            self.ignore_eos,
-            self.n,
+            sampling=given,
+            max_tokens=None if max_tokens == -1 else max_tokens,
+            stop=[text for text in stop if text],
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            n=self.n,
             echo=self.return_token_ids,
             prompt_logprobs=self.prompt_logprobs,
             prediction=text_of_parts(self.prediction.content, "prediction.content", "") if self.prediction else "",
@@ -195,7 +199,13 @@ class Body(Strict):
             include_stop_str_in_output=self.include_stop_str_in_output,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             num_speculative_tokens=self.num_speculative_tokens,
+            thinking_token_budget=self.thinking_budget(),
+            model=self.model or "",
+            user=end_user(self.user, self.safety_identifier, str(self.metadata.get("user_id") or "")),
         )
+
+    def thinking_budget(self) -> int | None:
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
 
     def answer_format(self) -> Json:
         """The sampling fields for the format that the dialect's own field asks for."""

@@ -39,7 +39,7 @@ class Thinking(Strict):
     ignored = frozenset({"display"})
 
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class Format(Strict):
@@ -87,6 +87,11 @@ class MessagesBody(ChatLike):
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
         )
         return self.request(chat, self.max_tokens, None)
+
+    def thinking_budget(self) -> int | None:
+        if self.thinking and self.thinking.budget_tokens is not None:
+            return self.thinking.budget_tokens
+        return super().thinking_budget()
 
     def answer_format(self) -> Json:
         wanted = self.output_config.format or self.output_format

@@ -47,7 +47,7 @@ class Reasoning(Strict):
 
 
 class ResponsesBody(ChatLike):
-    ignored = ChatLike.ignored - {"metadata"} | {"max_tool_calls", "client_metadata"}  # the first is for built-in tools
+    ignored = ChatLike.ignored | {"max_tool_calls", "client_metadata"}  # the first is for built-in tools
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
         "background": (False,),
         "truncation": ("disabled",),
@@ -64,7 +64,6 @@ class ResponsesBody(ChatLike):
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     include: Items[str] = []
-    metadata: Json = {}
     previous_response_id: Any = None
     conversation: Any = None
 
