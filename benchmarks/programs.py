@@ -21,11 +21,6 @@ class Service:
 
 
 class Programs(ExitStack):
-    def __init__(self, checkout: str | None = None) -> None:
-        """`checkout` is another commit's folder, with its kernels built in place, to run instead of this one."""
-        super().__init__()
-        self._checkout = checkout
-
     def target(self, *flags: str, cores: Collection[int] = ()) -> Service:
         return self.start(["target_service"], f"--model={DEFAULT_TARGET}", *flags, cores=cores)
 
@@ -48,9 +43,7 @@ class Programs(ExitStack):
         pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
         command = [*pinning, sys.executable, "-m", *program, "serve", *quiet, *flags]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTWIRE_")}
-        child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=self._checkout
-        )
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self.enter_context(child)
         self.callback(child.kill)
         assert child.stdout

@@ -2,9 +2,5 @@
 
 import os
 
-from draftwire import aliases
-
-aliases.install()
-
 # gRPC's C core reads this as it loads. Its own log lines would repeat, less clearly, the errors that we report.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
