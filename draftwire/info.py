@@ -73,3 +73,4 @@ class TokenizerBundle:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: SamplingOptions
     max_tokens: int | None
+    chat_bos_token_id: int | None = None

@@ -27,6 +27,18 @@ class TextEncoder:
         aliased = _encode(tokenizer, self.specials.with_aliases(rendered), add_special_tokens)
         return [real_ids.get(token, token) for token in aliased]
 
+    def with_one_bos(self, tokens: list[int], bos: int | None) -> list[int]:
+        """The template may have written it, perhaps after a stray newline, and the tokenizer may have added another."""
+        if bos is None:
+            return tokens
+        start = 0
+        for index, token in enumerate(tokens):
+            if token == bos:
+                start = index + 1
+            elif self.tokenizer.decode([token], skip_special_tokens=False).strip():
+                break
+        return [bos, *tokens[start:]]
+
     def _normalizes_into_special(self, text: str) -> bool:
         """Some tokenizers look for a special token only after folding case or width."""
         normalizer, specials = self.tokenizer.normalizer, self.specials

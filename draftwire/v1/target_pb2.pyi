@@ -482,8 +482,11 @@ class TokenizerSettings(_message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    CHAT_BOS_TOKEN_ID_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The default output length, when generation_config.json sets one."""
+    chat_bos_token_id: _builtins.int
+    """When set, a chat begins with exactly one of this token, whether or not its template writes it."""
     @_builtins.property
     def chat_templates(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Jinja chat templates by name, such as "default" and "tool_use"."""
@@ -508,13 +511,19 @@ class TokenizerSettings(_message.Message):
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling_defaults: _common_pb2.SamplingParams | None = ...,
         max_tokens: _builtins.int | None = ...,
+        chat_bos_token_id: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens", "sampling_defaults", b"sampling_defaults"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_bos_token_id", b"_chat_bos_token_id", "_max_tokens", b"_max_tokens", "chat_bos_token_id", b"chat_bos_token_id", "max_tokens", b"max_tokens", "sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat_templates", b"chat_templates", "eos_token_ids", b"eos_token_ids", "max_tokens", b"max_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_bos_token_id", b"_chat_bos_token_id", "_max_tokens", b"_max_tokens", "chat_bos_token_id", b"chat_bos_token_id", "chat_templates", b"chat_templates", "eos_token_ids", b"eos_token_ids", "max_tokens", b"max_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__chat_bos_token_id: _TypeAlias = _typing.Literal["chat_bos_token_id"]  # noqa: Y015
+    _WhichOneofArgType__chat_bos_token_id: _TypeAlias = _typing.Literal["_chat_bos_token_id", b"_chat_bos_token_id"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__chat_bos_token_id) -> _WhichOneofReturnType__chat_bos_token_id | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
 
 Global___TokenizerSettings: _TypeAlias = TokenizerSettings  # noqa: Y015

@@ -128,6 +128,7 @@ def encode_tokenizer(bundle: TokenizerBundle) -> Iterator[pb.GetTokenizerRespons
         eos_token_ids=bundle.eos_token_ids,
         sampling_defaults=common.encode_sampling(bundle.sampling_defaults),
         max_tokens=bundle.max_tokens,
+        chat_bos_token_id=bundle.chat_bos_token_id,
     )
     data = bundle.tokenizer_json.encode()
     for start in range(0, len(data), CHUNK_BYTES):
@@ -144,5 +145,6 @@ def decode_tokenizer(parts: Sequence[pb.GetTokenizerResponse]) -> TokenizerBundl
         dict(settings.special_tokens),
         tuple(settings.eos_token_ids),
         common.decode_sampling(settings.sampling_defaults),
-        settings.max_tokens if settings.HasField("max_tokens") else None,
+        max_tokens=common.optional(settings, "max_tokens"),
+        chat_bos_token_id=common.optional(settings, "chat_bos_token_id"),
     )

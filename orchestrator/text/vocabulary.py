@@ -93,7 +93,8 @@ class Vocabulary:
         text = self.specials.reveal(rendered)
         self.require_plausible(text, context)
         self._require_hope_of_fitting(text, context)
-        return self._encoder.encode_chat(rendered, add_special_tokens)
+        tokens = self._encoder.encode_chat(rendered, add_special_tokens)
+        return self._encoder.with_one_bos(tokens, self.bundle.chat_bos_token_id)
 
     def _require_hope_of_fitting(self, text: str, context: int) -> None:
         """Tokenizing takes a hundred times the text's memory, so a long one is first counted piece by piece."""

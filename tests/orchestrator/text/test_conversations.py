@@ -1,12 +1,14 @@
 """The model sees all of a conversation, whatever its template has a place for."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from draftwire.errors import InvalidRequestError
 from draftwire.generation import Chat, Tool
 from draftwire.info import TokenizerBundle
+from draftwire.wire.target import decode_tokenizer, encode_tokenizer
 from orchestrator.api.bodies import parse_body
 from orchestrator.api.chats import call_message
 from orchestrator.api.openai.messages import chat_request
@@ -100,3 +102,10 @@ def test_the_last_message_can_be_continued():
 def test_a_template_cannot_change_its_arguments():
     with pytest.raises(InvalidRequestError, match="unsafe"):
         prompt("{{ messages.append(1) }}", Chat([USER]))
+
+
+@pytest.mark.parametrize("written", ["", "<|bos|>", " \n<|bos|>", "<|bos|><|bos|>"])
+def test_a_model_that_asks_for_a_bos_gets_exactly_one(written):
+    bundle = decode_tokenizer(list(encode_tokenizer(replace(BUNDLE, chat_bos_token_id=256))))
+    vocabulary = Vocabulary(bundle, written + PLAIN)
+    assert vocabulary.decode(vocabulary.encode(Chat([USER]), 99)) == "<|bos|>[user]Hi<|eos|>"
