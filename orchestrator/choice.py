@@ -18,6 +18,7 @@ class ChoiceOptions:
     output: OutputOptions = field(default_factory=OutputOptions)
     echo: str | None = None  # the prompt's text, if the prompt is to be sent back
     prediction: Prediction | None = None
+    fills_context: bool = False  # the context is what limits its length, and not `max_tokens`
     prompt_only: bool = False  # the round that runs the prompt gives a token, which is then dropped
     speculative_tokens: int | None = None  # the length of every round's chain, if the request fixes it
     metadata: tuple[tuple[str, str], ...] = ()  # for the choice's streams to the services
@@ -72,7 +73,6 @@ class Choice:
         if self._follower:
             self._follower.extend(tokens)
         usage = self._usage()
-        seed = self._opening.sampling.seed
         return Chunk(
             self._index,
             text_of(parts, "content"),
@@ -80,7 +80,7 @@ class Choice:
             tuple(map(self._with_text, verdict.logprobs[:count])) if verdict.logprobs else (),
             drafted,
             drafted_characters,
-            Finish(reason, seed, usage, self._acceptance, self._output.stop_string) if reason else None,
+            self._finish(reason, usage) if reason else None,
             usage,
             tuple(joined(parts) if count > 1 else parts),
             echo,
@@ -94,6 +94,16 @@ class Choice:
         may_stop = self.generated > self._opening.sampling.min_tokens
         parts = self._output.push(token, is_stop=is_stop, is_last=is_last, may_stop=may_stop)
         return parts, "stop" if is_stop or self._output.stop_string else "length" if is_last else None
+
+    def _finish(self, reason: FinishReason, usage: Usage) -> Finish:
+        return Finish(
+            reason=reason,
+            seed=self._opening.sampling.seed,
+            usage=usage,
+            acceptance=self._acceptance,
+            stop_string=self._output.stop_string,
+            context_full=reason == "length" and self.options.fills_context,
+        )
 
     def _usage(self) -> Usage:
         predicted = (self._follower.accepted, self._follower.rejected) if self._follower else ()

@@ -49,6 +49,7 @@ def open_choices(
             OutputOptions(syntax, request.skip_special_tokens, request.include_stop_str_in_output),
             _echo(request, first, vocabulary),
             prediction,
+            fills_context=first.prompt_length + _max_tokens(request, vocabulary, model) > model.max_model_len,
             prompt_only=request.max_tokens == 0,
             speculative_tokens=request.num_speculative_tokens,
             metadata=metadata,
@@ -61,7 +62,7 @@ def open_choices(
 
 def _opening(request: Request, vocabulary: Vocabulary, model: ModelInfo, prediction: Prediction | None) -> Opening:
     defaults, tokens = vocabulary.bundle, _prompt(request, vocabulary, model)
-    max_tokens = 1 if request.max_tokens == 0 else request.max_tokens or defaults.max_tokens or model.max_model_len
+    max_tokens = _max_tokens(request, vocabulary, model)
     # A fresh seed is small enough for any JSON reader to hold exactly.
     sampling = SamplingParams(
         **SamplingOptions(seed=secrets.randbits(48)) | defaults.sampling_defaults | request.sampling
@@ -78,6 +79,13 @@ def _opening(request: Request, vocabulary: Vocabulary, model: ModelInfo, predict
         cache_salt=hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b"",
         prediction=prediction.tokens if prediction else (),
     )
+
+
+def _max_tokens(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> int:
+    """It may be any size, since the end of the context ends the output anyway."""
+    if request.max_tokens is None:
+        return vocabulary.bundle.max_tokens or model.max_model_len
+    return max(request.max_tokens, 1)  # the round that scores a prompt gives one token
 
 
 def _prompt(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[int]:
