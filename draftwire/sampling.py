@@ -65,7 +65,7 @@ class SamplingParams:
     min_tokens: int = 0
     logprobs: int | None = None
     json_schema: str | None = None
-    strict: bool = False
+    strict: bool = True
     regex: str | None = None
     choice: Sequence[str] = ()
     grammar: str | None = None

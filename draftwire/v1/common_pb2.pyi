@@ -138,7 +138,7 @@ class SamplingParams(_message.Message):
     json_schema: _builtins.str
     """When set, the output is JSON that follows this JSON Schema."""
     strict: _builtins.bool
-    """Refuses a schema of which some part cannot be enforced. Default: such a part is left out."""
+    """Refuses a schema of which some part cannot be enforced. If false, such a part is left out. Default true."""
     regex: _builtins.str
     """When set, the output matches this regular expression. At most one of the four constraints may be given."""
     grammar: _builtins.str

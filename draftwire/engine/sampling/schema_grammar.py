@@ -31,7 +31,7 @@ def schema_grammar(text: str, strict: bool) -> str:
         raise InvalidRequestError(f"the JSON schema cannot be followed: {first_line(ValueError(fault))}")
     if strict:
         cause = dropped[0] if dropped else _without_advice(problem)
-        raise InvalidRequestError(f"the JSON schema is strict, and a part of it cannot be enforced: {cause}")
+        raise InvalidRequestError(f"a part of the JSON schema cannot be enforced: {cause}")
     return _grammar(schema, _LENIENT)
 
 

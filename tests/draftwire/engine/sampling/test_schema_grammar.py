@@ -48,7 +48,7 @@ def kind(name):
 )
 def test_what_cannot_be_enforced_is_refused_only_under_strict_and_the_rest_holds(schema, good, bad, cause):
     assert allows(schema, good) and not allows(schema, bad)
-    with pytest.raises(InvalidRequestError, match=f"strict, and a part of it cannot be enforced: .*{cause}"):
+    with pytest.raises(InvalidRequestError, match=f"a part of the JSON schema cannot be enforced: .*{cause}"):
         allows(schema, good, strict=True)
 
 
