@@ -53,6 +53,10 @@ class BlockReply:
             self.events(chunk)
         return self.snapshot()
 
+    def keep_alive(self) -> list[Json]:
+        """The events to send while the stream is silent, which may be before its first chunk."""
+        raise NotImplementedError
+
     def snapshot(self) -> Json:
         raise NotImplementedError
 

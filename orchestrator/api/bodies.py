@@ -1,3 +1,4 @@
+# ruff: noqa: RUF012  (pydantic copies a default)
 """What the bodies of all the HTTP requests share. A field that is not declared, or ignored, is refused by name."""
 
 import json
@@ -13,6 +14,7 @@ from draftwire.generation import Finish, Prompt, Request
 from draftwire.json_limits import parse_json, require_bounded, schema_text
 from draftwire.sampling import CONSTRAINTS, SEEDS, SamplingOptions
 from orchestrator.api.end_user import end_user
+from orchestrator.api.neutral import NEUTRAL, Neutral
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Strict")
@@ -42,11 +44,18 @@ def _describe_undeclared(schema: Json, kind: Any) -> None:
     schema["properties"] |= {name: each for name, each in undeclared.items() if name not in schema["properties"]}
 
 
+def _whole_as_int(value: Any) -> Any:
+    """Tools such as pandas write 20 as 20.0. A float past 2**53 may have lost digits, so it stays one."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return value
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, json_schema_extra=_describe_undeclared)
 
     ignored: ClassVar[frozenset[str]] = frozenset()  # they cannot change the answer
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # they can, but not with these values
+    neutral: ClassVar[Neutral] = {}  # they can, but not with these values
     synonyms: ClassVar[dict[str, str]] = {}  # other servers' names for a field
 
     @model_validator(mode="before")
@@ -61,7 +70,7 @@ class Strict(BaseModel):
                 continue
             own = str(cls.synonyms.get(name, name))
             if own == name or fields.get(own) is None:
-                given[own] = value
+                given[own] = _whole_as_int(value)
         surplus = [name for name in given if name not in known][1:]  # one is enough to refuse
         for name in surplus:
             del given[name]
@@ -90,7 +99,7 @@ class ResponseFormat(Strict):
             return {"json_schema": {"type": "object"}} if self.type == "json_object" else {}
         if not self.json_schema:
             raise InvalidRequestError("response_format.json_schema is missing")
-        return {"json_schema": self.json_schema.definition, "strict": self.json_schema.strict}
+        return {"json_schema": self.json_schema.definition, "strict": bool(self.json_schema.strict)}
 
 
 class StructuredOutputs(Strict):
@@ -109,20 +118,17 @@ class Prediction(Strict):
     content: str | Items[Json]
 
 
+class CacheOptions(Strict):
+    ignored = frozenset({"mode", "ttl", "comparison_response_id"})
+    neutral = {"prewarm": (False,)}
+
+
 class Body(Strict):
     ignored = frozenset(
         {"store", "service_tier", "priority", "request_id", "cache_prompt", "id_slot"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "guided_decoding_backend"}
+        | {"prompt_cache_key", "prompt_cache_retention", "session_id", "guided_decoding_backend"}
     )
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "best_of": (1,),
-        "suffix": ("",),
-        "use_beam_search": (False,),
-        "length_penalty": (1,),
-        "modalities": (["text"],),
-        "grammar": ("",),
-        "spaces_between_special_tokens": (True,),
-    }
+    neutral = NEUTRAL
     synonyms: ClassVar[dict[str, str]] = {
         "n_predict": "max_tokens",
         "repeat_penalty": "repetition_penalty",
@@ -147,6 +153,7 @@ class Body(Strict):
     logit_bias: dict[str, Any] = {}
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
+    prompt_cache_options: CacheOptions | None = None
     # vLLM's extensions
     top_k: int | None = None
     min_p: float | None = None

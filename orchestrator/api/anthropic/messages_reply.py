@@ -21,6 +21,9 @@ class MessagesReply(BlockReply):
         header = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
         return {**header, "content": list(map(_content, self.blocks)), **self._ending(), "usage": self._usage()}
 
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
+
     def begin(self) -> list[Json]:
         return [{"type": "message_start", "message": self.snapshot()}]
 
@@ -44,7 +47,9 @@ class MessagesReply(BlockReply):
     def _ending(self) -> Json:
         if not self.finish:
             return {"stop_reason": None, "stop_sequence": None, "seed": None}
-        if self.finish.reason == "length":
+        if self.finish.context_full:
+            reason = "model_context_window_exceeded"
+        elif self.finish.reason == "length":
             reason = "max_tokens"
         elif self.finish.stop_string:
             reason = "stop_sequence"

@@ -1,7 +1,7 @@
 # ruff: noqa: RUF012  (pydantic copies a default)
 """From the body of Anthropic's /v1/messages to a request."""
 
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -54,7 +54,7 @@ class OutputConfig(Strict):
 
 class MessagesBody(ChatLike):
     ignored = ChatLike.ignored | {"cache_control", "inference_geo", "speed", "diagnostics", "user_profile_id"}
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"context_management": (_KEEP_ALL_THINKING, {"edits": []}, {})}
+    neutral = ChatLike.neutral | {"context_management": (_KEEP_ALL_THINKING, {"edits": []}, {})}
     synonyms = ChatLike.synonyms | {"stop_sequences": "stop"}
 
     messages: Items[Message]

@@ -6,20 +6,15 @@ from draftwire import generation
 from draftwire.errors import require
 from draftwire.generation import Chat, Request, ToolChoice
 from orchestrator.api.bodies import Json, text_field, text_of_parts, type_of
-from orchestrator.api.openai.schemas import ChatBody, Function, Tool, ToolSubset
+from orchestrator.api.openai.schemas import ChatBody, Tool, ToolSubset
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def chat_request(body: ChatBody, template_shows_tools: bool = True) -> Request:
-    """The second argument makes no difference: tools that a template does not show are described in the prompt."""
+def chat_request(body: ChatBody) -> Request:
     require(body.logprobs or not body.top_logprobs, "top_logprobs needs logprobs to be true")
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     return body.request(_chat(body), max_tokens, (body.top_logprobs or 0) if body.logprobs else None)
-
-
-def callable_functions(body: ChatBody) -> list[Function]:
-    return [Function(**vars(tool)) for tool in _chat(body).callable_tools()]
 
 
 def _chat(body: ChatBody) -> Chat:
@@ -48,6 +43,8 @@ def _for_template(message: Json, where: str) -> Json:
     require(role in _ROLES, f"{where}.role must be one of {', '.join(_ROLES)}")
     result = {key: value for key, value in message.items() if value is not None and value != []}
     require("content" in result or role == "assistant", f"{where}.content is missing")
+    for name in ("function_call", "audio"):  # no template reads them
+        require(name not in result, f"{where}.{name} is not supported")
     content = result.get("content") or result.get("refusal", "") if role == "assistant" else result["content"]
     if isinstance(content, list) and (thoughts := [part for part in content if type_of(part) == "thinking"]):
         result["reasoning"] = "\n".join(text_field(part, "thinking", where) for part in thoughts)

@@ -39,6 +39,9 @@ class Reply:
         usage = {"usage": self._usage() if options.continuous_usage_stats else None} if options.include_usage else {}
         return [{"id": self.id, **self._header, "choices": [choice], **usage, **self._about_prompt(chunk, top=True)}]
 
+    def keep_alive(self) -> list[Json]:
+        return []
+
     def last_events(self) -> list[Json]:
         wanted = self._body.stream_options.include_usage
         return [{"id": self.id, **self._header, "choices": [], "usage": self._usage()}] if wanted else []

@@ -42,6 +42,13 @@ class ResponsesReply(BlockReply):
             "seed": self.finish.seed if self.finish else None,
         }
 
+    def keep_alive(self) -> list[Json]:
+        """An event, since a comment does not reset a client's timer on parsed events."""
+        if not self._begun:
+            self._begun = True
+            return self.begin()
+        return [] if self.blocks else [self._event("in_progress", response=self.snapshot())]
+
     def begin(self) -> list[Json]:
         return [self._event(name, response=self.snapshot()) for name in ("created", "in_progress")]
 

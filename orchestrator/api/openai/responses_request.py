@@ -1,7 +1,7 @@
 # ruff: noqa: RUF012  (pydantic copies a default)
 """From the body of OpenAI's /v1/responses to a request."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -48,7 +48,7 @@ class Reasoning(Strict):
 
 class ResponsesBody(ChatLike):
     ignored = ChatLike.ignored | {"max_tool_calls", "client_metadata"}  # the first is for built-in tools
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
+    neutral = ChatLike.neutral | {
         "background": (False,),
         "truncation": ("disabled",),
         "top_logprobs": (0,),
@@ -88,7 +88,9 @@ class ResponsesBody(ChatLike):
         wanted = self.text.format
         require(wanted.type != "json_schema" or wanted.definition is not None, "text.format.schema is missing")
         schema = wanted.definition if wanted.type == "json_schema" else {"type": "object"}
-        return super().answer_format() if wanted.type == "text" else {"json_schema": schema, "strict": wanted.strict}
+        return (
+            super().answer_format() if wanted.type == "text" else {"json_schema": schema, "strict": bool(wanted.strict)}
+        )
 
     def _tool_choice(self) -> tuple[ToolChoice, list[FunctionTool]]:
         choice = self.tool_choice

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from draftwire.errors import InvalidRequestError
 from orchestrator.api.endpoints import ENDPOINTS
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -55,3 +56,31 @@ def test_claude_codes_sessions_are_one_users(form):
 @pytest.mark.parametrize("name", ["guest_session_12", '{"session_id": "12"}', "{12"])
 def test_any_other_name_is_kept_whole(name):
     assert read("/v1/messages", metadata={"user_id": name}).user == name
+
+
+@every_route
+def test_a_field_that_is_not_built_is_taken_only_at_its_neutral_value(route):
+    assert read(route, best_of=1, bad_words=[], mirostat=0, prompt_cache_options={"prewarm": False}) == read(route)
+    for name, value in [("best_of", 2), ("bad_words", ["a"]), ("prompt_cache_options", {"prewarm": True})]:
+        with pytest.raises(InvalidRequestError, match=f"{name}.* is not supported"):
+            read(route, **{name: value})
+
+
+@every_route
+def test_a_whole_number_may_be_written_as_a_float(route):
+    request = read(route, max_tokens=20.0, n=1.0, seed=3.0)
+    assert request == read(route, max_tokens=20, seed=3) and type(request.max_tokens) is int
+    for seed in (20.5, "20", True, 1e18):
+        with pytest.raises(InvalidRequestError, match="seed"):
+            read(route, seed=seed)
+
+
+def test_only_openais_own_formats_promise_less_than_their_schema():
+    def is_strict(route, **fields):
+        return read(route, **fields).sampling.get("strict", True)
+
+    wanted = {"type": "json_schema", "schema": {}}
+    assert not is_strict("/v1/responses", text={"format": wanted})
+    assert not is_strict("/v1/chat/completions", response_format={"type": "json_schema", "json_schema": {"schema": {}}})
+    assert is_strict("/v1/messages", output_config={"format": wanted})
+    assert is_strict("/v1/chat/completions", guided_json={})
