@@ -6,6 +6,14 @@ MAX_VERIFY_BYTES = 8 << 20  # a message to the target, where the longest opening
 CHUNK_BYTES = 1 << 20  # one piece of a tokenizer, or of a prompt's hidden states
 MAX_BACKLOG_BYTES = 64 << 20  # hidden states that one stream holds for a slow reader
 
+# What clients may hold of a port. docs/security.md explains these.
+HEADER_SECONDS = 10.0  # for a handshake and a request's headers
+BODY_SECONDS = 60.0
+IDLE_SECONDS = 75  # between requests: longer than clients and proxies keep an idle connection
+MAX_HTTP_CONNECTIONS = 4096  # and one more for each choice that may run or wait
+MAX_METRICS_CONNECTIONS = 256
+MAX_HELD_BODY_BYTES = 512 << 20  # of all the requests that are arriving, waiting or running
+
 MAX_VOCABULARY = 1 << 22
 MAX_SEQUENCE_TOKENS = 1 << 21
 MAX_TAPS = 1024

@@ -69,22 +69,40 @@ class FrontOptions:
     allowed_origins: str | None = flag(
         None, 'The origins whose pages may call the HTTP API, such as ["*"]. Default: none.'
     )
+    allowed_hosts: str | None = flag(
+        None, "Without a key, the names by which the HTTP API may be called, besides local ones; or *."
+    )
+
+    def api_keys(self) -> list[str]:
+        return _as_list(self.api_key)
 
     def model_names(self) -> list[str]:
-        """A program that builds these options may give one name as it is."""
-        names = self.served_model_name or []
-        return [name for name in ([names] if isinstance(names, str) else names) if name]
+        return _as_list(self.served_model_name)
 
     def origins(self) -> list[str]:
-        """From a JSON list, as vLLM takes it, or from names with commas between them."""
-        text = (self.allowed_origins or "").strip()
-        try:
-            origins = json.loads(text) if text.startswith("[") else text.replace(",", " ").split()
-        except ValueError:
-            origins = [None]
-        if not all(isinstance(origin, str) for origin in origins):
-            raise ConfigError('--allowed-origins must be a list such as ["https://example.com"] or ["*"]')
-        return origins
+        return _read_list(self.allowed_origins, "--allowed-origins", example="https://example.com")
+
+    def hosts(self) -> list[str]:
+        return [host.lower() for host in _read_list(self.allowed_hosts, "--allowed-hosts", example="example.com")]
+
+
+def _as_list(values: list[str] | str | None) -> list[str]:
+    """A program that builds the options may give one value as it is."""
+    if isinstance(values, str):
+        values = [values]
+    return [value for value in values or () if value]
+
+
+def _read_list(text: str | None, flag_name: str, example: str) -> list[str]:
+    """From a JSON list, as vLLM takes it, or from names with commas between them."""
+    text = (text or "").strip()
+    try:
+        items = json.loads(text) if text.startswith("[") else text.replace(",", " ").split()
+    except ValueError:
+        items = [None]
+    if not all(isinstance(item, str) for item in items):
+        raise ConfigError(f'{flag_name} must be a list such as ["{example}"] or ["*"]')
+    return items
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,18 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 
-from draftwire.limits import MAX_REQUEST_BYTES
+from draftwire.limits import IDLE_SECONDS, MAX_REQUEST_BYTES
 from draftwire.process.reporting import Reporter
 from draftwire.rpc.serving import GrpcServer
 from draftwire.v1.generation_pb2_grpc import add_GenerationServicer_to_server
+from orchestrator.api.body_budget import BodyBudget
 from orchestrator.api.grpc_service import GenerationServicer
 from orchestrator.options import OrchestratorOptions
 from orchestrator.orchestrator import Orchestrator
 
 _GRPC_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_connection_idle_ms", 1000 * IDLE_SECONDS),  # its client connects again for the next call
     # Patient, because a client that is busy elsewhere may be slow to answer a ping.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 30_000),
@@ -23,13 +25,14 @@ async def serve_orchestrator(options: OrchestratorOptions, reporter: Reporter) -
     """Serve until cancelled."""
     front = options.front
     async with AsyncExitStack() as cleanup:
-        server = GrpcServer("draftwire.v1.Generation", front.listen, options.server, _GRPC_OPTIONS, front.api_key)
+        server = GrpcServer("draftwire.v1.Generation", front.listen, options.server, _GRPC_OPTIONS, front.api_keys())
         orchestrator = Orchestrator(options)
         cleanup.callback(orchestrator.close)
         # Watching goes on through the drain, since an open stream may still need another target.
         watching = asyncio.create_task(orchestrator.services.watch())
         cleanup.push_async_callback(_stop, watching)
-        add_GenerationServicer_to_server(GenerationServicer(orchestrator), server.grpc)
+        bodies = BodyBudget()
+        add_GenerationServicer_to_server(GenerationServicer(orchestrator, bodies), server.grpc)
         where, drains = f"{server.address} (gRPC)", [server.drain]
 
         async def drain() -> None:
@@ -39,7 +42,7 @@ async def serve_orchestrator(options: OrchestratorOptions, reporter: Reporter) -
         if front.http:
             from orchestrator.api.http_server import HttpServer  # FastAPI is slow to import
 
-            http = HttpServer(orchestrator, front.http)
+            http = HttpServer(orchestrator, front.http, bodies)
             where += f" and {http.url}"
             drains.append(http.drain)
         await server.start()

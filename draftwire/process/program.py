@@ -15,6 +15,7 @@ import uvloop
 
 from draftwire.errors import DraftwireError
 from draftwire.process.interpreter import collect_seldom, tune_for_rounds
+from draftwire.process.open_files import raise_open_files_limit
 from draftwire.process.options import ServerOptions
 from draftwire.process.reporting import PipeReporter, Reporter, configure_logging
 from draftwire.process.telemetry.spans import export_spans, flush_spans
@@ -38,6 +39,7 @@ def errors_as_exit(reporter: Reporter) -> Iterator[None]:
 def run_server(name: str, options: ServerOptions, serve: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoReturn:
     """Run `serve` until SIGTERM or SIGINT cancels it, upon which it drains. A second signal cuts that short."""
     collect_seldom()
+    raise_open_files_limit()
     configure_logging(name, options.log_level)
     reporter = PipeReporter() if options.supervised else Reporter()
     reporter.before_ready = tune_for_rounds

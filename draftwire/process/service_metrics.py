@@ -1,14 +1,15 @@
 """The Prometheus metrics of a target or draft service."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, make_asgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from draftwire.errors import ConfigError
 from draftwire.info import Load
+from draftwire.limits import MAX_METRICS_CONNECTIONS
+from draftwire.process.open_files import share_of_open_files
 from draftwire.process.options import TlsOptions
 from draftwire.process.telemetry.instruments import Counter, Histogram
 from draftwire.rpc.address import Address
@@ -104,24 +105,15 @@ class ServiceMetrics(Metrics):
         self._round_time.observe(milliseconds / 1e3)
         self._nodes.value += nodes
 
-    @contextmanager
-    def served(self, listen: str, tls: TlsOptions) -> Iterator[None]:
-        address = Address.parse(listen)
-        try:
-            server, _ = start_http_server(
-                address.port,
-                address.host,
-                self.registry,
-                certfile=tls.ssl_certfile,
-                keyfile=tls.ssl_keyfile,
-                client_cafile=tls.ssl_ca_certs,
-                client_auth_required=bool(tls.ssl_ca_certs),
-            )
-        except OSError as error:
-            raise ConfigError(f"cannot listen on {address}: {error.strerror}") from None
-        warn_if_exposed(address, tls)
+    @asynccontextmanager
+    async def served(self, listen: str, tls: TlsOptions) -> AsyncIterator[None]:
+        from draftwire.rpc.listener import Listener  # only a service with a metrics port needs uvicorn
+
+        most = min(MAX_METRICS_CONNECTIONS, share_of_open_files(1 / 8))
+        app = make_asgi_app(self.registry)
+        listener = Listener(app, Address.parse(listen), tls, max_connections=most, drain_seconds=0)
+        warn_if_exposed(listener.address, tls)
         try:
             yield
         finally:
-            server.shutdown()
-            server.server_close()
+            await listener.drain()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from google.protobuf.message import Message
@@ -84,9 +84,9 @@ async def serve_model(
     server = GrpcServer(servicer.service, listen, options, grpc_options)
     servicer.add_to(server)
     servicer.metrics.model_name = lambda: name
-    with ExitStack() as cleanup:
+    async with AsyncExitStack() as cleanup:
         if metrics_listen:
-            cleanup.enter_context(servicer.metrics.served(metrics_listen, options.tls))
+            await cleanup.enter_async_context(servicer.metrics.served(metrics_listen, options.tls))
         await server.start()
         try:
             reporter.listening(str(server.address))

@@ -1,10 +1,10 @@
-"""TLS credentials, and the API key."""
+"""TLS credentials, and API keys."""
 
 import hmac
 import logging
 import re
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,8 @@ def server_credentials(tls: TlsOptions) -> grpc.ServerCredentials | None:
     return None
 
 
-def warn_if_exposed(address: Address, tls: TlsOptions, api_key: str | None = None) -> None:
-    lacks = ["TLS"] * (not tls.ssl_certfile) + ["client authentication"] * (not tls.ssl_ca_certs and not api_key)
+def warn_if_exposed(address: Address, tls: TlsOptions, api_keys: Sequence[str] = ()) -> None:
+    lacks = ["TLS"] * (not tls.ssl_certfile) + ["client authentication"] * (not tls.ssl_ca_certs and not api_keys)
     if lacks and not address.is_loopback:
         log.warning("%s can be reached from other hosts, and has no %s", address, " and no ".join(lacks))
 
@@ -54,20 +54,25 @@ def presents_key(authorization: str | bytes, api_key: str) -> bool:
     return given[:7].lower() == b"bearer " and hmac.compare_digest(given[7:], api_key.encode())
 
 
-class ApiKeyInterceptor(grpc.aio.ServerInterceptor):
-    """Refuses every RPC but health checks unless it carries the key."""
+def presented_key(authorization: str | bytes, api_keys: Sequence[str]) -> str | None:
+    """The one of `api_keys` that an Authorization header holds."""
+    return next((key for key in api_keys if presents_key(authorization, key)), None)
 
-    def __init__(self, api_key: str) -> None:
-        if not re.fullmatch(r"[!-~]+", api_key):
+
+class ApiKeyInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses every RPC but health checks unless it carries a key."""
+
+    def __init__(self, api_keys: Sequence[str]) -> None:
+        if not all(re.fullmatch(r"[!-~]+", key) for key in api_keys):
             # Most often a newline from a file. No header could carry it, so every client would be refused.
             raise ConfigError("--api-key must be printable ASCII, with no space or newline")
-        self._api_key = api_key
+        self._api_keys = api_keys
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         authorization = dict(details.invocation_metadata or ()).get("authorization", "")
-        if details.method.startswith("/grpc.health.v1.Health/") or presents_key(authorization, self._api_key):
+        if details.method.startswith("/grpc.health.v1.Health/") or presented_key(authorization, self._api_keys):
             return await continuation(details)
 
         async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:

@@ -10,7 +10,9 @@ from grpc_health.v1 import _async as health
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from draftwire import limits
 from draftwire.errors import ConfigError, DraftwireError
+from draftwire.process.open_files import share_of_open_files
 from draftwire.process.options import ServerOptions
 from draftwire.rpc.address import Address
 from draftwire.rpc.channels import OWN_STATUS
@@ -20,12 +22,16 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # or a second server on a port would silently get half of the first one's calls
-    ("grpc.http2.min_ping_interval_without_data_ms", 500),
-    ("grpc.http2.max_ping_strikes", 0),
-    ("grpc.keepalive_permit_without_calls", 1),
-)
+
+def _options(share_of_files: float) -> list[tuple[str, int]]:
+    return [
+        ("grpc.so_reuseport", 0),  # or a second server on a port would silently get half of the first one's calls
+        ("grpc.http2.min_ping_interval_without_data_ms", 500),
+        ("grpc.http2.max_ping_strikes", 0),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.server_handshake_timeout_ms", int(1e3 * limits.HEADER_SECONDS)),
+        ("grpc.max_allowed_incoming_connections", share_of_open_files(share_of_files)),
+    ]
 
 
 class GrpcServer:
@@ -37,7 +43,7 @@ class GrpcServer:
         listen: str,
         options: ServerOptions,
         grpc_options: Sequence[tuple[str, int]],
-        api_key: str | None = None,
+        api_keys: Sequence[str] = (),
     ) -> None:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self.draining = False
@@ -45,13 +51,13 @@ class GrpcServer:
         self._service = service
         self._drain_seconds = options.drain_seconds
         self._health = health.HealthServicer()
-        interceptors = [ApiKeyInterceptor(api_key)] if api_key else []
-        self.grpc = grpc.aio.server(interceptors=interceptors, options=(*_OPTIONS, *grpc_options))
+        interceptors = [ApiKeyInterceptor(api_keys)] if api_keys else []
+        self.grpc = grpc.aio.server(interceptors=interceptors, options=(*_options(1 / 4), *grpc_options))
         self.address = _bind(self.grpc, listen, server_credentials(options.tls))
-        warn_if_exposed(self.address, options.tls, api_key)
+        warn_if_exposed(self.address, options.tls, api_keys)
         self._servers = [self.grpc]
         if options.health_listen:
-            self._servers.append(grpc.aio.server(options=_OPTIONS))
+            self._servers.append(grpc.aio.server(options=_options(1 / 16)))
             _bind(self._servers[-1], options.health_listen, None)
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

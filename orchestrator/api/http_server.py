@@ -1,37 +1,59 @@
-"""uvicorn, inside the orchestrator's event loop."""
+"""The HTTP port, and what happens to a request before and after its route."""
 
 import asyncio
 import math
-import socket
-import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import uvicorn
-from fastapi import FastAPI
+from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from draftwire.errors import UnavailableError
+from draftwire.limits import MAX_HTTP_CONNECTIONS
+from draftwire.process.open_files import share_of_open_files
 from draftwire.rpc.address import Address
+from draftwire.rpc.listener import Listener
 from draftwire.rpc.security import warn_if_exposed
+from orchestrator.api.access import Access, ForbiddenError
+from orchestrator.api.body_budget import BodyBudget
 from orchestrator.api.dialects import dialect_of
 from orchestrator.api.http_app import build_app
 from orchestrator.orchestrator import Orchestrator
 
 
-class _Uvicorn(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # signals are the program's to handle
+class HttpServer:
+    def __init__(self, orchestrator: Orchestrator, listen: str, bodies: BodyBudget) -> None:
+        options = orchestrator.options
+        tls, address = options.server.tls, Address.parse(listen)
+        self._app = build_app(orchestrator)
+        self._access = Access(options.front, address)
+        self._bodies = bodies
+        choices = options.services.max_num_seqs + options.front.max_num_queued
+        self._listener = Listener(
+            self._handle,
+            address,
+            tls,
+            max_connections=min(MAX_HTTP_CONNECTIONS + choices, share_of_open_files(1 / 2)),
+            drain_seconds=math.ceil(options.server.drain_seconds),
+        )
+        warn_if_exposed(self._listener.address, tls, options.front.api_keys())
+        self.url = f"{'https' if tls.ssl_certfile else 'http'}://{self._listener.address}"
 
+    async def drain(self) -> None:
+        await self._listener.drain()
 
-class _Interruptible:
-    """Tells a client that the drain ran out of time. uvicorn would answer 500, or cut the stream without a word."""
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Gives the request's `state` its `client`, and the `body` that counts against that client."""
+        headers, state = Headers(scope=scope), scope["state"]
+        try:
+            self._access.refuse_foreign_pages(headers)
+        except ForbiddenError as error:
+            await dialect_of(scope["path"]).error_response(error)(scope, receive, send)
+            return
+        state["client"] = self._access.client(headers, state["certificate"], state["host"])
+        with self._bodies.holding(state["client"] or "") as state["body"]:
+            await self._route(scope, receive, send)
 
-    def __init__(self, app: FastAPI) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Tells a client if the drain runs out of time. uvicorn would answer 500, or cut the stream without a word."""
         last: Message = {}
 
         async def note_and_send(message: Message) -> None:
@@ -48,36 +70,3 @@ class _Interruptible:
                 await send(
                     {"type": "http.response.body", "body": dialect.encode([dialect.error_body(error)], last=True)}
                 )
-
-
-class HttpServer:
-    def __init__(self, orchestrator: Orchestrator, listen: str) -> None:
-        options = orchestrator.options
-        tls, address = options.server.tls, Address.parse(listen)
-        self._socket = address.listen()
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a chunk may wait 40 ms for an ACK
-        address = Address(address.host, self._socket.getsockname()[1])
-        warn_if_exposed(address, tls, options.front.api_key)
-        self.url = f"{'https' if tls.ssl_certfile else 'http'}://{address}"
-        config = uvicorn.Config(
-            _Interruptible(build_app(orchestrator)),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
-            timeout_graceful_shutdown=math.ceil(options.server.drain_seconds),
-            ssl_certfile=tls.ssl_certfile,
-            ssl_keyfile=tls.ssl_keyfile,
-            ssl_ca_certs=tls.ssl_ca_certs,
-            ssl_cert_reqs=ssl.CERT_REQUIRED if tls.ssl_ca_certs else ssl.CERT_NONE,
-        )
-        self._server = _Uvicorn(config)
-        self._task = asyncio.create_task(self._server.serve([self._socket]))
-
-    async def drain(self) -> None:
-        self._server.should_exit = True
-        await self._task
-        if interrupted := self._server.server_state.tasks:
-            await asyncio.wait(interrupted, timeout=1)
-        self._socket.close()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 import fastapi
@@ -14,6 +15,7 @@ from draftwire.errors import DraftwireError
 from draftwire.generation import Chunk
 from draftwire.process.telemetry.request_ids import REQUEST_ID, request_id_in
 from draftwire.process.telemetry.spans import Span
+from orchestrator.api.body_budget import HeldBody
 from orchestrator.api.dialects import Reply, dialect_of
 from orchestrator.api.endpoints import ENDPOINTS, Exchange, require_size
 from orchestrator.orchestrator import Orchestrator
@@ -39,8 +41,7 @@ class Generation(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with observed_request(self._name, self._request.headers, self._orchestrator.metrics) as span:
-                data = await read_body(self._request)
-                exchange = await asyncio.to_thread(self._endpoint.read, data, self._reply_id)
+                exchange = await self._read()
                 self._orchestrator.require_model(exchange.body.model)
                 await _unless_disconnected(self._respond(exchange, span, send), receive)
         except ConnectionAbortedError:
@@ -51,9 +52,14 @@ class Generation(Response):
             else:
                 await self._send_whole(self._dialect.error_response(error), send)
 
+    async def _read(self) -> Exchange:
+        """A function of its own, so that a queued request does not keep its raw bytes too."""
+        return await asyncio.to_thread(self._endpoint.read, await read_body(self._request), self._reply_id)
+
     async def _respond(self, exchange: Exchange, span: Span, send: Send) -> None:
         reply = exchange.reply
-        chunks = self._orchestrator.generate(exchange.requests, self._name, reply.set_model, span)
+        requests = [replace(each, client=self._request.state.client) for each in exchange.requests]
+        chunks = self._orchestrator.generate(requests, self._name, reply.set_model, span)
         async with aclosing(chunks):
             if exchange.body.stream:
                 await self._send_events(reply, chunks, send)
@@ -81,14 +87,17 @@ class Generation(Response):
 
 async def read_body(request: fastapi.Request) -> bytes:
     require_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
+    held: HeldBody = request.state.body
+
+    async def parts() -> AsyncGenerator[bytes]:
         async for part in request.stream():
-            body += part
-            require_size(len(body))
+            require_size(held.size + len(part))
+            yield part
+
+    try:
+        return await held.read(parts())
     except ClientDisconnect:
         raise ConnectionAbortedError from None
-    return bytes(body)
 
 
 def _whole(reply: Reply, chunks: Sequence[Chunk]) -> Response:

@@ -215,9 +215,9 @@ def test_unusable_tls_files_are_named(cluster, certificates):
     [
         ("127.0.0.1", TlsOptions(), None, None),
         ("0.0.0.0", TlsOptions(), None, "no TLS and no client authentication"),
-        ("0.0.0.0", TlsOptions(), KEY, "no TLS"),
+        ("0.0.0.0", TlsOptions(), [KEY], "no TLS"),
         ("::", TlsOptions("cert", "key"), None, "no client authentication"),
-        ("0.0.0.0", TlsOptions("cert", "key"), KEY, None),
+        ("0.0.0.0", TlsOptions("cert", "key"), [KEY], None),
         ("0.0.0.0", TlsOptions("cert", "key", "authority"), None, None),
     ],
 )
