@@ -3,6 +3,7 @@
 import ast
 import json
 from dataclasses import dataclass, field
+from typing import Literal
 
 from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.limits import MAX_TREE_NODES
@@ -60,17 +61,22 @@ class FrontOptions:
     http: str | None = flag(None, "An address for OpenAI's and Anthropic's APIs, /health and /metrics.")
     served_model_name: list[str] | None = flag(
         None,
-        "The model's names for clients; replies give the first. Default: the target's.",
+        "Names for the targets that have none of their own, as one model; replies give the first.",
         metavar="NAME...",
         callback=commas_in_environment,
     )
     api_key: str | None = flag(None, "Refuse clients that do not present this key.")
-    max_num_queued: int = flag(1024, "The most choices that wait for their turn; more are refused.", min=0)
+    max_num_queued: int = flag(
+        1024, "The most choices that wait for their turn at each model; more are refused.", min=0
+    )
     allowed_origins: str | None = flag(
         None, 'The origins whose pages may call the HTTP API, such as ["*"]. Default: none.'
     )
     allowed_hosts: str | None = flag(
         None, "Without a key, the names by which the HTTP API may be called, besides local ones; or *."
+    )
+    cache_scope: Literal["user", "client", "server"] = flag(
+        "user", "Who shares caches: one user of one client, all the users of a client, or everyone."
     )
 
     def api_keys(self) -> list[str]:
@@ -111,7 +117,7 @@ class ServiceOptions:
 
     target: list[str] | None = flag(None, "Target addresses. A DNS name stands for all its records.", metavar="ADDR...")
     draft: list[str] | None = flag(None, "Draft addresses, likewise. Default: none.", metavar="ADDR...")
-    max_num_seqs: int = flag(64, "The most choices that run at once, over all targets.", min=1)
+    max_num_seqs: int = flag(64, "The most choices of each model that run at once, over all its targets.", min=1)
     target_grace: float = flag(30.0, "Seconds that a stream waits for a target after losing one.", min=0)
     startup_timeout: float = flag(30.0, "Seconds after which it is ready with only some services.", min=0)
     service_ca_certs: str | None = flag(None, "Reach the services over TLS, trusting these authorities.")
@@ -137,3 +143,4 @@ class ServerChoice:
     tls_ca_certs: str | None = flag(None, "Reach it over TLS, trusting these authorities.")
     tls_certfile: str | None = flag(None, "The certificate to present to it.")
     tls_keyfile: str | None = flag(None, "That certificate's private key.")
+    model_name: str | None = flag(None, "Which of its models to use, if it has several.")
