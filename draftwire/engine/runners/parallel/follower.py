@@ -12,6 +12,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from draftwire.engine.runners.parallel.group import end_service
 from draftwire.engine.runners.parallel.launch import load_shard
+from draftwire.engine.runners.parallel.leader import repeat_step
 from draftwire.engine.running import Order
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import DraftwireError, first_line
@@ -46,8 +47,7 @@ def follow(
         order = Order(ModelFiles(model, device.revision), device, capacity, drafter)
         running, group = load_shard(order, lambda: TCPStore("127.0.0.1", port) if port else None, end)
         while True:
-            for method, arguments in group.broadcast():
-                getattr(running.runner, method)(*arguments)
+            repeat_step(running.runner, group.broadcast())
     except DraftwireError as error:
         end(str(error))
     except Exception as error:

@@ -1,5 +1,6 @@
 """The processes that share a model: how they meet, and how all of them end when one does."""
 
+import json
 import logging
 import os
 import socket
@@ -68,6 +69,7 @@ class Group:
 
     def __init__(self, rank: int, ranks: int, device: str, store: Store | None, on_loss: Callable[[str], None]) -> None:
         """Without a store, the ranks meet where torchrun's variables say."""
+        self._rank = rank
         self._ranks = ranks
         self._on_loss = on_loss
         try:
@@ -82,15 +84,21 @@ class Group:
 
     def broadcast(self, message: Any = None) -> Any:
         """Rank 0's message."""
-        box = [message]
-        distributed.broadcast_object_list(box, src=0, group=self._steps, device=torch.device("cpu"))
-        return box[0]
+        return self._share(message, sender=0)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""
-        values = [None] * self._ranks
-        distributed.all_gather_object(values, value, group=self._steps)
-        return values
+        return [self._share(value, sender) for sender in range(self._ranks)]
+
+    def _share(self, value: Any, sender: int) -> Any:
+        """Values travel as JSON. torch's own collectives for objects unpickle them, which can run any code."""
+        text = bytearray(json.dumps(value).encode())
+        size = torch.tensor([len(text)])
+        distributed.broadcast(size, sender, self._steps)
+        if self._rank != sender:
+            text = bytearray(int(size))
+        distributed.broadcast(torch.frombuffer(text, dtype=torch.uint8), sender, self._steps)
+        return json.loads(text)
 
     def _beat(self) -> None:
         try:

@@ -57,7 +57,7 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     decoder = ShardDecoder(shard, checkpoint, backend)
     slots = paged_slots(decoder, backend, options, order.capacity, longest, drafter=order.drafter)
     states = state_count(decoder, backend, options, order.capacity, drafter=order.drafter)
-    settings = config, backend.dtype, options.enforce_eager, order.capacity
+    settings = repr((config, backend.dtype, options.enforce_eager, order.capacity))
     hashes, all_slots, all_states, theirs = zip(
         *group.gather((checkpoint.finish(), slots, states, settings)), strict=True
     )

@@ -1,11 +1,15 @@
-"""Rank 0's runner, which has the other ranks repeat whatever changes it."""
+"""Rank 0's runner, which sends whatever changes it to the other ranks as plain data, and how they repeat it."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from draftwire.engine.runner import Output, Runner, Segment
+from draftwire.engine.runner import Draw, Output, Runner, Segment
 from draftwire.engine.runners.parallel.group import Group, end_service
+from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
+
+_BOOKKEEPING = ("open", "reserve", "commit", "stop_sharing", "release")
+_GREEDY = SamplingParams(temperature=0)
 
 
 class LeaderRunner:
@@ -52,7 +56,7 @@ class LeaderRunner:
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         calls, self._calls = self._calls, []
         try:
-            self._group.broadcast([*calls, ("run", (segments,))])
+            self._group.broadcast([*calls, ("run", [_as_data(segment) for segment in segments])])
             return self._runner.run(segments)
         except Exception as error:
             end_service(f"a pass failed ({error!r}) and left the ranks out of step")
@@ -60,3 +64,28 @@ class LeaderRunner:
     def _everywhere(self, method: str, *arguments: Any) -> None:
         getattr(self._runner, method)(*arguments)
         self._calls.append((method, arguments))
+
+
+def repeat_step(runner: Runner, step: Sequence[tuple[str, Sequence[Any]]]) -> None:
+    """On another rank: make the calls that `LeaderRunner.run` has sent."""
+    for method, arguments in step:
+        if method == "run":
+            runner.run([_from_data(*fields) for fields in arguments])
+        elif method in _BOOKKEEPING:
+            getattr(runner, method)(*arguments)
+        else:
+            raise ValueError(f"a step has no call named {method!r}")
+
+
+def _as_data(segment: Segment) -> list[Any]:
+    branch = segment.branch
+    return [segment.sequence, list(segment.trunk), branch.tokens, branch.parents, segment.outputs, segment.taps]
+
+
+def _from_data(
+    sequence: int, trunk: list[int], tokens: list[int], parents: list[int], outputs: int, taps: list[int]
+) -> Segment:
+    branch = TokenTree(tuple(tokens), tuple(parents))
+    # Only rank 0's tokens count. The cheapest draw spares the other ranks a copy of the logits to their hosts.
+    draw = Draw(_GREEDY, range(outputs))
+    return Segment(sequence, trunk, branch, outputs, taps=tuple(taps), draw=draw)

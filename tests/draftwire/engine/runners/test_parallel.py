@@ -14,6 +14,7 @@ import transformers
 
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.runners.parallel.leader import repeat_step
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
@@ -28,6 +29,12 @@ from tests.support.processes import command, is_gone, serving
 TREE = "[[0], [1], [0, 0], [1, 0]]"
 DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 FLAGS = ["--listen=127.0.0.1:0", "--tensor-parallel-size=2", f"--device={DEVICE}", "--max-model-len=128"]
+WITHOUT_UNPICKLING = """
+from torch.distributed import distributed_c10d
+from target_service.cli import main
+del distributed_c10d._unpickler
+main()
+"""
 
 
 def check_same_tokens(cluster, model, address, drafter):
@@ -52,7 +59,7 @@ def test_two_ranks_with_one_kv_head_give_the_tokens_of_one_and_a_dead_rank_ends_
     assert "so the service ends" in (tmp_path / "log").read_text()
 
 
-def test_ranks_started_as_torchrun_does_give_the_tokens_of_one_and_stop_cleanly(cluster, tmp_path, monkeypatch):
+def test_ranks_started_as_torchrun_does_share_plain_data_and_stop_cleanly(cluster, tmp_path, monkeypatch):
     # torchrun's agent keeps the store, and tells the ranks so.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -62,7 +69,8 @@ def test_ranks_started_as_torchrun_does_give_the_tokens_of_one_and_stop_cleanly(
     for name, value in {**meeting, **interfaces, "WORLD_SIZE": "2", "RANK": "0"}.items():
         monkeypatch.setenv(name, value)
     arguments = "draftwire-target", "serve", f"--model={TARGET}", *FLAGS, "--drain-seconds=0"
-    follower = subprocess.Popen(command(*arguments), env=os.environ | {"RANK": "1", "LOCAL_RANK": "1"})
+    variables = os.environ | {"RANK": "1", "LOCAL_RANK": "1"}
+    follower = subprocess.Popen([sys.executable, "-P", "-c", WITHOUT_UNPICKLING, *arguments[1:]], env=variables)
     try:
         with serving(tmp_path / "log", *arguments) as (leader, address):
             follower.send_signal(signal.SIGTERM)  # it must go on for as long as rank 0 does
@@ -73,6 +81,11 @@ def test_ranks_started_as_torchrun_does_give_the_tokens_of_one_and_stop_cleanly(
     finally:
         follower.kill()
         follower.wait()
+
+
+def test_a_step_can_name_only_the_calls_that_keep_the_ranks_in_step():
+    with pytest.raises(ValueError, match="no call named '__init__'"):
+        repeat_step(load_runner(TARGET, TorchBackend(torch.float32)), [("__init__", [])])
 
 
 def test_a_follower_does_not_outlive_a_killed_leader(tmp_path):
