@@ -17,7 +17,7 @@ kernels = Extension(
     extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-falign-loops=64", "-pthread"],
     extra_link_args=["-pthread"],
     libraries=["m"],
-    # Without a compiler the install still succeeds, and the services run on torch.
+    # Without a compiler the install still succeeds, and the services need --runner torch.
     optional=True,
 )
 

@@ -4,6 +4,7 @@ import logging
 import math
 import platform
 from dataclasses import replace
+from typing import NoReturn
 
 import torch
 
@@ -13,7 +14,7 @@ from draftwire.engine.backends.shapes import UNKNOWN_SHAPES, Shapes
 from draftwire.engine.backends.torch.static_backend import StaticBackend
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_steps import CudaGraphs, Recorder
-from draftwire.engine.backends.triton_choice import give_up_triton, triton_obstacle, wants_triton
+from draftwire.engine.backends.triton_choice import triton_obstacle, wants_triton
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.errors import ConfigError
@@ -45,22 +46,16 @@ def choose_backend(
         threads = options.threads or usable_cores()
         return CpuBackend(choose_dtype(options, stored), quantization, threads, options.kernels, activations)
     open_device(device, options, obstacle)
+    if options.runner == "auto" and device == "cpu":
+        refuse_inexact("native", obstacle)
     dtype = choose_dtype(options, stored, device)
     if wants_triton(options, device):
-        hindrance = triton_obstacle(
-            options, device, dtype, replace(shapes, quantized=checkpoint.quantization != "none")
-        )
-        if not hindrance:
-            from draftwire.engine.backends.triton.triton_backend import TritonBackend
+        shapes = replace(shapes, quantized=checkpoint.quantization != "none")
+        if obstacle := triton_obstacle(options, device, dtype, shapes):
+            refuse_inexact("Triton", obstacle)
+        from draftwire.engine.backends.triton.triton_backend import TritonBackend
 
-            return TritonBackend(dtype, device, choose_recorder(options, device))
-        give_up_triton(options, hindrance)
-    if options.runner == "auto" and device == "cpu":
-        log.warning(
-            "running on torch, because %s. Drafting then gains little or nothing, and can change a token whose "
-            "logit nearly ties with another",
-            obstacle,
-        )
+        return TritonBackend(dtype, device, choose_recorder(options, device))
     if checkpoint.quantization != "none":
         gib = sum(map(math.prod, checkpoint.shapes.values())) * dtype.itemsize / 2**30
         log.warning("torch expands %s weights to %s, in which they take %.1f GiB", checkpoint.quantization, dtype, gib)
@@ -87,6 +82,14 @@ def _arithmetic(options: DeviceOptions, checkpoint: Checkpoint, *, drafter: bool
     return quantization, options.activations
 
 
+def refuse_inexact(kernels: str, obstacle: str) -> NoReturn:
+    """Only the user may give up exact output, so torch never takes the kernels' place by itself."""
+    raise ConfigError(
+        f"the {kernels} kernels cannot be used: {obstacle}. --runner torch serves without them, but drafting "
+        "and load can then change a token whose logit nearly ties with another"
+    )
+
+
 def wants_neuron(options: DeviceOptions, device: str) -> bool:
     """NxD Inference, as opposed to a Neuron device that torch drives itself."""
     return options.runner == "neuron" or (options.runner == "auto" and device == "neuron" and not has_native_pytorch())
@@ -107,5 +110,5 @@ def _native_obstacle(options: DeviceOptions, device: str) -> str | None:
         return "the native kernels were not built (install gcc or clang, then install Draftwire again)"
     # Without FMA instructions, the portable kernels emulate them, far more slowly than torch runs.
     if options.kernels == "auto" and platform.machine() == "x86_64" and _native.instruction_sets() == ["portable"]:
-        return "this processor lacks AVX2"
+        return "this processor lacks AVX2 (--kernels portable is exact, but far slower)"
     return None

@@ -11,7 +11,6 @@ import torch
 
 from draftwire.engine.backends.devices import is_before_ampere
 from draftwire.engine.backends.shapes import Shapes
-from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
 
 log = logging.getLogger(__name__)
@@ -41,17 +40,6 @@ def triton_obstacle(options: DeviceOptions, device: str, dtype: torch.dtype, sha
     log.info("checking the Triton kernels on %s; the first time, that includes compiling them", device)
     failure = run_self_check(shapes, dtype, device, with_graphs=not options.enforce_eager)
     return f"their self-check failed ({failure})" if failure else None
-
-
-def give_up_triton(options: DeviceOptions, obstacle: str) -> None:
-    """Returns if torch may serve in its place."""
-    if options.runner == "triton":
-        raise ConfigError(f"--runner triton cannot use its kernels: {obstacle}")
-    log.warning(
-        "running on torch and not on the Triton kernels, because %s. Drafting and load can then change a token "
-        "whose logit nearly ties with another",
-        obstacle,
-    )
 
 
 def run_self_check(shapes: Shapes, dtype: torch.dtype, device: str, *, with_graphs: bool) -> str | None:

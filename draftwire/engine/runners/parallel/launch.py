@@ -9,8 +9,8 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
 from draftwire.engine.backends.neuron_platform import is_neuron
-from draftwire.engine.backends.selection import choose_recorder
-from draftwire.engine.backends.triton_choice import give_up_triton, triton_obstacle, wants_triton
+from draftwire.engine.backends.selection import choose_recorder, refuse_inexact
+from draftwire.engine.backends.triton_choice import triton_obstacle, wants_triton
 from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.runners.parallel.group import Group, end_service, place, start_followers
@@ -77,17 +77,17 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
 
 
 def _agree_on_backend(group: Group, shard: Shard, options: DeviceOptions, device: str, dtype: torch.dtype) -> Backend:
-    """The Triton kernels, if every rank can use them."""
     wishes = group.gather(wants_triton(options, device))
     if any(wishes) != all(wishes):
         raise ConfigError("the ranks were started with different runners")
     if all(wishes):
         obstacles = group.gather(triton_obstacle(options, device, dtype, kernel_shapes(shard.config)))
-        if not any(obstacles):
-            from draftwire.engine.runners.parallel.triton_shards import TritonShardBackend
+        for rank, obstacle in enumerate(obstacles):
+            if obstacle:
+                refuse_inexact("Triton", f"on rank {rank}, {obstacle}")
+        from draftwire.engine.runners.parallel.triton_shards import TritonShardBackend
 
-            return TritonShardBackend(dtype, device, choose_recorder(options, device))
-        give_up_triton(options, next(f"on rank {rank}, {each}" for rank, each in enumerate(obstacles) if each))
+        return TritonShardBackend(dtype, device, choose_recorder(options, device))
     if is_neuron(device):
         return StaticShardBackend(dtype, device, options)
     return ShardBackend(dtype, device, choose_recorder(options, device))

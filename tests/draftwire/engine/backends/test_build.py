@@ -1,7 +1,6 @@
 """The kernels give the same bits from either compiler, and the product runs without them."""
 
 import importlib.util
-import logging
 import os
 import shutil
 import subprocess
@@ -48,14 +47,14 @@ def test_the_build_succeeds_without_a_compiler(tmp_path):
     assert build(tmp_path, "false") is None
 
 
-def test_without_the_kernels_it_runs_on_torch_and_says_what_that_costs(cluster, monkeypatch, caplog):
+def test_without_the_kernels_it_runs_on_torch_only_when_told(cluster, monkeypatch):
     expected = cluster.client().complete("Hello", temperature=0, max_tokens=16).token_ids
     monkeypatch.delattr(kernels, "_native")
     monkeypatch.setitem(sys.modules, "draftwire.engine.backends.cpu.kernels._native", None)
-    with caplog.at_level(logging.WARNING):
-        client = cluster.client(cluster.target(private=True), cluster.drafter(private=True), num_speculative_tokens=3)
-    assert client.info().model.runner == "torch"
-    assert "were not built" in caplog.text and "gains little" in caplog.text
+    for service in (cluster.target, cluster.drafter):
+        with pytest.raises(ConfigError, match=r"were not built.*--runner torch"):
+            service(private=True)
+    client = cluster.client(cluster.target(private=True, runner="torch"))
     assert client.complete("Hello", temperature=0, max_tokens=16).token_ids == expected
     with pytest.raises(ConfigError, match="int8 needs the native CPU runner"):
         cluster.target(private=True, quantization="int8")

@@ -1,6 +1,5 @@
 """What a GPU host is told and given, with the GPU's answers stood in for. None of this needs Triton."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -41,12 +40,10 @@ def gpu(monkeypatch):
         ({"capability": (7, 5)}, "older than Ampere"),
     ],
 )
-def test_kernels_that_cannot_serve_give_way_to_torch_unless_they_were_asked_for(gpu, caplog, host, cause):
-    backend = gpu(**host)
-    assert (backend.name, backend.exact) == ("torch", False)
-    assert re.search(f"running on torch.*{cause}", caplog.text)
-    with pytest.raises(ConfigError, match=f"--runner triton cannot use its kernels: .*{cause}"):
-        gpu(runner="triton", **host)
+@pytest.mark.parametrize("runner", ["auto", "triton"])
+def test_kernels_that_cannot_serve_end_the_start_with_the_cause_and_the_way_out(gpu, runner, host, cause):
+    with pytest.raises(ConfigError, match=f"Triton kernels cannot be used: .*{cause}.*--runner torch"):
+        gpu(runner=runner, **host)
 
 
 def test_the_kernels_need_a_gpu_or_the_interpreter(gpu):
