@@ -49,6 +49,7 @@ class TargetInfo:
     isolates_suspects: bool = False
     bundle_fingerprint: str = ""
     features: frozenset[str] = frozenset()
+    served_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

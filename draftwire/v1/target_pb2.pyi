@@ -334,6 +334,7 @@ class TargetInfoResponse(_message.Message):
     ISOLATES_SUSPECTS_FIELD_NUMBER: _builtins.int
     BUNDLE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    SERVED_NAMES_FIELD_NUMBER: _builtins.int
     output_fingerprint: _builtins.str
     """Equal for targets that give the same text: it covers weights, tokenizer, type, quantization and runner."""
     max_tree_nodes: _builtins.int
@@ -364,6 +365,10 @@ class TargetInfoResponse(_message.Message):
         proposal in it costs as much as a full one; and "fused_head" if it drafts by itself and takes no proposal.
         """
 
+    @_builtins.property
+    def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that its operator gave it for clients; replies give the first. With none, it goes by its model's name."""
+
     def __init__(
         self,
         *,
@@ -377,10 +382,11 @@ class TargetInfoResponse(_message.Message):
         isolates_suspects: _builtins.bool = ...,
         bundle_fingerprint: _builtins.str = ...,
         features: _abc.Iterable[_builtins.str] | None = ...,
+        served_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_fingerprint", b"bundle_fingerprint", "features", b"features", "isolates_suspects", b"isolates_suspects", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_fingerprint", b"bundle_fingerprint", "features", b"features", "isolates_suspects", b"isolates_suspects", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "served_names", b"served_names", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

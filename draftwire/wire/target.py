@@ -103,6 +103,7 @@ def encode_info(info: TargetInfo) -> pb.TargetInfoResponse:
         isolates_suspects=info.isolates_suspects,
         bundle_fingerprint=info.bundle_fingerprint,
         features=sorted(info.features),
+        served_names=info.served_names,
     )
 
 
@@ -118,6 +119,7 @@ def decode_info(message: pb.TargetInfoResponse) -> TargetInfo:
         message.isolates_suspects,
         message.bundle_fingerprint,
         frozenset(message.features),
+        served_names=tuple(message.served_names),
     )
 
 
