@@ -12,6 +12,7 @@ from draftwire.tree import validate_tokens
 
 SEEDS = 1 << 64
 _INT32_MAX = (1 << 31) - 1
+_MAX_MARKER_TOKENS = 64
 
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
@@ -112,6 +113,24 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    """How long the model may think, and the tokens that mark its thinking, as in common.proto."""
+
+    tokens: int
+    begun: bool
+    open: tuple[int, ...]
+    close: tuple[int, ...]
+    resume: tuple[int, ...] = ()
+    answer: tuple[int, ...] = ()
+
+    def validate(self, vocab_size: int) -> None:
+        require(self.open and self.close, "a thinking budget needs the tokens that open and close the thinking")
+        for marker in (self.open, self.close, self.resume, self.answer):
+            require_at_most(_MAX_MARKER_TOKENS, marker, "a marker of the thinking", "tokens")
+            validate_tokens(marker, vocab_size, "a marker of the thinking")
+
+
+@dataclass(frozen=True)
 class Opening:
     """All that a service needs to start a sequence or resume it: no sampler state exists that this cannot rebuild."""
 
@@ -125,10 +144,16 @@ class Opening:
     cache_salt: bytes = b""
     prediction: tuple[int, ...] = ()
     tokenizer_fingerprint: str = ""  # for a drafter: whose ids these are, if not those of its Info
+    thinking_budget: ThinkingBudget | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.frame or self.sampling.constraints)
 
     @cached_property
     def constrained(self) -> bool:
-        return bool(self.frame or self.sampling.constraints)
+        """Whether the tokens that are allowed at a position depend on those before it."""
+        return self.has_grammar or self.thinking_budget is not None
 
     @property
     def salt(self) -> int:
@@ -156,6 +181,8 @@ class Opening:
         self.sampling.validate(vocab_size)
         if self.frame:
             self.frame.validate()
+        if self.thinking_budget:
+            self.thinking_budget.validate(vocab_size)
         validate_ranges({"prompt_logprobs": self.prompt_logprobs})
         require_at_most(limits.MAX_SALT_BYTES, self.cache_salt, "cache_salt", "bytes")
         validate_tokens(self.prediction, vocab_size, "the prediction")

@@ -289,6 +289,58 @@ class Frame(_message.Message):
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
 
 @_typing.final
+class ThinkingBudget(_message.Message):
+    """How long the model may think, and how its thinking is marked. Each list has at most 64 tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    BEGUN_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """After this many tokens of thinking, the target writes `close` and `resume`."""
+    begun: _builtins.bool
+    """Whether the prompt ends inside the thinking."""
+    @_builtins.property
+    def open(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Begins the thinking, at the start of the output. Other tokens with the same text do too."""
+
+    @_builtins.property
+    def close(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Ends the thinking, in the same way."""
+
+    @_builtins.property
+    def resume(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What the model writes after `close`, whatever it goes on to say."""
+
+    @_builtins.property
+    def answer(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a model that may think again at any point: what begins its answer. It is forced if the model thinks again
+        after the target has closed its thinking.
+        """
+
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        begun: _builtins.bool = ...,
+        open: _abc.Iterable[_builtins.int] | None = ...,
+        close: _abc.Iterable[_builtins.int] | None = ...,
+        resume: _abc.Iterable[_builtins.int] | None = ...,
+        answer: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "begun", b"begun", "close", b"close", "open", b"open", "resume", b"resume", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
+
+@_typing.final
 class Opening(_message.Message):
     """Everything that a service needs to start a sequence, or to resume one that another replica began."""
 
@@ -304,6 +356,7 @@ class Opening(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of the tokens are the prompt."""
     max_length: _builtins.int
@@ -334,6 +387,10 @@ class Opening(_message.Message):
     def prediction(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For a drafter: tokens that the client expects much of the output to repeat."""
 
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget:
+        """For a target: when set, it closes the thinking at this budget."""
+
     def __init__(
         self,
         *,
@@ -347,10 +404,11 @@ class Opening(_message.Message):
         cache_salt: _builtins.bytes = ...,
         prediction: _abc.Iterable[_builtins.int] | None = ...,
         tokenizer_fingerprint: _builtins.str = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "frame", b"frame", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "frame", b"frame", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "frame", b"frame", "max_length", b"max_length", "prediction", b"prediction", "prompt_length", b"prompt_length", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "frame", b"frame", "max_length", b"max_length", "prediction", b"prediction", "prompt_length", b"prompt_length", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "thinking_budget", b"thinking_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from draftwire import limits
 from draftwire.errors import require, require_at_most
 from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, HiddenStates, Rows
-from draftwire.sampling import Frame, FrameSchema, Opening, SamplingOptions, SamplingParams
+from draftwire.sampling import Frame, FrameSchema, Opening, SamplingOptions, SamplingParams, ThinkingBudget
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2 as pb
 from draftwire.verdict import Logprob, TokenLogprobs
@@ -59,6 +59,7 @@ def encode_opening(opening: Opening) -> pb.Opening:
         cache_salt=opening.cache_salt,
         prediction=opening.prediction,
         tokenizer_fingerprint=opening.tokenizer_fingerprint,
+        thinking_budget=pb.ThinkingBudget(**vars(opening.thinking_budget)) if opening.thinking_budget else None,
     )
 
 
@@ -69,6 +70,11 @@ def _encode_frame(frame: Frame) -> pb.Frame:
 def _decode_frame(message: pb.Frame) -> Frame:
     require_at_most(limits.MAX_CHAT_VALUES, message.schemas, "the frame", "schemas")
     return Frame(message.lark, tuple(decode_flat(FrameSchema, schema) for schema in message.schemas))
+
+
+def _decode_budget(message: pb.ThinkingBudget) -> ThinkingBudget:
+    markers = {name: tuple(getattr(message, name)) for name in ("open", "close", "resume", "answer")}
+    return ThinkingBudget(tokens=message.tokens, begun=message.begun, **markers)
 
 
 def decode_opening(message: pb.Opening) -> Opening:
@@ -86,6 +92,7 @@ def decode_opening(message: pb.Opening) -> Opening:
         message.cache_salt,
         tuple(message.prediction),
         message.tokenizer_fingerprint,
+        _decode_budget(message.thinking_budget) if message.HasField("thinking_budget") else None,
     )
 
 

@@ -63,9 +63,6 @@ class Grammars:
         except ValueError as error:
             raise InvalidRequestError(f"this model's tokenizer cannot follow a schema: {first_line(error)}") from None
 
-    def for_schema(self, schema: str) -> Grammar:
-        return self.build(SamplingParams(json_schema=schema))
-
     def build(self, sampling: SamplingParams, frame: Frame | None = None) -> Grammar:
         subject = subject_of(sampling)
         try:

@@ -25,11 +25,7 @@ from draftwire.sampling import Frame, SamplingParams
 class IsolatedGrammar:
     """Its process ends when this object is dropped, which closes the connection."""
 
-    def __init__(
-        self, connection: Connection, schema: str | SamplingParams, vocab_size: int, frame: Frame | None = None
-    ) -> None:
-        """`schema` is a JSON schema, or parameters with any constraint."""
-        sampling = SamplingParams(json_schema=schema) if isinstance(schema, str) else schema
+    def __init__(self, connection: Connection, sampling: SamplingParams, vocab_size: int, frame: Frame | None) -> None:
         self._subject = subject_of(sampling)
         self._connection = connection
         self._vocab_size = vocab_size
@@ -67,9 +63,6 @@ class IsolatedGrammars:
         self._vocab_size = vocab_size
         self._lock = threading.Lock()
         self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
-
-    def for_schema(self, schema: str) -> IsolatedGrammar:
-        return self.build(SamplingParams(json_schema=schema))
 
     def build(self, sampling: SamplingParams, frame: Frame | None = None) -> IsolatedGrammar:
         with self._lock:
