@@ -152,7 +152,7 @@ class Checkpoint:
 
     def _is_spare(self, name: str) -> bool:
         """AutoGPTQ gives a bias of zeros to each layer that has none."""
-        if name.endswith(".bias") and self.is_quantized(f"{_module(name)}.weight"):
+        if name.endswith(".bias") and self.quantization != "none":
             return not self.peek(name).any()
         return bool(_RECOMPUTED.search(name))
 
