@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways of scaling them. None depends on a sequence's length."""
+"""Rotary position embeddings, and the ways of scaling them."""
 
 import math
 from collections.abc import Sequence
@@ -38,11 +38,7 @@ class Rope:
             case "yarn":
                 frequencies, magnitude = _yarn(frequencies, theta, rope, trained_positions(config), positions)
             case "longrope":
-                trained = trained_positions(config)
-                factors = "long_factor" if (context or positions) > trained else "short_factor"
-                frequencies /= rope.numbers(factors, len(frequencies))
-                growth = math.log(max(rope.positive("factor", positions / trained), 1), max(trained, 2))
-                magnitude = rope.positive("attention_factor", math.sqrt(1 + growth))
+                return _longrope(frequencies, rope, trained_positions(config), positions, context or positions)
             case _:
                 raise rope.unsupported(
                     "rope_type", f"'{kind}' is not default, linear, dynamic, llama3, yarn or longrope"
@@ -58,6 +54,14 @@ class Rope:
         # Angles are float32, as in training. Their cosines are float64, whose library differences round away.
         angles = (np.array(positions, np.float32)[:, None] * self._frequencies).astype(np.float64)
         return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude, np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongRope(Rope):
+    """The long factors. A sequence of up to `short_context` tokens has the `short` ones instead."""
+
+    short: Rope
+    short_context: int
 
 
 NO_ROPE = Rope(())
@@ -96,6 +100,20 @@ def _llama3(frequencies: NDArray[np.float64], rope: Settings, trained: int) -> N
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     turns = trained * frequencies / math.tau
     return _stretch(frequencies, rope.positive("factor"), (high - turns) / max(high - low, 1e-9))
+
+
+def _longrope(frequencies: NDArray[np.float64], rope: Settings, trained: int, max_positions: int, served: int) -> Rope:
+    growth = math.log(max(rope.positive("factor", max_positions / trained), 1), max(trained, 2))
+    magnitude = rope.positive("attention_factor", math.sqrt(1 + growth))
+
+    def scaled(key: str) -> Rope:
+        slowed = frequencies / rope.numbers(key, len(frequencies))
+        return Rope(tuple(slowed.astype(np.float32).tolist()), magnitude)
+
+    short = scaled("short_factor")
+    if served <= trained or (long := scaled("long_factor")) == short:
+        return short
+    return LongRope(long.frequencies, magnitude, short=short, short_context=trained)
 
 
 def _yarn(
