@@ -12,7 +12,7 @@ from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.runner import Runner
 from draftwire.engine.runners.parallel.launch import load_parallel
-from draftwire.engine.runners.sizing import build_runner
+from draftwire.engine.runners.sizing import build_runner, require_room_for_weights
 from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
@@ -109,6 +109,10 @@ def _load_paged(order: Order) -> Running:
     longest, checkpoint = order.longest(config.max_positions), order.checkpoint(config)
     stored = checkpoint.float_type(EMBEDDING)
     backend = choose_backend(order.options, checkpoint, stored, drafter=order.drafter, shapes=kernel_shapes(config))
+    native = backend.quantization if backend.name == "cpu" else None
+    require_room_for_weights(
+        checkpoint, order.options, backend.device, backend.dtype, tied=config.tied, native_quantization=native
+    )
     decoder = Decoder(config, checkpoint, backend)
     fingerprint = decoder_fingerprint(checkpoint.finish(), config)
     runner = build_runner(decoder, backend, order.options, order.capacity, longest, drafter=order.drafter)

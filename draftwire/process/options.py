@@ -33,10 +33,10 @@ class DeviceOptions:
     quantization: Literal["auto", "none", "int8", "int4"] = flag(
         "auto", "Of weights stored as floats; auto is none for a target, int8 for a drafter."
     )
-    threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
+    threads: int | None = flag(None, "CPU threads. Default: one for each core, within a CPU quota.", min=1, max=1024)
     kv_cache_memory_bytes: int | None = flag(
         None,
-        "The most memory for the KV cache. Default: 4 GiB, or on CUDA by --gpu-memory-utilization.",
+        "The most memory for the KV cache. Default: a share of the free memory, up to 4 GiB except on CUDA.",
         parser=size_parser(1),
     )
     gpu_memory_utilization: float | None = flag(

@@ -1,4 +1,4 @@
-"""Which device a model runs on, in what type, and how much of its memory the cache gets."""
+"""Which device a model runs on, in what type, and how much of a GPU's memory the cache gets."""
 
 import importlib
 import logging
@@ -7,6 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import proclimits
 import torch
 
 from draftwire.errors import ConfigError, first_line
@@ -17,7 +18,6 @@ log = logging.getLogger(__name__)
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _LEAST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 _PLUGINS = {"npu": "torch_npu", "neuron": "torch_neuronx"}  # importing one teaches torch its device
-_CACHE_BYTES = 4 << 30
 _TARGET_SHARE = 0.85  # of a GPU, for weights and cache
 _DRAFT_CACHE_SHARE = 0.05  # small, because the drafter may have the target beside it
 _FREE_SHARE = 0.9  # of the memory that is free, at most: passes need the rest
@@ -87,34 +87,27 @@ def choose_dtype(options: DeviceOptions, stored: torch.dtype, device: str = "cpu
     return stored if stored.itemsize == 2 else torch.float32
 
 
-def cache_slots(
-    options: DeviceOptions, device: torch.device, slot_bytes: int, least: int, *, drafter: bool, taken: int = 0
-) -> int:
-    """How many tokens the cache can hold, now that the weights are loaded, beside `taken` bytes for other things."""
-    budget = options.kv_cache_memory_bytes or _CACHE_BYTES
-    problem = f"--kv-cache-memory-bytes must be at least {taken + least * slot_bytes}, which holds {least} tokens"
-    if device.type == "cuda" and not options.kv_cache_memory_bytes:
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        if drafter and options.gpu_memory_utilization is None:
-            allowed = total * _DRAFT_CACHE_SHARE
-        else:
-            share = _TARGET_SHARE if options.gpu_memory_utilization is None else options.gpu_memory_utilization
-            allowed = total * share - torch.cuda.memory_reserved(device)
-        budget = int(min(allowed, free * _FREE_SHARE))
-        problem = f"the weights leave no room for a cache on {device}: raise --gpu-memory-utilization, or free memory"
-    if budget < taken + least * slot_bytes:
-        raise ConfigError(problem)
-    return (budget - taken) // max(slot_bytes, 1)
+def uses_host_memory(device: torch.device) -> bool:
+    return device.type in ("cpu", "mps")
+
+
+def gpu_cache_bytes(options: DeviceOptions, device: torch.device, *, drafter: bool) -> int:
+    """Now that the weights are loaded."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    if drafter and options.gpu_memory_utilization is None:
+        allowed = total * _DRAFT_CACHE_SHARE
+    else:
+        share = _TARGET_SHARE if options.gpu_memory_utilization is None else options.gpu_memory_utilization
+        allowed = total * share - torch.cuda.memory_reserved(device)
+    return int(min(allowed, free * _FREE_SHARE))
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's CPU limit."""
+    """Physical cores, within this process's affinity and its container's CPU quota."""
     cores = torch.get_num_interop_threads()  # torch starts this at the number of physical cores
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores
-    return max(1, min(cores, quota // period))
+    if quota := proclimits.get_cpu_limit():
+        cores = min(cores, int(quota))
+    return max(cores, 1)

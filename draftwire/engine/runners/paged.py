@@ -40,6 +40,7 @@ class PagedRunner:
         self._network = network
         self._pool = PagePool(pages_for(slots), self._cacheable_pages)
         self._storage = backend.cache(network.cache_shape, self._pool.total)
+        self._page_bytes = PAGE * backend.slot_bytes(network.cache_shape)
         self._sequences: dict[int, _Cached] = {}
         recurrent = network.cache_shape.recurrent
         self._states = RecurrentStates(recurrent, backend.device, states) if recurrent else None
@@ -51,6 +52,10 @@ class PagedRunner:
     @property
     def free_slots(self) -> int:
         return self._pool.available * PAGE
+
+    def limit_growth(self, ceiling: Callable[[int], int]) -> None:
+        """`ceiling` is given the bytes that the cache has filled, and says to how many it may grow for now."""
+        self._pool.ceiling = lambda written: ceiling(written * self._page_bytes) // self._page_bytes
 
     def warm_up(self, features: Callable[[int], torch.Tensor | None] = lambda rows: None) -> None:
         """Prepare what the first passes would, before any sequence is open. `features` gives a head's for some rows."""
@@ -67,8 +72,11 @@ class PagedRunner:
         return len(self._sequences[sequence].trunk)
 
     def can_reserve(self, sequence: int, slots: int) -> bool:
-        has_state = not self._states or self._states.can_reserve(sequence)
-        return has_state and pages_for(slots) - len(self._sequences[sequence].pages) <= self._pool.available
+        more = pages_for(slots) - len(self._sequences[sequence].pages)
+        if more > self._pool.available or (self._states and not self._states.can_reserve(sequence)):
+            return False
+        # A sequence that is alone has nothing to wait for, so it may always reach the context that was promised.
+        return len(self._sequences) == 1 or self._pool.has_memory_for(more)
 
     def reserve(self, sequence: int, slots: int) -> None:
         pages = self._sequences[sequence].pages
@@ -152,6 +160,7 @@ class PagedRunner:
             raise ValueError("a segment must have rows, fit its reservation, and not extend a trunk that has a branch")
         if not all(-1 <= parent < node for node, parent in enumerate(segment.branch.parents, len(old))):
             raise ValueError("a branch node must come after its parent")
+        self._pool.mark_written(cached.pages[first_slot // PAGE : pages_for(first_slot + segment.rows)])
         positions.extend(range(first_slot, first_slot + len(segment.trunk)))
         cached.trunk.extend(segment.trunk)
         cached.branch = TokenTree(old.tokens + segment.branch.tokens, old.parents + segment.branch.parents)

@@ -4,7 +4,7 @@ import hashlib
 import heapq
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from draftwire.engine.models.layers.layout import PAGE
 
@@ -15,7 +15,7 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class PagePool:
-    """Every page is held, cached or blank. A cached page has no holder, and is reused when no blank one is left."""
+    """Every page is held, cached or blank. A cached page has no holder, and is reused when the pool cannot grow."""
 
     def __init__(self, total: int, cacheable: int | None = None) -> None:
         """With `cacheable`, only the pages below it outlive their holders, and are reused before any above it."""
@@ -26,13 +26,24 @@ class PagePool:
         self._holders: dict[int, int] = {}
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self._written: set[int] = set()  # on the host, only these take up memory
+        # Given how many pages have been written, how many there is memory for at this moment.
+        self.ceiling: Callable[[int], int] = lambda written: total
 
     @property
     def available(self) -> int:
         return len(self._blank) + len(self._cached)
 
+    def has_memory_for(self, more: int) -> bool:
+        """Whether this many more pages can be held without taking memory that other programs have come to need."""
+        held, written = len(self._holders) + more, len(self._written)
+        return more <= 0 or held <= written or held <= self.ceiling(written)
+
+    def mark_written(self, pages: Iterable[int]) -> None:
+        self._written.update(pages)
+
     def take(self) -> int:
-        if self._blank and (self._blank[0] < self._cacheable or not self._cached):
+        if self._blank and (not self._cached or self._may_grow_into(self._blank[0])):
             page = heapq.heappop(self._blank)
         else:
             page, _ = self._cached.popitem(last=False)
@@ -76,3 +87,6 @@ class PagePool:
                 self._cached[page] = None
             else:
                 heapq.heappush(self._blank, page)
+
+    def _may_grow_into(self, page: int) -> bool:
+        return page < self._cacheable and (page in self._written or page < self.ceiling(len(self._written)))

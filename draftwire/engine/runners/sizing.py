@@ -1,8 +1,14 @@
-"""The paged runner for a network on any back end, with as much cache as the flags allow."""
+"""Whether a model fits in memory, how large its cache is, and the paged runner for it on any back end."""
 
+import logging
 from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
 
-from draftwire.engine.backends.devices import cache_slots
+import torch
+
+from draftwire.engine.backends.devices import gpu_cache_bytes, uses_host_memory
+from draftwire.engine.backends.host_memory import HostMemory, in_words
 from draftwire.engine.backends.torch.static_backend import StaticBackend
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.layers.layout import PAGE
@@ -12,33 +18,107 @@ from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.runners.recurrent_states import state_bytes
 from draftwire.engine.runners.static_runner import StaticRunner
 from draftwire.engine.runners.torch_runner import TorchRunner
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.names import HEAD
+from draftwire.errors import ConfigError
 from draftwire.process.options import CapacityOptions, DeviceOptions
 
+log = logging.getLogger(__name__)
+
+_CACHE_BYTES = 4 << 30  # the most by default, except on CUDA
+_LEAST_CONTEXT = 2048  # a model that has no room for this many tokens does not fit, unless a flag asks for fewer
 _STATES_SHARE = 0.5  # of the cache's memory, at most
 _STORED_STATES = 3  # for each sequence that may run
+_ROUNDED_BYTES = {"int8": 1.0, "int4": 0.5}  # of a weight
 
 
-def paged_slots(
+class CacheSize(NamedTuple):
+    slots: int
+    states: int  # recurrent ones, for sequences and for the prefix cache
+
+
+def require_room_for_weights(
+    checkpoint: Checkpoint,
+    options: DeviceOptions,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    tied: bool,
+    native_quantization: str | None = None,
+) -> None:
+    """Before they load, since a process that outgrows the host's memory is killed without a word.
+
+    `native_quantization` is given for the native back end, which is the one that keeps weights quantized.
+    """
+    if not uses_host_memory(device):
+        return
+    weights = sum(prod(shape) for name, shape in checkpoint.shapes.items() if not (tied and name == HEAD))
+    size = weights * dtype.itemsize // options.tensor_parallel_size
+    if native_quantization and checkpoint.quantization != "none":
+        size = checkpoint.bytes
+    elif native_quantization and native_quantization != "none":
+        size = int(weights * _ROUNDED_BYTES[native_quantization.removesuffix("-a8")])
+    remedy = "give it more memory, or take a smaller or quantized model"
+    HostMemory(options, drafter=False).require(size, checkpoint.name, remedy)
+
+
+def size_cache(
+    options: DeviceOptions,
+    capacity: CapacityOptions,
+    device: torch.device,
+    *,
+    longest: int,
+    slot_bytes: int,
+    state_bytes: int = 0,
+    drafter: bool,
+) -> CacheSize:
+    """What the memory allows now that the weights are loaded, and no more than the most sequences could fill."""
+    slot_bytes = max(slot_bytes, 1)  # a head may have no cache at all
+    budget, source = _CACHE_BYTES, "the default"
+    promised = 0  # to one sequence's tokens
+    if options.kv_cache_memory_bytes:
+        budget, source = options.kv_cache_memory_bytes, "as --kv-cache-memory-bytes allows"
+    elif device.type == "cuda":
+        budget, source = gpu_cache_bytes(options, device, drafter=drafter), f"of what is left on {device}"
+    elif uses_host_memory(device):
+        context = longest if capacity.max_model_len and not drafter else min(longest, _LEAST_CONTEXT)
+        promised = (context + PAGE) * slot_bytes
+        least = promised + state_bytes
+        memory = HostMemory(options, drafter=drafter)
+        purpose = f"beside the weights, a cache of {context} tokens"
+        free = memory.require(least, purpose, "give it more memory, or lower --max-model-len")
+        budget = max(min(memory.for_cache(free), _CACHE_BYTES), least)
+        source = f"of the {in_words(free.bytes)} that the weights leave free within {free.within}"
+
+    states = 0
+    if state_bytes:
+        wanted = capacity.max_num_seqs * (1 + _STORED_STATES * capacity.enable_prefix_caching)
+        room = min(int(budget * _STATES_SHARE), budget - promised)
+        states = max(min(room // state_bytes, wanted), 1)
+    taken = states * state_bytes
+    if budget < (needed := taken + PAGE * slot_bytes):
+        if options.kv_cache_memory_bytes:
+            raise ConfigError(f"--kv-cache-memory-bytes must be at least {needed}, which holds {PAGE} tokens")
+        raise ConfigError(f"the weights leave no room for a cache on {device}: raise --gpu-memory-utilization")
+    affordable = (budget - taken) // slot_bytes // PAGE * PAGE
+    slots = min(affordable, capacity.max_num_seqs * (longest + PAGE))
+    log.info("the cache holds up to %d tokens in %s, %s", slots, in_words(taken + slots * slot_bytes), source)
+    return CacheSize(slots, states)
+
+
+def size_paged_cache(
     network: Network, backend: Backend, device: DeviceOptions, capacity: CapacityOptions, longest: int, *, drafter: bool
-) -> int:
-    """What the memory budget allows, and no more than the most sequences could fill."""
+) -> CacheSize:
     shape = network.cache_shape
-    states = state_count(network, backend, device, capacity, drafter=drafter)
-    taken = states * state_bytes(shape.recurrent) if shape.recurrent else 0
-    affordable = cache_slots(device, backend.device, backend.slot_bytes(shape), PAGE, drafter=drafter, taken=taken)
-    return min(affordable // PAGE * PAGE, capacity.max_num_seqs * (longest + PAGE))
-
-
-def state_count(
-    network: Network, backend: Backend, device: DeviceOptions, capacity: CapacityOptions, *, drafter: bool
-) -> int:
-    """How many recurrent states the budget gives room to, for sequences and for the prefix cache."""
-    recurrent = network.cache_shape.recurrent
-    if not recurrent:
-        return 0
-    affordable = cache_slots(device, backend.device, state_bytes(recurrent), 0, drafter=drafter)
-    wanted = capacity.max_num_seqs * (1 + _STORED_STATES * capacity.enable_prefix_caching)
-    return max(min(int(affordable * _STATES_SHARE), wanted), 1)
+    return size_cache(
+        device,
+        capacity,
+        backend.device,
+        longest=longest,
+        slot_bytes=backend.slot_bytes(shape),
+        state_bytes=state_bytes(shape.recurrent) if shape.recurrent else 0,
+        drafter=drafter,
+    )
 
 
 def build_runner(
@@ -50,9 +130,12 @@ def build_runner(
     *,
     drafter: bool = False,
 ) -> PagedRunner:
-    slots = paged_slots(network, backend, device, capacity, longest, drafter=drafter)
-    states = state_count(network, backend, device, capacity, drafter=drafter)
-    return runner_type(backend)(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states)
+    slots, states = size_paged_cache(network, backend, device, capacity, longest, drafter=drafter)
+    runner = runner_type(backend)(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states)
+    # On the CPU a cache takes memory only as it fills, by which time another program may have taken it.
+    if backend.device.type == "cpu" and network.cache_shape.layers:
+        runner.limit_growth(HostMemory(device, drafter=drafter).cache_ceiling)
+    return runner
 
 
 def runner_type(backend: Backend) -> Callable[..., PagedRunner]:

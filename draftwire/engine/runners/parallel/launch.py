@@ -17,7 +17,7 @@ from draftwire.engine.runners.parallel.group import Group, end_service, place, s
 from draftwire.engine.runners.parallel.leader import LeaderRunner
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
 from draftwire.engine.runners.parallel.static_shards import StaticShardBackend
-from draftwire.engine.runners.sizing import paged_slots, runner_type, state_count
+from draftwire.engine.runners.sizing import require_room_for_weights, runner_type, size_paged_cache
 from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
@@ -51,12 +51,12 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
         torch.accelerator.set_device_index(device)
     checkpoint = order.checkpoint(config)
     dtype = choose_dtype(options, checkpoint.float_type(EMBEDDING), device)
+    require_room_for_weights(checkpoint, options, torch.device(device), dtype, tied=config.tied)
 
     group = Group(rank, ranks, device, meet(), on_loss)
     backend = _agree_on_backend(group, shard, options, device, dtype)
     decoder = ShardDecoder(shard, checkpoint, backend)
-    slots = paged_slots(decoder, backend, options, order.capacity, longest, drafter=order.drafter)
-    states = state_count(decoder, backend, options, order.capacity, drafter=order.drafter)
+    slots, states = size_paged_cache(decoder, backend, options, order.capacity, longest, drafter=order.drafter)
     settings = repr((config, backend.dtype, options.enforce_eager, order.capacity))
     hashes, all_slots, all_states, theirs = zip(
         *group.gather((checkpoint.finish(), slots, states, settings)), strict=True

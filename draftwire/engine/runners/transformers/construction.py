@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import xxhash
 
-from draftwire.engine.backends.devices import cache_slots, choose_device, choose_dtype, open_device
-from draftwire.engine.models.layers.layout import PAGE
+from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device
 from draftwire.engine.models.layers.rope import context_length, scaling, scaling_key, trained_positions
+from draftwire.engine.runners.sizing import require_room_for_weights, size_cache
 from draftwire.engine.runners.transformers.cached import TransformersRunner
 from draftwire.engine.runners.transformers.module import TransformersModel, read_config
 from draftwire.engine.runners.transformers.stateful import StatefulRunner
@@ -41,6 +41,8 @@ def load_transformers(order: Order) -> Running:
     checkpoint = order.checkpoint()
     largest = max(checkpoint.shapes, key=lambda name: sum(checkpoint.shapes[name]))
     dtype = choose_dtype(options, checkpoint.peek(largest).dtype, device)
+    tied = getattr(text, "tie_word_embeddings", False)
+    require_room_for_weights(checkpoint, options, torch.device(device), dtype, tied=tied)
     for name, shape in checkpoint.shapes.items():
         checkpoint.take(name, *shape, floating=False)  # for the fingerprint
     settings = json.dumps(files.config.values, sort_keys=True) + factors
@@ -52,8 +54,14 @@ def load_transformers(order: Order) -> Running:
         if order.drafter:
             raise ConfigError(f"{problem} when a proposal is rejected, so it cannot draft")
         log.warning("%s, so it decodes without proposals", problem)
-    affordable = cache_slots(options, torch.device(device), model.slot_bytes, PAGE, drafter=order.drafter)
-    slots = min(affordable, order.capacity.max_num_seqs * longest)
+    slots, _ = size_cache(
+        options,
+        order.capacity,
+        torch.device(device),
+        longest=longest,
+        slot_bytes=model.slot_bytes,
+        drafter=order.drafter,
+    )
     runner = TransformersRunner(model, slots, longest) if model.can_roll_back else StatefulRunner(model, slots, longest)
     shape = text.vocab_size, text.hidden_size, text.num_hidden_layers
     return Running(runner, "transformers", dtype, fingerprint, longest, shape)

@@ -8,19 +8,20 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from draftwire.engine.backends.devices import cache_slots, choose_device
+from draftwire.engine.backends.devices import choose_device
 from draftwire.engine.backends.torch import torch_cache
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import TorchMatrix, TorchOps
 from draftwire.engine.runner import Draw, Segment
 from draftwire.engine.runners.pages import PagePool
+from draftwire.engine.runners.sizing import size_cache
 from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.engine.sampling.device_sampler import draw_tokens
 from draftwire.engine.sampling.sampler import Sampler
 from draftwire.engine.state_packing import pack_states
 from draftwire.errors import ConfigError
 from draftwire.hidden_states import FINAL_NORM
-from draftwire.process.options import DeviceOptions
+from draftwire.process.options import CapacityOptions, DeviceOptions
 from draftwire.sampling import Opening, SamplingParams
 from draftwire.tree import TokenTree
 from tests.support.frozen_graph import FrozenGraph
@@ -202,12 +203,13 @@ def test_replayed_services_give_the_native_runners_tokens_and_acceptance(cluster
 def test_the_cache_of_an_80_gib_gpu_with_16_of_weights(monkeypatch, flags, drafter, free, gibibytes):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 * GIB)
-    arguments = DeviceOptions(**flags), torch.device("cuda"), 1 << 20, 16
+    arguments = DeviceOptions(**flags), CapacityOptions(), torch.device("cuda")
+    model = {"longest": 4096, "slot_bytes": 1 << 20, "drafter": drafter}
     if gibibytes:
-        assert cache_slots(*arguments, drafter=drafter) == gibibytes << 10
+        assert size_cache(*arguments, **model).slots == gibibytes << 10
     else:
         with pytest.raises(ConfigError, match="raise --gpu-memory-utilization"):
-            cache_slots(*arguments, drafter=drafter)
+            size_cache(*arguments, **model)
 
 
 def test_the_default_context_shrinks_to_the_cache():
