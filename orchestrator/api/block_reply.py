@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pydantic_core import from_json
+
 from draftwire.generation import Chunk, Finish, Part, PartKind, Usage
 from orchestrator.api.bodies import Json
 
@@ -20,6 +22,16 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    def arguments(self, partial_string: bool = False) -> Json:
+        """Of a call that is not yet whole, those that are. With `partial_string`, also a text that has only begun."""
+        try:
+            value = from_json(
+                self.text, allow_partial="trailing-strings" if partial_string else True, allow_inf_nan=False
+            )
+        except ValueError:
+            return {}
+        return value if isinstance(value, dict) else {}
 
 
 class BlockReply:

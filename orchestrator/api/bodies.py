@@ -1,4 +1,3 @@
-# ruff: noqa: RUF012  (pydantic copies a default)
 """What the bodies of all the HTTP requests share. A field that is not declared, or ignored, is refused by name."""
 
 import json
@@ -253,10 +252,15 @@ def parse_body(kind: type[B], data: bytes) -> B:
         json.dumps(fields, ensure_ascii=False).encode()  # finds a lone surrogate, wherever it is
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not valid JSON in UTF-8: {error}") from None
+    return validated(kind, fields)
+
+
+def validated(kind: type[B], fields: Any, where: str = "") -> B:
+    """`where` is the path of the fields within the body."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise _field_error(error.errors(include_input=False)[0]) from None
+        raise _field_error(error.errors(include_input=False)[0], where) from None
 
 
 def speculation_usage(finishes: Iterable[Finish | None]) -> Json:
@@ -289,10 +293,10 @@ def text_field(part: Json, name: str, where: str) -> str:
     return str(part[name])
 
 
-def _field_error(error: Any) -> FieldError:
+def _field_error(error: Any, where: str) -> FieldError:
     # A union adds its members' names to the path.
     steps = [str(step) for step in error["loc"] if not re.search(r"^str$|^[A-Z][a-z]+[A-Z]|^Tool$|\[", str(step))]
-    path = ".".join(steps)[:100]
+    path = ".".join([where, *steps] if where else steps)[:100]
     if error["type"] == "extra_forbidden":
         return FieldError(f"{path} is not supported", path, "unsupported_parameter")
     code = "missing_required_parameter" if error["type"] == "missing" else "invalid_value"

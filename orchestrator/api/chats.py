@@ -1,9 +1,12 @@
 # ruff: noqa: RUF012  (pydantic copies a default)
 """What the dialects' chat requests share."""
 
+import json
 from typing import Any
 
-from orchestrator.api.bodies import Body, Json
+from pydantic import Field, field_validator
+
+from orchestrator.api.bodies import Body, Items, Json, Strict
 
 
 class ChatLike(Body):
@@ -16,6 +19,31 @@ class ChatLike(Body):
         return (
             switches | {name: value for name, value in given.items() if value is not None} | self.chat_template_kwargs
         )
+
+
+class ClientTool(Strict):
+    """What Responses and Messages both say of a tool that the client runs."""
+
+    name: str = Field(min_length=1)
+    description: str | None = None
+    strict: bool | None = None
+    defer_loading: bool = False
+    allowed_callers: Items[str] = ["direct"]
+
+    @field_validator("allowed_callers")
+    @classmethod
+    def _require_direct(cls, callers: list[str]) -> list[str]:
+        if "direct" not in callers:
+            raise ValueError("only direct calls are supported")
+        return callers
+
+
+def with_note(description: str | None, title: str, note: Any) -> str | None:
+    """Templates show a tool's description, and have no place for anything else that is said about it."""
+    if not note:
+        return description
+    text = note if isinstance(note, str) else json.dumps(note, ensure_ascii=False)
+    return f"{description or ''}\n\n{title}:\n{text}".lstrip()
 
 
 def thinking_switches(on: bool) -> Json:

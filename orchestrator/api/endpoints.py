@@ -58,11 +58,7 @@ ENDPOINTS = {
         "OpenAI's responses, stateless", "resp_", ResponsesBody, lambda body: [body.as_request()], ResponsesReply
     ),
     "/v1/messages": Endpoint(
-        "Anthropic's messages",
-        "msg_",
-        MessagesBody,
-        lambda body: [body.as_request()],
-        lambda body, model: MessagesReply(model),
+        "Anthropic's messages", "msg_", MessagesBody, lambda body: [body.as_request()], MessagesReply
     ),
 }
 

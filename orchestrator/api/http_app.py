@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-import time
+from datetime import UTC, datetime
 from functools import cache
 
 import fastapi
@@ -11,13 +11,14 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from draftwire.errors import DraftwireError, UnauthenticatedError
+from draftwire.errors import DraftwireError
 from draftwire.process.commands.app import version
-from draftwire.rpc.security import WRONG_KEY, presents_key
+from orchestrator.api.access import authorize
 from orchestrator.api.anthropic.messages_request import MessagesBody
 from orchestrator.api.bodies import B, Json, Strict, parse_body
 from orchestrator.api.dialects import dialect_of
 from orchestrator.api.endpoints import ENDPOINTS
+from orchestrator.api.openai.responses_request import ResponsesBody
 from orchestrator.api.openapi import describe_api
 from orchestrator.api.streaming import Generation, read_body
 from orchestrator.api.tokenization import DetokenizeBody, TokenizeBody, tokenize
@@ -26,18 +27,14 @@ from orchestrator.orchestrator import Orchestrator
 _BODIES: dict[str, type[Strict]] = {
     **{path: endpoint.body for path, endpoint in ENDPOINTS.items()},
     "/v1/messages/count_tokens": MessagesBody,
+    "/v1/responses/input_tokens": ResponsesBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
 
 
 def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
-    front, started = orchestrator.options.front, int(time.time())
-
-    async def authorize(request: fastapi.Request) -> None:
-        given = request.headers.get("authorization", ""), f"Bearer {request.headers.get('x-api-key', '')}"
-        if front.api_key and not any(presents_key(each, front.api_key) for each in given):
-            raise UnauthenticatedError(WRONG_KEY)
+    front, started = orchestrator.options.front, datetime.now(UTC).replace(microsecond=0)
 
     app = fastapi.FastAPI(title="Draftwire", version=version(), openapi_url=None)
     guarded = fastapi.APIRouter(dependencies=[fastapi.Depends(authorize)])
@@ -51,7 +48,7 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
     def described(name: str | None) -> Json:
         context = orchestrator.require_model(name).target.model.max_model_len
         listed = name if name in front.model_names() else orchestrator.model_name
-        return {"id": listed, "object": "model", "created": started, "owned_by": "draftwire", "max_model_len": context}
+        return _model_card(listed, context, started)
 
     def add_generating_route(path: str) -> None:
         @guarded.post(path, summary=ENDPOINTS[path].summary)
@@ -79,21 +76,30 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
 
     @cache
     def openapi() -> str:
-        return json.dumps(describe_api(app, _BODIES, needs_key=bool(front.api_key)))
+        return json.dumps(describe_api(app, _BODIES, needs_key=bool(front.api_keys())))
 
     @guarded.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": list(map(described, front.model_names() or [""]))})
+        cards = list(map(described, front.model_names() or [""]))
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return JSONResponse({"object": "list", "data": cards, **page})
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         return JSONResponse(described(name))
 
+    async def count(body: MessagesBody | ResponsesBody) -> int:
+        model, chat = orchestrator.require_model(body.model), await asyncio.to_thread(body.as_request)
+        return len(await asyncio.to_thread(tokenize, chat.prompt, model, body.add_special_tokens))
+
     @guarded.post("/v1/messages/count_tokens")
     async def count_tokens(request: fastapi.Request) -> Response:
-        body = await _read(MessagesBody, request)
-        model, chat = orchestrator.require_model(body.model), await asyncio.to_thread(body.as_request)
-        return JSONResponse({"input_tokens": len(await asyncio.to_thread(tokenize, chat.prompt, model))})
+        return JSONResponse({"input_tokens": await count(await _read(MessagesBody, request))})
+
+    @guarded.post("/v1/responses/input_tokens")
+    async def input_tokens(request: fastapi.Request) -> Response:
+        tokens = await count(await _read(ResponsesBody, request))
+        return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
 
     @guarded.post("/tokenize")
     async def to_tokens(request: fastapi.Request) -> Response:
@@ -107,6 +113,13 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
 
     app.include_router(guarded)
     return app
+
+
+def _model_card(name: str, context: int, started: datetime) -> Json:
+    """OpenAI's and Anthropic's clients ask at the same route, so it has the fields of both."""
+    openai = {"object": "model", "created": int(started.timestamp()), "owned_by": "draftwire"}
+    anthropic = {"type": "model", "created_at": started.isoformat(), "display_name": name, "lifecycle": "active"}
+    return {"id": name, **openai, **anthropic, "max_model_len": context, "max_input_tokens": context}
 
 
 async def _read(kind: type[B], request: fastapi.Request) -> B:

@@ -1,7 +1,7 @@
 """Chunks as a reply of Anthropic's /v1/messages, streamed or whole."""
 
-from pydantic_core import from_json
-
+from orchestrator.api.anthropic.messages_request import MessagesBody
+from orchestrator.api.anthropic.signatures import signature_of
 from orchestrator.api.block_reply import Block, BlockReply
 from orchestrator.api.bodies import Json, speculation_usage
 
@@ -14,12 +14,13 @@ _DELTAS = {
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, model: str) -> None:
+    def __init__(self, body: MessagesBody, model: str) -> None:
         super().__init__("msg", model)
+        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
 
     def snapshot(self) -> Json:
         header = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
-        return {**header, "content": list(map(_content, self.blocks)), **self._ending(), "usage": self._usage()}
+        return {**header, "content": list(map(self._content, self.blocks)), **self._ending(), "usage": self._usage()}
 
     def keep_alive(self) -> list[Json]:
         return [{"type": "ping"}]
@@ -29,20 +30,32 @@ class MessagesReply(BlockReply):
 
     def open(self, block: Block) -> list[Json]:
         empty = {"signature": ""} if block.kind == "reasoning" else {}
-        return [{"type": "content_block_start", "index": block.index, "content_block": _content(block) | empty}]
+        return [{"type": "content_block_start", "index": block.index, "content_block": self._content(block) | empty}]
 
     def extend(self, block: Block, text: str) -> list[Json]:
         kind, field = _DELTAS[block.kind]
+        if block.kind == "reasoning" and self._omits_thinking:
+            text = ""  # the event still shows that the model is at work
         return [_delta(block, {"type": kind, field: text})]
 
     def close(self, block: Block) -> list[Json]:
-        signed = (
-            [_delta(block, {"type": "signature_delta", "signature": block.id})] if block.kind == "reasoning" else []
-        )
-        return [*signed, {"type": "content_block_stop", "index": block.index}]
+        stop = {"type": "content_block_stop", "index": block.index}
+        if block.kind != "reasoning":
+            return [stop]
+        return [_delta(block, {"type": "signature_delta", "signature": self._content(block)["signature"]}), stop]
 
     def end(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "call":
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments()}
+        if block.kind == "content":
+            return {"type": "text", "text": block.text}
+        if self._omits_thinking:
+            return {"type": "thinking", "thinking": "", "signature": signature_of(block.text)}
+        # Some clients drop a thought without a signature. Nothing checks this one.
+        return {"type": "thinking", "thinking": block.text, "signature": block.id}
 
     def _ending(self) -> Json:
         if not self.finish:
@@ -69,20 +82,3 @@ class MessagesReply(BlockReply):
 
 def _delta(block: Block, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
-
-
-def _content(block: Block) -> Json:
-    if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
-    if block.kind == "reasoning":  # some clients drop a thought without a signature; nothing checks this one
-        return {"type": "thinking", "thinking": block.text, "signature": block.id}
-    return {"type": "text", "text": block.text}
-
-
-def _input(arguments: str) -> Json:
-    """Of a call that was cut off, the arguments that are whole, which is what the client's stream helper keeps."""
-    try:
-        value = from_json(arguments, allow_partial=True, allow_inf_nan=False)
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}

@@ -1,32 +1,36 @@
 # ruff: noqa: RUF012  (pydantic copies a default)
 """From the body of Anthropic's /v1/messages to a request."""
 
+import re
 from typing import Literal
 
 from pydantic import Field
 
 from draftwire.errors import require
-from draftwire.generation import Chat, Request, Tool, ToolChoice
+from draftwire.generation import Chat, Request, ToolChoice
+from orchestrator.api.anthropic.messages_tools import Toolbox
+from orchestrator.api.anthropic.signatures import thought_in
 from orchestrator.api.bodies import Items, Json, Strict, text_field, text_of_parts, type_of
 from orchestrator.api.chats import ChatLike, call_message, thinking_switches
 
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
-_KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_KEEP_ALL_THINKING = [
+    {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]} for keep in ("all", {"type": "all"})
+]
+# Claude Code sends this header as its first system block. It changes with each session, and would spoil the cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class TurnConfig(Strict):
+    effort: str | None = None
 
 
 class Message(Strict):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Json]
-
-
-class CustomTool(Strict):
-    ignored = frozenset({"cache_control", "defer_loading", "eager_input_streaming"})
-
-    type: Literal["custom"] = "custom"
-    name: str = Field(min_length=1)
-    description: str | None = None
-    input_schema: Json
-    strict: bool | None = None
+    content: str | Items[Json] = ""
+    # Of a system message
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: TurnConfig = TurnConfig()
 
 
 class Choice(Strict):
@@ -36,10 +40,11 @@ class Choice(Strict):
 
 
 class Thinking(Strict):
-    ignored = frozenset({"display"})
+    ignored = frozenset({"block_binding"})  # what to do when a signature's check fails, and none is checked
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
+    display: str = "summarized"
 
 
 class Format(Strict):
@@ -53,36 +58,43 @@ class OutputConfig(Strict):
 
 
 class MessagesBody(ChatLike):
-    ignored = ChatLike.ignored | {"cache_control", "inference_geo", "speed", "diagnostics", "user_profile_id"}
-    neutral = ChatLike.neutral | {"context_management": (_KEEP_ALL_THINKING, {"edits": []}, {})}
+    ignored = (
+        ChatLike.ignored
+        | {"cache_control", "inference_geo", "speed", "diagnostics", "user_profile_id", "billing_policy"}
+        | {"fallbacks", "fallback_credit_token"}  # for when a classifier stops the model, and there is none
+    )
+    neutral = ChatLike.neutral | {
+        "context_management": (*_KEEP_ALL_THINKING, {"edits": []}, {}),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+    }
     synonyms = ChatLike.synonyms | {"stop_sequences": "stop"}
 
     messages: Items[Message]
     system: str | Items[Json] = ""
     n: Literal[1] = 1
-    tools: Items[CustomTool] = []
+    tools: Items[Json] = []
     tool_choice: Choice = Choice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
 
     def as_request(self) -> Request:
-        system = text_of_parts(self.system, "system")
-        messages = [{"role": "system", "content": system}] if system else []
-        for index, message in enumerate(self.messages):
-            messages += _turns(message, f"messages.{index}.content")
+        toolbox, choice = Toolbox(self.tools), self.tool_choice
+        messages = self._messages(toolbox)
+        if choice.type == "tool":
+            toolbox.load(choice.name)
         thinking: Json = {}
         if self.thinking:
             thinking = thinking_switches(self.thinking.type != "disabled")
             thinking["thinking_budget"] = self.thinking.budget_tokens
-        choice = self.tool_choice
         chat = Chat(
             messages,
-            self.variables(self.output_config.effort, **thinking),
-            [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
-            _CHOICES[choice.type],
-            [choice.name] if choice.type == "tool" else [],
-            not choice.disable_parallel_tool_use and choice.type != "tool",
+            template_kwargs=self.variables(self._effort(), **thinking),
+            tools=toolbox.offered(),
+            tool_choice=_CHOICES[choice.type],
+            allowed_tools=[choice.name] if choice.type == "tool" else [],
+            parallel_tool_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             # Here a last turn of the assistant's is the beginning of its reply.
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
         )
@@ -97,18 +109,33 @@ class MessagesBody(ChatLike):
         wanted = self.output_config.format or self.output_format
         return {"json_schema": wanted.definition} if wanted else super().answer_format()
 
+    def _messages(self, toolbox: Toolbox) -> list[Json]:
+        system = _BILLING_HEADER.sub("", text_of_parts(self.system, "system"))
+        turns = [{"role": "system", "content": system}] if system else []
+        last_user = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
+        for index, message in enumerate(self.messages):
+            if message.clear_at == "never" or index >= last_user:
+                turns += _turns(message, toolbox, f"messages.{index}.content")
+        return [turn for turn in turns if turn["content"] or turn["role"] != "system"]
 
-def _turns(message: Message, where: str) -> list[Json]:
+    def _effort(self) -> str | None:
+        """A system message may change it."""
+        efforts = (message.output_config.effort for message in reversed(self.messages))
+        return next(filter(None, efforts), self.output_config.effort)
+
+
+def _turns(message: Message, toolbox: Toolbox, where: str) -> list[Json]:
     """The results in a user's message are turns of their own, in front of its text."""
+    require("content" in message.model_fields_set or message.role == "system", f"{where} is missing")
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
     results, thoughts, calls, texts = [], [], [], []
     for block in message.content:
         match message.role, type_of(block):
             case "user", "tool_result":
-                results.append(_result(block, where))
+                results.append(_result(block, toolbox, where))
             case "assistant", "thinking":
-                thoughts.append(text_field(block, "thinking", where))
+                thoughts.append(text_field(block, "thinking", where) or thought_in(block.get("signature"), where))
             case "assistant", "tool_use":
                 require(isinstance(block.get("input"), dict), f"{where}: the input of a tool_use must be an object")
                 calls.append(
@@ -116,14 +143,44 @@ def _turns(message: Message, where: str) -> list[Json]:
                 )
             case "assistant", "redacted_thinking":
                 pass  # only the service that wrote it can read it
+            case "system", "tool_addition" | "tool_removal":
+                texts.append(toolbox.change(block, where))
             case _:
-                texts.append(block)
+                texts.append(_text(block, toolbox, where))
     others = {name: value for name, value in (("reasoning", "\n".join(thoughts)), ("tool_calls", calls)) if value}
-    turn = {"role": message.role, "content": text_of_parts(texts, where), **others}
+    turn = {"role": message.role, "content": "\n".join(texts), **others}
     return results if results and not texts else [*results, turn]
 
 
-def _result(block: Json, where: str) -> Json:
-    text = text_of_parts(block.get("content") or "", where)
-    content = f"Error: {text}" if block.get("is_error") else text  # templates have no other place for it
-    return {"role": "tool", "tool_call_id": text_field(block, "tool_use_id", where), "content": content}
+def _result(block: Json, toolbox: Toolbox, where: str) -> Json:
+    content = block.get("content") or ""
+    if isinstance(content, list):
+        content = "\n".join(_text(part, toolbox, where) for part in content)
+    text = text_of_parts(content, where)
+    if block.get("is_error") or block.get("status") == "failed":
+        text = f"Error: {text}"  # templates have no other place for it
+    return {"role": "tool", "tool_call_id": text_field(block, "tool_use_id", where), "content": text}
+
+
+def _text(block: Json, toolbox: Toolbox, where: str) -> str:
+    match type_of(block):
+        case "tool_reference":
+            return toolbox.load(text_field(block, "tool_name", where))
+        case "document" | "search_result":
+            return _document(block, where)
+    return text_of_parts([block], where)
+
+
+def _document(block: Json, where: str) -> str:
+    """Its text, after whatever the client says about it."""
+    kind, source = type_of(block), block.get("source") or {}
+    require(block.get("citations") != {"enabled": True}, f"{where}: citations of a {kind} are not supported")
+    if kind == "search_result":
+        content = block.get("content")
+    elif type_of(source) == "text":
+        content = source.get("data")
+    else:
+        require(type_of(source) == "content", f"{where}: a document of type {type_of(source)} is not supported")
+        content = source.get("content")
+    about = [f"{key}: {block[key]}" for key in ("title", "source", "context") if isinstance(block.get(key), str)]
+    return "\n".join([f"<{kind}>", *about, text_of_parts(content, where), f"</{kind}>"])

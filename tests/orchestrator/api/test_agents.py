@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from draftwire.client import Chat, Client, Tool
+from orchestrator.api.anthropic.messages_request import MessagesBody
 from tests.support.cluster import ANY_PORT
 from tests.support.scripted_model import cue, make_scripted_model
 from tests.support.templates import TEMPLATES, THINKING_OPENED
@@ -35,6 +36,17 @@ SCRIPTS = {
     "channels": [
         *("<|channel|>", "analysis", "<|message|>", "Pondering.", "<|end|>", "<|start|>", "assistant"),
         *("<|channel|>", "final", "<|message|>", "Sunny."),
+    ],
+    "codex": [
+        *(
+            "<tool_call>",
+            '{"name": "apply_patch", "arguments": {"input": "*** Be',
+            'gin\\n+\\"é',
+            '\\""}}',
+            "</tool_call>",
+        ),
+        *("\n", "<tool_call>", '{"name": "clock__time", "arguments": {}}', "</tool_call>"),
+        *("\n", "<tool_call>", '{"name": "tool_search", "arguments": {"query": "rain"}}', "</tool_call>"),
     ],
     "special": ["before", "<|end|>", "after"],
 }
@@ -210,6 +222,47 @@ def test_responses_with_a_format_a_limit_or_a_state(serve):
     with pytest.raises(openai.BadRequestError, match="stores nothing") as caught:
         api.responses.create(**request, previous_response_id="resp_1")
     assert caught.value.param == "previous_response_id"
+
+
+def test_each_type_of_codexs_tools_is_called_in_its_own_shape(serve):
+    api = open_ai(serve(depth=0))
+    tools = [
+        {"type": "custom", "name": "apply_patch"},
+        {"type": "namespace", "name": "clock", "description": "Clocks.", "tools": RESPONSES_TOOLS[1:]},
+        {"type": "tool_search", "execution": "client"},
+        {"type": "web_search"},
+    ]
+    request = {"model": "m", "input": cue("codex"), "tools": tools}
+    whole = api.responses.create(**request, temperature=0, store=True)
+    with api.responses.stream(**request, temperature=0) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.custom_tool_call_input.delta"]
+        streamed = stream.get_final_response()
+    for response in (whole, streamed):
+        patch, time, search = response.output
+        assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "apply_patch", '*** Begin\n+"é"')
+        assert (time.type, time.namespace, time.name) == ("function_call", "clock", "time")
+        assert (search.type, search.arguments) == ("tool_search_call", {"query": "rain"})
+    assert len(deltas) > 1 and "".join(deltas) == patch.input
+    assert (whole.store, [tool.type for tool in whole.tools]) == (False, ["custom", "namespace", "tool_search"])
+    assert api.responses.input_tokens.count(**request).input_tokens == whole.usage.input_tokens
+
+
+def test_omitted_thinking_is_not_shown_and_still_reaches_the_next_turn(serve):
+    api = claude(serve())
+    request = {"model": "m", "messages": asking("no need"), "max_tokens": 99, "extra_body": {"temperature": 0}}
+    request["thinking"] = {"type": "adaptive", "display": "omitted"}
+    with api.messages.stream(**request) as stream:
+        streamed = stream.get_final_message()
+    for message in (api.messages.create(**request), streamed):
+        assert (message.content[0].thinking, message.content[1].text) == ("", "No need. Bye")
+        turn = {"role": "assistant", "content": [block.to_dict() for block in message.content]}
+        assert MessagesBody(messages=[turn]).as_request().prompt.messages[0]["reasoning"].startswith("maybe")
+
+
+def test_both_packages_list_the_models(serve):
+    server = serve()
+    assert [(model.id, model.max_input_tokens) for model in claude(server).models.list()] == [("m", 4096)]
+    assert [model.id for model in open_ai(server).models.list()] == [claude(server).models.retrieve("m").id]
 
 
 def test_messages_whole_and_streamed_and_the_next_turn(serve):

@@ -52,6 +52,20 @@ def test_llama_cpps_names(server):
     assert len(choice(server, prompt=[1] * 2020, max_tokens=-1, ignore_eos=True)["token_ids"]) == 28
 
 
+def test_on_every_route_the_context_ends_what_a_huge_max_tokens_does_not(server):
+    long = [{"role": "user", "content": "x" * 2030}]
+    fields = {"max_tokens": 2**40, "ignore_eos": True}
+    completion = post(server, prompt=[1] * 2040, **fields).json()
+    chat = post(server, "/v1/chat/completions", messages=long, **fields).json()
+    response = post(server, "/v1/responses", input=long, **fields).json()
+    assert [reply["usage"]["total_tokens"] for reply in (completion, chat, response)] == [2048] * 3
+
+    def stop_reason(max_tokens):
+        return post(server, "/v1/messages", messages=long, max_tokens=max_tokens, ignore_eos=True).json()["stop_reason"]
+
+    assert (stop_reason(2**40), stop_reason(2)) == ("model_context_window_exceeded", "max_tokens")
+
+
 def test_a_prompt_can_be_truncated(server):
     assert choice(server, prompt="x" * 70_000 + "abc", truncate_prompt_tokens=3) == choice(server, prompt="abc")
     assert len(choice(server, prompt="x" * 3000, truncate_prompt_tokens=-1, max_tokens=8)["prompt_token_ids"]) == 2040

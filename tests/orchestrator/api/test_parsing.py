@@ -36,6 +36,9 @@ COMMON = {
 CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"$ref": "#"}}}}}
 USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "c", "format": {"type": "text"}}]}
+DOCUMENT = {"type": "document", "title": "T", "source": {"type": "text", "data": "Text"}}
+REFERENCE = {"type": "tool_reference", "tool_name": "f"}
 BODIES = {
     CompletionBody: {**COMMON, "prompt": [[1, 2], [3]], "logprobs": 2},
     ChatBody: {
@@ -56,15 +59,23 @@ BODIES = {
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "done"},
+            {"type": "custom_tool_call", "call_id": "2", "namespace": "n", "name": "c", "input": "text"},
+            {"type": "tool_search_call", "call_id": "3", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "3", "tools": [NAMESPACE]},
         ],
-        "tools": [{"type": "function", **TOOL["function"]}],
+        "tools": [{"type": "function", **TOOL["function"]}, NAMESPACE, {"type": "web_search"}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
         "text": {"format": {"type": "json_schema", "schema": {}}},
     },
     MessagesBody: {
         "system": [{"type": "text", "text": "Be brief"}],
         "messages": [
             {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, USE]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "done"}]},
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": [REFERENCE]}, DOCUMENT],
+            },
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}]},
         ],
         "tools": [{"name": "f", "input_schema": {"properties": {"a": {"enum": ["b"]}}, "required": ["a"]}}],
         "tool_choice": {"type": "any"},
