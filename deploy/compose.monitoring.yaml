@@ -23,7 +23,8 @@ services:
       - ./deploy/monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
       - prometheus:/prometheus
     secrets:
-      - source: api_key${DRAFTWIRE_API_KEY:+_from_environment}
+      # Prometheus presents one key. Where DRAFTWIRE_API_KEY holds several, PROMETHEUS_API_KEY says which.
+      - source: api_key${DRAFTWIRE_API_KEY:+_from_environment${PROMETHEUS_API_KEY:+_own}}
         target: api_key
 
   grafana:
@@ -47,3 +48,5 @@ secrets:
     file: ./deploy/no-token
   api_key_from_environment:
     environment: DRAFTWIRE_API_KEY
+  api_key_from_environment_own:
+    environment: PROMETHEUS_API_KEY

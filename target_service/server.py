@@ -192,6 +192,5 @@ async def serve_target(options: TargetOptions, reporter: Reporter) -> None:
 
         return Target(options, reporter.progress)
 
-    await serve_model(
-        TargetServicer(), load, options.model, options.listen, options.metrics_listen, options.server, reporter
-    )
+    name = (*options.served_names(), options.model)[0]
+    await serve_model(TargetServicer(), load, name, options.listen, options.metrics_listen, options.server, reporter)

@@ -12,7 +12,7 @@ from draftwire.engine.engine import Engine
 from draftwire.engine.health import Watchdog, require_finite_logits
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Draw, Runner, Segment
-from draftwire.engine.sampling.isolated_grammar import IsolatedGrammars
+from draftwire.engine.sampling.constraints import Constraints
 from draftwire.engine.sampling.sampler import Sampler
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import require
@@ -46,10 +46,11 @@ class Target:
             runner.capabilities.trees,
             _measure_passes(runner, model.vocab_size),
             isolates_suspects=True,
+            served_names=options.served_names(),
             bundle_fingerprint=_fingerprint(self.tokenizer),
             features=frozenset({"grammars", "prompt_logprobs", "cache_salt", *filter(traits.get, traits)}),
         )
-        self._grammars = IsolatedGrammars(self.tokenizer, model.vocab_size)
+        self._constraints = Constraints(self.tokenizer, model.vocab_size)
         self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
         self.watchdog = Watchdog(self._engine, options.device.pass_timeout)
         # A thread for each sequence that waits for its grammar, so that a slow one holds up no other.
@@ -79,13 +80,13 @@ class Target:
 
     def close(self) -> None:
         self._engine.close()
-        self._grammars.close()
+        self._constraints.close()
         self._grammar_threads.shutdown(wait=False)
 
     def _constrained_sampler(self, opening: Opening) -> Sampler:
-        grammar = self._grammars.build(opening.sampling, opening.frame)
-        sampler = Sampler(opening, grammar)
-        grammar.allowed()  # a schema that cannot be followed is refused before its prompt runs
+        constraint = self._constraints.build(opening)
+        sampler = Sampler(opening, constraint)
+        constraint.allowed()  # a schema that cannot be followed is refused before its prompt runs
         return sampler
 
 

@@ -100,12 +100,12 @@ class Stack:
             max_num_seqs=options.capacity.max_num_seqs,
             startup_timeout=float("inf"),  # a download takes as long as it takes, and a failure is reported
         )
-        # The key goes by environment, which other users cannot read as they can a command line.
-        key = {f"{ENVIRONMENT_PREFIX}API_KEY": self._front.api_key} if self._front.api_key else {}
+        # The keys go by environment, which other users cannot read as they can a command line.
+        keys = {f"{ENVIRONMENT_PREFIX}API_KEY": " ".join(self._front.api_keys())}
         self._spawn(
             "orchestrator",
             to_arguments(services, replace(self._front, api_key=None), options.rounds, self._server),
-            key,
+            keys,
         )
         self.address = self._await("orchestrator", "listening")
         self.announcement = self._await("orchestrator", "ready")

@@ -53,6 +53,9 @@ def test_the_monitors_are_on_loopback_find_their_files_and_get_the_key_as_a_secr
         assert all((ROOT / mount["source"]).is_file() for mount in service["volumes"] if mount["type"] == "bind")
         assert "sesame" not in str(service)
     assert config["secrets"][services["prometheus"]["secrets"][0]["source"]]["environment"] == "DRAFTWIRE_API_KEY"
+    config = compose_config("monitoring", DRAFTWIRE_API_KEY="open sesame", PROMETHEUS_API_KEY="sesame")
+    (secret,) = config["services"]["prometheus"]["secrets"]
+    assert config["secrets"][secret["source"]]["environment"] == "PROMETHEUS_API_KEY"
     for job in yaml.safe_load((ROOT / "deploy/monitoring/prometheus.yaml").read_text())["scrape_configs"]:
         (discovery,) = job["dns_sd_configs"]
         settings = services[discovery["names"][0]]["environment"]
