@@ -18,13 +18,14 @@ from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import require
 from draftwire.info import Load, TargetInfo
 from draftwire.limits import MAX_TREE_NODES
-from draftwire.process.progress import Progress
+from draftwire.process.progress import Progress, stage
 from draftwire.sampling import Opening, SamplingParams
 from draftwire.tree import TokenTree
 from target_service.options import TargetOptions
 from target_service.verification import Verification
 
 _QUICK_MS = 50.0  # a pass that took longer is not timed at twice its size, which would hold up the start
+_TIMING_SECONDS = 10.0  # after this, no pass is timed but for the first two sizes, which the planner needs
 _TOKEN_STRIDE = 97
 
 
@@ -37,6 +38,8 @@ class Target:
         )
         model, runner = loaded.info, loaded.runner
         require_finite_logits(runner, files)
+        with stage(f"Timing the passes of {files.name}", progress):
+            pass_costs = _measure_passes(runner, model.vocab_size)
         self.tokenizer = loaded.tokenizer
         traits = {"fixed_shapes": runner.capabilities.fixed_shapes, "fused_head": runner.capabilities.fused_head}
         self._info = TargetInfo(
@@ -44,7 +47,7 @@ class Target:
             _fingerprint(model.identity),
             min(limit for limit in (nodes, runner.capabilities.max_nodes, MAX_TREE_NODES) if limit is not None),
             runner.capabilities.trees,
-            _measure_passes(runner, model.vocab_size),
+            pass_costs,
             isolates_suspects=True,
             served_names=options.served_names(),
             bundle_fingerprint=_fingerprint(self.tokenizer),
@@ -103,9 +106,12 @@ def _measure_passes(runner: Runner, vocab_size: int) -> tuple[tuple[int, float],
     runner.reserve(sequence, most := min(256, able.sequence_slots or runner.total_slots))
     if not able.chunked_prefill:  # such a runner's first pass is of another kind than the later ones
         runner.run([Segment(sequence, [0])])
+    deadline = time.monotonic() + _TIMING_SECONDS
     for _ in range(3):
         for rows in sizes:
             if runner.length(sequence) + rows > most or (rows > 16 and best.get(rows // 2, 0) > _QUICK_MS):
+                break
+            if len(best) >= 2 and time.monotonic() > deadline:
                 break
             started = time.perf_counter()
             draw = Draw(SamplingParams(temperature=0), range(rows)) if able.sampling else None

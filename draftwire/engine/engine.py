@@ -40,7 +40,8 @@ class Engine:
         self._for_loop: list[Callable[[], object]] = []
         self.problem = ""  # why it takes no jobs
         self.turn = 0  # counts up as the thread starts work and as it ends it, so it is odd in between
-        threading.Thread(target=self._serve, name="engine", daemon=True).start()
+        self.thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self.thread.start()
 
     @property
     def pass_rows(self) -> int:

@@ -1,6 +1,7 @@
 """Whether tokens come out of an engine: a trial at start-up and after a failure, and a watch on every pass."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from itertools import chain
 
@@ -12,9 +13,13 @@ from draftwire.engine.scheduler import Job, run_whole
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, DraftwireError, UnavailableError
+from draftwire.process.progress import stage, steps_of
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-_PASS_SECONDS = 30.0  # that any pass is allowed, beyond what its rows could cost
+_REPORT_SECONDS = 15.0  # how often a long pass is logged
+_STILL_SECONDS = 30.0  # that a pass may go without progress, beyond what its rows could cost
 _MARGIN = 4  # on that cost, for long contexts and busy machines
 _HOPELESS_SECONDS = 120.0  # after this the service exits, since not every supervisor restarts an unhealthy one
 _TRIAL_TOKENS = (0, 1)
@@ -25,7 +30,8 @@ def require_finite_logits(runner: Runner, files: ModelFiles) -> None:
     sequence = -1
     runner.open(sequence)
     runner.reserve(sequence, len(_TRIAL_TOKENS))
-    (output,) = runner.run([Segment(sequence, _TRIAL_TOKENS, outputs=1)])
+    with stage(f"Trying {files.name}", files.progress):
+        (output,) = runner.run([Segment(sequence, _TRIAL_TOKENS, outputs=1)])
     runner.release(sequence)
     if np.isfinite(output.logits.max()):
         return
@@ -40,6 +46,9 @@ class Watchdog:
         self._engine = engine
         self._pass_timeout = pass_timeout
         self._failed_trial = ""
+        self._turn = self._steps = 0  # as the last tick found them
+        # These add up ticks and do not read the clock, since a process that was suspended has not been stuck.
+        self._seconds_in_pass = self._seconds_still = 0.0
 
     @property
     def problem(self) -> str:
@@ -51,19 +60,11 @@ class Watchdog:
 
     async def problems(self) -> AsyncIterator[str]:
         """Each change of `problem`, to which "" is a recovery. Raises when there has been one for too long."""
-        # Ticks, and not the clock: a process that was suspended has not been stuck.
-        turn, ticks_in_turn, ticks_ill = 0, 0, 0
-        reported = ""
+        reported, ticks_ill = "", 0
         retrial: asyncio.Task[None] | None = None
         while ticks_ill * _TICK_SECONDS < _HOPELESS_SECONDS:
             await asyncio.sleep(_TICK_SECONDS)
-            ticks_in_turn = ticks_in_turn + 1 if turn == self._engine.turn and turn % 2 else 0
-            turn = self._engine.turn
-            allowed = self._pass_timeout or _PASS_SECONDS + _MARGIN * self._engine.slowest_pass_seconds
-            if ticks_in_turn * _TICK_SECONDS > allowed:
-                self._engine.refuse_jobs(f"its model has been in one pass for over {allowed:.0f} seconds")
-            else:
-                self._engine.problem = ""
+            self._watch_pass()
             if self._failed_trial and (not retrial or retrial.done()):
                 retrial = asyncio.create_task(self.trial())
             ticks_ill = ticks_ill + 1 if self.problem else 0
@@ -84,6 +85,24 @@ class Watchdog:
             self._failed_trial = str(error)
         finally:
             self._engine.release(sequence)
+
+    def _watch_pass(self) -> None:
+        """A pass may take any time for as long as it advances."""
+        engine = self._engine
+        turn, steps = engine.turn, steps_of(engine.thread)
+        same_pass = turn == self._turn and turn % 2 == 1
+        self._seconds_in_pass = self._seconds_in_pass + _TICK_SECONDS if same_pass else 0
+        self._seconds_still = self._seconds_still + _TICK_SECONDS if same_pass and steps == self._steps else 0
+        self._turn, self._steps = turn, steps
+
+        allowed = self._pass_timeout or _STILL_SECONDS + _MARGIN * engine.slowest_pass_seconds
+        if self._seconds_still > allowed:
+            engine.refuse_jobs(f"its model's pass has made no progress for {allowed:.0f} seconds")
+            return
+        engine.problem = ""
+        if same_pass and self._seconds_in_pass % _REPORT_SECONDS == 0:
+            message = "a pass of %d rows has run for %.0f s; it last advanced %.0f s ago"
+            log.info(message, engine.pass_rows, self._seconds_in_pass, self._seconds_still)
 
 
 def _trial(sequence: int) -> Job[None]:

@@ -21,6 +21,7 @@ from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_finger
 from draftwire.errors import ConfigError, first_line
 from draftwire.info import ModelInfo, TokenizerBundle
 from draftwire.process.options import CapacityOptions, DeviceOptions
+from draftwire.process.progress import stage
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,8 @@ def _load_paged(order: Order) -> Running:
     config = order.config()
     longest, checkpoint = order.longest(config.max_positions), order.checkpoint(config)
     stored = checkpoint.float_type(EMBEDDING)
-    backend = choose_backend(order.options, checkpoint, stored, drafter=order.drafter, shapes=kernel_shapes(config))
+    with stage("Checking the kernels", order.files.progress):
+        backend = choose_backend(order.options, checkpoint, stored, drafter=order.drafter, shapes=kernel_shapes(config))
     native = backend.quantization if backend.name == "cpu" else None
     require_room_for_weights(
         checkpoint, order.options, backend.device, backend.dtype, tied=config.tied, native_quantization=native
@@ -116,7 +118,8 @@ def _load_paged(order: Order) -> Running:
     decoder = Decoder(config, checkpoint, backend)
     fingerprint = decoder_fingerprint(checkpoint.finish(), config)
     runner = build_runner(decoder, backend, order.options, order.capacity, longest, drafter=order.drafter)
-    runner.warm_up()
+    with stage("Warming up", order.files.progress):
+        runner.warm_up()
     quantization = backend.quantization if checkpoint.quantization == "none" else checkpoint.quantization
     shape = decoder_shape(config)
     return Running(

@@ -52,7 +52,7 @@ class DeviceOptions:
     neuron_aux_layers: str | None = flag(None, "The layers whose inputs a Neuron target returns, such as 2,16,29.")
     neuron_cache_dir: str = flag("~/.cache/draftwire/neuron", "Where compiled Neuron models are kept.")
     pass_timeout: float | None = flag(
-        None, "Seconds after which a pass counts as stuck. Default: 30, and more for a slow model.", min=0.1
+        None, "Seconds without progress that make a pass stuck. Default: 30, and more for a slow model.", min=0.1
     )
     activations: Literal["auto", "int8", "int16"] = flag(
         "auto", "What --quantization's weights are multiplied by. int8 is faster; auto is that for a drafter."

@@ -34,6 +34,8 @@ class Reporter:
                 self._draw(label, done, total)
             elif time.monotonic() < self._quiet_until:
                 return
+            elif not total:
+                log.info("%s: %s", label, _size(done, total))
             elif self._quarters.get(label) != (quarter := 4 * done // total) and total > 50e6:
                 self._quarters[label] = quarter
                 log.info("%s: %s", label, _size(done, total))
@@ -42,7 +44,7 @@ class Reporter:
         """A step whose length is not known."""
         if sys.stderr.isatty():
             with self._lock:
-                self._draw(label, 0, None)
+                self._draw(label, 0, 0)
 
     def listening(self, address: str) -> None:
         log.debug("listening on %s", address)
@@ -65,7 +67,7 @@ class Reporter:
                 self._bars.stop()
             self._bars, self._tasks = None, {}
 
-    def _draw(self, label: str, done: int, total: int | None) -> None:
+    def _draw(self, label: str, done: int, total: int) -> None:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
@@ -79,8 +81,8 @@ class Reporter:
             self._bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._bars.start()
         if label not in self._tasks:
-            self._tasks[label] = self._bars.add_task(one_line(label), total=total, size="")
-        self._bars.update(self._tasks[label], completed=done, total=total, size=_size(done, total) if total else "")
+            self._tasks[label] = self._bars.add_task(one_line(label), total=total or None, size="")
+        self._bars.update(self._tasks[label], completed=done, total=total or None, size=_size(done, total))
 
 
 class PipeReporter(Reporter):
@@ -108,7 +110,9 @@ class PipeReporter(Reporter):
 
 
 def _size(done: int, total: int) -> str:
-    return f"{done / 1e6:.0f} of {total / 1e6:.0f} MB"
+    if total:
+        return f"{done / 1e6:.0f} of {total / 1e6:.0f} MB"
+    return f"{done} s so far" if done else ""
 
 
 class _CurrentStderr:

@@ -1,6 +1,7 @@
 """A target is healthy only while tokens come out of it."""
 
 import asyncio
+import logging
 import threading
 import time
 from pathlib import Path
@@ -10,9 +11,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftwire.engine import health
+from draftwire.engine.backends.cpu import cpu_program
+from draftwire.engine.backends.torch import torch_cache
 from draftwire.engine.runners.paged import PagedRunner
+from draftwire.engine.runners.transformers import module as transformers_module
 from draftwire.errors import ConfigError, DraftwireError
+from draftwire.process import progress
+from draftwire.process.progress import count_step
 from orchestrator.replicas import pool, services
+from target_service import target as target_module
 from target_service.server import TargetServicer
 from tests.faults.programs import free_address, is_serving
 from tests.faults.streams import Stream, seeded_request
@@ -82,7 +89,37 @@ def test_a_target_that_stays_stuck_ends(cluster, afflict, monkeypatch):
     monkeypatch.setattr(health, "_HOPELESS_SECONDS", 0.5)
     afflict(FAULTS["a pass never ends"])
     Stream(client, REQUEST).wait()
-    assert "in one pass for over" in str(eventually(target.failure))
+    assert "has made no progress for" in str(eventually(target.failure))
+
+
+@pytest.mark.parametrize(
+    ("runner", "module"), [("cpu", cpu_program), ("torch", torch_cache), ("transformers", transformers_module)]
+)
+def test_a_slow_pass_that_advances_is_logged_and_left_to_finish(cluster, monkeypatch, caplog, runner, module):
+    client = cluster.client(cluster.target(private=True, runner=runner, pass_timeout=0.7), target_grace=0)
+    delays = [0.15] * 7  # each of them well within the timeout, and together beyond it
+
+    def slow_step():
+        time.sleep(delays.pop() if delays else 0)
+        count_step()
+
+    monkeypatch.setattr(module, "count_step", slow_step)
+    monkeypatch.setattr(cpu_program, "_ROW_OPERATIONS", 100)
+    monkeypatch.setattr(health, "_REPORT_SECONDS", 0.75)
+    with caplog.at_level(logging.INFO, "draftwire"):
+        assert client.complete([*range(12)], max_tokens=1).token_ids
+    assert "a pass of 12 rows has run for 1 s" in caplog.text and "not serving" not in caplog.text
+
+
+def test_a_slow_start_says_what_it_is_doing(cluster, afflict, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(target_module, "_TIMING_SECONDS", 0)
+    passes = []
+    afflict(lambda outputs, cured: passes.append(time.sleep(0.1)))
+    with caplog.at_level(logging.INFO, "draftwire"):
+        cluster.target(private=True)
+    assert f"Trying {TARGET}" in caplog.text and f"Timing the passes of {TARGET}" in caplog.text
+    assert len(passes) == 3  # the trial, and no more timing than the planner needs
 
 
 def test_a_request_whose_pass_fails_gets_the_error_and_its_neighbours_their_tokens(cluster, monkeypatch):

@@ -1,8 +1,9 @@
-"""Records a model's operations once, so that each later pass is a single call to the kernels."""
+"""Records a model's operations once, so that each later pass is a single call to the kernels, or a few."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from draftwire.engine.backends.cpu.cpu_recorder import Recorder, Value, expect
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.models.layers.layout import CacheShape, Layout, RecurrentShape, RecurrentState, Span
 from draftwire.engine.models.layers.ops import Function
+from draftwire.process.progress import count_step
+
+_ROW_OPERATIONS = 8192  # rows times operations in one call: a few layers of a prompt's pass, or all of a round's
 
 
 class _Recording:
@@ -38,8 +42,16 @@ class _Recording:
             for value in {op.result, op.source, op.other}.difference(inputs, outputs):
                 if value and last_use[value] is op:
                     spare[value.width].append(buffers[value])
-        self.code = b"".join(code)
+        self._code = code
+        self._whole = b"".join(code)
         self.outputs = [buffers[value] for value in outputs]
+
+    def pieces(self, rows: int) -> list[bytes]:
+        """The code for a pass. A large pass runs in several calls, between which its progress can be seen."""
+        size = max(_ROW_OPERATIONS // max(rows, 1), 1)
+        if size >= len(self._code):
+            return [self._whole]
+        return [b"".join(self._code[start : start + size]) for start in range(0, len(self._code), size)]
 
 
 class CpuProgram:
@@ -61,6 +73,7 @@ class CpuProgram:
         recording = self._recordings[key]
         arrays += [np.empty((rows, width), np.float32) for width in recording.widths]
         buffers = np.array([_address(array) for array in arrays], np.uintp)
+        cache_arguments: tuple[Any, ...] = ()
         if layout and cache:
             expect(len(layout.positions) == rows)
             tables = _tables(layout)
@@ -69,19 +82,10 @@ class CpuProgram:
             states = np.array([_recurrence(span, recurrent) for span in layout.spans] if recurrent else [], np.intp)
             segments, *others = map(_address, (*tables, rotations))
             placement = segments, len(layout.spans), *others
-            _native.run(
-                self._pool,
-                self._instruction_set,
-                recording.code,
-                rows,
-                _address(buffers),
-                cache.struct,
-                placement,
-                rotations.shape[1],
-                _address(states),
-            )
-        else:
-            _native.run(self._pool, self._instruction_set, recording.code, rows, _address(buffers))
+            cache_arguments = cache.struct, placement, rotations.shape[1], _address(states)
+        for code in recording.pieces(rows):
+            _native.run(self._pool, self._instruction_set, code, rows, _address(buffers), *cache_arguments)
+            count_step()
         return [torch.from_numpy(arrays[index]) for index in recording.outputs]
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.layers.layout import PAGE, CacheShape, Layout, Span
 from draftwire.engine.models.layers.ops import Attention, Mask
+from draftwire.process.progress import count_step
 from draftwire.tree import ROOT
 
 
@@ -97,6 +98,7 @@ class PagedContext:
             items.index_copy_(0, self._written, new.nan_to_num(0.0, 0.0, 0.0))
 
     def attend(self, attention: Attention, queries: torch.Tensor) -> torch.Tensor:
+        count_step()
         if (kind := (attention.window, attention.mask)) not in self._masks:
             self._masks[kind] = self._mask(*kind)
         if kind not in self._biases:  # given a boolean mask, attention would do this again in every layer

@@ -21,6 +21,7 @@ from draftwire.engine.runners.sizing import require_room_for_weights, runner_typ
 from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
+from draftwire.process.progress import stage
 from draftwire.process.ranks import under_torchrun
 
 
@@ -66,7 +67,8 @@ def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable
     runner = runner_type(backend)(
         decoder, backend, min(all_slots), prefix_reuse=order.capacity.enable_prefix_caching, states=min(all_states)
     )
-    runner.warm_up()
+    with stage("Warming up", order.files.progress):
+        runner.warm_up()
     fingerprint = decoder_fingerprint(" ".join(hashes), config)
     shape = decoder_shape(config)
     running = Running(runner, backend.name, backend.dtype, fingerprint, longest, shape, checkpoint.quantization)

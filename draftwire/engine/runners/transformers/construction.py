@@ -16,6 +16,7 @@ from draftwire.engine.runners.transformers.stateful import StatefulRunner
 from draftwire.engine.running import Order, Running
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
+from draftwire.process.progress import stage
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def load_transformers(order: Order) -> Running:
     settings = json.dumps(files.config.values, sort_keys=True) + factors
     fingerprint = xxhash.xxh3_128_hexdigest(f"{checkpoint.finish()} {settings}".encode())
 
-    model = TransformersModel(files, config, dtype, device)
+    with stage(f"Building {files.name} in transformers", files.progress):
+        model = TransformersModel(files, config, dtype, device)
     if not model.can_roll_back:
         problem = f"{files.name} is a '{config.model_type}' model, whose state cannot be rolled back"
         if order.drafter:
@@ -62,7 +64,9 @@ def load_transformers(order: Order) -> Running:
         slot_bytes=model.slot_bytes,
         drafter=order.drafter,
     )
-    runner = TransformersRunner(model, slots, longest) if model.can_roll_back else StatefulRunner(model, slots, longest)
+    runner_type = TransformersRunner if model.can_roll_back else StatefulRunner
+    with stage(f"Probing {files.name}", files.progress):
+        runner = runner_type(model, slots, longest)
     shape = text.vocab_size, text.hidden_size, text.num_hidden_layers
     return Running(runner, "transformers", dtype, fingerprint, longest, shape)
 

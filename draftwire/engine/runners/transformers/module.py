@@ -12,6 +12,7 @@ from draftwire.engine.models.config import refuse_quantized
 from draftwire.engine.models.family import OTHER_PARTS
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
+from draftwire.process.progress import count_step
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _STATE_ARGUMENTS = ("cache_params", "state")
@@ -51,6 +52,10 @@ class TransformersModel:
             raise ConfigError(f"{files.name} lacks the tensor {min(report['missing_keys'])}")
         if unused := [name for name in report["unexpected_keys"] if not self._is_spare(name)]:
             raise ConfigError(f"{files.name} has a tensor that its model does not use: {min(unused)}")
+        for stack in self.module.modules():
+            if isinstance(stack, torch.nn.ModuleList):  # the layers, and perhaps experts
+                for part in stack:
+                    part.register_forward_hook(lambda *_: count_step())
         self.arguments = set(inspect.signature(model.forward).parameters)
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self.arguments), "past_key_values")
         stored = self._keys_and_values()
