@@ -16,22 +16,23 @@ from draftwire.tree import Path
 
 
 class OutputStore:
-    """The latest outputs, up to a number of tokens."""
+    """The latest outputs, up to a number of tokens over all scopes. Each is found only in its own."""
 
     def __init__(self, capacity: int) -> None:
         self.index = SuffixIndex()
         self._capacity = capacity
-        self._outputs: deque[list[int]] = deque()
+        self._outputs: deque[tuple[bytes, list[int]]] = deque()
         self._size = 0
 
-    def add(self, output: list[int]) -> None:
+    def add(self, output: list[int], scope: bytes) -> None:
         if len(kept := output[max(len(output) - self._capacity, 0) :]) < 2:
             return
-        self.index.add(kept)
-        self._outputs.append(kept)
+        self.index.within(scope).add(kept)
+        self._outputs.append((scope, kept))
         self._size += len(kept)
         while self._size > self._capacity:
-            self.index.remove(oldest := self._outputs.popleft())
+            its_scope, oldest = self._outputs.popleft()
+            self.index.within(its_scope).remove(oldest)
             self._size -= len(oldest)
 
 
@@ -59,7 +60,7 @@ class SuffixDrafting:
         self._drafter = drafter
         self._opening = opening
         self._tokens = list(opening.tokens)
-        self._repeats = Repeats(self._tokens, drafter.store.index, opening=opening)
+        self._repeats = Repeats(self._tokens, drafter.store.index.within(opening.cache_salt), opening=opening)
         self._growth: Growth | None = None
         self._prepared: Sequence[Growth] = ()
 
@@ -83,8 +84,7 @@ class SuffixDrafting:
 
     def close(self) -> None:
         self._drafter.open_sequences -= 1
-        if not self._opening.cache_salt:  # or another tenant could tell from its own speed what this one was told
-            self._drafter.store.add(self._tokens[self._opening.prompt_length :])
+        self._drafter.store.add(self._tokens[self._opening.prompt_length :], self._opening.cache_salt)
 
     def _grow(self, growth: Growth) -> Proposal:
         growth.exhaust(self._repeats.guesses, self._drafter.calibration)

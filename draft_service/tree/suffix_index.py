@@ -1,5 +1,6 @@
 """Finding where the end of a text has occurred before, in time that does not grow with the history."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,13 @@ class SuffixIndex:
 
     def __init__(self) -> None:
         self._places: dict[int, tuple[tuple[Sequence[int], int], ...]] = {}
+        self._scope = b""
+
+    def within(self, scope: bytes) -> "SuffixIndex":
+        """A view that finds only what was added in the same scope. All share one table, so a scope costs nothing."""
+        view = copy.copy(self)
+        view._scope = scope
+        return view
 
     def __len__(self) -> int:
         return len(self._places)
@@ -30,18 +38,18 @@ class SuffixIndex:
     def add(self, text: Sequence[int], start: int = 0) -> None:
         """Index `text` from `start`. It is not copied, and may grow later."""
         for position in range(start, len(text)):
-            for key in _keys(text, position):
+            for key in self._keys(text, position):
                 self._places[key] = ((text, position), *self._places.get(key, ())[: _RECENT - 1])
 
     def remove(self, text: Sequence[int]) -> None:
         for position in range(len(text)):
-            for key in _keys(text, position):
+            for key in self._keys(text, position):
                 if others := tuple(place for place in self._places.pop(key, ()) if place[0] is not text):
                     self._places[key] = others
 
     def matches(self, tokens: Sequence[int]) -> list[Match]:
         found = {}
-        for key in _keys(tokens, len(tokens)):
+        for key in self._keys(tokens, len(tokens)):
             for text, position in self._places.get(key, ()):
                 length, limit = 0, min(LONGEST_MATCH, position, len(tokens))
                 while length < limit and text[position - 1 - length] == tokens[-1 - length]:
@@ -49,6 +57,9 @@ class SuffixIndex:
                 if length:  # two grams may share a hash
                     found[id(text), position] = Match(text, position, length)
         return list(found.values())
+
+    def _keys(self, text: Sequence[int], end: int) -> Iterator[int]:
+        return (hash((self._scope, *text[end - size : end])) for size in _GRAMS if size <= end)
 
 
 def continuations(matches: Sequence[Match]) -> list[tuple[int, float]]:
@@ -61,7 +72,3 @@ def continuations(matches: Sequence[Match]) -> list[tuple[int, float]]:
     held = {token: max(found) ** 1.5 for token, found in lengths.items()}
     guesses = [(token, vote / sum(votes.values()) * held[token] / (held[token] + 3)) for token, vote in votes.items()]
     return sorted(guesses, key=lambda guess: -guess[1])
-
-
-def _keys(text: Sequence[int], end: int) -> Iterator[int]:
-    return (hash(tuple(text[end - size : end])) for size in _GRAMS if size <= end)

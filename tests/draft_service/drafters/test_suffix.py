@@ -6,8 +6,10 @@ from draftwire.proposal import Budget
 from draftwire.sampling import Opening, SamplingParams
 
 
-def start(drafter, prompt):
-    return drafter.open(Opening(tuple(prompt), len(prompt), SamplingParams(), frozenset(), 10**6), 256)
+def start(drafter, prompt, scope=b""):
+    return drafter.open(
+        Opening(tuple(prompt), len(prompt), SamplingParams(), frozenset(), 10**6, cache_salt=scope), 256
+    )
 
 
 def propose(drafting, budget, new=b""):
@@ -49,6 +51,17 @@ def test_earlier_outputs_are_matched_only_when_switched_on_and_within_the_bound(
         remember(on, b"%012d" % (index * 7919))
     assert chain(b"HEL", drafter=on) == b""
     assert len(on.store.index) <= 4 * 30
+
+
+def test_each_scope_finds_its_own_outputs_and_all_share_the_bound():
+    drafter = SuffixDrafter(30)
+    for scope in range(200):
+        drafting = start(drafter, b"prompt", b"%d" % scope)
+        propose(drafting, Budget(), b"HELLO %06d" % scope)
+        drafting.close()
+    found = [propose(start(drafter, b"HELLO ", scope), Budget.chain(6)) for scope in (b"198", b"199", b"0", b"")]
+    assert [bytes(tree.tokens) for tree in found] == [b"000198", b"000199", b"", b""]
+    assert len(drafter.store.index) <= 4 * 30
 
 
 def test_a_lookup_reads_a_bounded_number_of_tokens_however_long_the_history():
