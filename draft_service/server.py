@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+from draft_service.assignment import assigned
 from draft_service.drafters.base.drafter import Drafter
 from draft_service.mapping.servicer import MappingServicer
 from draft_service.options import DraftOptions
@@ -141,7 +142,7 @@ class DraftServicer(ModelServicer[Drafter], draft_pb2_grpc.DraftServicer):
 
 async def serve_drafter(options: DraftOptions, reporter: Reporter) -> None:
     def load() -> Drafter:
-        return load_drafter(options, reporter)
+        return assigned(load_drafter(options, reporter), options.target.target_model)
 
     await serve_model(
         DraftServicer(), load, options.model, options.listen, options.metrics_listen, options.server, reporter

@@ -28,7 +28,10 @@ __all__ = ["AsyncClient", "Chat", "Chunk", "Client", "ClientTls", "Completion", 
 class Options(SamplingOptions, total=False):
     """The keyword arguments of `generate` and `complete`: the fields of `GenerateRequest` and its sampling."""
 
+    model: str
+    user: str
     max_tokens: int
+    thinking_token_budget: int
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
     ignore_eos: bool

@@ -49,6 +49,7 @@ class ContextLengthError(InvalidRequestError):
 
 
 class UnknownModelError(InvalidRequestError):
+    status = "NOT_FOUND"
     http_status = 404
     code = "model_not_found"
     param = "model"
@@ -105,7 +106,8 @@ def error_for_status(status: str, message: str) -> DraftwireError:
     if status == ContextLengthError.status and message.startswith(ContextLengthError.first_words):
         return ContextLengthError(message)
     # A subclass that only inherits its status, which any module may add, does not stand for it.
-    kinds = {kind.status: kind for kind in DraftwireError.__subclasses__() if "status" in vars(kind)}
+    known = *DraftwireError.__subclasses__(), UnknownModelError
+    kinds = {kind.status: kind for kind in known if "status" in vars(kind)}
     return kinds.get(status, DraftwireError)(message)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from draftwire.errors import require
+from draftwire.errors import FieldError, UnknownModelError, require
 from draftwire.info import Load, ModelInfo
 from draftwire.sampling import SamplingOptions
 from draftwire.verdict import TokenLogprobs
@@ -209,3 +209,23 @@ class ServerInfo:
     resting: str = ""
     target_failovers: int = 0
     draft_failovers: int = 0
+    names: tuple[str, ...] = ()
+    models: tuple["ServerInfo", ...] = ()
+
+    def for_model(self, name: str | None) -> "ServerInfo":
+        """The part of it for the model that a request with this name gets. Until a target has answered, all of it."""
+        if not self.models:
+            return self
+        name = choose_model(name, {each.model.name: each.names for each in self.models})
+        return min((each for each in self.models if name in each.names), key=lambda each: each.names.index(name))
+
+
+def choose_model(name: str | None, models: Mapping[str, Sequence[str]]) -> str:
+    """The name that a request goes by. `models` has each one's own, with all that it answers to."""
+    listed = ", ".join(models)
+    if not name and len(models) > 1:
+        problem = f"this server has several models, so the request must name one: {listed}"
+        raise FieldError(problem, "model", "missing_required_parameter")
+    if name and not any(name in names for names in models.values()):
+        raise UnknownModelError(f"the model {name[:200]} does not exist; this server has {listed}")
+    return name or next(iter(models))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from contextlib import suppress
 
 from draftwire.errors import DeadlineError
 from draftwire.generation import Chunk
@@ -27,6 +28,8 @@ class ChunkBuffer:
         self._paced = False
         self._arrival_count = 0
         self._room = asyncio.Event()
+        self._half_empty = asyncio.Event()
+        self._taken = 0
 
     def put(self, item: Chunk | BaseException) -> None:
         self.items.append(item)
@@ -34,14 +37,21 @@ class ChunkBuffer:
         if not self._pause or not isinstance(item, Chunk) or item.finish or self.full:
             self._wake_reader()
 
-    async def room(self) -> None:
-        """Wait while the client is behind, but do not let one that has stopped reading keep its turn for ever."""
+    async def room(self, seconds: float) -> bool:
+        """For a writer that has found it full: whether the client makes room within that time."""
         self._room.clear()
-        try:
-            async with asyncio.timeout(self._stall_seconds):
-                await self._room.wait()
-        except TimeoutError:
-            raise DeadlineError(f"the client read nothing for {self._stall_seconds:.0f} seconds") from None
+        return await _is_set_within(self._room, seconds)
+
+    async def caught_up(self) -> None:
+        """If it is full, wait until the client has read enough for a new turn to be worth opening streams for."""
+        if not self.full:
+            return
+        self._half_empty.clear()
+        taken = self._taken
+        while not await _is_set_within(self._half_empty, self._stall_seconds):
+            if self._taken == taken:
+                raise DeadlineError(f"the client read nothing for {self._stall_seconds:.0f} seconds")
+            taken = self._taken
 
     def arrival(self, running: int = 0) -> asyncio.Future[None]:
         """For the reader to await when there are no items. `running` counts the choices of all requests."""
@@ -60,6 +70,9 @@ class ChunkBuffer:
         if self.full and len(self.items) < self._capacity:
             self.full = False
             self._room.set()
+        if len(self.items) <= self._capacity // 2:
+            self._half_empty.set()
+        self._taken += 1
         if isinstance(item, BaseException):
             raise item
         return item
@@ -87,6 +100,13 @@ class ChunkBuffer:
             # A turn later, so that the next round's request leaves before this chunk does.
             self._loop.call_soon(_wake, self._arrival)
             self._arrival = None
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await event.wait()
+    return False
 
 
 def _merged(chunks: list[Chunk]) -> Chunk:

@@ -27,6 +27,10 @@ class FatalRequests:
 
 
 def _key(choice: Choice) -> int:
-    """Without the seed, of which an unseeded request has a new one each time."""
+    """Without the seed, of which an unseeded request has a new one each time.
+
+    With the scope, or a refusal would confirm a guess at another's prompt.
+    """
     opening = choice.opening()
-    return hash((opening.tokens[: opening.prompt_length], repr(replace(opening.sampling, seed=0)), opening.frame))
+    sampling = repr(replace(opening.sampling, seed=0))
+    return hash((opening.cache_salt, opening.tokens[: opening.prompt_length], sampling, opening.frame))

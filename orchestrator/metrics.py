@@ -4,6 +4,9 @@ from collections.abc import Callable
 from itertools import product
 from typing import get_args
 
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.registry import Collector
+
 from draftwire.errors import CAUSES
 from draftwire.generation import Acceptance, FinishReason, ReplicaState, ServerInfo, Usage
 from draftwire.info import Load
@@ -14,11 +17,56 @@ from orchestrator.round import Round
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
-class OrchestratorMetrics(Metrics):
-    def __init__(self) -> None:
+class OrchestratorMetrics(Collector):
+    """Each model's, under its name."""
+
+    def __init__(self, names: Callable[[], list[str]], describe: Callable[[str], ServerInfo]) -> None:
+        self._names = names
+        self._describe = describe
+        self._by_model: dict[str, ModelMetrics] = {}
+        self._unrouted = FailureMetrics("")
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def of(self, name: str) -> "ModelMetrics":
+        if name not in self._by_model:
+            self._by_model[name] = ModelMetrics(name, lambda: self._describe(name))
+        return self._by_model[name]
+
+    def count_failure(self, name: str, cause: str) -> None:
+        """A request that failed before it had a model counts for the only one, and among several for none."""
+        names = [name] if name else self._names()
+        metrics = self.of(names[0]) if len(names) == 1 else self._unrouted
+        metrics.failed.labels(cause).inc()
+
+    def collect(self) -> list[Metric]:
+        parts: list[Metrics] = [self.of(name) for name in self._names()]
+        if len(parts) > 1:
+            parts.append(self._unrouted)
+        families: dict[str, Metric] = {}
+        for family in (family for part in parts for family in part.collect()):
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+        return list(families.values())
+
+
+class FailureMetrics(Metrics):
+    def __init__(self, name: str) -> None:
         super().__init__()
+        self.model_name = lambda: name
+        self.failed = self.counter("request_failure", "Requests that did not finish.", "cause")
+        # Prometheus sees no increase in a series that begins at 1.
+        for cause in CAUSES:
+            self.failed.labels(cause)
+
+
+class ModelMetrics(FailureMetrics):
+    def __init__(self, name: str, info: Callable[[], ServerInfo]) -> None:
+        super().__init__(name)
         self._measure_rounds()
         self._measure_requests()
+        self._watch(info)
 
     def _measure_rounds(self) -> None:
         self.acceptance = counts = Acceptance()
@@ -52,14 +100,10 @@ class OrchestratorMetrics(Metrics):
         self.total("prefix_cache_queries", "Prompt tokens that were looked up.", lambda: self._prompt_tokens.value)
         self._cached_tokens = self.counter("prefix_cache_hits", "Prompt tokens that a target had cached.")
         self._finished = self.counter("request_success", "Choices that finished.", "finished_reason")
-        self.failed = self.counter("request_failure", "Requests that did not finish.", "cause")
-        # Prometheus sees no increase in a series that begins at 1.
         for reason in get_args(FinishReason):
             self._finished.labels(reason)
-        for cause in CAUSES:
-            self.failed.labels(cause)
 
-    def watch(self, info: Callable[[], ServerInfo]) -> None:
+    def _watch(self, info: Callable[[], ServerInfo]) -> None:
         """Add the metrics that are read from the orchestrator's state."""
 
         def failovers() -> Reading:

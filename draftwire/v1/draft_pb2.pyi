@@ -321,7 +321,7 @@ class DraftInfoResponse(_message.Message):
     method: _builtins.str
     """The method, such as "draft_model" or "suffix"."""
     trained_for: _builtins.str
-    """The target that the checkpoint names, if any."""
+    """The target that it is for, if its operator or its checkpoint names one."""
     suggested_depth: _builtins.int
     """The depth that the checkpoint suggests, or 0."""
     drafts_ahead: _builtins.bool

@@ -353,6 +353,9 @@ class GenerateRequest(_message.Message):
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_SPECULATIVE_TOKENS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text to continue as it is."""
     max_tokens: _builtins.int
@@ -370,7 +373,7 @@ class GenerateRequest(_message.Message):
     prediction: _builtins.str
     """Text that much of the output is expected to repeat. It changes only the speed."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached prefixes."""
+    """Narrows the scope of the caches: only requests with the same salt share any."""
     skip_special_tokens: _builtins.bool
     """Leaves special tokens out of the text. Default true."""
     add_special_tokens: _builtins.bool
@@ -378,11 +381,19 @@ class GenerateRequest(_message.Message):
     include_stop_str_in_output: _builtins.bool
     """Keeps the stop string or stop token in the text."""
     truncate_prompt_tokens: _builtins.int
-    """Keeps only this many tokens from the prompt's end; -1 is as many as leave room for `max_tokens`."""
+    """Keeps at most this many tokens: a text's last, or a chat's system messages and newest whole turns. -1 is as many
+    as leave room for `max_tokens`.
+    """
     num_speculative_tokens: _builtins.int
     """Every round waits for a chain of this many, and 0 turns drafting off. It changes only the speed. Default: as the
     orchestrator decides.
     """
+    model: _builtins.str
+    """The model that answers. It may be left out if there is only one. An unknown name is NOT_FOUND."""
+    user: _builtins.str
+    """The end user. By default, requests of different users share no cache."""
+    thinking_token_budget: _builtins.int
+    """Closes the model's thinking after this many tokens."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation to answer."""
@@ -424,10 +435,13 @@ class GenerateRequest(_message.Message):
         include_stop_str_in_output: _builtins.bool = ...,
         truncate_prompt_tokens: _builtins.int | None = ...,
         num_speculative_tokens: _builtins.int | None = ...,
+        model: _builtins.str = ...,
+        user: _builtins.str = ...,
+        thinking_token_budget: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "max_tokens", b"max_tokens", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "max_tokens", b"max_tokens", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "max_tokens", b"max_tokens", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -441,6 +455,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__skip_special_tokens: _TypeAlias = _typing.Literal["skip_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__skip_special_tokens: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
     _WhichOneofReturnType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["truncate_prompt_tokens"]  # noqa: Y015
     _WhichOneofArgType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "token_ids"]  # noqa: Y015
@@ -457,6 +473,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__skip_special_tokens) -> _WhichOneofReturnType__skip_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_token_budget) -> _WhichOneofReturnType__thinking_token_budget | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate_prompt_tokens) -> _WhichOneofReturnType__truncate_prompt_tokens | None: ...
     @_typing.overload
@@ -551,12 +569,15 @@ class Finish(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     ACCEPTANCE_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    CONTEXT_FULL_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     """Why it ended."""
     seed: _builtins.int
     """The seed that reproduces it."""
     stop_string: _builtins.str
     """The stop string that ended it, if one did."""
+    context_full: _builtins.bool
+    """The model's context ended it, before `max_tokens` did."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -573,10 +594,11 @@ class Finish(_message.Message):
         usage: Global___Usage | None = ...,
         acceptance: Global___Acceptance | None = ...,
         stop_string: _builtins.str = ...,
+        context_full: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "reason", b"reason", "seed", b"seed", "stop_string", b"stop_string", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "context_full", b"context_full", "reason", b"reason", "seed", b"seed", "stop_string", b"stop_string", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -777,7 +799,7 @@ Global___ReplicaInfo: _TypeAlias = ReplicaInfo  # noqa: Y015
 
 @_typing.final
 class GenerationInfoResponse(_message.Message):
-    """What the orchestrator serves."""
+    """What the orchestrator serves, or in `models`, one model's part of that."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -794,6 +816,8 @@ class GenerationInfoResponse(_message.Message):
     RESTING_FIELD_NUMBER: _builtins.int
     TARGET_FAILOVERS_FIELD_NUMBER: _builtins.int
     DRAFT_FAILOVERS_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     has_chat_template: _builtins.bool
     """Whether chat prompts can be served."""
     running: _builtins.int
@@ -812,7 +836,7 @@ class GenerationInfoResponse(_message.Message):
     """Streams that have lost their drafter."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
-        """The target model, under the name that clients use. Unset until a target has answered."""
+        """The target model, under the name that clients use. Unset until a target has answered, and for several models."""
 
     @_builtins.property
     def targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaInfo]:
@@ -832,6 +856,14 @@ class GenerationInfoResponse(_message.Message):
         has. One that lacks a feature ignores its fields.
         """
 
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """All the names that `model` answers to, its own first."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenerationInfoResponse]:
+        """The same for each model alone, those whose targets are down included."""
+
     def __init__(
         self,
         *,
@@ -848,10 +880,12 @@ class GenerationInfoResponse(_message.Message):
         resting: _builtins.str = ...,
         target_failovers: _builtins.int = ...,
         draft_failovers: _builtins.int = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        models: _abc.Iterable[Global___GenerationInfoResponse] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_speedup", b"_speedup", "acceptance", b"acceptance", "model", b"model", "speedup", b"speedup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speedup", b"_speedup", "acceptance", b"acceptance", "draft_failovers", b"draft_failovers", "drafters", b"drafters", "features", b"features", "generated_tokens", b"generated_tokens", "has_chat_template", b"has_chat_template", "model", b"model", "resting", b"resting", "running", b"running", "speedup", b"speedup", "target_failovers", b"target_failovers", "targets", b"targets", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speedup", b"_speedup", "acceptance", b"acceptance", "draft_failovers", b"draft_failovers", "drafters", b"drafters", "features", b"features", "generated_tokens", b"generated_tokens", "has_chat_template", b"has_chat_template", "model", b"model", "models", b"models", "names", b"names", "resting", b"resting", "running", b"running", "speedup", b"speedup", "target_failovers", b"target_failovers", "targets", b"targets", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__speedup: _TypeAlias = _typing.Literal["speedup"]  # noqa: Y015
     _WhichOneofArgType__speedup: _TypeAlias = _typing.Literal["_speedup", b"_speedup"]  # noqa: Y015

@@ -60,7 +60,7 @@ class GenerationServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Info(self, request, context):
-        """Describes the model and the services behind it.
+        """Describes the models and the services behind them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,7 @@ class GenerationStub:
     and `traceparent` continues the caller's trace.
     """
     Info: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GenerationInfoRequest, _generation_pb2.GenerationInfoResponse]
-    """Describes the model and the services behind it."""
+    """Describes the models and the services behind them."""
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
@@ -50,7 +50,7 @@ class GenerationAsyncStub(GenerationStub):
     and `traceparent` continues the caller's trace.
     """
     Info: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerationInfoRequest, _generation_pb2.GenerationInfoResponse]  # type: ignore[assignment]
-    """Describes the model and the services behind it."""
+    """Describes the models and the services behind them."""
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
     """The orchestrator's service for clients."""
@@ -71,6 +71,6 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.GenerationInfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.GenerationInfoResponse, _abc.Awaitable[_generation_pb2.GenerationInfoResponse]]:
-        """Describes the model and the services behind it."""
+        """Describes the models and the services behind them."""
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -38,7 +38,7 @@ def encode_request(request: Request) -> pb.GenerateRequest:
     try:
         message = pb.GenerateRequest(
             sampling=common.encode_sampling(request.sampling),
-            max_tokens=request.max_tokens,
+            max_tokens=_within_int32(request.max_tokens),
             stop=request.stop,
             stop_token_ids=request.stop_token_ids,
             ignore_eos=request.ignore_eos,
@@ -50,8 +50,11 @@ def encode_request(request: Request) -> pb.GenerateRequest:
             skip_special_tokens=request.skip_special_tokens,
             add_special_tokens=request.add_special_tokens,
             include_stop_str_in_output=request.include_stop_str_in_output,
-            truncate_prompt_tokens=request.truncate_prompt_tokens,
+            truncate_prompt_tokens=_within_int32(request.truncate_prompt_tokens),
             num_speculative_tokens=request.num_speculative_tokens,
+            thinking_token_budget=_within_int32(request.thinking_token_budget),
+            model=request.model,
+            user=request.user,
         )
         match request.prompt:
             case str(text):
@@ -65,6 +68,11 @@ def encode_request(request: Request) -> pb.GenerateRequest:
     return message
 
 
+def _within_int32(count: int | None) -> int | None:
+    """No context is as long, so a larger count means the same."""
+    return count and min(count, 2**31 - 1)
+
+
 def _decode_prompt(message: pb.GenerateRequest) -> Prompt:
     if message.HasField("token_ids"):
         require_at_most(limits.MAX_SEQUENCE_TOKENS, message.token_ids.ids, "the prompt", "tokens")
@@ -76,22 +84,25 @@ def decode_request(message: pb.GenerateRequest) -> Request:
     require_at_most(limits.MAX_STOP_STRINGS, message.stop, "stop", "strings")
     require_at_most(limits.MAX_STOP_TOKENS, message.stop_token_ids, "stop_token_ids")
     return Request(
-        _decode_prompt(message),
-        common.decode_sampling(message.sampling),
-        common.optional(message, "max_tokens"),
-        tuple(message.stop),
-        tuple(message.stop_token_ids),
-        message.ignore_eos,
-        common.optional(message, "n", 1),
-        message.echo,
-        common.optional(message, "prompt_logprobs"),
-        message.prediction,
-        message.cache_salt,
-        common.optional(message, "skip_special_tokens", True),
-        common.optional(message, "add_special_tokens"),
-        message.include_stop_str_in_output,
-        common.optional(message, "truncate_prompt_tokens"),
-        common.optional(message, "num_speculative_tokens"),
+        prompt=_decode_prompt(message),
+        sampling=common.decode_sampling(message.sampling),
+        max_tokens=common.optional(message, "max_tokens"),
+        stop=tuple(message.stop),
+        stop_token_ids=tuple(message.stop_token_ids),
+        ignore_eos=message.ignore_eos,
+        n=common.optional(message, "n", 1),
+        echo=message.echo,
+        prompt_logprobs=common.optional(message, "prompt_logprobs"),
+        prediction=message.prediction,
+        cache_salt=message.cache_salt,
+        skip_special_tokens=common.optional(message, "skip_special_tokens", True),
+        add_special_tokens=common.optional(message, "add_special_tokens"),
+        include_stop_str_in_output=message.include_stop_str_in_output,
+        truncate_prompt_tokens=common.optional(message, "truncate_prompt_tokens"),
+        num_speculative_tokens=common.optional(message, "num_speculative_tokens"),
+        thinking_token_budget=common.optional(message, "thinking_token_budget"),
+        model=message.model,
+        user=message.user,
     )
 
 
@@ -102,6 +113,7 @@ def _encode_finish(finish: Finish) -> pb.Finish:
         usage=pb.Usage(**vars(finish.usage)),
         acceptance=pb.Acceptance(**vars(finish.acceptance)),
         stop_string=finish.stop_string,
+        context_full=finish.context_full,
     )
 
 
@@ -112,6 +124,7 @@ def _decode_finish(message: pb.Finish) -> Finish:
         common.decode_flat(Usage, message.usage),
         common.decode_flat(Acceptance, message.acceptance),
         message.stop_string,
+        message.context_full,
     )
 
 
@@ -198,6 +211,8 @@ def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
         resting=info.resting,
         target_failovers=info.target_failovers,
         draft_failovers=info.draft_failovers,
+        names=info.names,
+        models=map(encode_info, info.models),
     )
 
 
@@ -216,4 +231,6 @@ def decode_info(message: pb.GenerationInfoResponse) -> ServerInfo:
         message.resting,
         message.target_failovers,
         message.draft_failovers,
+        names=tuple(message.names),
+        models=tuple(map(decode_info, message.models)),
     )

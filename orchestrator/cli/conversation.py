@@ -33,7 +33,7 @@ _KEYS = {
 
 def generate(client: Client, text: str, raw: bool, flags: OutputFlags, **fields: Any) -> None:
     """`fields` are further ones for the request."""
-    info = client.info()
+    info = client.info().for_model(fields.get("model"))
     # Until a target has answered there is no template to see; the request then gets the server's own explanation.
     as_chat = not raw and (info.has_chat_template or not info.model.name)
     require(as_chat or not flags.system, "--system needs a chat template, and cannot be used with --raw")
@@ -41,7 +41,7 @@ def generate(client: Client, text: str, raw: bool, flags: OutputFlags, **fields:
 
 
 def chat(client: Client, flags: OutputFlags, history: str | None = "none", **fields: Any) -> None:
-    info = client.info()
+    info = client.info().for_model(fields.get("model"))
     require(
         info.has_chat_template or not info.model.name, f"{info.model.name} has no chat template; see --chat-template"
     )

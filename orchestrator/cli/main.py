@@ -62,7 +62,9 @@ def generate(
         require(text, "the prompt is empty")
         output.sampling.validate()
         with connection.connect(server, stack, reporter) as client:
-            conversation.generate(client, text, raw, output, **connection.request_fields(stack))
+            conversation.generate(
+                client, text, raw, output, model=server.model_name, **connection.request_fields(stack)
+            )
 
 
 @app.command()
@@ -74,7 +76,9 @@ def chat(output: OutputFlags, options: ChatOptions, server: ServerChoice, stack:
     with _command() as reporter:
         output.sampling.validate()
         with connection.connect(server, stack, reporter) as client:
-            conversation.chat(client, output, options.history, **connection.request_fields(stack))
+            conversation.chat(
+                client, output, options.history, model=server.model_name, **connection.request_fields(stack)
+            )
 
 
 @app.command(cls=showing_first(*_FIRST_OF_UP), short_help="Run the three programs on this host.")
@@ -105,13 +109,16 @@ def serve(options: OrchestratorOptions) -> None:
 @app.command()
 @with_groups
 def status(server: ServerChoice) -> None:
-    """Show a running orchestrator's load, speed-up and services. Exits with 1 if it has no target."""
+    """Show a running orchestrator's load, speed-up and services. Exits with 1 if a model has no target."""
     from orchestrator.cli.connection import client_for
     from orchestrator.cli.status import show_status
 
     with _command(), client_for(server) as client:
-        show_status(info := client.info())
-        if all(target.problem for target in info.targets):
+        info = client.info()
+        if server.model_name:
+            info = info.for_model(server.model_name)
+        show_status(info)
+        if any(all(target.problem for target in part.targets) for part in info.models or [info]):
             raise SystemExit(1)
 
 
@@ -143,13 +150,12 @@ def batch(
 
 def _spread_lists(arguments: list[str]) -> list[str]:
     """`--target A B` as `--target A --target B`, which is the only form that typer reads."""
+    lists = ["--target", "--draft", "--served-model-name"]
+    if arguments[:1] in (["up"], ["serve"]):  # a client has one key, and its prompt may follow it
+        lists.append("--api-key")
     spread: list[str] = []
     for argument in arguments:
-        if (
-            not argument.startswith("-")
-            and len(spread) > 1
-            and spread[-2] in ("--target", "--draft", "--served-model-name")
-        ):
+        if not argument.startswith("-") and len(spread) > 1 and spread[-2] in lists:
             spread.append(spread[-2])
         spread.append(argument)
     return spread

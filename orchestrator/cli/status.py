@@ -10,17 +10,23 @@ from draftwire.process.escaping import one_line
 
 def show_status(info: ServerInfo) -> None:
     console = Console(highlight=False, markup=False, soft_wrap=True, width=None if Console().is_terminal else 200)
+    for place, part in enumerate(info.models or [info]):
+        if place:
+            console.print()
+        _show_model(console, part)
+
+
+def _show_model(console: Console, info: ServerInfo) -> None:
     model, acceptance = info.model, info.acceptance
-    console.print(
-        f"model: {one_line(model.name)}, context {model.max_model_len}"
-        if model.name
-        else "model: no target has answered"
-    )
+    if model.name:
+        aliases = f" (also {', '.join(info.names[1:])})" if info.names[1:] else ""
+        console.print(f"model: {one_line(model.name + aliases)}, context {model.max_model_len}")
+    else:
+        console.print("model: no target has answered")
     console.print(f"requests: {info.running} running, {info.waiting} waiting")
     if acceptance.rounds:
-        # An orchestrator of an earlier release does not count its tokens.
-        tokens = info.generated_tokens or acceptance.rounds + acceptance.accepted_tokens
-        console.print(f"rounds: {tokens / acceptance.rounds:.2f} tokens a round, over all {acceptance.rounds}")
+        tokens = info.generated_tokens / acceptance.rounds
+        console.print(f"rounds: {tokens:.2f} tokens a round, over all {acceptance.rounds}")
     if acceptance.drafts:
         console.print(
             f"drafting: in {acceptance.drafts / acceptance.rounds:.0%} of the rounds, "
@@ -52,5 +58,4 @@ def show_status(info: ServerInfo) -> None:
 
 
 def _exactness(model: ModelInfo) -> str:
-    """A target of an earlier release does not say, and its cpu runner is exact too."""
-    return "exact" if model.exact or model.runner == "cpu" else "not exact"
+    return "exact" if model.exact else "not exact"

@@ -1,7 +1,6 @@
-"""The models that the targets run. There is one, except while a rollout replaces it with another."""
+"""The models that the targets run, by name. A name has one identity, except while a rollout replaces it."""
 
 import logging
-import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,19 +13,26 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What a request is opened for. Only a replica that passes `check_target` against it may run that request."""
+    """What a request is opened for. Only a replica of this name that passes `check_target` may run that request."""
 
+    name: str  # the one that replies give
     target: TargetInfo
     vocabulary: Vocabulary
 
 
 @dataclass
 class _Version:
+    info: TargetInfo
     vocabulary: Vocabulary
     since: float  # when its oldest replica started
+    names: tuple[str, ...] = ()
 
 
-def _version(info: TargetInfo) -> tuple[str, str]:
+def _key(info: TargetInfo) -> tuple[object, ...]:
+    return info.served_names, info.model.name, *_content(info)
+
+
+def _content(info: TargetInfo) -> tuple[str, str]:
     return info.output_fingerprint, info.bundle_fingerprint
 
 
@@ -36,33 +42,48 @@ class Identities:
     A new chat template, or new defaults, make a new version of it: new requests take those, on any of its replicas.
     """
 
-    def __init__(self) -> None:
-        self.names: set[str] = set()  # of all that have been served, which clients may still ask for
-        self._known: dict[tuple[str, str], _Version] = {}
-        self._current: ServedModel | None = None
+    def __init__(self, default_names: Sequence[str]) -> None:
+        """`default_names` are for the targets that have none of their own."""
+        self._default_names = tuple(default_names)
+        self._known: dict[tuple[object, ...], _Version] = {}
+        self._serving: dict[str, str] = {}  # the identity that each model's latest request got
 
     def __contains__(self, info: TargetInfo) -> bool:
-        return _version(info) in self._known
+        return _key(info) in self._known
 
-    def add(self, info: TargetInfo, vocabulary: Vocabulary, *, at_start_up: bool) -> None:
-        # A target that does not know its uptime is of an earlier release, and so the old side of any rollout.
-        since = -math.inf if at_start_up and not info.uptime_seconds else time.monotonic()
-        self._known.setdefault(_version(info), _Version(vocabulary, since))
+    def add(self, info: TargetInfo, vocabulary: Vocabulary) -> None:
+        self._known.setdefault(_key(info), _Version(info, vocabulary, time.monotonic()))
 
     def observe(self, info: TargetInfo, others: Iterable[TargetInfo]) -> None:
         """Take in one replica's Info, and forget what no replica runs, so that a rollback counts as new."""
-        version = self._known[_version(info)]
-        version.since = min(version.since, time.monotonic() - info.uptime_seconds)
-        self.names.add(info.model.name)
-        running = {_version(each) for each in (info, *others)}
+        version = self._known[_key(info)]
+        version.info, version.since = info, min(version.since, time.monotonic() - info.uptime_seconds)
+        running = {_key(each) for each in (info, *others)}
         self._known = {key: each for key, each in self._known.items() if key in running}
+        for each in self._known.values():
+            each.names = each.info.served_names or self._default_names or self._sources(each.info)
 
-    def newest(self, usable: Sequence[TargetInfo]) -> ServedModel | None:
-        """The model for a new request, within the limits of all its replicas. With none usable, the last one."""
-        if not usable:
-            return self._current
-        info = max(usable, key=lambda each: self._known[_version(each)].since)
-        replicas = [each for each in usable if each.output_fingerprint == info.output_fingerprint]
+    def names_of(self, info: TargetInfo) -> tuple[str, ...]:
+        """All that a target answers to. Replies give the first."""
+        return self._known[_key(info)].names
+
+    def models(self) -> dict[str, tuple[str, ...]]:
+        """Each model's name, with all that it answers to. One whose targets are down is among them."""
+        models: dict[str, tuple[str, ...]] = {}
+        for names in sorted(each.names for each in self._known.values()):
+            models[names[0]] = tuple(dict.fromkeys((*models.get(names[0], ()), *names)))
+        return models
+
+    def versions(self) -> list[ServedModel]:
+        """Both sides of a rollout are among them."""
+        return [ServedModel(each.names[0], each.info, each.vocabulary) for each in self._known.values()]
+
+    def newest(self, name: str, usable: Sequence[TargetInfo]) -> ServedModel:
+        """What a new request for a known name gets, within the limits of all its `usable` replicas."""
+        candidates = usable or [each.info for each in self._known.values() if name in each.names]
+        info = max(candidates, key=lambda each: self._known[_key(each)].since)
+        identity, version = info.output_fingerprint, self._known[_key(info)]
+        replicas = [each for each in candidates if each.output_fingerprint == identity]
         target = replace(
             info,
             model=replace(info.model, max_model_len=min(each.model.max_model_len for each in replicas)),
@@ -70,7 +91,12 @@ class Identities:
             trees=all(each.trees for each in replicas),
             features=info.features.intersection(*(each.features for each in replicas)),
         )
-        if self._current and self._current.target.output_fingerprint != info.output_fingerprint:
-            log.warning("new requests now go to %s (identity %s)", info.model.name, info.output_fingerprint[:12])
-        self._current = ServedModel(target, self._known[_version(info)].vocabulary)
-        return self._current
+        if usable and self._serving.setdefault(name, identity) != identity:
+            self._serving[name] = identity
+            log.warning("new requests for %s now go to %s (identity %s)", name, info.model.name, identity[:12])
+        return ServedModel(version.names[0], target, version.vocabulary)
+
+    def _sources(self, info: TargetInfo) -> tuple[str, ...]:
+        """Hosts may keep the same files in different folders, and are still replicas of one model."""
+        unnamed = (each.info for each in self._known.values() if not each.info.served_names)
+        return tuple(sorted(each.model.name for each in unnamed if _content(each) == _content(info)))

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from dataclasses import replace
 
 import grpc
 
@@ -18,20 +17,18 @@ log = logging.getLogger(__name__)
 _MAPPING_TIMEOUT = 120.0
 
 
-async def mapped_onto(served: ServedModel, replica: Replica[DraftInfo], info: DraftInfo) -> DraftInfo:
-    """The drafter as one with the target's tokenizer, if it can be that. One that has restarted is told again."""
+async def map_vocabulary(served: ServedModel, replica: Replica[DraftInfo], info: DraftInfo) -> bool:
+    """Whether the drafter can now use the target's tokenizer. One that has restarted is told again."""
     target = served.target.model
-    if info.model.tokenizer_fingerprint in ("", target.tokenizer_fingerprint):
-        return info
     stub = mapping_pb2_grpc.MappingStub(replica.channel)
     request = pb.MapVocabularyRequest(tokenizer_fingerprint=target.tokenizer_fingerprint)
     try:
         reply = await stub.MapVocabulary(request, timeout=INFO_TIMEOUT)
     except grpc.RpcError as error:
-        if error.code() == grpc.StatusCode.UNIMPLEMENTED:  # an earlier release
-            return info
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:  # the service is optional
+            return False
         raise
-    is_news = not reply.mapped or not replica.info
+    is_news = not reply.mapped or target.tokenizer_fingerprint not in replica.vocabularies
     if not reply.mapped:
         spelling = await asyncio.to_thread(Spelling.read, served.vocabulary.bundle.tokenizer_json, target.vocab_size)
         request.tokens.extend(spelling.tokens)
@@ -42,4 +39,4 @@ async def mapped_onto(served: ServedModel, replica: Replica[DraftInfo], info: Dr
         log.warning(
             "%s has another tokenizer than %s, so it is being mapped: %s", info.model.name, target.name, overlap
         )
-    return replace(info, model=replace(info.model, tokenizer_fingerprint=target.tokenizer_fingerprint))
+    return True

@@ -1,10 +1,12 @@
 """Whether a replica may serve a request, which is bound to the target that it was opened for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
 from typing import TypeVar
 
 from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.info import DraftInfo, TargetInfo
+from orchestrator.replicas.identities import ServedModel
 
 T = TypeVar("T")
 
@@ -44,19 +46,29 @@ def check_target(candidate: TargetInfo, first: TargetInfo) -> None:
         raise ConfigError(f"it verifies {candidate.max_tree_nodes} nodes at most, and the first {first.max_tree_nodes}")
     if first.trees and not candidate.trees:
         raise ConfigError("it verifies only chains, and the first verifies trees")
-    if missing := first.features - candidate.features - {"fused_head"}:
-        raise ConfigError(f"it is of an earlier release, which lacks {', '.join(sorted(missing))}")
 
 
 def _short(field: str, value: str) -> str:
     return value[:12] if field.endswith("fingerprint") else value or "none"
 
 
+def made_for(drafter: DraftInfo, models: Sequence[ServedModel]) -> set[str]:
+    """The names of the models that a drafter says it is for. With none, it goes to any that it fits."""
+    wanted = drafter.trained_for
+    if not wanted:
+        return set()
+    if drafter.hidden_state_indices.taps:
+        models = [each for each in models if not objection(check_drafter, drafter, each.target)]
+    exact = {each.name for each in models if wanted in (each.name, each.target.model.name)}
+    # A head names a model as the Hub does, and a target may have it in a folder.
+    return exact or {each.name for each in models if PurePath(each.target.model.name).name == PurePath(wanted).name}
+
+
 def check_drafter(drafter: DraftInfo, target: TargetInfo) -> None:
     draft, model = drafter.model, target.model
     if draft.tokenizer_fingerprint not in ("", model.tokenizer_fingerprint):
         problem = f"{draft.name} and the target {model.name} have different tokenizers"
-        raise ConfigError(f"{problem}, which a draft service of an earlier release cannot map")
+        raise ConfigError(f"{problem}, and the drafter cannot map one onto the other")
     if drafter.hidden_state_indices.taps:
         _check_states(drafter, target)
     try:

@@ -5,7 +5,7 @@ import logging
 import math
 import socket
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from draftwire.errors import ConfigError, first_line
+from draftwire.errors import ConfigError, UnavailableError, first_line
 from draftwire.generation import ReplicaInfo
 from draftwire.info import DraftInfo, Load, ModelInfo, TargetInfo
 from draftwire.rpc.address import Address
@@ -38,11 +38,13 @@ _SILENCES = 3  # in a row, after which a replica that still answers keepalives l
 
 class Replica(Generic[InfoT]):
     def __init__(self, name: Address, address: Address, tls: ClientTls | None, stub: Callable[[Any], Any]) -> None:
+        self.name = name
         self.address = str(address)
         # A certificate is for the name that was configured, whichever of its records this is.
         self.channel = open_channel(grpc.aio, self.address, tls, *KEEPALIVE, ("grpc.default_authority", str(name)))
         self.stub = stub(self.channel)
         self.info: InfoT | None = None
+        self.vocabularies = frozenset[str]()  # other tokenizers that a drafter has mapped, by fingerprint
         self.problem = _NOT_ASKED
         self.refused = False
         self.listed = True  # a name still resolves to it
@@ -87,7 +89,9 @@ class Replica(Generic[InfoT]):
 
 
 class Pool(Generic[InfoT]):
-    """`inspect` asks a replica for its Info, and raises ConfigError if it must not be used."""
+    """`inspect` asks a replica for its Info, and raises ConfigError if it must not be used, or
+    UnavailableError if it cannot be yet.
+    """
 
     def __init__(
         self,
@@ -101,9 +105,11 @@ class Pool(Generic[InfoT]):
     ) -> None:
         self.role = role
         self.starting = True
-        self.failovers = 0  # streams that have lost their replica
+        self.failovers = Counter[str]()  # streams that have lost their replica, by model
         self.names = list(dict.fromkeys(Address.parse(part) for name in names for part in name.split(",")))
         self.replicas: dict[Address, Replica[InfoT]] = {}
+        # The last replica of each DNS name that has none now. Its model is down, and not unknown.
+        self.departed: dict[Address, InfoT] = {}
         self._records: dict[Address, set[Address]] = {name: set() for name in self.names}
         self._tls = tls
         self._stub = stub
@@ -184,6 +190,8 @@ class Pool(Generic[InfoT]):
             log.info("%s %s has left", self.role, address)
         finally:
             del self.replicas[address]
+            if replica.info and not any(each.name == replica.name for each in self.usable()):
+                self.departed[replica.name] = replica.info
             await replica.channel.close()
 
     async def _poll(self, replica: Replica[InfoT]) -> None:
@@ -192,6 +200,8 @@ class Pool(Generic[InfoT]):
             info = await self._inspect(replica)
         except ConfigError as error:
             replica.problem, replica.refused = str(error), True
+        except UnavailableError as error:
+            replica.problem, replica.refused = str(error), False
         except grpc.RpcError as error:
             replica.refused = error.code() == grpc.StatusCode.UNIMPLEMENTED
             cause = str(error_from_rpc(error, replica.address)).removeprefix(f"cannot reach {replica.address}: ")
@@ -203,6 +213,7 @@ class Pool(Generic[InfoT]):
             replica.problem, replica.refused = f"its answer cannot be used: {first_line(error)}", True
         else:
             replica.info, replica.problem, replica.refused = info, "", False
+            self.departed.pop(replica.name, None)
             replica.other_streams = max(info.load.open_sequences - max(streams, replica.streams), 0)
         replica.silences = silences
         if silences >= _SILENCES:

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from draftwire.sampling import Opening
 from orchestrator.replicas.pool import InfoT, Replica
 
 _BLOCK = 32  # tokens
@@ -16,13 +17,13 @@ class Router:
     def __init__(self) -> None:
         self._last_seen: OrderedDict[int, str] = OrderedDict()
 
-    def choose(self, replicas: Sequence[Replica[InfoT]], tokens: Sequence[int]) -> Replica[InfoT]:
+    def choose(self, replicas: Sequence[Replica[InfoT]], opening: Opening) -> Replica[InfoT]:
         idlest = min(replicas, key=lambda replica: replica.load)
         if len(replicas) == 1:
             return idlest
-        keys = [0]
+        tokens, keys = opening.tokens, [hash(opening.cache_salt)]  # only its own scope's prefixes are of use to it
         for start in range(0, len(tokens) - _BLOCK + 1, _BLOCK):
-            keys.append(hash((keys[-1], tuple(tokens[start : start + _BLOCK]))))
+            keys.append(hash((keys[-1], tokens[start : start + _BLOCK])))
         eligible = {replica.address: replica for replica in replicas if replica.load <= idlest.load + _SLACK}
         seen_by = (self._last_seen.get(key) for key in reversed(keys[1:]))
         chosen = next((eligible[address] for address in seen_by if address in eligible), idlest)

@@ -1,22 +1,24 @@
-"""The targets and drafters behind one orchestrator, and the model that they serve."""
+"""The targets and drafters behind one orchestrator, and the models that they serve."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import PurePath
 
 from draftwire.errors import ConfigError, UnavailableError
+from draftwire.generation import choose_model
 from draftwire.info import DraftInfo, TargetInfo
 from draftwire.rpc.security import ClientTls
+from draftwire.sampling import Opening
 from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
 from draftwire.wire import draft as draft_wire
 from draftwire.wire import target as target_wire
+from orchestrator.choice import Choice
 from orchestrator.options import ServiceOptions
 from orchestrator.replicas.identities import Identities, ServedModel
-from orchestrator.replicas.mapping import mapped_onto
-from orchestrator.replicas.pairing import check_drafter, check_target, objection
+from orchestrator.replicas.mapping import map_vocabulary
+from orchestrator.replicas.pairing import check_drafter, check_target, made_for, objection
 from orchestrator.replicas.pool import INFO_TIMEOUT, Pool, Replica
 from orchestrator.replicas.routing import Router
 from orchestrator.text.parsing.forms import Parsers
@@ -31,10 +33,12 @@ class Services:
     def __init__(
         self,
         options: ServiceOptions,
+        *,
         chat_template: str | None,
+        parsers: Parsers,
+        default_names: Sequence[str],
         supervised: bool,
-        check: Callable[[TargetInfo], None] = lambda target: None,
-        parsers: Parsers | None = None,
+        check: Callable[[TargetInfo], None],
     ) -> None:
         """`check` raises ConfigError for a target that this orchestrator's flags cannot work with."""
         if not options.target:
@@ -43,7 +47,7 @@ class Services:
         if tls := ClientTls(*files) if any(files) else None:
             tls.credentials()
         self.options = options
-        self.identities = Identities()
+        self.identities = Identities(default_names)
         self._check = check
         self._chat_template = chat_template
         self._parsers = parsers
@@ -56,10 +60,15 @@ class Services:
         )
         self._target_router, self._draft_router = Router(), Router()
 
-    @property
-    def model(self) -> ServedModel | None:
-        """What a new request gets. None until a target has answered."""
-        return self.identities.newest([replica.info for replica in self.targets.usable() if replica.info])
+    def require_models(self) -> dict[str, tuple[str, ...]]:
+        if not (models := self.identities.models()):
+            raise UnavailableError(f"no target has answered yet ({self.targets.problems()})")
+        return models
+
+    def model(self, name: str | None) -> ServedModel:
+        """What a new request gets that gives this name, or none."""
+        name = choose_model(name, self.require_models())
+        return self.identities.newest(name, [each.info for each in self.targets_named(name) if each.info])
 
     async def watch(self) -> None:
         await asyncio.gather(self.targets.watch(), self.drafters.watch())
@@ -91,42 +100,54 @@ class Services:
             async with asyncio.timeout(seconds), self._changed:
                 await self._changed.wait_for(condition)
 
-    async def require_target(self, seconds: float) -> ServedModel:
-        await self.wait_for(self.targets.usable, seconds)
-        model = self.model
-        if not model or not self.targets.usable():
-            raise UnavailableError(f"no target is available ({self.targets.problems()})")
+    async def require_target(self, name: str, seconds: float) -> ServedModel:
+        await self.wait_for(lambda: self.targets_named(name), seconds)
+        model = self.model(name)
+        if not self.targets_named(name):
+            raise self._no_target(model)
         return model
 
-    def targets_for(self, model: ServedModel) -> list[Replica[TargetInfo]]:
-        usable = self.targets.usable()
-        return [each for each in usable if each.info and not objection(check_target, each.info, model.target)]
+    def targets_named(self, name: str) -> list[Replica[TargetInfo]]:
+        return [each for each in self.targets.usable() if each.info and name in self.identities.names_of(each.info)]
 
-    def choose_target(self, tokens: Sequence[int], model: ServedModel | None = None) -> Replica[TargetInfo]:
-        """For a request that was opened for `model`, or else for a new one."""
-        model = model or self.model
-        if model and (replicas := self.targets_for(model)):
-            return self._target_router.choose(replicas, tokens)
+    def targets_for(self, model: ServedModel) -> list[Replica[TargetInfo]]:
+        named = self.targets_named(model.name)
+        return [each for each in named if each.info and not objection(check_target, each.info, model.target)]
+
+    def choose_target(self, opening: Opening, model: ServedModel) -> Replica[TargetInfo]:
+        if replicas := self.targets_for(model):
+            return self._target_router.choose(replicas, opening)
+        raise self._no_target(model)
+
+    def models_for(self, drafter: Replica[DraftInfo]) -> list[ServedModel]:
+        return [model for model in self.identities.versions() if self._is_paired(drafter, model)]
+
+    def drafters_for(self, model: ServedModel) -> list[Replica[DraftInfo]]:
+        return [each for each in self.drafters.usable() if self._is_paired(each, model)]
+
+    def choose_drafter(self, choice: Choice, model: ServedModel, failed: str = "") -> Replica[DraftInfo] | None:
+        """The one at the address `failed` is the last resort."""
+        paired = self.drafters_for(model)
+        others = [replica for replica in paired if replica.address != failed]
+        return self._draft_router.choose(others or paired, choice.opening()) if paired else None
+
+    def _is_paired(self, drafter: Replica[DraftInfo], model: ServedModel) -> bool:
+        if not drafter.info:
+            return False
+        is_mapped = model.target.model.tokenizer_fingerprint in drafter.vocabularies
+        if not is_mapped and objection(check_drafter, drafter.info, model.target):
+            return False
+        own = made_for(drafter.info, self.identities.versions())
+        return not own or model.name in own
+
+    def _no_target(self, model: ServedModel) -> UnavailableError:
         problems = [
             f"{each.address}: {each.problem or objection(check_target, each.info, model.target)}"
             for each in self.targets.replicas.values()
-            if model and each.info
+            if each.info and model.name in self.identities.names_of(each.info)
         ]
-        raise UnavailableError(f"no target is available ({'; '.join(problems) or self.targets.problems()})")
-
-    def choose_drafter(
-        self, tokens: Sequence[int], failed: str = "", target: TargetInfo | None = None, salted: bool = False
-    ) -> Replica[DraftInfo] | None:
-        """One that suits `target`. The one at the address `failed` is the last resort."""
-        usable = [
-            each
-            for each in self.drafters.usable()
-            if not (target and each.info and objection(check_drafter, each.info, target))
-            # One of an earlier release would share a salted sequence's cache with all.
-            and not (salted and each.info and "cache_salt" not in each.info.features)
-        ]
-        others = [replica for replica in usable if replica.address != failed]
-        return self._draft_router.choose(others or usable, tokens) if usable else None
+        cause = "; ".join(problems) or "none has that name any more"
+        return UnavailableError(f"no target is available for {model.name} ({cause})")
 
     async def _inspect_target(self, replica: Replica[TargetInfo]) -> TargetInfo:
         info = target_wire.decode_info(await replica.stub.Info(target_pb2.TargetInfoRequest(), timeout=INFO_TIMEOUT))
@@ -135,29 +156,45 @@ class Services:
             call = replica.stub.GetTokenizer(target_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
             bundle = target_wire.decode_tokenizer([part async for part in call])
             vocabulary = await asyncio.to_thread(Vocabulary, bundle, self._chat_template, self._parsers)
-            self.identities.add(info, vocabulary, at_start_up=self.targets.starting)
+            self.identities.add(info, vocabulary)
         others = (each.info for each in self.targets.replicas.values() if each is not replica and each.info)
-        self.identities.observe(info, others)
+        self.identities.observe(info, (*others, *self.targets.departed.values()))
         return info
 
     async def _inspect_drafter(self, replica: Replica[DraftInfo]) -> DraftInfo:
         asked = time.perf_counter()
         info = draft_wire.decode_info(await replica.stub.Info(draft_pb2.DraftInfoRequest(), timeout=INFO_TIMEOUT))
         replica.answered_in(1e3 * (time.perf_counter() - asked))
-        if not self.model:
+        if not self.identities.versions():
             replica.problem = "it is waiting for a target"
-            await self.wait_for(lambda: self.model, None)
-        if not self._suits_a_target(info) and self.drafters.starting:
-            # In a rollout, it may be for a target that is a moment slower to answer.
+            await self.wait_for(self.identities.versions, None)
+        if self.drafters.starting and not replica.info:
+            # It may be for a target that is a moment slower to answer.
             await self.wait_for(self.targets.all_asked, INFO_TIMEOUT)
-        assert self.model
-        if not self._suits_a_target(info):
-            info = await mapped_onto(self.model, replica, info)
-            check_drafter(info, self.model.target)
-        served = self.model.target.model.name
-        if not replica.info and info.trained_for and PurePath(info.trained_for).name != PurePath(served).name:
-            log.warning("%s was trained for %s, so %s may accept less of it", info.model.name, info.trained_for, served)
+        models = self.identities.versions()
+        replica.vocabularies = await self._map_vocabularies(replica, info, models)
+        objections = [objection(check_drafter, info, model.target) for model in models]
+        if all(objections) and not replica.vocabularies:
+            if self.targets.all_answered() and self.targets.all_asked():
+                raise ConfigError("; ".join(dict.fromkeys(objections)))
+            raise UnavailableError(f"it may be for a target that has not answered yet, since {objections[0]}")
+        if not replica.info and info.trained_for and info.hidden_state_indices.taps and not made_for(info, models):
+            log.warning(
+                "%s was trained for %s, so other models may accept less of it", info.model.name, info.trained_for
+            )
         return info
 
-    def _suits_a_target(self, drafter: DraftInfo) -> bool:
-        return any(each.info and not objection(check_drafter, drafter, each.info) for each in self.targets.usable())
+    async def _map_vocabularies(
+        self, replica: Replica[DraftInfo], info: DraftInfo, models: Sequence[ServedModel]
+    ) -> frozenset[str]:
+        """A draft model that shares one model's tokenizer is lent only to those that have no other drafter."""
+        tokenizer = info.model.tokenizer_fingerprint
+        if info.hidden_state_indices.taps or not tokenizer:
+            return frozenset()
+        own = made_for(info, models)
+        wanted = [model for model in models if not own or model.name in own]
+        foreign = [model for model in wanted if model.target.model.tokenizer_fingerprint != tokenizer]
+        if len(foreign) < len(wanted):
+            foreign = [model for model in foreign if self.drafters_for(model) in ([], [replica])]
+        by_tokenizer = {model.target.model.tokenizer_fingerprint: model for model in foreign}
+        return frozenset([key for key, model in by_tokenizer.items() if await map_vocabulary(model, replica, info)])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from draftwire.hidden_states import HiddenStates, Rows
-from draftwire.info import DraftInfo
+from draftwire.info import DraftInfo, ModelInfo
 from draftwire.limits import MAX_MESSAGE_BYTES, MAX_OUTCOMES
 from draftwire.proposal import Ahead, Budget
 from draftwire.rpc.calls import CANCELLED, Caller, Ending
@@ -26,7 +26,7 @@ _STATES_SECONDS = 2.0  # hidden states that the link has not taken by then would
 
 class DraftConnection:
     def __init__(
-        self, replica: Replica[DraftInfo], choice: Choice, vocab_size: int, on_news: Callable[[], None] = lambda: None
+        self, replica: Replica[DraftInfo], choice: Choice, target: ModelInfo, on_news: Callable[[], None]
     ) -> None:
         """`on_news` is told when `reply` has come, and when the call has ended."""
         assert replica.info
@@ -48,8 +48,8 @@ class DraftConnection:
         self._call = replica.open(replica.stub.Propose, pb.ProposeResponse, MAX_MESSAGE_BYTES, caller)
         replica.streams += 1
         opening = common.encode_opening(replace(choice.opening(), frame=None))  # a drafter follows no grammar
-        opening.tokenizer_fingerprint = self.info.model.tokenizer_fingerprint
-        self._call.send(pb.ProposeRequest(open=pb.ProposeOpen(opening=opening, vocab_size=vocab_size)))
+        opening.tokenizer_fingerprint = target.tokenizer_fingerprint
+        self._call.send(pb.ProposeRequest(open=pb.ProposeOpen(opening=opening, vocab_size=target.vocab_size)))
 
     @property
     def overdue(self) -> bool:

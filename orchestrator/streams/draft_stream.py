@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 from draftwire.errors import InvalidRequestError, require
 from draftwire.hidden_states import NO_STATES, HiddenStateIndices, HiddenStates
-from draftwire.info import DraftInfo, TargetInfo
+from draftwire.info import DraftInfo
 from draftwire.proposal import NO_BUDGET, Ahead, Budget
 from draftwire.wire import draft as wire
 from orchestrator.choice import Choice
+from orchestrator.replicas.identities import ServedModel
 from orchestrator.replicas.services import Services
 from orchestrator.round import Offer
 from orchestrator.streams.draft_connection import DraftConnection
@@ -23,12 +24,12 @@ _STUCK_SECONDS = 15.0  # a stream that has owed a proposal for this long is give
 
 
 class DraftStream:
-    def __init__(self, services: Services, choice: Choice, target: TargetInfo) -> None:
+    def __init__(self, services: Services, choice: Choice, model: ServedModel) -> None:
         self.on_late: Callable[[int, Offer], None] = lambda base, offer: None  # as soon as such a proposal comes
         self._services = services
         self._choice = choice
-        self._target = target
-        self._salted = bool(choice.opening().cache_salt)
+        self._model = model
+        self._target = model.target
         self._connection: DraftConnection | None = None
         self._retry_at = 0.0
         self._owed = NO_BUDGET  # the budget whose proposal has not been handed on yet
@@ -63,11 +64,9 @@ class DraftStream:
             not self._connection
             and self._losses < _MAX_LOSSES
             and time.monotonic() >= self._retry_at
-            and (
-                replica := self._services.choose_drafter(self._choice.tokens, self._failed, self._target, self._salted)
-            )
+            and (replica := self._services.choose_drafter(self._choice, self._model, self._failed))
         ):
-            self._connection = DraftConnection(replica, self._choice, self._target.model.vocab_size, self._hear)
+            self._connection = DraftConnection(replica, self._choice, self._target.model, self._hear)
         return self._connection is not None and not self._connection.overdue
 
     def forward(self, states: HiddenStates | None) -> None:
@@ -142,6 +141,6 @@ class DraftStream:
         if self._connection:
             self._connection.cancel()
             self._losses += self._connection.lost
-            self._services.drafters.failovers += self._connection.lost
+            self._services.drafters.failovers[self._model.name] += self._connection.lost
             self._failed = self._connection.replica.address
             self._connection, self._retry_at = None, time.monotonic() + _RETRY_SECONDS

@@ -28,13 +28,11 @@ class ModelReplacedError(UnavailableError):
 
 
 class TargetStream:
-    def __init__(
-        self, services: Services, choice: Choice, model: ServedModel | None = None, *, leading: bool = False
-    ) -> None:
+    def __init__(self, services: Services, choice: Choice, model: ServedModel, *, leading: bool) -> None:
         """`leading` says that no other choice of the request starts before this one has a token."""
         self._services = services
         self._choice = choice
-        self._model = model or services.model
+        self._model = model
         self._leading = leading
         self._connection: TargetConnection | None = None
         self._open_sequences = 0  # as of the latest result
@@ -46,7 +44,7 @@ class TargetStream:
             replica = self._connection.replica
             # The replica's own count of other orchestrators' streams can be a second old.
             return max(replica.streams, self._open_sequences or replica.load)
-        return 1 + min((replica.load for replica in self._services.targets.usable()), default=0)
+        return 1 + min((replica.load for replica in self._services.targets_named(self._model.name)), default=0)
 
     @property
     def is_leading(self) -> bool:
@@ -94,24 +92,23 @@ class TargetStream:
             self._connection = None
 
     async def _connect(self, suspect: bool, on_states: Callable[[HiddenStates], None]) -> TargetConnection:
-        services = self._services
-        model = self._model = self._model or await services.require_target(services.options.target_grace)
+        services, model, opening = self._services, self._model, self._choice.opening()
 
         def can_begin_again() -> bool:
-            return self._leading and not self._choice.generated and bool(services.targets.usable())
+            return self._leading and not self._choice.generated and bool(services.targets_named(model.name))
 
         await services.wait_for(lambda: services.targets_for(model) or can_begin_again(), services.options.target_grace)
         if not services.targets_for(model) and can_begin_again():
             raise ModelReplacedError("the model was replaced before the request could start")
-        replica = services.choose_target(self._choice.tokens, model)
+        replica = services.choose_target(opening, model)
         assert replica.info
-        opening = pb.VerifyOpen(
-            opening=common.encode_opening(replace(self._choice.opening(), prediction=())),
+        first = pb.VerifyOpen(
+            opening=common.encode_opening(replace(opening, prediction=())),
             output_fingerprint=model.target.output_fingerprint,
             suspect=suspect and replica.info.isolates_suspects,
             leads="lead" in replica.info.features,
         )
-        self._connection = TargetConnection(replica, opening, self._choice.options.metadata, on_states)
+        self._connection = TargetConnection(replica, first, self._choice.options.metadata, on_states)
         return self._connection
 
     def _give_up(self, connection: TargetConnection) -> Ending:
@@ -124,6 +121,6 @@ class TargetStream:
             raise error_for_status(ending.status, ending.details)
         log.warning("request %s lost target %s: %s", self._choice.name, replica.address, ending.details)
         replica.suspect(ending.details or ending.status)
-        self._services.targets.failovers += 1
+        self._services.targets.failovers[self._model.name] += 1
         self.close(finished=False)
         return ending

@@ -1,4 +1,4 @@
-"""Changing the model under load: no request fails, and none mixes the two."""
+"""Changing the weights under one name, under load: no request fails, and none mixes the two."""
 
 import itertools
 import threading
@@ -20,6 +20,7 @@ REQUEST = seeded_request(1, 40, 30)
 def test_real_targets_are_replaced_one_by_one_under_load(cluster, other_model, tmp_path):
     targets = [target_program(tmp_path / f"target-{index}.log") for index in range(2)]
     orchestrator = orchestrator_program(tmp_path / "orchestrator.log", targets, [cluster.drafter()])
+    orchestrator.add_flags("--served-model-name", "chat")
     streams, done = [], threading.Event()
 
     def send(client):
@@ -45,7 +46,7 @@ def test_real_targets_are_replaced_one_by_one_under_load(cluster, other_model, t
                 assert target.process.wait(120) == 0
                 target.add_flags("--model", other_model, "--quantization", "int8")
                 bring_up([target])
-                eventually(lambda: client.info().model.name == other_model)
+                eventually(lambda: client.info().model.quantization == "int8")
             wait_for_more()
             done.set()
             for sender in senders:
@@ -63,21 +64,17 @@ def test_real_targets_are_replaced_one_by_one_under_load(cluster, other_model, t
     assert models[0] == 0 and models[-1] == 1
 
 
-def test_an_open_stream_stays_while_new_requests_move_and_both_names_work(cluster, other_model, gate):
+def test_an_open_stream_stays_while_new_requests_move(cluster, other_model, gate):
     old, address = cluster.target(private=True), free_address()
-    server = cluster.orchestrator([old, address], http=ANY_PORT, startup_timeout=0, **gate.flags)
-    client = Client(server.address)
+    client = cluster.client([old, address], startup_timeout=0, served_model_name="chat", **gate.flags)
     early = Stream(client, REQUEST)
     gate.wait()
     new = cluster.target(other_model, private=True, listen=address)
-    eventually(lambda: client.info().model.name == other_model)
+    eventually(lambda: [each.state for each in client.info().targets] == ["draining", "serving"])
     late = Stream(client, REQUEST)
     gate.opened.set()
     early.assert_undisturbed(cluster.client(old))
     late.assert_undisturbed(cluster.client(new))
-    for name in (TARGET, other_model):
-        reply = httpx.post(f"{server.url}/v1/completions", json={"model": name, "prompt": "Hi"}, timeout=60).json()
-        assert reply["model"] == other_model
 
     new.stop()  # a rollback
     Stream(client, REQUEST).assert_undisturbed(cluster.client(old))
@@ -87,7 +84,9 @@ def test_an_open_stream_stays_while_new_requests_move_and_both_names_work(cluste
 def test_an_orchestrator_that_starts_in_a_rollout_takes_the_newer_model(cluster, other_model, reverse):
     old, new = cluster.target(), cluster.target(other_model, private=True)
     head = cluster.drafter(str(FIXTURES / "speculators-eagle3-a"), target_model=TARGET)  # for the old one alone
-    client = cluster.client([new, old] if reverse else [old, new], head, num_speculative_tokens=2)
+    client = cluster.client(
+        [new, old] if reverse else [old, new], head, num_speculative_tokens=2, served_model_name="chat"
+    )
     stream = Stream(client, REQUEST)
     stream.assert_undisturbed(cluster.client(new))
     assert stream.chunks[-1].finish.acceptance.drafts == 0
@@ -97,7 +96,7 @@ def test_an_orchestrator_that_starts_in_a_rollout_takes_the_newer_model(cluster,
 def test_a_started_stream_never_crosses_over_but_a_queued_one_does(cluster, gate, other_model, difference):
     flags = {"weights": {"model": other_model}, "quantization": {"quantization": "int8"}, "runner": {"runner": "torch"}}
     old = cluster.target(private=True, listen=free_address())
-    client = cluster.client(old, target_grace=0.5, max_num_seqs=1, **gate.flags)
+    client = cluster.client(old, target_grace=0.5, max_num_seqs=1, served_model_name="chat", **gate.flags)
     before = client.info().model
     started = Stream(client, REQUEST)
     gate.wait()
@@ -126,11 +125,11 @@ def test_a_new_template_and_new_defaults_take_effect(cluster, tmp_path):
     edited = copy_model(TARGET, tmp_path, generation_config={"max_new_tokens": 3})
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
     old, address = cluster.target(), free_address()
-    server = cluster.orchestrator([old, address], http=ANY_PORT, startup_timeout=0)
+    server = cluster.orchestrator([old, address], http=ANY_PORT, startup_timeout=0, served_model_name="chat")
     client = Client(server.address)
     bare = client.complete("Hi", max_tokens=1).finish.usage.prompt_tokens
     cluster.target(edited, private=True, listen=address)
-    eventually(lambda: client.info().model.name == edited)
+    eventually(lambda: not any(each.problem for each in client.info().targets))
     body = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}
     usage = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=60).json()["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (bare, 3)

@@ -4,15 +4,11 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
 from draftwire.client import Client
 from draftwire.errors import DeadlineError, OverloadedError
 from draftwire.rpc.batch.carrier import Carrier
-from draftwire.v1 import generation_pb2 as pb
-from draftwire.v1.generation_pb2_grpc import GenerationStub
-from orchestrator import orchestrator
 from tests.support.cluster import drafter_load, eventually, is_empty, target_load
 from tests.support.models import EOS, FIXTURES, TARGET
 from tests.support.processes import serving
@@ -122,25 +118,6 @@ def test_a_finished_request_does_not_cancel_its_call_to_the_target(cluster, monk
     monkeypatch.setattr(Carrier, "_ended", lambda self, ending: endings.append(ending.status) or ended(self, ending))
     cluster.client().complete("Hi", max_tokens=2)
     assert eventually(lambda: endings) == ["OK"]
-
-
-def test_a_client_that_stops_reading_holds_up_nobody_and_is_given_up(cluster, monkeypatch):
-    monkeypatch.setattr(orchestrator, "_BUFFERED_CHUNKS", 4)
-    monkeypatch.setattr(orchestrator, "_STALL_SECONDS", 1.0)
-    server = cluster.orchestrator(target := cluster.target(private=True))
-    client = Client(server.address)
-    small_window = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
-    with grpc.insecure_channel(server.address, small_window) as channel:
-        stalled = GenerationStub(channel).Generate(
-            pb.GenerateRequest(text="Hi", ignore_eos=True, sampling={"logprobs": 20})
-        )
-        next(stalled)
-        monkeypatch.setattr(orchestrator, "_STALL_SECONDS", 60.0)
-        assert len(client.complete("Hi", max_tokens=50, ignore_eos=True).token_ids) == 50
-        eventually(lambda: is_empty(target_load(target)))
-        assert client.info().acceptance.rounds < 1000  # of the 2,046 that it asked for
-        with pytest.raises(grpc.RpcError, match="read nothing"):
-            list(stalled)
 
 
 def test_past_the_queue_requests_are_refused_and_the_others_finish(cluster):

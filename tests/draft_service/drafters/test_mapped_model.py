@@ -91,14 +91,29 @@ def test_a_map_between_sentence_pieces_and_bytes():
     np.testing.assert_allclose(chances, [9 + 10, 5, 2, 0, 0, 1, 6, 0, 0], rtol=1e-5)
 
 
+def test_one_draft_model_is_mapped_for_each_model_that_needs_it(cluster, renumbered):
+    targets = [cluster.target(), cluster.target(renumbered)]
+    shared, own = cluster.drafter(private=True), cluster.drafter(renumbered, private=True)
+    client = cluster.client(targets, shared, num_speculative_tokens=2)
+    for name, target in zip((TARGET, renumbered), targets, strict=True):
+        options = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
+        drafted = client.complete("Hello", model=name, **options)
+        assert drafted.token_ids == cluster.client(target).complete("Hello", **options).token_ids
+        assert drafted.finish.acceptance.accepted_tokens
+
+    client = cluster.client(targets, [shared, own])
+    expected = {TARGET: [shared.address], renumbered: [own.address]}
+    eventually(lambda: {m.model.name: [d.address for d in m.drafters] for m in client.info().models} == expected)
+
+
 def test_inspect_says_that_it_is_mapped(renumbered):
     facts = dict(inspect(renumbered, None, TargetChoice(TARGET), HeadOptions(), no_progress))
     assert "mapped: 262 of" in facts["tokenizer"] and "can draft" in facts["verdict"]
 
 
-def test_a_service_of_an_earlier_release_is_still_refused(cluster, renumbered, monkeypatch):
+def test_a_service_that_cannot_map_is_refused(cluster, renumbered, monkeypatch):
     monkeypatch.setattr(MappingServicer, "add_to", lambda self, server: None)
-    with pytest.raises(ConfigError, match="different tokenizers, which a draft service of an earlier release"):
+    with pytest.raises(ConfigError, match="different tokenizers, and the drafter cannot map"):
         cluster.orchestrator(drafter=cluster.drafter(renumbered, private=True))
 
 
