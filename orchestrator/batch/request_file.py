@@ -10,19 +10,27 @@ from typing import Any
 from draftwire.errors import ConfigError, FieldError, InvalidRequestError
 from draftwire.json_limits import parse_json, require_bounded
 from draftwire.limits import MAX_CHAT_DEPTH
+from draftwire.process.json_file import json_items, read_text
 from orchestrator.api.endpoints import ENDPOINTS
 
 ID_PREFIX = "batch_req_"
+_CONTENT_DIGITS = 24
+_ORDER_DIGITS = 8
 
 
 @dataclass(frozen=True)
 class Line:
-    number: int
+    number: int  # in an array, the item's
     id: str  # from what it asks, so that a later run knows its result wherever the line then stands
     custom_id: Any = None
     url: str = ""
     body: Any = None
     problem: InvalidRequestError | None = None
+
+    @property
+    def ids(self) -> tuple[str, str]:
+        """Those that its result may have. In the earliest files, an id ends before the hash of the keys' order."""
+        return self.id, self.id[: len(ID_PREFIX) + _CONTENT_DIGITS]
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -38,7 +46,7 @@ def read_lines(path: Path) -> Iterator[Line]:
             require_bounded(fields, "the line", MAX_CHAT_DEPTH + 1, len(text))
             url, body = _request(fields)
         except InvalidRequestError as error:
-            yield Line(number, _id(number, text), custom_id, problem=error)
+            yield Line(number, ID_PREFIX + _hash([number, text], _CONTENT_DIGITS), custom_id, problem=error)
         else:
             yield Line(number, _id(custom_id, url, body), custom_id, url, body)
 
@@ -51,13 +59,15 @@ def _numbered(path: Path) -> Iterator[tuple[int, str]]:
             encoding = json.detect_encoding(file.read(4))
         # A stray byte then fails its own line, and no other.
         with path.open(encoding=encoding, errors="surrogateescape") as lines:
+            at_start = True
             for number, line in enumerate(lines, 1):
                 text = line.strip("\ufeff\x1a").strip()
-                if number == 1 and (text.startswith("[") or text == "{"):
-                    raise ConfigError(
-                        f"{path} must be JSON Lines: a whole request on each line, and no list around them"
-                    )
+                if at_start and (text.startswith("[") or text == "{"):  # an array, or indented objects
+                    items = json_items(read_text(path), path)
+                    yield from enumerate((json.dumps(item) for item, _ in items), 1)
+                    return
                 if text:
+                    at_start = False
                     yield number, text
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
@@ -88,5 +98,16 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return url, {name: value for name, value in fields["body"].items() if name not in ("stream", "stream_options")}
 
 
-def _id(*content: Any) -> str:
-    return ID_PREFIX + hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
+def _id(custom_id: Any, url: str, body: dict[str, Any]) -> str:
+    """The order of keys counts, since a schema's is that of the output and a tool's is that of the prompt.
+
+    Only the body's own fields, and a message's own, mean the same in any order.
+    """
+    ordered = dict(sorted(body.items()))
+    if isinstance(body.get("messages"), list):
+        ordered["messages"] = [sorted(each.items()) if isinstance(each, dict) else each for each in body["messages"]]
+    return ID_PREFIX + _hash([custom_id, url, body], _CONTENT_DIGITS, sort_keys=True) + _hash(ordered, _ORDER_DIGITS)
+
+
+def _hash(value: Any, digits: int, sort_keys: bool = False) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=sort_keys).encode()).hexdigest()[:digits]

@@ -25,38 +25,33 @@ _RESUMING = "the same command goes on from here"
 def run_batch(
     requests: Path, results: Path, options: BatchOptions, server: ServerChoice, stack: StackOptions, reporter: Reporter
 ) -> None:
-    line_numbers, models = _survey(requests)
+    line_numbers = {each: line.number for line in read_lines(requests) for each in line.ids}
+    total = len(set(line_numbers.values()))
+    if not total:
+        raise ConfigError(f"{requests} has no requests")
     if results.exists() and results.samefile(requests):
         raise ConfigError("the output file must not be the input file")
     with closing(ResultFile(results, line_numbers)) as output:
-        tally = Tally(len(line_numbers), len(output.answered))
-        if len(output.answered) < len(line_numbers):
+        tally = Tally(total, len(output.offsets))
+        waiting = {each: number for each, number in line_numbers.items() if number not in output.offsets}
+        if waiting:
             with connect(server, stack, reporter) as client, tally:
                 answerer = Answerer(client, request_fields(stack))
-                others = sorted(models - {answerer.model})
-                if others and answerer.model:
-                    log.warning("the file asks for %s, and is answered by %s", others[0][:200], answerer.model)
-                lines = (line for line in read_lines(requests) if line.id not in output.answered)
+                # The file is read a second time, and may have changed since the first.
+                lines = (line for line in read_lines(requests) if line.id in waiting)
                 with closing(_answer_all(answerer, lines, options.concurrency)) as answers:
                     for result in answers:
-                        output.add(result.line.number, result.fields)
+                        output.add(waiting[result.line.id], result.fields)
                         tally.add(result)
-            output.put_in_order()
+        if lost := total - len(output.offsets):
+            raise DraftwireError(
+                f"{requests} changed during the run, and {lost} of its {total} lines were not sent; "
+                f"once it is whole again, {_RESUMING}"
+            )
+        output.put_in_order()
     if not tally.answered:
         raise DraftwireError(f"every line failed; {results} says why")
     print(tally)
-
-
-def _survey(requests: Path) -> tuple[dict[str, int], set[str]]:
-    """Each line's number by its id, and the models that the lines name. Done before any model is loaded."""
-    line_numbers, models = {}, set()
-    for line in read_lines(requests):
-        line_numbers[line.id] = line.number
-        if line.body and line.body.get("model"):
-            models.add(str(line.body["model"]))
-    if not line_numbers:
-        raise ConfigError(f"{requests} has no requests")
-    return line_numbers, models
 
 
 def _answer_all(answerer: Answerer, lines: Iterator[Line], concurrency: int) -> Generator[Result]:

@@ -1,6 +1,8 @@
 """The batch command."""
 
+import errno
 import json
+import os
 import subprocess
 import threading
 
@@ -115,3 +117,46 @@ def test_an_output_file_that_holds_something_else_is_left_as_it_is(batch, tmp_pa
         (tmp_path / "out").write_text(text)
         assert cause in batch(line("a", prompt="changed")).stderr
         assert (tmp_path / "out").read_text() == text
+
+
+def test_an_input_that_is_cut_short_during_the_run_fails_it(batch, tmp_path, monkeypatch):
+    lines, add = [line(str(index), prompt="a") + " " * 200_000 for index in range(8)], ResultFile.add
+    with monkeypatch.context() as patch:
+        patch.setattr(ResultFile, "add", lambda *arguments: (add(*arguments), os.truncate(tmp_path / "in", 0)))
+        result = batch(*lines)
+    assert result.exit_code == 1 and "changed during the run" in result.stderr
+    assert batch(*lines).stdout.startswith("8 of 8 lines answered (")
+    assert [each["custom_id"] for each in batch.results()] == list("01234567")
+
+
+def test_the_order_of_a_schemas_keys_counts_and_that_of_a_bodys_or_a_messages_does_not(batch):
+    def asking(names, message):
+        schema = {"type": "object", "properties": {name: {"type": "boolean"} for name in names}}
+        return {"messages": [dict(message)], "guided_json": schema, "ignore_eos": False}
+
+    url, message = "/v1/chat/completions", [("role", "user"), ("content", "Hi")]
+    batch(line("a", url, **asking("xy", message)))
+    same = dict(reversed(asking("xy", message[::-1]).items()))
+    assert "1 by an earlier run" in batch(line("a", url, **same)).stdout
+    assert "or has changed" in batch(line("a", url, **asking("yx", message))).stderr
+
+
+def test_without_room_for_a_copy_the_answers_stand_and_nothing_is_left(batch, tmp_path, monkeypatch, caplog):
+    def full_disk(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    batch(line("b"), line("a", "/v1/embeddings"))
+    batch(line("b"), line("a", "/v1/embeddings"), line("c"))
+    result = batch(line("a"), line("c"), line("b"))
+    assert result.exit_code == 0 and "could not be put in the input's order: No space left" in caplog.text
+    assert [(each["custom_id"], each["error"]) for each in batch.results()] == [(name, None) for name in "bca"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_is_the_same_batch_as_its_lines(batch, indent):
+    lines = [line("a"), line("b", prompt="Hi", max_tokens=2.0)]
+    assert batch("", json.dumps(list(map(json.loads, lines)), indent=indent)).exit_code == 0
+    assert [each["response"]["body"]["usage"]["completion_tokens"] for each in batch.results()] == [4, 2]
+    assert "2 by an earlier run" in batch(*lines).stdout
