@@ -16,7 +16,7 @@ from tests.support.models import copy_model
 def quantize_model(source, folder, quantize, config):
     """Returns the quantized model and its twin."""
     stored, expanded = load_file(Path(source, "model.safetensors")), {}
-    for name in [name for name in stored if name.endswith("_proj.weight")]:
+    for name in [name for name in stored if name.endswith(("_proj.weight", "in_proj_qkv.weight"))]:
         parts, expanded[name] = quantize(stored.pop(name))
         stored |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
     twin = load_file(Path(source, "model.safetensors")) | expanded

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from draftwire.engine.weights.formats.auto_round import auto_round
 from draftwire.engine.weights.formats.awq import Awq
 from draftwire.engine.weights.formats.compressed_tensors import CompressedTensors
 from draftwire.engine.weights.formats.fp8 import Fp8
@@ -20,6 +21,7 @@ class Format(Protocol):
 # By `quant_method`. Each takes the `quantization_config`, and refuses what it cannot read.
 FORMATS: dict[str, Callable[[Settings], Format]] = {
     "awq": Awq,
+    "auto-round": auto_round,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,

@@ -7,6 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
@@ -14,9 +15,20 @@ from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import ConfigError
 from tests.support.families import make_family
 from tests.support.gguf_files import Type, write_gguf
-from tests.support.models import TARGET, VOCAB, copy_model, logits_of, prompt_logits, reference_model, served_tokens
+from tests.support.models import (
+    TARGET,
+    VOCAB,
+    copy_model,
+    logits_of,
+    make_model,
+    prompt_logits,
+    reference_model,
+    served_tokens,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def train(base, folder, vocab_size=None, **options):
@@ -60,6 +72,15 @@ def adapter(tmp_path_factory):
         ("llama-tied-sharded", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("phi3", {}),
         ("gemma3", {}),
+        ("qwen3_moe-normalized", {"alpha_pattern": {r"gate\.weight": 2}}),
+        ("qwen3_moe-normalized", {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
+        ("mixtral", {}),
+        ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
+        ("mixtral-stacked", {"target_modules": [], "target_parameters": STACKS[1:], "use_rslora": True}),
+        ("glm4_moe", {}),
+        ("glm4_moe", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
+        ("gpt_oss", {"target_parameters": STACKS, "modules_to_save": ["router"]}),
+        ("qwen3_5_moe", {"target_parameters": STACKS, "alpha_pattern": {"experts.down_proj": 2}}),
     ],
 )
 def test_an_adapters_folder_is_a_model(family, options, tmp_path, tmp_path_factory):
@@ -67,6 +88,26 @@ def test_an_adapters_folder_is_a_model(family, options, tmp_path, tmp_path_facto
     expected = logits_of(train(base, tmp_path, **options))
     np.testing.assert_allclose(prompt_logits(tmp_path), expected, atol=5e-4)
     assert np.abs(prompt_logits(base) - expected[:, :VOCAB]).max() > 0.1
+
+
+def test_square_experts_are_read_the_right_way_round_or_refused(tmp_path):
+    base = make_model(tmp_path / "base", "mixtral", num_local_experts=3, intermediate_size=24)
+    folder = tmp_path / "adapter"
+    expected = logits_of(train(base, folder, target_modules=[], target_parameters=STACKS))
+    # PEFT 0.18 took the outputs for inputs.
+    tensors = load_file(folder / "adapter_model.safetensors")
+    for name in [name for name in tensors if "lora_A" in name]:
+        other = name.replace("lora_A", "lora_B")
+        a, b = tensors[name].unflatten(0, (3, 4)), tensors[other].unflatten(1, (4, 3))
+        tensors[name], tensors[other] = b.permute(2, 1, 0).flatten(0, 1), a.permute(2, 1, 0).flatten(1)
+    old = copy_model(folder, tmp_path / "old", adapter_config={"peft_version": "0.18.1"})
+    save_file({name: each.contiguous() for name, each in tensors.items()}, f"{old}/adapter_model.safetensors")
+    np.testing.assert_allclose(prompt_logits(old), expected, atol=5e-4)
+
+    expected = logits_of(train(base, folder, target_modules=[], target_parameters=STACKS[:1]))
+    np.testing.assert_allclose(prompt_logits(folder), expected, atol=5e-4)
+    with pytest.raises(ConfigError, match="peft_version is too old to tell"):
+        prompt_logits(copy_model(folder, old, adapter_config={"peft_version": "0.18.1"}))
 
 
 def test_every_way_to_give_it_serves_the_merged_model(cluster, adapter, tmp_path):

@@ -29,6 +29,10 @@ def own(quantize, **options):
     return partial(quantize, **options), {"quant_method": quantize.__name__, **options}
 
 
+def auto_round(packing, quantize, **options):
+    return partial(quantize, **options), {"quant_method": "auto-round", "packing_format": packing, "group_size": 32}
+
+
 def compressed(layout, shuffled=False, **options):
     """Through the format's own package, in both directions."""
     scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**options))
@@ -63,6 +67,9 @@ CASES = {
     "gptq-2-bits": (own(gptq, bits=2, group_size=32), Form(2, 32, zero=2)),
     "gptq-8-bits-channels": (own(gptq, bits=8, group_size=-1, sym=False), Form(8, 96)),
     "awq": (own(awq, group_size=32), Form(4, 32)),
+    "auto-round-gptq": (auto_round("auto_round:auto_gptq", gptq), Form(4, 32, zero=8)),
+    "auto-round-own": (auto_round("auto_round", gptq, sym=False, checkpoint_format="gptq_v2"), Form(4, 32)),
+    "auto-round-awq": (auto_round("auto_round:auto_awq", awq), Form(4, 32)),
     "fp8-blocks": (own(fp8, weight_block_size=[48, 64]), Form(8, 64, values="fp8")),
     "fp8-tensor": (own(fp8), Form(8, 96, values="fp8")),
     "w4a16": (compressed("pack-quantized", num_bits=4, group_size=32), Form(4, 32, zero=8)),
@@ -102,9 +109,10 @@ def test_every_weight_is_exact_and_arrives_in_a_narrow_form(original, case, tmp_
 
 
 @pytest.mark.parametrize("name", ["phi3", "qwen3_5", "qwen3_moe"])
-def test_the_parts_of_a_fused_matrix_and_experts_stay_quantized(name, tmp_path):
+@pytest.mark.parametrize("quantize", [awq, gptq])  # GPTQ also stores a bias of zeros for each
+def test_the_parts_of_a_fused_matrix_and_experts_stay_quantized(name, quantize, tmp_path):
     folder, _ = make_original(name, tmp_path / "original")
-    quantized, twin = quantize_model(folder, tmp_path, *own(awq, group_size=32))
+    quantized, twin = quantize_model(folder, tmp_path, *own(quantize, group_size=32))
     np.testing.assert_array_equal(prompt_logits(quantized), prompt_logits(twin))
 
 
@@ -145,6 +153,8 @@ def test_a_head_borrows_a_quantized_output_matrix_from_its_shards(original, tmp_
     [
         ({"quant_method": "bitsandbytes"}, "quantized with bitsandbytes, and Draftwire reads awq"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:fp8"}, "packing_format is 'auto_round:fp8'"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "data_type must be int"),
         ({"quant_method": "AWQ", "version": "GEMV"}, "version is 'GEMV'"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "format is 'nvfp4"),
         ({"quant_method": "compressed-tensors", "transform_config": {"u": {}}}, "rotates the activations"),
