@@ -1,6 +1,7 @@
 """Asking the Hub again when it is busy. huggingface_hub does so for only some requests, and in only some releases."""
 
 import logging
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,15 +25,17 @@ def with_retries(request: Callable[[], T]) -> T:
             response: Any = getattr(error.__cause__, "response", getattr(error, "response", None))
             if getattr(response, "status_code", None) not in _BUSY:
                 raise
-            seconds = _retry_after(response.headers.get("retry-after", ""), pause)
+            seconds = min(max(_asked_pause(response, pause), 0.0), _LONGEST_PAUSE)
             log.warning("the Hub answered %d; asking again in %.0f seconds", response.status_code, seconds)
             time.sleep(seconds)
     return request()
 
 
-def _retry_after(header: str, default: float) -> float:
-    """The header holds seconds or a date."""
+def _asked_pause(response: Any, default: float) -> float:
+    """Retry-After holds seconds or a date. RateLimit, such as `"api";r=0;t=55`, has the seconds until it resets."""
+    header = response.headers.get("retry-after", "")
     with suppress(ValueError):
-        seconds = int(header) if header.isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
-        return min(max(seconds, 0.0), _LONGEST_PAUSE)
-    return default
+        return float(header) if header.isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
+    reset = re.search(r";\s*t\s*=\s*(\d+)", response.headers.get("ratelimit", ""))
+    # Every reply has that header, so only a 429's says how long to wait.
+    return float(reset[1]) if reset and response.status_code == 429 else default

@@ -149,20 +149,28 @@ def test_offline_mode_asks_nobody(hub, monkeypatch):
     assert not hub.requests
 
 
-@pytest.mark.parametrize("status", [429, 503])
-def test_a_busy_hub_is_asked_again_when_it_says(hub, monkeypatch, status):
+@pytest.mark.parametrize(
+    ("status", "headers", "pause"),
+    [
+        (429, {"Retry-After": "7"}, 7),
+        (503, {"Retry-After": "7"}, 7),
+        (429, {"RateLimit": '"api";r=0;t=55'}, 55),
+        (503, {"RateLimit": '"api";r=400;t=55'}, 1),
+    ],
+)
+def test_a_busy_hub_is_asked_again_when_it_says(hub, monkeypatch, status, headers, pause):
     pauses, seen = [], set()
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
 
     def once_for_each_path(path):
         if path not in seen:
             seen.add(path)
-            return status, b"{}", {"Retry-After": "7" if "/api/" in path else "0"}
+            return status, b"{}", headers if "/api/" in path else {"Retry-After": "0"}
         return None
 
     hub.busy = once_for_each_path
     (weights,) = ModelFiles("acme/model").fetch(["model.safetensors"])
-    assert weights.read_bytes() == FILES["model.safetensors"] and pauses[0] == 7
+    assert weights.read_bytes() == FILES["model.safetensors"] and pauses[0] == pause
 
 
 def test_a_hub_that_stays_busy_is_given_up(hub, monkeypatch):
