@@ -2,11 +2,14 @@
 
 import difflib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import typer
 import yaml
+
+from draftwire.process.commands.vllm_keys import as_our_flags
 
 _OPPOSITES = {"true": "false", "yes": "false", "on": "false", "false": "true", "no": "true", "off": "true"}
 
@@ -17,11 +20,7 @@ def read_config(path: str, parameters: list[Any]) -> dict[str, Any]:
     flags = {spelling.removeprefix("--"): each for each in options for spelling in (*each.opts, *each.secondary_opts)}
     values: dict[str, Any] = {}
     address: dict[str, str] = {}
-    for key, node in _entries(path):
-        where = f"{path}, line {key.start_mark.line + 1}"
-        name = str(key.value).lower().replace("_", "-").removeprefix("--")
-        if node.tag.endswith(":null"):
-            continue
+    for where, name, node in _settings(path):
         if name in ("host", "port") and "http" in flags:  # vLLM's, for the HTTP address
             address[name] = _text(node)
             continue
@@ -40,6 +39,23 @@ def read_config(path: str, parameters: list[Any]) -> dict[str, Any]:
         host, port = address.get("host", "127.0.0.1").strip("[]"), address.get("port", 8000)
         values["http"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     return values
+
+
+def _settings(path: str) -> Iterator[tuple[str, str, yaml.Node]]:
+    """Where each is, its name and its value, with vLLM's own put in our terms."""
+    for key, node in _entries(path):
+        where = f"{path}, line {key.start_mark.line + 1}"
+        name = str(key.value).lower().replace("_", "-").removeprefix("--")
+        if node.tag.endswith(":null"):
+            continue
+        if isinstance(node, yaml.SequenceNode):
+            yield where, name, node
+            continue
+        try:
+            for flag, text in as_our_flags(name, _text(node)):
+                yield where, flag, yaml.ScalarNode(node.tag, text)
+        except ValueError as error:
+            raise typer.BadParameter(f"{where}: {error}") from None
 
 
 def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:

@@ -55,6 +55,30 @@ def test_a_config_file_sets_what_the_same_flags_would(tmp_path, encoding, newlin
     assert front.origins() == ["https://a.example", "https://b.example"]
 
 
+VLLM_EXTRAS = "trust-remote-code: true\nno-enable-chunked-prefill: true\nkv-cache-dtype: auto\nquantization: awq\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        (VLLM_EXTRAS + "dtype: half", "--target-dtype float16"),
+        (
+            "speculative-config: {method: eagle3, model: a/b, num_speculative_tokens: 3, quantization: gptq_marlin}",
+            "--draft-model a/b --num-speculative-tokens 3",
+        ),
+        ("""speculative_config: '{"method": "ngram", "prompt_lookup_max": 4}'""", "--draft-model suffix"),
+        (
+            "speculative-config: {method: qwen3_5_mtp, num_speculative_tokens: 1, speculative_token_tree: '[(0,)]'}",
+            "--draft-model auto --speculative-token-tree [(0,)]",
+        ),
+    ],
+)
+def test_vllms_own_keys_are_their_equals_here_or_nothing(tmp_path, text, flags):
+    (tmp_path / "up.yaml").write_text(text)
+    stack, _ = parse("--config", tmp_path / "up.yaml")
+    assert stack == parse(*flags.split())[0]
+
+
 def test_a_host_may_be_an_ipv6_address(tmp_path):
     (tmp_path / "up.yaml").write_text("host: ::1\nport: 9000\n")
     assert parse("--config", tmp_path / "up.yaml")[1].http == "[::1]:9000"
@@ -73,6 +97,10 @@ def test_the_command_line_and_the_environment_override_the_file(tmp_path):
         ("model: a\ntarget-model: b\n", "line 2: --target-model is set twice"),
         ("http: a\n\tport: 1\n", "line 2: this is not YAML"),
         ("--max-num-seqs 3\n", "must have a flag on each line"),
+        ("kv-cache-dtype: fp8\n", "line 1: kv-cache-dtype can only be auto here"),
+        ("quantization: fp8\n", "leave quantization out for a checkpoint that is in FP8"),
+        ("speculative-config: {model: a, moe_backend: b}\n", "'moe_backend' has no equal here"),
+        ("speculative-config: {method: eagle}\n", "needs a model"),
         ("max-num-seqs: many\n", "--max-num-seqs"),
     ],
 )
