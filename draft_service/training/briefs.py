@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from draft_service.training.chat_format import ChatFormat
+from draft_service.training.conversation_file import for_template
 from draft_service.training.prompt_starts import PromptStarts
 from draftwire.errors import ConfigError
 from draftwire.info import TokenizerBundle
+from draftwire.process.prompt_file import FilePrompt
 from draftwire.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -47,13 +49,13 @@ class Brief:
 class Briefs:
     """A brief depends only on its number, so a resumed run goes on with new ones."""
 
-    def __init__(self, bundle: TokenizerBundle, prompts: Sequence[str], longest: int, seed: int) -> None:
+    def __init__(self, bundle: TokenizerBundle, prompts: Sequence[FilePrompt], longest: int, seed: int) -> None:
         self._format = ChatFormat(bundle)
         self._eos = frozenset(bundle.eos_token_ids)
         self._seed = seed
         self._prompts = random.Random(seed).sample(prompts, len(prompts))
         self._held_out = count_held_out(len(prompts)) or _MOST_HELD_OUT
-        before, _, after = self._render(_MARK).partition(_MARK)
+        before, _, after = self._render(FilePrompt("", _MARK)).partition(_MARK)
         self._before, self._after = self._format.encode(before), self._format.encode(after, start=False)
         self._answer_room = longest // 2
         self._prompt_room = longest - self._answer_room - len(self._before) - len(self._after)
@@ -103,17 +105,20 @@ class Briefs:
     def _starts(self) -> PromptStarts:
         return PromptStarts(self._format.tokenizer.backend_tokenizer)
 
-    def _prompt(self, text: str) -> tuple[int, ...]:
-        tokens, room = self._format.encode(self._render(text)), len(self._before) + self._prompt_room
+    def _prompt(self, prompt: FilePrompt) -> tuple[int, ...]:
+        tokens, room = self._format.encode(self._render(prompt)), len(self._before) + self._prompt_room
         if len(tokens) <= room + len(self._after):
             return tokens
         if not self._told_of_cut:
             log.warning("prompts are cut to %d tokens; a larger --max-model-len keeps more", self._prompt_room)
             self._told_of_cut = True
+        if prompt.chat:  # its question is at its end
+            return tokens[:1] + tokens[1 - room - len(self._after) :]
         return tokens[:room] + self._after
 
-    def _render(self, text: str) -> str:
-        return self._format.render([{"role": "user", "content": text}])
+    def _render(self, prompt: FilePrompt) -> str:
+        messages = [for_template(message, "--prompts") for message in prompt.fields["messages"]]
+        return self._format.render(messages, prompt.fields.get("tools"))
 
 
 def count_held_out(texts: int) -> int:

@@ -17,6 +17,7 @@ class ChatFormat:
         self._encoder = TextEncoder(bundle.tokenizer_json)
         self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=self._encoder.tokenizer, **bundle.special_tokens)
         self._templates = bundle.chat_templates
+        self._bos = bundle.chat_bos_token_id
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None, *, to_answer: bool = True
@@ -37,4 +38,5 @@ class ChatFormat:
 
     def encode(self, rendered: str, *, start: bool = True) -> tuple[int, ...]:
         needs_bos = start and not self._templates.get("default")  # a template writes its own
-        return tuple(self._encoder.encode_chat(rendered, needs_bos))
+        tokens = self._encoder.encode_chat(rendered, needs_bos)
+        return tuple(self._encoder.with_one_bos(tokens, self._bos) if start else tokens)

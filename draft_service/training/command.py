@@ -1,6 +1,7 @@
 """The train command: the target writes for a share of the time, and the head learns for the rest."""
 
 import gc
+import json
 import logging
 import math
 import re
@@ -31,7 +32,7 @@ from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import ConfigError, first_line
 from draftwire.process.options import CapacityOptions, DeviceOptions
-from draftwire.process.prompt_file import read_prompts
+from draftwire.process.prompt_file import FilePrompt, read_prompts
 from draftwire.process.reporting import Reporter
 
 log = logging.getLogger(__name__)
@@ -86,13 +87,15 @@ def _from_anywhere(model: str) -> str:
     return str(path.resolve()) if path.is_dir() else str(path.absolute()) if path.is_file() else model
 
 
-def _read_prompts(path: str) -> list[str]:
-    prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(Path(path).expanduser())))
+def _read_prompts(path: str) -> list[FilePrompt]:
+    prompts = {json.dumps(each.fields, ensure_ascii=False): each for each in read_prompts(Path(path).expanduser())}
     if len(prompts) < 2:
         raise ConfigError(f"{path} needs at least two different prompts, because one is held out")
-    if broken := next((text for text in prompts if re.search("[\ud800-\udfff]", text)), None):
-        raise ConfigError(f"{path}: the prompt that starts {broken[:40]!a} has a lone surrogate, which is not Unicode")
-    return prompts
+    for written, prompt in prompts.items():
+        if re.search("[\ud800-\udfff]", written):
+            start = prompt.text[:40]
+            raise ConfigError(f"{path}: the prompt that starts {start!a} has a lone surrogate, which is not Unicode")
+    return list(prompts.values())
 
 
 def _hash(values: list[Any]) -> str:
@@ -100,13 +103,14 @@ def _hash(values: list[Any]) -> str:
 
 
 def _recipe(
-    options: TrainOptions, target: str, prompts: list[str], logged: list[Conversation] | None
+    options: TrainOptions, target: str, prompts: list[FilePrompt], logged: list[Conversation] | None
 ) -> dict[str, Any]:
     flags = ("method", "target_revision", "max_model_len", "draft_vocab_size", "seed")
+    texts = list(dict.fromkeys(prompt.text for prompt in prompts))
     return {
         "draftwire": 1,  # the layout of an unfinished run
         "--target-model": target,
-        "--prompts": f"{len(prompts)} prompts with hash {_hash(prompts)}" if prompts else "invented",
+        "--prompts": f"{len(texts)} prompts with hash {_hash(texts)}" if prompts else "invented",
         "--conversations": logged
         and f"{len(logged)} with hash {_hash([(each.messages, each.tools) for each in logged])}",
         **{f"--{name.replace('_', '-')}": getattr(options, name) for name in flags},

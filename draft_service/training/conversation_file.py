@@ -1,16 +1,18 @@
-"""Reading a file of conversations, in OpenAI's form or ShareGPT's."""
+"""Reading a file of conversations, in OpenAI's form, Anthropic's or ShareGPT's."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from draftwire.call_arguments import with_parsed_arguments
 from draftwire.errors import ConfigError
-from draftwire.process.json_file import json_items, read_text, role_of
+from draftwire.process.json_file import json_items, read_text
+from draftwire.process.saved_chat import read_messages, read_tools
 
 Message = dict[str, Any]
 
-_EXPECTED = 'expected "messages": [{"role": ..., "content": ...}] or "conversations": [{"from": ..., "value": ...}]'
+_MEDIA = ("image", "audio", "video")  # parts from which a head learns nothing
 
 
 @dataclass(frozen=True)
@@ -28,21 +30,24 @@ def read_conversations(path: Path) -> list[Conversation]:
 
 def _conversation(value: Any, where: str) -> Conversation:
     fields = value if isinstance(value, dict) else {"messages": value}
-    turns = next((fields[key] for key in ("messages", "conversations", "conversation") if key in fields), None)
-    if not isinstance(turns, list) or not all(map(role_of, turns)):
-        raise ConfigError(f"{where}: {_EXPECTED}")
-    tools = fields.get("tools")
-    return Conversation([_message(turn, where) for turn in turns], tools if isinstance(tools, list) else None, where)
+    messages = [for_template(message, where) for message in read_messages(fields, where)]
+    return Conversation(messages, read_tools(fields, where), where)
 
 
-def _message(turn: Message, where: str) -> Message:
-    if not turn.keys() & {"content", "value", "tool_calls"}:
-        raise ConfigError(f"{where}: {_EXPECTED}")
-    content = turn.get("content", turn.get("value"))
-    if isinstance(content, list):  # of parts, of which a head learns nothing from images
-        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        content = "\n".join(part for part in parts if isinstance(part, str))
-    if not isinstance(content, str | None):
+def for_template(message: Message, where: str) -> Message:
+    content = message["content"]
+    if isinstance(content, list):
+        content = "\n".join(_texts(content, where))
+    if not isinstance(content, str):
         raise ConfigError(f"{where}: a message's content must be text, or a list of parts")
-    others = {key: value for key, value in turn.items() if key not in ("from", "value") and value is not None}
-    return with_parsed_arguments(others) | {"role": role_of(turn), "content": content or ""}
+    return with_parsed_arguments(message) | {"content": content}
+
+
+def _texts(parts: list[Any], where: str) -> Iterator[str]:
+    for part in parts:
+        fields = part if isinstance(part, dict) else {"text": part}
+        kind = str(fields.get("type"))
+        if isinstance(fields.get("text"), str):
+            yield fields["text"]
+        elif not any(medium in kind for medium in _MEDIA):
+            raise ConfigError(f"{where}: a message has a part of the type {kind!r:.40}, which train does not read")

@@ -67,6 +67,7 @@ class Run:
         if record is None or "draftwire" not in record.section("recipe"):
             raise ConfigError(f"{self.folder} is not empty, and train did not make it: choose another --output")
         if record.get("finished", bool, False):
+            shutil.rmtree(self.scratch, ignore_errors=True)  # a run that was stopped at its very end leaves this
             raise ConfigError(f"{self.folder} holds a finished head: delete it, or choose another --output")
         for name, value in self._recipe.items():
             if (old := record.section("recipe").values.get(name)) != value:
@@ -122,3 +123,5 @@ def _replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     except (SafetensorError, OSError) as error:
         raise ConfigError(f"cannot write {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+    finally:
+        partial.unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from draft_service.training.texts import Texts
 from draft_service.training.writer import Writer
 from draftwire.engine.loading import LoadedModel
 from draftwire.errors import ConfigError
+from draftwire.process.prompt_file import FilePrompt
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def write_texts(
     run: Run,
     options: TrainOptions,
     model: LoadedModel,
-    prompts: list[str],
+    prompts: list[FilePrompt],
     taps: tuple[int, ...],
     conversations: Conversations | None = None,
 ) -> None:

@@ -8,7 +8,12 @@ from typing import Any
 
 from draftwire.errors import ConfigError
 
-_SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
+_OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+    "tool_call": "function_call",
+}
 _VALUE_START = re.compile(r"[^\s\ufeff\x1a]")  # joined files keep their byte-order marks
 
 
@@ -36,8 +41,8 @@ def json_items(text: str, path: Path) -> Iterator[tuple[Any, str]]:
 def role_of(turn: Any) -> str:
     """OpenAI's name for it, from a message in OpenAI's form or ShareGPT's. Anything else has none."""
     role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-    name = role.strip().lower() if isinstance(role, str) else ""
-    return _SHAREGPT_ROLES.get(name, name)
+    name = role.strip().lower().replace("-", "_") if isinstance(role, str) else ""
+    return _OTHER_ROLES.get(name, name)
 
 
 def _values(text: str, path: Path) -> Iterator[tuple[Any, str]]:

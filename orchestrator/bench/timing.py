@@ -77,13 +77,9 @@ def time_grpc(
     return sample
 
 
-def _chat_fields(prompt: BenchPrompt) -> dict[str, Any]:
-    return prompt.chat or {"messages": [{"role": "user", "content": prompt.text}]}
-
-
 def _as_chat(prompt: BenchPrompt) -> Prompt:
     if not prompt.chat:
-        return Chat(**_chat_fields(prompt))
+        return Chat(**prompt.fields)
     return chat_request(parse_body(ChatBody, json.dumps(prompt.chat).encode())).prompt
 
 
@@ -109,7 +105,7 @@ class OpenAiServer:
         raw = options.raw or prompt.raw
         body = {
             "model": self._model,
-            **({"prompt": prompt.text} if raw else _chat_fields(prompt)),
+            **({"prompt": prompt.text} if raw else prompt.fields),
             **({"ignore_eos": True} if options.ignore_eos else {}),
             "max_tokens": options.max_tokens,
             "temperature": options.temperature,

@@ -1,4 +1,7 @@
-"""`heads` has what release c2e7450's train command stored for the test target, whose path is replaced by TARGET."""
+"""`heads` has what train stored for the test target, whose path is replaced by TARGET.
+
+Those of the method mtp are from release 9b6a734, and the others from c2e7450.
+"""
 
 import json
 import logging
@@ -23,7 +26,7 @@ def restore(name, tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("name", ["eagle3", "medusa"])
+@pytest.mark.parametrize("name", ["eagle3", "medusa", "mtp"])
 def test_a_finished_head_drafts(cluster, tmp_path, name):
     target, request = cluster.target(), {"seed": 1, "max_tokens": 20, "ignore_eos": True}
     drafter = cluster.drafter(str(restore(name, tmp_path)), private=True)
@@ -32,12 +35,21 @@ def test_a_finished_head_drafts(cluster, tmp_path, name):
     assert result.finish.acceptance.draft_tokens > 10
 
 
-def test_an_unfinished_run_resumes_with_its_texts_and_weights(tmp_path, monkeypatch, caplog):
-    folder = restore("unfinished-eagle3", tmp_path)
+CHATS = str(Path(__file__).with_name("files") / "chats.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("method", "flags"), [("eagle3", {"max_model_len": 24}), ("mtp", {"max_model_len": 32, "conversations": CHATS})]
+)
+def test_an_unfinished_run_resumes_with_its_texts_and_weights(tmp_path, monkeypatch, caplog, method, flags):
+    folder = restore(f"unfinished-{method}", tmp_path)
     saved = load_file(folder / "unfinished/weights.safetensors")["fc.weight"].clone()
-    monkeypatch.setattr(METHODS["eagle3"], "learning_rate", 0.0)
-    sizes = {"max_epochs": 4, "max_model_len": 24, "draft_vocab_size": 64}
+    monkeypatch.setattr(METHODS[method], "learning_rate", 0.0)
+    options = TrainOptions(
+        TARGET, str(folder), method, device="cpu", threads=1, max_epochs=4, draft_vocab_size=64, **flags
+    )
     with caplog.at_level(logging.INFO):
-        train_head(TrainOptions(TARGET, str(folder), device="cpu", threads=1, **sizes), Reporter(), time.monotonic())
-    assert "resuming" in caplog.text and "the target writes" not in caplog.text
-    assert torch.equal(load_file(folder / "model.safetensors")["fc.weight"], saved)
+        train_head(options, Reporter(), time.monotonic())
+    assert "resuming" in caplog.text and "until minute" not in caplog.text
+    finished = load_file(folder / "model.safetensors").values()
+    assert any(torch.equal(each, saved) for each in finished)

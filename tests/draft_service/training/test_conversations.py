@@ -54,6 +54,44 @@ def test_each_form_gives_the_same_messages(tmp_path, saved):
     assert [each.messages for each in read_conversations(tmp_path / "chats")] == CHATS
 
 
+WEATHER = {"name": "weather", "description": "Today's.", "parameters": {"type": "object"}}
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+SHAREGPT_TURNS = [("human", "Rain?"), ("function_call", json.dumps(CALL)), ("observation", "wet"), ("gpt", "Yes.")]
+WITH_TOOLS = {
+    "ShareGPT": {
+        "system": "Be brief.",
+        "tools": json.dumps([WEATHER]),
+        "conversations": [{"from": role, "value": text} for role, text in SHAREGPT_TURNS],
+    },
+    "Anthropic": {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "tools": [{"name": "weather", "description": "Today's.", "input_schema": {"type": "object"}}],
+        "messages": [
+            {"role": "user", "content": "Rain?"},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Oslo"}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "wet"}]}],
+            },
+            {"role": "assistant", "content": [{"type": "text", "text": "Yes."}]},
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("form", WITH_TOOLS)
+def test_the_system_prompt_tools_calls_and_results_are_kept(tmp_path, form):
+    (tmp_path / "chats").write_text(json.dumps(WITH_TOOLS[form]))
+    (conversation,) = read_conversations(tmp_path / "chats")
+    said = [("system", "Be brief."), ("user", "Rain?"), ("assistant", ""), ("tool", "wet"), ("assistant", "Yes.")]
+    assert [(message["role"], message["content"]) for message in conversation.messages] == said
+    assert [call["function"] for call in conversation.messages[2]["tool_calls"]] == [CALL]
+    assert conversation.tools == [{"type": "function", "function": WEATHER}]
+
+
 def test_the_target_answers_only_the_held_out_ones_and_they_are_not_learnt(tmp_path):
     found = briefs(tmp_path, CHATS + CHATS)
     asked = [brief.turns[0] for brief in found if brief.held_out]
@@ -99,6 +137,10 @@ def test_a_head_learns_from_them(tmp_path):
         ('{"messages": []}\n{"text": "b"}', "line 2: expected"),
         ('{"messages": []}\n\n{"messages": [}', "line 3: this is not JSON"),
         ('[{"messages": [{"role": "user", "content": 1}]}]', "line 1, item 1: a message's content must be text"),
+        ('[{"role": "asistant", "content": "a"}]', "line 1: the role 'asistant' is not one of"),
+        ('[{"role": "user", "content": [{"type": "document"}]}]', "a part of the type 'document'"),
+        ('[{"from": "function_call", "value": "oops"}]', "is not well formed"),
+        ('{"messages": [], "tools": "oops"}', "its tools are not JSON"),
         (json.dumps(CHATS[0]), "at least two different"),
         (json.dumps(chat("a", "cut \ud83d")), "line 1: it has a lone surrogate"),
     ],

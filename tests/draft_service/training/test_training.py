@@ -26,6 +26,7 @@ from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import ConfigError
 from draftwire.process.options import CapacityOptions, DeviceOptions
+from draftwire.process.prompt_file import FilePrompt
 from draftwire.process.reporting import Reporter
 from tests.support.families import make_family
 from tests.support.models import EOS, TARGET, copy_model, make_model
@@ -192,7 +193,8 @@ def test_a_target_without_turns_still_trains(target, options, tmp_path, template
 
 
 def test_held_out_prompts_are_never_trained_on_and_long_ones_are_cut(caplog):
-    briefs = Briefs(load_tokenizer(ModelFiles(TARGET)), [f"{n} " + "word " * n for n in range(20)], 64, seed=0)
+    prompts = [FilePrompt("", f"{n} " + "word " * n) for n in range(20)]
+    briefs = Briefs(load_tokenizer(ModelFiles(TARGET)), prompts, 64, seed=0)
     turns = {held: [briefs[n].turns[0] for n in range(200) if briefs[n].held_out == held] for held in (False, True)}
     training, held_out = ({turn.given for turn in each} for each in turns.values())
     assert (len(training), len(held_out), len(training | held_out)) == (17, 3, 20)
@@ -329,5 +331,24 @@ def test_a_head_trains_and_drafts_for_the_text_model_inside_another(cluster, opt
 
 
 def test_a_special_tokens_spelling_in_a_prompt_stays_text():
-    (turn,) = Briefs(load_tokenizer(ModelFiles(TARGET)), ["a<|eos|>"] * 2, 64, 0)[0].turns
+    (turn,) = Briefs(load_tokenizer(ModelFiles(TARGET)), [FilePrompt("", "a<|eos|>")] * 2, 64, 0)[0].turns
     assert turn.given == (256, 259, *b"a<|eos|>", EOS, 260)
+
+
+def test_a_prompts_system_message_is_kept_and_a_long_chat_keeps_its_question():
+    bundle = load_tokenizer(ModelFiles(TARGET))
+    messages = [{"role": "system", "content": "Always be brief. " * 4}, {"role": "user", "content": "Why?"}]
+    prompts = [FilePrompt("", "Why?", {"messages": messages})] * 2
+    whole, cut = (Briefs(bundle, prompts, longest, 0)[0].turns[0].given for longest in (256, 32))
+    assert b"Always be brief. " * 4 in bytes(token % 256 for token in whole)
+    assert cut == whole[:1] + whole[-15:]
+
+
+def test_a_finished_run_leaves_only_the_head_even_if_it_was_stopped_at_its_end(options):
+    train(options, max_texts=4)
+    head = ["config.json", "model.safetensors", "training.json"]
+    assert sorted(path.name for path in Path(options.output).iterdir()) == head
+    Path(options.output, "unfinished").mkdir()
+    with pytest.raises(ConfigError, match="holds a finished head"):
+        train(options)
+    assert sorted(path.name for path in Path(options.output).iterdir()) == head

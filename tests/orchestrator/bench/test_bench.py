@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -8,7 +9,7 @@ from orchestrator.bench.comparison import Comparison, run_pairs
 from orchestrator.bench.figures import Figures
 from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.prompts import BenchPrompt, read_prompts
-from orchestrator.bench.timing import Sample
+from orchestrator.bench.timing import Sample, _as_chat
 from tests.support.cluster import read_trace
 from tests.support.commands import invoke
 
@@ -71,6 +72,12 @@ SHAREGPT += [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}
         [SYSTEM, WHY],
         {"custom_id": "a", "url": "/v1/chat/completions", "body": {"model": "m", "messages": [SYSTEM, WHY]}},
         {"id": "a", "conversations": SHAREGPT},
+        {"system": "Be brief.", "conversations": SHAREGPT[2:]},
+        {"system": "Be brief.", "prompt": "Why?"},
+        {"custom_id": "a", "url": "/v1/messages", "body": {"system": "Be brief.", "messages": [WHY]}},
+        {"custom_id": "a", "params": {"system": "Be brief.", "messages": [WHY]}},
+        {"custom_id": "a", "url": "/v1/responses", "body": {"instructions": "Be brief.", "input": "Why?"}},
+        {"custom_id": "a", "url": "/v1/responses", "body": {"instructions": "Be brief.", "input": [WHY]}},
     ],
 )
 def test_chats_batch_files_and_sharegpt_in_lines_or_in_an_array(tmp_path, item):
@@ -82,6 +89,54 @@ def test_chats_batch_files_and_sharegpt_in_lines_or_in_an_array(tmp_path, item):
         assert read_prompts(path) == [expected] * 2
         path.write_text(json.dumps(item, indent=indent))
         assert read_prompts(path) == [expected]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.txt", "\t")])
+def test_a_table_is_read_by_its_header(tmp_path, name, delimiter):
+    rows = [["id", "Prompt", "system", "category"], [1, 'A "b",\nc; d', "", "qa"], [""] * 4, [2, "Why?", "Be brief."]]
+    with (tmp_path / name).open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    expected = [BenchPrompt("qa", 'A "b",\nc; d'), BenchPrompt("prompts", "Why?", {"messages": [SYSTEM, WHY]})]
+    assert read_prompts(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,words\n1,Why?\n", 'must name the columns, and one of them "prompt"'),
+        ("prompt\nWhy, then?\n", "line 2: it has more cells than the header"),
+        ('prompt\n"Why?\n', "line 2: this is not CSV"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_refused(tmp_path, text, cause):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        read_prompts(tmp_path / "a.csv")
+
+
+def test_an_agents_turns_in_any_dialect_are_sent_as_the_same_chat(tmp_path):
+    call, schema = {"name": "look", "arguments": '{"at": 1}'}, {"type": "object"}
+    thought = {"type": "thinking", "thinking": "Hmm."}
+    use = {
+        "role": "assistant",
+        "content": [thought, {"type": "tool_use", "id": "1", "name": "look", "input": {"at": 1}}],
+    }
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "blue"}]}
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": "Why?"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hmm."}]},
+        {"type": "function_call", "call_id": "1", **call},
+        {"type": "function_call_output", "call_id": "1", "output": "blue"},
+    ]
+    bodies = {
+        "/v1/messages": {"messages": [WHY, use, result], "tools": [{"name": "look", "input_schema": schema}]},
+        "/v1/responses": {"input": items, "tools": [{"type": "function", "name": "look", "parameters": schema}]},
+    }
+    (tmp_path / "a.json").write_text(json.dumps([{"url": url, "body": body} for url, body in bodies.items()]))
+    first, second = map(_as_chat, read_prompts(tmp_path / "a.json"))
+    assert first == second and first.tools[0].parameters == schema
+    assert [message["content"] for message in first.messages] == ["Why?", "", "blue"]
+    assert first.messages[1]["tool_calls"][0]["function"] == call
 
 
 def test_a_comparison_takes_turns_and_finds_a_token_that_differs():
