@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from draftwire.engine.models.layers.rope import Rope
+from draftwire.engine.models.layers.rope import LongRope, Rope
 
 PAGE = 16  # slots in a page of the KV cache
 
@@ -85,9 +85,13 @@ class CacheShape:
         widths = [2 * len(each.frequencies) for each in (self.rope, *self.other_ropes)]
         return range(sum(widths[:index]), sum(widths[: index + 1]))
 
-    def rotations(self, positions: Sequence[int]) -> NDArray[np.float32]:
-        """[positions, rotation_width]."""
-        return np.concatenate([each.rotations(positions) for each in (self.rope, *self.other_ropes)], axis=1)
+    def rotations(self, positions: Sequence[int], spans: Sequence["Span"] = ()) -> NDArray[np.float32]:
+        """[positions, rotation_width]. The first positions are those of the spans' rows."""
+        parts = [each.rotations(positions) for each in (self.rope, *self.other_ropes)]
+        if isinstance(self.rope, LongRope):
+            rows = np.flatnonzero([span.short_rope for span in spans for _ in range(span.rows)])
+            parts[0][rows] = self.rope.short.rotations([positions[row] for row in rows])
+        return np.concatenate(parts, axis=1)
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ class Span:
     parents: Sequence[int]  # of the slots from `trunk` up, counted from there; -1 is the trunk's last
     pages: Sequence[int]
     recurrence: Recurrence | None = None
+    short_rope: bool = False  # its sequence has LongRoPE's short factors
 
 
 @dataclass(frozen=True)
