@@ -42,7 +42,7 @@ class TrainOptions:
     method: Literal["eagle3", "medusa", "mtp"] = flag(
         "eagle3", "The kind of head. mtp learns the most in a short time."
     )
-    prompts: str | None = flag(None, "JSONL, or a prompt on each line. Default: the target invents them.")
+    prompts: str | None = flag(None, "JSONL, CSV, or a prompt on each line. Default: the target invents them.")
     minutes: float = flag(30.0, "The time for everything, over all attempts.")
     max_texts: int | None = flag(None, "Stop writing at this many texts, if there is time left.", min=2)
     max_epochs: int = flag(20, "Stop training after this many passes over them, if there is time left.", min=1)
@@ -55,4 +55,5 @@ class TrainOptions:
     quantization: Literal["none", "int8", "int4"] = flag("none", "Of the target while it writes, on the CPU.")
     threads: int | None = flag(None, "CPU threads. Default: one for each core.", min=1, max=1024)
     max_num_seqs: int = flag(64, "The most texts that are written at once.", min=1)
-    conversations: str | None = flag(None, "Learn from these, in OpenAI's or ShareGPT's JSON. The target only reads.")
+    conversations: str | None = flag(None, "Learn from these, in OpenAI's, Anthropic's or ShareGPT's JSON.")
+    runner: Literal["auto", "torch"] = flag("auto", "What the target writes with; auto is the exact kernels.")

@@ -69,7 +69,9 @@ def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acc
             if not (run.written and Texts(run.scratch).suffice):
                 # No user sees these texts, so a quantized target may round its activations too, which is faster.
                 activations: Literal["auto", "int8"] = "auto" if options.quantization == "none" else "int8"
-                device = replace(for_torch, quantization=options.quantization, activations=activations)
+                device = replace(
+                    for_torch, runner=options.runner, quantization=options.quantization, activations=activations
+                )
                 model = load_decoder(files, device, CapacityOptions(longest, options.max_num_seqs), drafter=False)
                 reporter.clear()
                 write_texts(run, options, model, prompts, method.taps, conversations)

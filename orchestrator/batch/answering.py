@@ -29,9 +29,10 @@ class Result:
 class Answerer:
     def __init__(self, client: Client, defaults: dict[str, Any]) -> None:
         """`defaults` are fields for the bodies that lack them."""
-        self.model = client.info().model.name
+        client.info()  # a wrong address fails at once, and is not waited for
         self.stopped = threading.Event()
         self._client = client
+        self._model_names: dict[str, str] = {}  # for replies, by what a request says
         self._defaults = defaults
 
     def answer(self, line: Line) -> Result:
@@ -46,14 +47,18 @@ class Answerer:
             for place, request in enumerate(exchange.requests):
                 own = self._generate(request, line.id)
                 chunks += (replace(chunk, index=place * request.n + chunk.index) for chunk in own)
+            exchange.reply.set_model(self._model_name(exchange.requests[0].model))
         except (UnavailableError, UnauthenticatedError, ConfigError):
             raise
         except DraftwireError as error:
             return _failure(line, error, _response(line, error.http_status, dialect_of(line.url).error_body(error)))
-        self.model = self.model or self._client.info().model.name
-        exchange.reply.set_model(self.model)
         fields = _fields(line, _response(line, 200, exchange.reply.whole(chunks)), None)
         return Result(line, fields, sum(len(chunk.token_ids) for chunk in chunks))
+
+    def _model_name(self, asked: str) -> str:
+        if not self._model_names.get(asked):
+            self._model_names[asked] = self._client.info().for_model(asked).model.name
+        return self._model_names[asked]
 
     def _generate(self, request: Request, request_id: str) -> list[Chunk]:
         give_up_at = None

@@ -14,8 +14,8 @@ from draftwire.process.json_file import json_items, read_text
 from orchestrator.api.endpoints import ENDPOINTS
 
 ID_PREFIX = "batch_req_"
-_CONTENT_DIGITS = 24
-_ORDER_DIGITS = 8
+_CONTENT_DIGITS = 24  # an id has a hash of the line, with its keys sorted
+_SENT_DIGITS = 8  # then a hash of the body as it is sent
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,12 @@ class Line:
 
     @property
     def ids(self) -> tuple[str, str]:
-        """Those that its result may have. In the earliest files, an id ends before the hash of the keys' order."""
+        """Those that its result may have. In the earliest files, an id has only its first hash."""
         return self.id, self.id[: len(ID_PREFIX) + _CONTENT_DIGITS]
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path, model: str | None = None) -> Iterator[Line]:
+    """`model` takes the place of the one that each line names."""
     first_use: dict[str, int] = {}  # of each custom_id
     for number, text in _numbered(path):
         custom_id = None
@@ -48,7 +49,9 @@ def read_lines(path: Path) -> Iterator[Line]:
         except InvalidRequestError as error:
             yield Line(number, ID_PREFIX + _hash([number, text], _CONTENT_DIGITS), custom_id, problem=error)
         else:
-            yield Line(number, _id(custom_id, url, body), custom_id, url, body)
+            sent = body | {"model": model} if model else body
+            content = _hash([custom_id, url, body], _CONTENT_DIGITS, sort_keys=True)
+            yield Line(number, ID_PREFIX + content + _hash(_as_it_counts(sent), _SENT_DIGITS), custom_id, url, sent)
 
 
 def _numbered(path: Path) -> Iterator[tuple[int, str]]:
@@ -88,9 +91,9 @@ def _fields(text: str) -> dict[str, Any]:
 
 
 def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    if str(fields.get("method", "POST")).upper() != "POST":
+    if str(fields.get("method") or "POST").strip().upper() != "POST":
         raise FieldError("method must be POST", "method", "invalid_value")
-    url = "/" + str(fields.get("url")).strip("/")
+    url = "/" + str(fields.get("url")).strip("/ ")
     if url not in ENDPOINTS:
         raise FieldError(f"url must be one of {', '.join(ENDPOINTS)}", "url", "invalid_url")
     if not isinstance(fields.get("body"), dict):
@@ -98,7 +101,7 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return url, {name: value for name, value in fields["body"].items() if name not in ("stream", "stream_options")}
 
 
-def _id(custom_id: Any, url: str, body: dict[str, Any]) -> str:
+def _as_it_counts(body: dict[str, Any]) -> dict[str, Any]:
     """The order of keys counts, since a schema's is that of the output and a tool's is that of the prompt.
 
     Only the body's own fields, and a message's own, mean the same in any order.
@@ -106,7 +109,7 @@ def _id(custom_id: Any, url: str, body: dict[str, Any]) -> str:
     ordered = dict(sorted(body.items()))
     if isinstance(body.get("messages"), list):
         ordered["messages"] = [sorted(each.items()) if isinstance(each, dict) else each for each in body["messages"]]
-    return ID_PREFIX + _hash([custom_id, url, body], _CONTENT_DIGITS, sort_keys=True) + _hash(ordered, _ORDER_DIGITS)
+    return ordered
 
 
 def _hash(value: Any, digits: int, sort_keys: bool = False) -> str:

@@ -96,7 +96,8 @@ class ResultFile:
         if result["id"] not in line_numbers:
             raise ConfigError(
                 f"{self._name}, line {number}: it answers {json.dumps(result.get('custom_id'))[:100]}, which the "
-                "input has no longer, or has changed; remove that line, or name another output file"
+                "input has no longer, or has changed, or --model-name has; "
+                "remove that line, or name another output file"
             )
         return line_numbers[result["id"]]
 

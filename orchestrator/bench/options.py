@@ -10,7 +10,7 @@ class BenchOptions:
     """The benchmark."""
 
     prompts: str | None = flag(
-        None, "Chat messages, a batch file, ShareGPT, Spec-Bench, or a prompt on each line. Default: six of our own."
+        None, "Chats, a batch file, ShareGPT, Spec-Bench, CSV, or a prompt on each line. Default: six of our own."
     )
     num_prompts: int | None = flag(None, "Use this many, spread evenly over the file.", min=1)
     concurrency: str = flag("1", "Streams at once. A list such as 1,4,8 runs each.")
@@ -20,7 +20,7 @@ class BenchOptions:
     seed: int = flag(0, "The seed of every request.")
     raw: bool = flag(False, "Send the prompts as text to continue, not as chats.")
     url: str | None = flag(None, "The base URL of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1.")
-    model: str | None = flag(None, "The model to ask that server for. Default: the first that it lists.")
+    model: str | None = flag(None, "The same as --model-name. With --url, the default is the first that it lists.")
     json: str | None = flag(None, "Write every figure to this file, or - for stdout.")
     chart: str | None = flag(None, "Draw a chart in this .png or .svg file.")
     compare: bool = flag(False, "Run each prompt with drafting and without, and give the speed-up.")

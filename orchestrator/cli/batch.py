@@ -25,7 +25,7 @@ _RESUMING = "the same command goes on from here"
 def run_batch(
     requests: Path, results: Path, options: BatchOptions, server: ServerChoice, stack: StackOptions, reporter: Reporter
 ) -> None:
-    line_numbers = {each: line.number for line in read_lines(requests) for each in line.ids}
+    line_numbers = {each: line.number for line in read_lines(requests, server.model_name) for each in line.ids}
     total = len(set(line_numbers.values()))
     if not total:
         raise ConfigError(f"{requests} has no requests")
@@ -38,7 +38,7 @@ def run_batch(
             with connect(server, stack, reporter) as client, tally:
                 answerer = Answerer(client, request_fields(stack))
                 # The file is read a second time, and may have changed since the first.
-                lines = (line for line in read_lines(requests) if line.id in waiting)
+                lines = (line for line in read_lines(requests, server.model_name) if line.id in waiting)
                 with closing(_answer_all(answerer, lines, options.concurrency)) as answers:
                     for result in answers:
                         output.add(waiting[result.line.id], result.fields)

@@ -90,20 +90,21 @@ def _write_json(options: BenchOptions, **figures: Any) -> None:
 
 @contextmanager
 def _timer(options: BenchOptions, server: ServerChoice, stack: StackOptions, reporter: Reporter) -> Iterator[Timer]:
+    model = options.model or server.model_name
     if options.url:
         refuse_stack_flags()
-        openai = OpenAiServer(options.url, options.model, server)
+        openai = OpenAiServer(options.url, model, server)
         with closing(openai.http):
             yield partial(openai.time, **request_fields(stack))
         return
     # A cached prompt would say nothing about prefill.
     uncached = replace(stack, capacity=replace(stack.capacity, enable_prefix_caching=False))
     with connect(server, uncached, reporter) as client:
-        info = client.info()
+        info = client.info().for_model(model)
         if options.compare and info.model.name and all(drafter.problem for drafter in info.drafters):
             raise ConfigError("--compare needs a drafter, and the server has none that it can use")
         as_chat = not options.raw and info.has_chat_template
-        yield partial(time_grpc, client, as_chat=as_chat, **request_fields(stack))
+        yield partial(time_grpc, client, as_chat=as_chat, model=model or "", **request_fields(stack))
 
 
 def _parse_concurrency(text: str) -> list[int]:

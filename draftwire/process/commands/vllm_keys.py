@@ -59,7 +59,7 @@ def as_our_flags(name: str, text: str) -> Flags:
         if text.lower() not in _AS_HERE[name]:
             raise ValueError(f"{name} can only be {' or '.join(_AS_HERE[name])} here")
     elif name.endswith("dtype"):
-        yield name, _DTYPES.get(text, text)
+        yield name, _DTYPES.get(text.lower(), text.lower())
     elif name.endswith("quantization") and text.lower() == "fp8":
         raise ValueError(f"leave {name} out for a checkpoint that is in FP8, or give int8 to round one that is not")
     elif name.endswith("quantization") and text.lower().removesuffix("_marlin") in _STORED_FORMATS:

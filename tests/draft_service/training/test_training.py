@@ -160,10 +160,7 @@ def test_the_command_saves_each_method_in_its_format(options, tmp_path):
 
 def test_the_torch_runner_writes_the_same_texts(target, options, monkeypatch, tmp_path):
     interrupt(monkeypatch, options, Distillation, "step", 1)
-    monkeypatch.setattr(
-        "draftwire.engine.backends.selection._native_obstacle", lambda options, device: "this is a test"
-    )
-    interrupt(monkeypatch, replace(options, output=str(tmp_path / "torch")), Distillation, "step", 1)
+    interrupt(monkeypatch, replace(options, output=str(tmp_path / "torch"), runner="torch"), Distillation, "step", 1)
     native, through_torch = (Texts(tmp_path / name / "unfinished").training for name in ("head", "torch"))
     assert len(native) > 8
     for ours, theirs in zip(read_texts(native), read_texts(through_torch), strict=True):

@@ -14,6 +14,7 @@ from orchestrator.batch import answering
 from orchestrator.batch.result_file import ResultFile
 from tests.support.cluster import ANY_PORT, eventually, read_trace
 from tests.support.commands import invoke
+from tests.support.models import TARGET
 from tests.support.processes import command
 
 SHORT = {"seed": 1, "max_tokens": 4, "ignore_eos": True}
@@ -26,9 +27,9 @@ def line(custom_id, url="/v1/completions", **body):
 
 @pytest.fixture
 def batch(cluster, tmp_path):
-    def batch(*lines, encoding="utf-8", newline="\n", server=None):
+    def batch(*lines, encoding="utf-8", newline="\n", server=None, flags=()):
         (tmp_path / "in").write_text("\n".join(lines), encoding, "surrogateescape", newline)
-        flags = "--server", server or batch.server.address, "--concurrency", 3
+        flags = "--server", server or batch.server.address, "--concurrency", 3, *flags
         return invoke("batch", tmp_path / "in", tmp_path / "out", *flags)
 
     batch.server = cluster.orchestrator(cluster.target(enable_prefix_caching=False), http=ANY_PORT)
@@ -160,3 +161,19 @@ def test_an_array_is_the_same_batch_as_its_lines(batch, indent):
     assert batch("", json.dumps(list(map(json.loads, lines)), indent=indent)).exit_code == 0
     assert [each["response"]["body"]["usage"]["completion_tokens"] for each in batch.results()] == [4, 2]
     assert "2 by an earlier run" in batch(*lines).stdout
+
+
+def test_a_line_goes_to_the_model_that_it_names_or_that_the_flag_names(cluster, batch, other_model, tmp_path):
+    server = cluster.orchestrator([cluster.target(), cluster.target(other_model)]).address
+    lines = [line(str(index), prompt="Hi", model=name) for index, name in enumerate((TARGET, other_model, "gpt-4o"))]
+    batch(*lines, server=server)
+    first, second, unknown = (each["response"] for each in batch.results())
+    assert (first["body"]["model"], second["body"]["model"], unknown["status_code"]) == (TARGET, other_model, 404)
+    assert first["body"]["choices"] != second["body"]["choices"]
+
+    flags = "--model-name", other_model
+    assert "or --model-name has" in batch(*lines, server=server, flags=flags).stderr
+    (tmp_path / "out").unlink()
+    batch(*lines, server=server, flags=flags)
+    assert [each["response"]["body"]["choices"] for each in batch.results()] == [second["body"]["choices"]] * 3
+    assert invoke("bench", "--server", server, "--num-prompts", 1, "--max-tokens", 2, *flags).exit_code == 0

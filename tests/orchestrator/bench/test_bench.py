@@ -105,6 +105,7 @@ def test_a_table_is_read_by_its_header(tmp_path, name, delimiter):
     [
         ("id,words\n1,Why?\n", 'must name the columns, and one of them "prompt"'),
         ("prompt\nWhy, then?\n", "line 2: it has more cells than the header"),
+        ("sep=;\nid;prompt\n1;\n", "line 3: its prompt is empty"),
         ('prompt\n"Why?\n', "line 2: this is not CSV"),
     ],
 )
