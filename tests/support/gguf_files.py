@@ -115,9 +115,9 @@ def write_gguf(folder, path, architecture="llama", kind=Type.F32, edit=lambda wr
     """`edit` may change the fields and the tensors. `options` are GGUFWriter's."""
     config = json.loads(Path(folder, "config.json").read_text())
     writer = gguf.GGUFWriter(path, architecture, **options)
-    tensors = _add_settings(writer, config) | _converted(
-        load_file(Path(folder, "model.safetensors")), config, architecture
-    )
+    tensors = _add_settings(writer, config)
+    stored = _with_mtp_as_a_layer(load_file(Path(folder, "model.safetensors")), writer, config)
+    tensors |= _converted(stored, config, architecture)
     add_byte_level(writer, json.loads(Path(folder, "tokenizer.json").read_text()), config["vocab_size"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_chat_template(Path(folder, "chat_template.jinja").read_text())
@@ -194,9 +194,41 @@ def _add_settings(writer, config):
     return {}
 
 
+def _with_mtp_as_a_layer(tensors, writer, config):
+    layers = config["num_hidden_layers"]
+    names = {
+        "mtp.layers.0.": "",
+        "mtp.fc.": "eh_proj.",
+        "mtp.pre_fc_norm_embedding.": "enorm.",
+        "mtp.pre_fc_norm_hidden.": "hnorm.",
+        "mtp.norm.": "shared_head.norm.",
+    }
+    for old, new in names.items():
+        tensors = {name.replace(old, f"model.layers.{layers}.{new}"): tensor for name, tensor in tensors.items()}
+    if f"model.layers.{layers}.eh_proj.weight" in tensors:
+        writer.add_block_count(layers + 1)
+        writer.add_nextn_predict_layers(1)
+    return tensors
+
+
+def with_keys(keys):
+    """An `edit` that sets keys, and removes those that are None. A name with a leading dot is the architecture's."""
+
+    def edit(writer, tensors):
+        for key, value in keys.items():
+            key = writer.arch + key if key.startswith(".") else key
+            writer.kv_data[0].pop(key, None)
+            if type(value) is int and value >= 0:
+                writer.add_uint32(key, value)
+            elif value is not None:
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    return edit
+
+
 def _converted(tensors, config, architecture):
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, converted = gguf.get_tensor_name_map(number, config["num_hidden_layers"]), {}
+    names, converted = gguf.get_tensor_name_map(number, config["num_hidden_layers"] + 1), {}
     for name, tensor in _with_stacked_experts(tensors).items():
         if architecture in ("llama", "mistral3", "granite", "smollm3") and re.search(r"\.[qk]_proj", name):
             tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
@@ -210,7 +242,12 @@ def _converted(tensors, config, architecture):
             ("correction_bias", "correction.bias"),
         ):
             name = name.replace(old, new)
-        converted[names.get_name(name, (".weight", ".bias"))] = tensor.squeeze()
+        if found := re.fullmatch(
+            r"model\.layers\.(\d+)\.(eh_proj|[eh]norm|embed_tokens|shared_head\.\w+)\.weight", name
+        ):
+            converted[f"blk.{found[1]}.nextn.{found[2].replace('.', '_')}.weight"] = tensor
+        else:
+            converted[names.get_name(name, (".weight", ".bias"))] = tensor.squeeze()
     return converted
 
 

@@ -84,6 +84,7 @@ class DecoderConfig:
         from draftwire.engine.models.families import family_of, text_settings  # each family is one of these
 
         refuse_quantized(config)
+        config.limit_repeats()
         text = text_settings(config)
         return family_of(text).read(text, context)
 

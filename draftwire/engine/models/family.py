@@ -8,6 +8,7 @@ from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.ops import Ops, Rows
+from draftwire.engine.models.layers.rope import refuse_unknown_keys
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.names import EMBEDDING as EMBEDDING
 from draftwire.engine.weights.names import HEAD as HEAD
@@ -35,6 +36,7 @@ class Family(DecoderConfig):
     """A config that knows its model. As it stands, that is Llama's without any bias."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}  # for what a config leaves out, as transformers has them
+    own_rope_keys: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def of(cls, config: DecoderConfig) -> "Family":
@@ -42,7 +44,14 @@ class Family(DecoderConfig):
 
     @classmethod
     def read(cls, config: Settings, context: int | None = None) -> Self:
-        return replace(super().read(config, context), qkv_bias=False, output_bias=False, mlp_bias=False, qk_norm=False)
+        for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
+            if config.get(key, bool, causal) != causal:
+                raise config.error(key, "makes this an embedding model, which writes no text")
+        if config.values.get("per_layer_config"):
+            raise config.unsupported("per_layer_config", "is not supported")
+        model = super().read(config, context)
+        refuse_unknown_keys(config, cls.own_rope_keys)
+        return replace(model, qkv_bias=False, output_bias=False, mlp_bias=False, qk_norm=False)
 
     def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
         return Layer(loader, prefix, index)

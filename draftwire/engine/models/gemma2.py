@@ -35,8 +35,6 @@ class Gemma2(Family):
 
     @classmethod
     def read(cls, config: Settings, context: int | None = None) -> Self:
-        if config.get("use_bidirectional_attention", bool, False):
-            raise config.error("use_bidirectional_attention", "makes this an embedding model, which writes no text")
         activation = config.get("hidden_activation", str, "gelu_pytorch_tanh")
         model = super().read(config.updated({"hidden_act": activation}), context)
         bias = config.get("attention_bias", bool, False)

@@ -8,7 +8,7 @@ from draftwire.engine.models.family import DecoderLayer
 from draftwire.engine.models.gemma2 import Gemma2, GemmaLayer
 from draftwire.engine.models.layers.attention import SelfAttention
 from draftwire.engine.models.layers.loader import Loader
-from draftwire.engine.models.layers.rope import Rope
+from draftwire.engine.models.layers.rope import Rope, refuse_unknown_keys
 from draftwire.engine.weights.settings import Settings
 
 
@@ -29,6 +29,8 @@ class Gemma3(Gemma2):
     @classmethod
     def read(cls, config: Settings, context: int | None = None) -> Self:
         ropes, period = config.section("rope_parameters"), config.size("sliding_window_pattern")
+        if flat := min(ropes.values.keys() - {"full_attention", "sliding_attention"}, default=None):
+            raise ropes.error(flat, "must be under full_attention or sliding_attention")
         full = config.updated({"rope_parameters": ropes.values.get("full_attention")})
         local = config.updated({
             "rope_parameters": ropes.values.get("sliding_attention"),
@@ -36,6 +38,7 @@ class Gemma3(Gemma2):
             "rope_theta": config.positive("rope_local_base_freq"),
         })  # fmt: skip
         model = super().read(full, context)
+        refuse_unknown_keys(local)
         sliding = read_layer_types(config, "sliding_attention", lambda layer: (layer + 1) % period)
         return replace(
             model,

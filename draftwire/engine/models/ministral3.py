@@ -37,6 +37,7 @@ class GrowingRope(Rope):
 
 
 class Ministral3(Mistral):
+    own_rope_keys = ("llama_4_scaling_beta",)
     defaults = {
         **Mistral.defaults,
         "vocab_size": 131072,

@@ -43,6 +43,7 @@ class Checkpoint:
             check_types(files.gguf)
             self.bytes = sum(entry.size for entry in files.gguf.entries.values())
             self.quantization, tensors = quantization_of(files.gguf), gguf_tensors(files.gguf, files.config)
+            tensors = _of_modules(tensors, () if files.adapter else only)
         else:
             tensors = self._from_shards(files, () if files.adapter else only)
         if files.adapter:
@@ -142,10 +143,8 @@ class Checkpoint:
         self.quantization, quantized = format_of(files.config)
         paths = _weight_files(files, only)
         self.bytes = sum(path.stat().st_size for path in paths)
-        tensors = _joined(self.name, paths)
-        if only:  # another layer may have some of its tensors in a shard that was not fetched
-            modules = set(map(_module, only))
-            tensors = {name: tensor for name, tensor in tensors.items() if _module(name) in modules}
+        # Another layer may have some of its tensors in a shard that was not fetched.
+        tensors = _of_modules(_joined(self.name, paths), only)
         if quantized:
             quantized.assemble(tensors, self.name)
         return tensors
@@ -189,6 +188,12 @@ def _joined(model: str, paths: list[Path]) -> Tensors:
     return tensors
 
 
+def _of_modules(tensors: Tensors, only: tuple[str, ...]) -> Tensors:
+    """The tensors of the modules that `only` has a tensor of, or all if it is empty."""
+    modules = set(map(_module, only))
+    return {name: tensor for name, tensor in tensors.items() if not only or _module(name) in modules}
+
+
 def _module(tensor: str) -> str:
     return tensor.rpartition(".")[0]
 
@@ -199,6 +204,8 @@ class NoWeightsError(ConfigError):
 
 def tensor_names(files: ModelFiles) -> list[str]:
     """As they are stored. Where there is an index, no shard is fetched."""
+    if files.gguf:
+        return list(gguf_tensors(files.gguf, files.config))
     chosen = _choose_file(files)
     if chosen.endswith(_INDEX):
         return list(files.settings(chosen).get("weight_map", dict))

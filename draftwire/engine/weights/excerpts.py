@@ -32,11 +32,11 @@ def download_excerpt(url: str, names: Collection[str], path: Path, progress: Cal
 
 
 def _download(url: str, names: Collection[str], path: Path, progress: Callable[[int, int], None]) -> None:
-    length = int.from_bytes(_read(url, 0, _LENGTH_BYTES), "little")
+    length = int.from_bytes(read_range(url, 0, _LENGTH_BYTES), "little")
     if length > _LONGEST_HEADER:
         raise ValueError("it is no safetensors file")
     data = _LENGTH_BYTES + length
-    stored = json.loads(_read(url, _LENGTH_BYTES, data))
+    stored = json.loads(read_range(url, _LENGTH_BYTES, data))
 
     header, size = {}, 0
     spans: list[list[int]] = []  # neighbours are joined, since a layer of experts has hundreds of tensors
@@ -56,11 +56,11 @@ def _download(url: str, names: Collection[str], path: Path, progress: Callable[[
         done = 0
         for start, stop in spans:
             for first in range(start, stop, _PIECE):
-                done += file.write(_read(url, data + first, data + min(first + _PIECE, stop)))
+                done += file.write(read_range(url, data + first, data + min(first + _PIECE, stop)))
                 progress(done, size)
 
 
-def _read(url: str, start: int, stop: int) -> bytes:
+def read_range(url: str, start: int, stop: int) -> bytes:
     request = Request(url, headers={"Range": f"bytes={start}-{stop - 1}"})
     for name, value in build_hf_headers().items():
         request.add_unredirected_header(name, value)  # the token is for the Hub, not for the storage that it names

@@ -6,8 +6,9 @@ import io
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from http.client import HTTPException
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download, hf_hub_url
 from tqdm import tqdm
 
-from draftwire.engine.weights.excerpts import download_excerpt
+from draftwire.engine.weights.excerpts import download_excerpt, read_range
 from draftwire.engine.weights.retries import with_retries
 from draftwire.errors import ConfigError, first_line
 from draftwire.process.progress import Progress, no_progress
@@ -82,6 +83,17 @@ class Repository:
             download_excerpt(hf_hub_url(self.name, shard, revision=commit), tensors, path, progress)
         return path if path.exists() else None
 
+    def beginning(self, filename: str, size: int) -> bytes:
+        """A file's first bytes. The rest is not downloaded, if the server sends ranges."""
+        if filename in self._on_hub:
+            with suppress(OSError, HTTPException, ValueError):
+                return read_range(hf_hub_url(self.name, filename, revision=self._revision), 0, size)
+        try:
+            with self.fetch([filename])[0].open("rb") as file:
+                return file.read(size)
+        except (IndexError, OSError):
+            raise self.lacks(f"a readable {filename}") from None
+
     def _look_up(self) -> None:
         # `snapshot_download` needs a listing that some mirrors lack, and then passes off a partial cache as whole.
         try:
@@ -117,6 +129,24 @@ class Repository:
             log.warning("%s. Until then, only public models can be downloaded", problem)
             return problem
         return ""
+
+
+def place_and_file(name: str) -> tuple[str, str]:
+    """A folder or a repository, and what the name says about which GGUF in it is meant."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return str(path.parent), path.name
+    if path.is_dir():
+        return name, ""
+    if ":" in name:
+        place, _, wanted = name.rpartition(":")
+        return place, wanted
+    if name.lower().endswith(".gguf"):
+        owner, *rest = name.split("/", 2)
+        if not rest or Path(owner or "/").expanduser().is_dir():
+            raise ConfigError(f"model file {name} does not exist")
+        return f"{owner}/{rest[0]}", "".join(rest[1:])
+    return name, ""
 
 
 def _cached_folder(name: str, revision: str) -> Path | None:

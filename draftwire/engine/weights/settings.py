@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,11 @@ _KINDS = {
     list: "a list",
     dict: "an object",
 }
+
+_LARGEST_SIZE = 2**31 - 1  # the kernels count in 32 bits
+_LARGEST_NUMBER = 1e30  # well within float32, as its inverse is
+_MOST_REPEATS = 4096  # the largest models have about 130 layers and 1,000 experts
+_REPEATS = re.compile(r"(n|num)_(hidden_)?layers?|(n|num)_(local_|routed_)?experts")
 
 
 class UnsupportedError(ConfigError):
@@ -39,7 +45,7 @@ class Settings:
             values = json.loads(path.read_bytes())  # from bytes, json sees a BOM and UTF-16 for itself
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(values, dict):
             raise ConfigError(f"{path} must hold a JSON object")
@@ -56,12 +62,14 @@ class Settings:
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         value: Any = self.values.get(key)
-        if kind is float and type(value) is int:
+        if kind is float and type(value) is int and abs(value) < _LARGEST_NUMBER:
             value = float(value)
         elif kind is int and type(value) is float and value.is_integer():
             value = int(value)
         if value is not None and (type(value) is not kind or (isinstance(value, float) and not math.isfinite(value))):
-            raise self.error(key, f"must be {_KINDS[kind]}, not {json.dumps(value)}")
+            raise self.error(key, f"must be {_KINDS[kind]}, not {json.dumps(value):.80}")
+        if kind is float and value is not None and abs(value) > _LARGEST_NUMBER:
+            raise self.error(key, f"is {value}, which is too large to compute with")
         result: T | None = value
         return result
 
@@ -75,14 +83,28 @@ class Settings:
         return default
 
     def size(self, key: str, default: int | None = None) -> int:
-        if (value := self.get(key, int, default)) < 1:
+        value = self.get(key, int, default)
+        if value < 1:
             raise self.error(key, f"must be at least 1, not {value}")
+        if value > _LARGEST_SIZE:
+            raise self.error(key, f"must be at most {_LARGEST_SIZE}, not {value}")
         return value
 
-    def positive(self, key: str, default: float | None = None) -> float:
-        if (value := self.get(key, float, default)) <= 0:
-            raise self.error(key, f"must be above 0, not {value}")
+    def positive(self, key: str, default: float | None = None, *, above: float = 0) -> float:
+        value = self.get(key, float, default)
+        if value <= above:
+            raise self.error(key, f"must be above {above}, not {value}")
+        if not _is_moderate(value):
+            raise self.error(key, f"is {value}, which is too small to compute with")
         return value
+
+    def limit_repeats(self) -> None:
+        """Layers and experts are listed before any tensor can show that there are fewer, here and in transformers."""
+        for key, value in self.values.items():
+            if isinstance(value, dict):
+                self.section(key).limit_repeats()
+            elif _REPEATS.fullmatch(key) and type(value) in (int, float) and value > _MOST_REPEATS:
+                raise self.error(key, f"must be at most {_MOST_REPEATS}, not {value}")
 
     def ids(self, key: str) -> list[int]:
         """A field that holds one id, a list of them, or none."""
@@ -94,7 +116,7 @@ class Settings:
 
     def numbers(self, key: str, count: int) -> list[float]:
         values = self.get(key, list)
-        if len(values) != count or not all(type(value) in (int, float) and 0 < value < math.inf for value in values):
+        if len(values) != count or not all(type(value) in (int, float) and _is_moderate(value) for value in values):
             raise self.error(key, f"must hold {count} numbers above 0")
         return values
 
@@ -120,3 +142,7 @@ class Settings:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
         """For the fields that are left out. One that is null stays absent."""
         return Settings({**defaults, **self._given}, self.source, self._prefix)
+
+
+def _is_moderate(value: float) -> bool:
+    return 1 / _LARGEST_NUMBER <= value <= _LARGEST_NUMBER

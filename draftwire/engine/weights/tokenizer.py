@@ -5,27 +5,42 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from draftwire.engine.weights.formats.gguf.gguf_tokenizer import GgufTokenizer
+from draftwire.engine.weights.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, recognize
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError, InvalidRequestError, first_line
 from draftwire.info import TokenizerBundle
 from draftwire.sampling import SamplingOptions, validate_ranges
 
+_MISTRALS_INST = 3  # the id of [INST] in every vocabulary of theirs
 _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 
 
 def load_tokenizer(files: ModelFiles) -> TokenizerBundle:
+    own = GgufTokenizer(files.gguf.metadata) if files.gguf else None
     if files.tokenizer_folder:
-        return _through_transformers(files, files.tokenizer_folder)
-    if not files.gguf:
+        bundle = _through_transformers(files, files.tokenizer_folder)
+    elif own:
+        bundle = TokenizerBundle(
+            tokenizer_json=own.to_json(),
+            chat_templates=own.chat_templates,
+            special_tokens=own.special_tokens,
+            eos_token_ids=(),
+            sampling_defaults=_sampling_defaults(files.generation),
+            max_tokens=None,
+        )
+    else:
         raise ConfigError(f"{files.name} has no tokenizer.json")
-    own = GgufTokenizer(files.gguf.metadata)
-    eos, defaults = tuple(sorted(own.eos_token_ids)), _sampling_defaults(files.generation)
-    return TokenizerBundle(own.to_json(), own.chat_templates, own.special_tokens, eos, defaults, None)
+    if not own:
+        return bundle
+    # These hold under an adapter's tokenizer too. Some publishers strip the BOS from a GGUF's chat template.
+    ends = tuple(sorted({*bundle.eos_token_ids, *own.eos_token_ids}))
+    return replace(bundle, eos_token_ids=ends, chat_bos_token_id=own.added_bos_id)
 
 
 def _through_transformers(files: ModelFiles, folder: Path) -> TokenizerBundle:
@@ -33,6 +48,7 @@ def _through_transformers(files: ModelFiles, folder: Path) -> TokenizerBundle:
     from transformers import AutoTokenizer
     from transformers.utils import logging
 
+    files.config.limit_repeats()  # the tokenizer's loader reads the model's config too
     logging.set_verbosity_error()
     try:
         with _as_plain_utf8(folder) as readable:
@@ -48,7 +64,7 @@ def _through_transformers(files: ModelFiles, folder: Path) -> TokenizerBundle:
     places = generation, files.config, files.config.section("text_config")
     eos = next(filter(None, (place.ids("eos_token_id") for place in places)), [])
     return TokenizerBundle(
-        tokenizer_json=backend.to_str(),
+        tokenizer_json=_with_mistrals_rule(backend),
         chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         # A chat model's turn ends with the tokenizer's EOS, which its generation_config.json sometimes leaves out.
@@ -56,6 +72,18 @@ def _through_transformers(files: ModelFiles, folder: Path) -> TokenizerBundle:
         sampling_defaults=_sampling_defaults(generation),
         max_tokens=generation.size("max_new_tokens") if "max_new_tokens" in generation else None,
     )
+
+
+def _with_mistrals_rule(tokenizer: Any) -> str:
+    """Its JSON. Some of Mistral's models were published with Llama 3's rule for splitting words in place of their own.
+
+    transformers' `fix_mistral_regex` goes by the model's type and age, and so breaks Mistral's SentencePiece models.
+    """
+    text: str = tokenizer.to_str()
+    if recognize(tokenizer.token_to_id) != "tekken" and tokenizer.token_to_id("[INST]") != _MISTRALS_INST:
+        return text
+    wrong, right = (json.dumps(PRE_TOKENIZERS[name].patterns[0]) for name in ("llama-bpe", "tekken"))
+    return text.replace(wrong, right)
 
 
 def vocabulary_fingerprint(bundle: TokenizerBundle, vocab_size: int) -> str:

@@ -10,6 +10,15 @@ from numpy.typing import NDArray
 
 from draftwire.engine.weights.settings import Settings
 
+_KEYS = (
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
+    *("max_position_embeddings", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("finetuned", "mrope_section", "mrope_interleaved"),  # which change nothing in text
+)
+_DEFAULTS = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -24,8 +33,9 @@ class Rope:
         size = int(head_size * share)
         if share != 1 and not (partial and size % 2 == 0 and 0 < size < head_size):
             raise config.unsupported("partial_rotary_factor", "is not supported")
-        theta = config.section("rope_parameters").positive("rope_theta", config.positive("rope_theta", 10000.0))
-        theta = rope.positive("rope_theta", theta)
+        theta = 10000.0
+        for place in (config, config.section("rope_parameters"), rope):
+            theta = place.positive("rope_theta", theta, above=1)
         frequencies, magnitude = theta ** -(np.arange(0, size, 2) / size), 1.0
         positions = config.size("max_position_embeddings", 2048)
         match kind:
@@ -36,7 +46,7 @@ class Rope:
             case "llama3":
                 frequencies = _llama3(frequencies, rope, trained_positions(config))
             case "yarn":
-                frequencies, magnitude = _yarn(frequencies, theta, rope, trained_positions(config), positions)
+                frequencies, magnitude = _yarn(frequencies, theta, config), yarn_magnitude(config)
             case "longrope":
                 return _longrope(frequencies, rope, trained_positions(config), positions, context or positions)
             case _:
@@ -75,6 +85,14 @@ def scaling(config: Settings) -> tuple[Settings, str]:
     """The section that says how RoPE is scaled, and the kind that it names."""
     rope = config.section(scaling_key(config))
     return rope, rope.get("rope_type", str, rope.get("type", str, "default"))
+
+
+def refuse_unknown_keys(config: Settings, also_known: Sequence[str] = ()) -> None:
+    """transformers would only warn of one, and compute something else than the model's authors do."""
+    rope = scaling(config)[0]
+    for key, value in rope.values.items():
+        if key not in (*_KEYS, *also_known) and value != _DEFAULTS.get(key):
+            raise rope.error(key, f"is {value!r:.60}, which could change the output, and Draftwire cannot apply it")
 
 
 def trained_positions(config: Settings) -> int:
@@ -116,23 +134,33 @@ def _longrope(frequencies: NDArray[np.float64], rope: Settings, trained: int, ma
     return LongRope(long.frequencies, magnitude, short=short, short_context=trained)
 
 
-def _yarn(
-    frequencies: NDArray[np.float64], theta: float, rope: Settings, trained: int, max_positions: int
-) -> tuple[NDArray[np.float64], float]:
-    factor = rope.positive("factor", max_positions / trained)
-    pairs = len(frequencies)
+def _yarn(frequencies: NDArray[np.float64], theta: float, config: Settings) -> NDArray[np.float64]:
+    rope, trained, pairs = scaling(config)[0], trained_positions(config), len(frequencies)
 
     def pair_turning(times: float) -> float:
         return pairs * math.log(trained / (math.tau * times), theta)
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     first, last = pair_turning(rope.positive("beta_fast", 32.0)), pair_turning(rope.positive("beta_slow", 1.0))
     if rope.get("truncate", bool, True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     share = (np.arange(pairs, dtype=np.float64) - first) / (last - first or 0.001)
-    above, below = rope.optional("mscale", float), rope.optional("mscale_all_dim", float)
-    magnitude = rope.positive("attention_factor", gain(above) / gain(below) if above and below else gain(1))
-    return _stretch(frequencies, factor, share), magnitude
+    return _stretch(frequencies, _yarn_factor(config), share)
+
+
+def _yarn_factor(config: Settings) -> float:
+    stretch = config.size("max_position_embeddings", 2048) / trained_positions(config)
+    return scaling(config)[0].positive("factor", stretch)
+
+
+def yarn_magnitude(config: Settings) -> float:
+    """vLLM's `attn_factor` multiplies YaRN's own magnitude, and transformers' `attention_factor` replaces it."""
+    rope = scaling(config)[0]
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(_yarn_factor(config), 1))
+
+    own = gain(1)
+    if rope.optional("mscale", float) and rope.optional("mscale_all_dim", float):
+        own = gain(rope.positive("mscale")) / gain(rope.positive("mscale_all_dim"))
+    return rope.positive("attention_factor", own * rope.positive("attn_factor", 1.0))

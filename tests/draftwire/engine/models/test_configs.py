@@ -1,6 +1,7 @@
 """What a config says, and what it leaves out, is read as transformers reads it."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,27 @@ def test_an_empty_config_has_the_familys_own_defaults(family):
     assert parse(model_type=family, **given) == parse(**spelled_out)
 
 
+# Fields of transformers' configs that say nothing of the arithmetic, or that its models do not read either.
+INERT = re.compile(
+    r".*(dropout|pdrop|token_id|_range|use_cache|router_logits|aux_loss_coef|jitter_noise|pretraining_tp|predict_layers)"
+)
+UNREAD = {
+    ("gemma3_text", "attn_logit_softcapping"),
+    ("gemma3_text", "_sliding_window_pattern"),
+    ("phi3", "original_max_position_embeddings"),  # without scaling
+}
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name in transformers.CONFIG_MAPPING])
+def test_no_field_of_a_familys_config_is_passed_over(family, monkeypatch):
+    read, optional = set(), Settings.optional
+    monkeypatch.setattr(Settings, "optional", lambda self, key, kind: read.add(key) or optional(self, key, kind))
+    monkeypatch.setattr(Settings, "ids", lambda self, key: read.add(key) or [])
+    parse(model_type=family, head_dim=128)
+    fields = transformers.AutoConfig.for_model(family).to_dict().keys() - transformers.PretrainedConfig().to_dict()
+    assert [field for field in fields - read if not INERT.fullmatch(field) and (family, field) not in UNREAD] == []
+
+
 def test_a_window_that_is_null_is_not_one_that_is_left_out():
     assert set(parse(model_type="mistral").windows) == {4096}
     assert set(parse(model_type="mistral", sliding_window=None).windows) == {0}
@@ -77,14 +99,13 @@ def test_the_trained_length_at_the_top_level_has_the_last_word(tmp_path):
     assert not np.allclose(logits(inner), logits(outer), atol=1e-2)
 
 
-@pytest.mark.parametrize("runner", ["cpu", "transformers"])
-def test_longrope_goes_by_the_served_context_and_not_by_the_sequence(tmp_path_factory, runner):
-    model = make_family("phi3", tmp_path_factory)
-    with torch.no_grad():
-        short, long = (reference_model(model)(torch.tensor([PROMPT[:n]])).logits[0, :8] for n in (16, 17))
-    np.testing.assert_allclose(logits(model, PROMPT[:8], longest=16, runner=runner), short, atol=3e-4)
-    np.testing.assert_allclose(logits(model, PROMPT[:8], longest=17, runner=runner), long, atol=3e-4)
-    assert len({load(model, longest=n, runner=runner).info.weights_fingerprint for n in (16, 17, 18)}) == 2
+def test_yarns_attn_factor_multiplies_its_magnitude_and_attention_factor_replaces_it():
+    def magnitude(**keys):
+        return parse(model_type="qwen3", rope_scaling={**YARN, **keys}).rope.magnitude
+
+    assert magnitude() == pytest.approx(1.1386, abs=1e-4)
+    assert magnitude(attn_factor=0.87825) == pytest.approx(1, abs=1e-4)
+    assert magnitude(attn_factor=0.87825, attention_factor=1.5) == 1.5
 
 
 def test_a_setting_that_changes_the_logits_changes_the_fingerprint():
@@ -102,6 +123,18 @@ def test_a_setting_that_changes_the_logits_changes_the_fingerprint():
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must have an entry"),
         ({"model_type": "gemma3", "text_config": {"head_dim": "8"}}, r"text_config\.head_dim must be a whole number"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "an embedding model"),
+        ({"model_type": "llama", "is_causal": False}, "an embedding model"),
+        ({"model_type": "llama", "per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config is not supported"),
+        ({"model_type": "llama", "rope_scaling": {"type": "dynamic", "alpha": 1000}}, r"rope_scaling\.alpha is 1000"),
+        ({"model_type": "qwen3", "rope_scaling": {**YARN, "extrapolation_factor": 0}}, "extrapolation_factor is 0"),
+        ({"model_type": "mistral", "rope_parameters": {**YARN, "llama_4_scaling_beta": 0.1}}, "scaling_beta is 0.1"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5e4}}, "must be under full_attention"),
+        ({"model_type": "qwen3", "rope_theta": 1, "rope_scaling": YARN}, "rope_theta must be above 1"),
+        ({"model_type": "qwen3", "rope_scaling": {**YARN, "factor": 1e308}}, "factor is 1e.308, which is too large"),
+        ({"model_type": "qwen3", "rms_norm_eps": 10**400}, "rms_norm_eps must be a number"),
+        ({"model_type": "mistral", "sliding_window": 2**32}, "sliding_window must be at most"),
+        ({"model_type": "gpt_oss", "num_local_experts": 2**31 - 1}, "num_local_experts must be at most 4096"),
+        ({"model_type": "gemma4", "text_config": {"num_hidden_layers": 10**9}}, "num_hidden_layers must be at most"),
     ],
 )
 def test_a_config_that_cannot_work_is_refused_by_name(config, cause):

@@ -8,7 +8,10 @@ from draftwire.engine.weights.repository import Repository
 from draftwire.errors import ConfigError
 
 _ENDING = re.compile(r"(-(?P<number>\d{5})-of-(?P<count>\d{5}))?\.gguf$", re.IGNORECASE)
-_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$|^mtp-|^\.", re.IGNORECASE)  # what is published or left beside one
+# What is published or left beside a model. Others name a model with a draft head inside "-MTP-".
+_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$|^(mtp|dflash|eagle3|dspark)-|^\.", re.IGNORECASE)
+_MTP_LAYERS = re.compile(rb"\.nextn_predict_layers.{4}[^\0]", re.DOTALL)  # the key, its type, and a count above 0
+_SETTINGS_BYTES = 1 << 17
 
 
 def gguf_models(repository: Repository) -> dict[str, str]:
@@ -50,6 +53,11 @@ def open_gguf(repository: Repository, filename: str) -> Header:
     if count > 1 and not expected == len(entries) == sum(len(header.entries) for header in headers):
         raise ConfigError(f"the parts of {metadata.source} are from different splits: they lack or repeat tensors")
     return Header(metadata, entries)
+
+
+def has_mtp_layers(repository: Repository, filename: str) -> bool:
+    """From the file's beginning alone, where its settings precede its vocabulary."""
+    return bool(_MTP_LAYERS.search(repository.beginning(_parts(filename)[0], _SETTINGS_BYTES)))
 
 
 def _parts(filename: str) -> list[str]:

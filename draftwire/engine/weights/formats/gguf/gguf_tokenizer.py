@@ -1,12 +1,14 @@
 """A GGUF's vocabulary, as the tokenizer that it was made from."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from draftwire.engine.weights.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from draftwire.engine.weights.formats.gguf.keys import Keys
+from draftwire.engine.weights.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, recognize
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError, first_line
 
@@ -17,11 +19,21 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
 _ENDS_IN_HARMONY = {"<|return|>", "<|call|>"}  # where <|end|> only closes a message
 
+_LONGEST_PIECE = 1024  # SentencePiece's own limit is 512
+_ONLY_RULE = {"gpt-oss": "gpt-4o", "qwen35": "qwen35", "qwen35moe": "qwen35"}  # of an architecture
+# Tokens for roles that Draftwire has no use for, what only the other kind of tokenizer reads, and decoding's niceties.
+_HARMLESS = re.compile(r"\w+_token_ids?|token_type_count|pre|scores|merges|clean_spaces")
+_OFF = (
+    *("add_space_prefix", "remove_extra_whitespaces", "normalizer.nfc", "normalizer.lowercase"),
+    *("normalizer.strip_accents", *(f"add_{role}_token" for role in ("unknown", "padding", "sep", "cls", "mask"))),
+)
+_IMPLIED = {**dict.fromkeys(_OFF, (False,)), "suppress_tokens": (), "precompiled_charsmap": ()}
+
 
 class GgufTokenizer:
     def __init__(self, metadata: Settings) -> None:
         self._metadata = metadata
-        self._own = own = metadata.prefixed("tokenizer.ggml.")
+        self._own = own = Keys(metadata, "tokenizer.ggml.")
         self._architecture = metadata.get("general.architecture", str)
         self._kind = own.get("model", str)
         if self._kind not in ("gpt2", "llama"):
@@ -56,7 +68,19 @@ class GgufTokenizer:
         ends = _ENDS | (_ENDS_IN_HARMONY if self._ids.keys() >= _ENDS_IN_HARMONY else {"<|end|>"})
         known = (self._ids[text] for text in ends if text in self._ids)
         named = (self._id(name) for name in ("eos", "eot", "eom"))
-        return {index for index in (*known, *named) if index is not None}
+        listed = (index for index in self._own.ids("eos_token_ids") if index < len(self._tokens))
+        return {index for index in (*known, *named, *listed) if index is not None}
+
+    @property
+    def added_bos_id(self) -> int | None:
+        """The token that begins every prompt, if there is one."""
+        adds = self._own.optional("add_bos_token", bool)
+        if adds is None:
+            adds = self._kind == "llama" or self._pre_tokenizer().adds_bos
+        if not adds:
+            return None
+        bos = self._id("bos")
+        return self._ids.get("<s>") if bos is None else bos
 
     def to_json(self) -> str:
         try:
@@ -65,22 +89,32 @@ class GgufTokenizer:
             raise
         except Exception as error:  # tokenizers raises a bare Exception
             raise ConfigError(f"cannot load the tokenizer of {self._own.source}: {first_line(error)}") from None
+        self._own.refuse_unread(_HARMLESS, _IMPLIED)
         return str(tokenizer.to_str())
 
     def _byte_level(self) -> Tokenizer:
         rule = self._pre_tokenizer()
         merges = [tuple(merge.split(" ")) for merge in self._own.get("merges", list, [])]
+        if not merges and any(len(text) > 1 for text in self._ordinary_tokens()):
+            raise self._own.error("merges", "is missing; convert the model again")
         tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=rule.whole_words))
-        if rule.composes:
+        if self._own.get("normalizer.nfc", bool, rule.composes):
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
         tokenizer.decoder = decoders.ByteLevel()
-        return self._completed(tokenizer, adds_bos=rule.adds_bos)
+        return self._completed(tokenizer)
 
     def _pre_tokenizer(self) -> PreTokenizer:
-        name = self._own.get("pre", str, "default")
+        name, known = self._own.get("pre", str, "default"), recognize(self._ids.get)
+        if name == "default":  # older converters wrote no name, and Ollama writes this for a rule that it does not know
+            name = known or _ONLY_RULE.get(self._architecture, "")
+        if not name:
+            problem = "does not say how to split text into words; convert the model again, with a current llama.cpp"
+            raise self._own.error("pre", problem)
+        if (name, known) == ("llama-bpe", "tekken"):  # from one of Mistral's tokenizer.json files with the wrong rule
+            name = "tekken"
         if (name, self._architecture) == ("refact", "granite"):  # the converter takes it for one that splits digits
             name = "gpt-2"
         if name not in PRE_TOKENIZERS:
@@ -89,20 +123,27 @@ class GgufTokenizer:
 
     def _sentencepiece(self) -> Tokenizer:
         scores = self._for_each_token("scores", 0.0)
+        merged = [scores[self._ids[text]] for text in self._ordinary_tokens() if len(text) > 1]
+        if len(merged) > 1 and len(set(merged)) == 1:
+            remedy = "convert the model again, from a folder that has its tokenizer.model"
+            raise self._own.error("scores", f"are all the same, so the order of the merges is lost; {remedy}")
+        if max(map(len, self._ids)) > _LONGEST_PIECE:
+            raise self._own.error("tokens", f"has one of more than {_LONGEST_PIECE} characters")
         pieces = {text: scores[index] for text, index in self._ids.items() if self._types[index] != TokenType.CONTROL}
         unknown = self._tokens[self._types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in self._types else None
         tokenizer = Tokenizer(
             models.BPE(self._ids, _merges(pieces), unk_token=unknown, fuse_unk=True, byte_fallback=True)
         )
-        prefixed = self._own.get("add_space_prefix", bool, True)
+        # Gemma's tokenizer adds no space, which Ollama's files leave unsaid.
+        prefixed = self._own.get("add_space_prefix", bool, not self._architecture.startswith("gemma"))
         marking = [normalizers.Prepend(_SPACE)] * prefixed + [normalizers.Replace(" ", _SPACE)]
         unmarking = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.normalizer = normalizers.Sequence(marking)
         tokenizer.decoder = decoders.Sequence(unmarking + [decoders.Strip(" ", 1, 0)] * prefixed)
         # Gemma's runs of spaces are added tokens, which are found only once the spaces are marked.
-        return self._completed(tokenizer, adds_bos=True, normalized=not prefixed)
+        return self._completed(tokenizer, normalized=not prefixed)
 
-    def _completed(self, tokenizer: Tokenizer, *, adds_bos: bool, normalized: bool = False) -> Tokenizer:
+    def _completed(self, tokenizer: Tokenizer, *, normalized: bool = False) -> Tokenizer:
         """With its added tokens, and those that go around a prompt."""
         ends, added = self.eos_token_ids, []
         for text, index in sorted(self._ids.items(), key=lambda item: item[1]):
@@ -111,7 +152,7 @@ class GgufTokenizer:
                 options = {"normalized": normalized and not special, "rstrip": self._takes_spaces(text)}
                 added.append(AddedToken(text, special=special, **options))
         tokenizer.add_tokens(added)
-        bos = self._id("bos") if self._own.get("add_bos_token", bool, adds_bos) else None
+        bos = self.added_bos_id
         eos = self._id("eos") if self._own.get("add_eos_token", bool, False) else None
         around = {"bos": bos, "$A": 0, "eos": eos}
         tokenizer.post_processor = processors.TemplateProcessing(
@@ -123,6 +164,9 @@ class GgufTokenizer:
             ],
         )
         return tokenizer
+
+    def _ordinary_tokens(self) -> list[str]:
+        return [text for text, index in self._ids.items() if self._types[index] == TokenType.NORMAL]
 
     def _takes_spaces(self, text: str) -> bool:
         """Those of Phi-3's added tokens that swallow the white space after them, which no file records."""

@@ -7,6 +7,7 @@ import math
 import mmap
 import struct
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from draftwire.errors import ConfigError
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _MOST_DIMENSIONS = 4
+_MOST_ITEMS = 1 << 22  # in a list; the largest vocabularies have half a million merges
 _SHORT, _LONG = struct.Struct("<I"), struct.Struct("<Q")
 
 
@@ -84,15 +86,28 @@ class _Parser:
             kind = f"of GGUF version {version}" if version & 0xFFFF else "big-endian"
             raise ConfigError(f"{self._path} is {kind}; Draftwire reads little-endian files of versions 2 and 3")
         tensors, fields = self._count(), self._count()
-        metadata = Settings({self._text(): self._value() for _ in range(fields)}, str(self._path))
+        values = {self._text(): self._value() for _ in range(fields)}
         entries = dict(self._entry() for _ in range(tensors))
-        if len(entries) < tensors:
-            raise self._damaged("two tensors have one name")
-        start = self._position + -self._position % metadata.size("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if len(values) < fields or len(entries) < tensors:
+            raise self._damaged("two keys or two tensors have one name")
+        metadata = Settings(values, str(self._path))
+        alignment = metadata.size("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if alignment.bit_count() != 1:
+            raise metadata.error("general.alignment", f"must be a power of two, not {alignment}")
+        start = self._position + -self._position % alignment
         end = max((start + entry.offset + entry.size for entry in entries.values()), default=0)
         if end > len(self._data):
             raise self._damaged(f"it has {len(self._data)} bytes, and its tensors need {end}")
+        self._check_places(entries, alignment)
         return Header(metadata, {name: replace(each, offset=start + each.offset) for name, each in entries.items()})
+
+    def _check_places(self, entries: dict[str, Entry], alignment: int) -> None:
+        for name, entry in entries.items():
+            if entry.offset % alignment:
+                raise self._damaged(f"{name} is not aligned to {alignment} bytes")
+        for first, second in pairwise(sorted(entries, key=lambda name: entries[name].offset)):
+            if entries[first].offset + entries[first].size > entries[second].offset:
+                raise self._damaged(f"{first} and {second} overlap")
 
     def _entry(self) -> tuple[str, Entry]:
         name, dimensions = self._text(), self._number(_SHORT)
@@ -127,6 +142,8 @@ class _Parser:
     def _count(self) -> int:
         count = self._number(_LONG)
         self._require(count)
+        if count > _MOST_ITEMS:
+            raise self._damaged(f"its header has a list of {count} items")
         return count
 
     def _number(self, layout: struct.Struct) -> int:

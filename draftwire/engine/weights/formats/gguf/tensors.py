@@ -21,7 +21,8 @@ _OUTSIDE_LAYERS = {
     "output_norm.weight": "model.norm.weight",
     "output.weight": HEAD,
 }
-_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.([^.]+)(.*)", re.DOTALL)
+_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.((?:nextn\.)?[^.]+)(.*)", re.DOTALL)
+_OTHER_MEDIA = ("v.", "a.", "mm.")  # Ollama keeps the networks for images and sound in the model's file
 
 # A layer's modules. With its ending, a name stands for a tensor that is called neither weight nor bias.
 _MODULES = {
@@ -48,9 +49,12 @@ _MODULES = {
     "ssm_beta": "linear_attn.in_proj_b",
     "ssm_conv1d": "linear_attn.conv1d",
     "ssm_a": "linear_attn.A_log",
+    "ssm_dt": "linear_attn.dt_bias",
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
+    **{f"nextn.{part}": part for part in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{f"nextn.shared_head_{part}": f"shared_head.{part}" for part in ("norm", "head")},
 }
 
 
@@ -68,23 +72,36 @@ class _Reader:
 
     def tensors(self) -> Iterator[tuple[str, Stored]]:
         for name, entry in self._entries.items():
-            if not (found := _IN_LAYER.fullmatch(name)):
-                if name not in ROPE_TENSORS:
-                    yield _OUTSIDE_LAYERS.get(name, name), self._restored(name.partition(".")[0], entry)
-            elif int(found[1]) < self._config.size("num_hidden_layers"):  # later ones predict further tokens
+            if found := _IN_LAYER.fullmatch(name):
                 yield from self._of_layer(*found.groups(), entry=entry)
+            elif name not in ROPE_TENSORS and not name.startswith(_OTHER_MEDIA):
+                yield _OUTSIDE_LAYERS.get(name, name), self._restored(name.partition(".")[0], entry)
 
     def _of_layer(self, layer: str, module: str, ending: str, *, entry: Entry) -> Iterator[tuple[str, Stored]]:
-        experts = entry.unstacked() if module.endswith("_exps") and len(entry.shape) > 1 else [entry]
-        for index, expert in enumerate(experts):
+        prefix = self._layer_name(int(layer))
+        for index, expert in enumerate(self._unstacked(module, entry)):
             for part, rows in self._unfused(layer, module, expert).items():
                 if part + ending in self._modules:
-                    name = f"model.layers.{layer}.{self._modules[part + ending]}"
+                    name = f"{prefix}.{self._modules[part + ending]}"
                 elif part in self._modules:
-                    name = f"model.layers.{layer}.{self._modules[part].format(index)}{ending}"
+                    name = f"{prefix}.{self._modules[part].format(index)}{ending}"
                 else:
                     name = f"blk.{layer}.{part}{ending}"
                 yield name, self._restored(part, rows)
+
+    def _layer_name(self, layer: int) -> str:
+        """Those for multi-token prediction follow the model's own."""
+        further = layer - self._config.size("num_hidden_layers")
+        if 0 <= further < self._config.get("num_nextn_predict_layers", int):
+            return f"mtp.layers.{further}"
+        return f"model.layers.{layer}"
+
+    def _unstacked(self, module: str, entry: Entry) -> list[Entry]:
+        if not module.endswith("_exps") or len(entry.shape) == 1:
+            return [entry]
+        if entry.shape[0] != (count := self._config.get("num_local_experts", int, 0)):
+            raise ConfigError(f"{entry.path}: {module} has {entry.shape[0]} experts, but expert_count is {count}")
+        return entry.unstacked()
 
     def _unfused(self, layer: str, module: str, entry: Entry) -> dict[str, Entry]:
         """The converter may stack matrices that read the same input."""
@@ -117,7 +134,7 @@ class _Reader:
             return tensor.viewed(itemgetter(torch.arange(entry.shape[0]).view(-1, pairs, 2).mT.flatten()))
         if module == "ssm_norm":
             return tensor
-        if module.endswith("_norm") and self._architecture.norms_plus_one:
+        if module.endswith("norm") and self._architecture.norms_plus_one:
             return tensor.viewed(lambda weight: weight.float() - 1)
         if module in ("attn_qkv", "attn_gate") or module.startswith("ssm_"):
             return self._linear_attention(module, entry) if "linear_num_key_heads" in self._config else tensor

@@ -147,7 +147,8 @@ def test_the_fingerprint_follows_the_weights_alone(q8, tmp_path):
 def test_the_ways_to_name_a_file(q8, tmp_path):
     shutil.copy(q8, tmp_path / "Tiny.q8_0.GGUF")
     shutil.copy(Path(TARGET, "config.json"), tmp_path)
-    (tmp_path / "mmproj-Q8_0.gguf").touch()
+    for beside in ("mmproj", "mtp-Tiny", "dflash-Tiny", "eagle3-Tiny", "dspark-Tiny"):
+        (tmp_path / f"{beside}-Q8_0.gguf").touch()
     assert fingerprint(tmp_path) == fingerprint(q8)
     write_gguf(TARGET, tmp_path / "Tiny-BF16.gguf", kind=Type.BF16)
     for wanted in (":Q8_0", ":tiny.Q8_0.gguf", "/Tiny.q8_0.GGUF"):
@@ -199,6 +200,8 @@ def test_a_file_that_ends_anywhere_too_soon(q8, tmp_path):
         (b"llama.attention.key_length", 4, 6, "attn_[qk] has shape .* does not fit its heads"),
         (b"blk.2.ffn_up.weight", 4, 33, "which Q8_0 cannot have"),
         (b"blk.2.ffn_up.weight", 16, 1 << 20, "its tensors need"),
+        (b"blk.2.ffn_up.weight", 24, 4, "blk.2.ffn_up.weight is not aligned to 32 bytes"),
+        (b"blk.2.ffn_up.weight", 24, 32, "and blk.2.ffn_up.weight overlap"),
         (b"blk.2.ffn_up.weight", 20, 199, "blk.2.ffn_up.weight has the unknown type 199"),
         (b"blk.2.ffn_up.weight", 20, Type.I8, "blk.2.ffn_up.weight has the type I8"),
     ],
@@ -221,6 +224,7 @@ def test_a_damaged_header(q8, tmp_path, after, skip, number, cause):
         (lambda writer, tensors: writer.add_uint32("prism.hadamard.version", 1), "rotates the activations"),
         (lambda writer, tensors: writer.add_tokenizer_pre("abacus"), "tokenizer.ggml.pre 'abacus' is not one that"),
         (lambda writer, tensors: writer.add_token_merges(["no such"]), "cannot load the tokenizer"),
+        (lambda writer, tensors: writer.add_block_count(7), "does not use: model.layers.7"),
         (lambda writer, tensors: tensors.pop("blk.1.ffn_up.weight"), "lacks the tensor model.layers.1.mlp.up_proj"),
         (lambda writer, tensors: tensors.update({"blk.1.extra": torch.ones(2)}), "does not use: blk.1.extra"),
     ],

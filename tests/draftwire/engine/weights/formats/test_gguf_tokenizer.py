@@ -15,8 +15,11 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, tr
 from draftwire.engine.weights.formats.gguf.gguf_tokenizer import GgufTokenizer
 from draftwire.engine.weights.formats.gguf.header import read_header
 from draftwire.engine.weights.hub import ModelFiles
+from draftwire.engine.weights.settings import Settings
 from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_fingerprint
-from tests.support.gguf_files import add_byte_level, finish, write_gguf
+from draftwire.errors import ConfigError
+from draftwire.generation import Chat
+from tests.support.gguf_files import add_byte_level, finish, with_keys, write_gguf
 from tests.support.models import EOS, TARGET, VOCAB, copy_model
 
 CORPUS = [*Path(__file__).read_text().splitlines(), *["It's 12345 o'clock:  DON'T  naïve café 日本語!\n\n"] * 30]
@@ -34,12 +37,13 @@ QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 AS_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 ORIGINALS = {
     "gpt-2": [pre_tokenizers.ByteLevel(add_prefix_space=False)],
     "smollm": [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)],
     "qwen2": [pre_tokenizers.Split(Regex(QWEN2), "isolated"), AS_BYTES],
-    "dbrx": [pre_tokenizers.Split(Regex(QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), "isolated"), AS_BYTES],
+    "dbrx": [pre_tokenizers.Split(Regex(LLAMA3), "isolated"), AS_BYTES],
 }
 
 
@@ -91,7 +95,6 @@ def pieces(request, tmp_path_factory):
     writer.add_token_scores(original.get_score(list(range(700))))
     writer.add_token_types([next(gguf.TokenType[kind] for kind in kinds if kinds[kind](index)) for index in range(700)])
     writer.add_bos_token_id(original.bos_id())
-    writer.add_add_space_prefix(prefixed)
     return original, Tokenizer.from_str(read_back(writer).to_json())
 
 
@@ -140,3 +143,79 @@ def test_templates_and_defaults_come_from_the_file_and_padding_is_no_token(tmp_p
     assert ours.sampling_defaults == {"temperature": 0.6, "top_k": 20}
     assert EOS in ours.eos_token_ids and ours.special_tokens["eos_token"] == original.special_tokens["eos_token"]
     assert vocabulary_fingerprint(ours, VOCAB + 8) == vocabulary_fingerprint(original, VOCAB + 8)
+
+
+def vocabulary(architecture="llama", **keys):
+    keys = {"model": "gpt2", "tokens": ["a", "b", "ab"], "merges": ["a b"], "pre": "gpt-2", **keys}
+    fields = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return GgufTokenizer(Settings({"general.architecture": architecture, **fields}, "a.gguf"))
+
+
+def words(tokenizer_json, text):
+    return [word for word, _ in Tokenizer.from_str(tokenizer_json).pre_tokenizer.pre_tokenize_str(text)]
+
+
+def test_tekken_num3_groups_digits_from_the_right():
+    assert words(vocabulary(pre="tekken-num3").to_json(), "eBay1234567") == ["e", "Bay", "1", "234", "567"]
+
+
+@pytest.mark.parametrize(
+    ("pre", "landmark", "expected"),
+    [
+        (None, ("edeyse", 120075), ["eBay", "123", "4"]),
+        ("default", ("zellik", 125961), ["eBay", "1", "2", "3", "4"]),
+        ("llama-bpe", ("-und", 90002), ["e", "Bay", "1", "2", "3", "4"]),
+    ],
+)
+def test_a_well_known_vocabulary_gets_its_rule_when_the_file_lacks_it(pre, landmark, expected):
+    text, index = landmark
+    tokens = ["a", "b", "ab", *["[PAD]"] * (index - 3), text]
+    types = [gguf.TokenType.UNUSED if token == "[PAD]" else gguf.TokenType.NORMAL for token in tokens]
+    assert words(vocabulary(pre=pre, tokens=tokens, token_type=types).to_json(), "eBay1234") == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"pre": None}, "pre does not say how to split text into words; convert the model again"),
+        ({"pre": "default"}, "pre does not say"),
+        ({"merges": None}, "merges is missing"),
+        ({"model": "llama", "tokens": ["a", "b", "ab", "ba"], "scores": [-1000.0] * 4}, "convert the model again"),
+        ({"model": "llama", "tokens": ["a" * 10**6]}, "more than 1024 characters"),
+        ({"normalizer.lowercase": True}, "lowercase is True, which could change the output"),
+        ({"add_space_prefix": True}, "add_space_prefix is True"),
+        ({"suppress_tokens": [1]}, "suppress_tokens is"),
+        ({"of_tomorrow": 0}, "of_tomorrow is 0"),
+    ],
+)
+def test_a_tokenizer_that_would_give_other_ids_is_refused(keys, cause):
+    with pytest.raises(ConfigError, match=cause):
+        vocabulary(**keys).to_json()
+
+
+def test_ollamas_list_of_ends_and_its_flags():
+    ours = vocabulary(eos_token_id=0, eos_token_ids=[0, 2], add_padding_token=False, add_unknown_token=False)
+    assert ours.eos_token_ids == {0, 2} and Tokenizer.from_str(ours.to_json()).encode("b").ids == [1]
+
+
+@pytest.mark.parametrize(("adds", "written", "count"), [(True, "", 1), (True, "{{ bos_token }}", 1), (False, "", 0)])
+def test_a_chat_has_one_bos_if_the_file_adds_one(cluster, tmp_path, adds, written, count):
+    keys = {
+        "tokenizer.ggml.add_bos_token": adds,
+        "tokenizer.ggml.bos_token_id": 256,
+        "tokenizer.chat_template": written + "{{ messages[0].content }}",
+    }
+    client = cluster.client(cluster.target(write_gguf(TARGET, tmp_path / "a.gguf", edit=with_keys(keys)), private=True))
+    chat = client.complete(Chat([{"role": "user", "content": "Hi"}]), seed=1, max_tokens=8)
+    spelled_out = client.complete([256] * count + list(b"Hi"), seed=1, max_tokens=8)
+    assert chat.token_ids == spelled_out.token_ids
+
+
+@pytest.mark.parametrize(("fourth", "expected"), [("[INST]", ["e", "Bay", "1", "2"]), ("other", ["eBay", "12"])])
+def test_mistrals_tokenizer_json_gets_mistrals_rule(tmp_path, fourth, expected):
+    published = Tokenizer(models.BPE({"<unk>": 0, "<s>": 1, "</s>": 2, fourth: 3}, []))
+    published.pre_tokenizer = pre_tokenizers.Sequence(ORIGINALS["dbrx"])
+    published.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3", "transformers_version": "4.50.0"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    assert words(load_tokenizer(ModelFiles(str(tmp_path))).tokenizer_json, "eBay12") == expected
