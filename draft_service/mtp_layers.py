@@ -1,6 +1,7 @@
 """Whether a model says that it has layers for multi-token prediction. Finding out takes no torch."""
 
-from draftwire.engine.weights.repository import Repository
+from draftwire.engine.weights.formats.gguf.gguf_files import choose_file, has_mtp_layers
+from draftwire.engine.weights.repository import Repository, place_and_file
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 
@@ -17,7 +18,10 @@ def count_mtp_layers(config: Settings) -> int:
 
 def declares_mtp_layers(model: str, revision: str | None) -> bool:
     try:
-        configs = Repository(model, revision).fetch(["config.json"])
-        return any(count_mtp_layers(Settings.read(path)) for path in configs)
-    except ConfigError:  # a GGUF, or a name about which the target service has more to say
+        place, wanted = place_and_file(model)
+        repository = Repository(place, revision)
+        if wanted or not repository.has("config.json"):
+            return has_mtp_layers(repository, choose_file(repository, wanted))
+        return any(count_mtp_layers(Settings.read(path)) for path in repository.fetch(["config.json"]))
+    except ConfigError:  # a name about which the target service has more to say
         return False
