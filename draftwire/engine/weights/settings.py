@@ -68,7 +68,7 @@ class Settings:
             value = int(value)
         if value is not None and (type(value) is not kind or (isinstance(value, float) and not math.isfinite(value))):
             raise self.error(key, f"must be {_KINDS[kind]}, not {json.dumps(value):.80}")
-        if kind is float and value is not None and abs(value) > _LARGEST_NUMBER:
+        if isinstance(value, float) and abs(value) > _LARGEST_NUMBER:
             raise self.error(key, f"is {value}, which is too large to compute with")
         result: T | None = value
         return result

@@ -89,7 +89,7 @@ class CacheShape:
         """[positions, rotation_width]. The first positions are those of the spans' rows."""
         parts = [each.rotations(positions) for each in (self.rope, *self.other_ropes)]
         if isinstance(self.rope, LongRope):
-            rows = np.flatnonzero([span.short_rope for span in spans for _ in range(span.rows)])
+            rows = np.flatnonzero([span.short_rope for span in spans for _ in range(span.rows)]).tolist()
             parts[0][rows] = self.rope.short.rotations([positions[row] for row in rows])
         return np.concatenate(parts, axis=1)
 
