@@ -2,12 +2,14 @@
 
 import ast
 import json
+import os
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.limits import MAX_TREE_NODES
-from draftwire.process.flags import commas_in_environment, flag
+from draftwire.process.flags import ENVIRONMENT_PREFIX, commas_in_environment, flag
 from draftwire.process.options import ORCHESTRATOR_ADDRESS, ServerOptions
 from draftwire.proposal import Budget
 
@@ -53,6 +55,19 @@ class RoundOptions:
         return budget
 
 
+def _keep_blank_key(keys: list[str] | None) -> list[str] | None:
+    """Spaces separate the keys in the environment. A variable of nothing else must be refused, not mean no key."""
+    variable = os.getenv(f"{ENVIRONMENT_PREFIX}API_KEY", "")
+    if not keys and variable.isspace():
+        return [variable]
+    return keys
+
+
+def _first_key(keys: str | None) -> str | None:
+    """A client may share its environment with a server that has several."""
+    return next(iter((keys or "").split()), None)
+
+
 @dataclass(frozen=True)
 class FrontOptions:
     """What clients see."""
@@ -65,7 +80,9 @@ class FrontOptions:
         metavar="NAME...",
         callback=commas_in_environment,
     )
-    api_key: str | None = flag(None, "Refuse clients that do not present this key.")
+    api_key: list[str] | None = flag(
+        None, "Refuse clients that do not present one of these keys.", metavar="KEY...", callback=_keep_blank_key
+    )
     max_num_queued: int = flag(
         1024, "The most choices that wait for their turn at each model; more are refused.", min=0
     )
@@ -80,7 +97,11 @@ class FrontOptions:
     )
 
     def api_keys(self) -> list[str]:
-        return _as_list(self.api_key)
+        keys = _as_list(self.api_key)
+        if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+            # Most often a newline from a file. No header could carry it, so every client would be refused.
+            raise ConfigError("--api-key must be printable ASCII, with no space or newline")
+        return keys
 
     def model_names(self) -> list[str]:
         return _as_list(self.served_model_name)
@@ -138,7 +159,7 @@ class ServerChoice:
     """A server that is already running."""
 
     server: str | None = flag(None, "The gRPC address of a running orchestrator.")
-    api_key: str | None = flag(None, "Its API key.")
+    api_key: str | None = flag(None, "Its API key.", callback=_first_key)
     tls: bool = flag(False, "Reach it over TLS.")
     tls_ca_certs: str | None = flag(None, "Reach it over TLS, trusting these authorities.")
     tls_certfile: str | None = flag(None, "The certificate to present to it.")

@@ -2,7 +2,6 @@
 
 import hmac
 import logging
-import re
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -49,23 +48,18 @@ def warn_if_exposed(address: Address, tls: TlsOptions, api_keys: Sequence[str] =
         log.warning("%s can be reached from other hosts, and has no %s", address, " and no ".join(lacks))
 
 
-def presents_key(authorization: str | bytes, api_key: str) -> bool:
-    given = authorization.encode() if isinstance(authorization, str) else authorization
-    return given[:7].lower() == b"bearer " and hmac.compare_digest(given[7:], api_key.encode())
-
-
 def presented_key(authorization: str | bytes, api_keys: Sequence[str]) -> str | None:
     """The one of `api_keys` that an Authorization header holds."""
-    return next((key for key in api_keys if presents_key(authorization, key)), None)
+    given = authorization.encode() if isinstance(authorization, str) else authorization
+    if given[:7].lower() != b"bearer ":
+        return None
+    return next((key for key in api_keys if hmac.compare_digest(given[7:], key.encode())), None)
 
 
 class ApiKeyInterceptor(grpc.aio.ServerInterceptor):
     """Refuses every RPC but health checks unless it carries a key."""
 
     def __init__(self, api_keys: Sequence[str]) -> None:
-        if not all(re.fullmatch(r"[!-~]+", key) for key in api_keys):
-            # Most often a newline from a file. No header could carry it, so every client would be refused.
-            raise ConfigError("--api-key must be printable ASCII, with no space or newline")
         self._api_keys = api_keys
 
     async def intercept_service(

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import socket
 import ssl
 
 import grpc
@@ -9,17 +10,24 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
+from typer.testing import CliRunner
 
+from draftwire import limits
 from draftwire.client import Client, ClientTls
 from draftwire.errors import ConfigError, UnavailableError
+from draftwire.process.flags import new_app, with_groups
 from draftwire.process.options import TlsOptions
 from draftwire.rpc.address import Address
 from draftwire.rpc.channels import open_channel
+from draftwire.rpc.identity import client_name
 from draftwire.rpc.security import warn_if_exposed
 from draftwire.v1 import draft_pb2, generation_pb2, target_pb2
 from orchestrator.api import http_server
+from orchestrator.options import FrontOptions, ServerChoice
+from orchestrator.orchestrator import Orchestrator
 from tests.faults.programs import free_address, is_serving
 from tests.support.cluster import ANY_PORT, eventually
+from tests.support.raw_clients import STRANGER, Sockets, is_closed
 
 KEY = "correct-horse-battery"
 WRONG_HEADERS = [None, "Bearer wrong", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", "Bearer", KEY, f"Basic {KEY}"]
@@ -128,10 +136,91 @@ def test_the_routes_above_are_all_that_there_are(cluster, monkeypatch):
     assert paths == {"/health", *(path for _, path in ROUTES)}
 
 
+def parsed(group, *arguments, **variables):
+    app, groups = new_app(""), []
+
+    @app.command()
+    @with_groups
+    def run(options: group):
+        groups.append(options)
+
+    CliRunner().invoke(app, ["run", *arguments], env=variables, catch_exceptions=False)
+    return groups[0]
+
+
+def test_the_environment_holds_several_keys_of_which_a_client_presents_the_first():
+    assert parsed(FrontOptions, DRAFTWIRE_API_KEY="a,1 b\n").api_keys() == ["a,1", "b"]
+    assert parsed(ServerChoice, DRAFTWIRE_API_KEY="a,1 b\n").api_key == "a,1"
+    assert parsed(FrontOptions, DRAFTWIRE_API_KEY="").api_keys() == []
+    with pytest.raises(ConfigError, match="--api-key"):
+        parsed(FrontOptions, DRAFTWIRE_API_KEY="\n").api_keys()
+
+
 def test_a_key_that_no_client_could_send_is_refused_without_being_shown(cluster):
     with pytest.raises(ConfigError, match="--api-key") as refusal:
         cluster.orchestrator(api_key=f"{KEY}\n")
     assert KEY not in str(refusal.value)
+
+
+@pytest.fixture
+def senders(monkeypatch):
+    """The `client` of each request that reaches an orchestrator."""
+    seen, generate = [], Orchestrator.generate
+
+    def noting(self, requests, *arguments, **options):
+        seen.extend(request.client for request in requests)
+        return generate(self, requests, *arguments, **options)
+
+    monkeypatch.setattr(Orchestrator, "generate", noting)
+    return seen
+
+
+def complete(http, server, **headers):
+    body = {"prompt": "Hi", "max_tokens": 1}
+    http.post(f"{server.url}/v1/completions", json=body, headers=headers, timeout=60).raise_for_status()
+
+
+def test_each_key_is_one_client_on_either_api(cluster, senders):
+    server = cluster.orchestrator(api_key=[KEY, "another"], http=ANY_PORT)
+    for key in (KEY, "another"):
+        Client(server.address, api_key=key).complete("Hi", max_tokens=1)
+        complete(httpx, server, authorization=f"Bearer {key}")
+        complete(httpx, server, authorization="Bearer stale", **{"x-api-key": key})
+    assert senders == [senders[0]] * 3 + [senders[3]] * 3 and senders[0] != senders[3]
+    assert KEY not in senders[0]
+
+
+def test_each_certificate_is_one_client_on_either_api(secured, certificates, senders):
+    server = secured[generation_pb2]
+    for name in ("client", "draft"):
+        tls = ClientTls(*files(certificates, name))
+        Client(server.address, tls=tls).complete("Hi", max_tokens=1)
+        with https(certificates, tls) as http:
+            complete(http, server)
+    assert senders[0] == senders[1] != senders[2] == senders[3]
+
+
+def test_without_either_the_address_is_the_client_whatever_the_headers_say(cluster, senders):
+    server = cluster.orchestrator(http=ANY_PORT)
+    Client(server.address, api_key="unchecked").complete("Hi", max_tokens=1)
+    complete(httpx, server, authorization="Bearer other", **{"x-forwarded-for": STRANGER})
+    with httpx.Client(transport=httpx.HTTPTransport(local_address=STRANGER)) as stranger:
+        complete(stranger, server, forwarded="for=127.0.0.1", **{"x-forwarded-for": "127.0.0.1"})
+    assert senders[0] == senders[1] != senders[2]
+
+
+def test_a_local_user_is_one_client_over_ipv4_and_ipv6(cluster, senders):
+    local = client_name(None, None, "127.0.0.1")
+    assert client_name(None, None, "::1") == client_name(None, None, "::ffff:127.0.0.1") == local
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    server = cluster.orchestrator(listen="[::1]:0", http="[::1]:0")
+    Client(server.address).complete("Hi", max_tokens=1)
+    with httpx.Client(trust_env=False) as http:
+        complete(http, server)
+    assert senders == [local, local]
 
 
 def test_mutual_tls_serves_a_trusted_client(secured, certificates):
@@ -177,6 +266,20 @@ def test_a_services_metrics_need_a_trusted_certificate(cluster, certificates):
         assert "draftwire:num_open_sequences" in http.get(f"https://{address}/metrics").text
     with https(certificates, untrusted_clients(certificates)[0]) as http, pytest.raises(httpx.TransportError):
         http.get(f"https://{address}/metrics")
+
+
+def test_silent_connections_to_a_metrics_port_block_neither_a_scrape_nor_the_end(cluster, certificates, monkeypatch):
+    flags = serving_flags(certificates, "target")
+    target = cluster.target(private=True, metrics_listen=(address := free_address()), **flags)
+    with Sockets(address) as sockets, https(certificates, ClientTls(*files(certificates, "client"))) as http:
+        monkeypatch.setattr(limits, "HEADER_SECONDS", 0.1)
+        expiring = sockets.connect()
+        eventually(lambda: is_closed(expiring), 30)
+        monkeypatch.setattr(limits, "HEADER_SECONDS", 300)
+        silent = sockets.connect()
+        assert http.get(f"https://{address}/metrics").status_code == 200 and not is_closed(silent)
+        target.stop()
+        eventually(lambda: is_closed(silent), 30)
 
 
 def test_a_service_whose_certificate_is_for_another_name_is_not_used(cluster, certificates):

@@ -51,7 +51,7 @@ def test_a_config_file_sets_what_the_same_flags_would(tmp_path, encoding, newlin
     assert (capacity.max_model_len, capacity.max_num_seqs, capacity.enable_prefix_caching) == (8000, 7, False)
     assert (stack.rounds.draft_ahead, stack.rounds.trace, stack.rounds.fixed_budget().max_nodes) == (False, None, 2)
     assert stack.target.override_neuron_config == '{"fused_qkv": true}'
-    assert (front.http, front.api_key, front.model_names()) == ("127.0.0.2:8000", "0123", ["one", "two"])
+    assert (front.http, front.api_key, front.model_names()) == ("127.0.0.2:8000", ["0123"], ["one", "two"])
     assert front.origins() == ["https://a.example", "https://b.example"]
 
 
@@ -87,7 +87,7 @@ def test_a_host_may_be_an_ipv6_address(tmp_path):
 def test_the_command_line_and_the_environment_override_the_file(tmp_path):
     (tmp_path / "up.yaml").write_text(CONFIG)
     stack, front = parse("--max-num-seqs", 3, "--config", tmp_path / "up.yaml", DRAFTWIRE_API_KEY="other")
-    assert (stack.capacity.max_num_seqs, front.api_key, stack.revision) == (3, "other", "1.10")
+    assert (stack.capacity.max_num_seqs, front.api_key, stack.revision) == (3, ["other"], "1.10")
 
 
 @pytest.mark.parametrize(
