@@ -14,6 +14,7 @@ from orchestrator.api.bodies import Json
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -31,6 +32,8 @@ class Reply(Protocol):
     def set_model(self, name: str) -> None: ...
 
     def events(self, chunk: Chunk) -> list[Json]: ...
+
+    def keep_alive(self) -> list[Json]: ...
 
     def last_events(self) -> list[Json]: ...
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import fastapi
@@ -18,15 +19,13 @@ from draftwire.process.telemetry.spans import Span
 from orchestrator.api.body_budget import HeldBody
 from orchestrator.api.dialects import Reply, dialect_of
 from orchestrator.api.endpoints import ENDPOINTS, Exchange, require_size
+from orchestrator.api.event_stream import EventStream
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.request_record import observed_request
 
 
 class Generation(Response):
-    """Stops when the client goes away.
-
-    The status waits for the first chunk, so that whatever the target refuses is still a proper HTTP error.
-    """
+    """Stops when the client goes away."""
 
     def __init__(self, orchestrator: Orchestrator, path: str, request: fastapi.Request) -> None:
         super().__init__()
@@ -36,19 +35,18 @@ class Generation(Response):
         given = request_id_in(request.headers)
         self._reply_id = self._endpoint.reply_id(given)
         self._name = given or self._reply_id
-        self._streaming = False
+        self._events: EventStream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with observed_request(self._name, self._request.headers, self._orchestrator.metrics) as span:
                 exchange = await self._read()
-                self._orchestrator.require_model(exchange.body.model)
                 await _unless_disconnected(self._respond(exchange, span, send), receive)
         except ConnectionAbortedError:
             pass
         except DraftwireError as error:
-            if self._streaming:
-                await send(_part(self._dialect.encode([self._dialect.error_body(error)], last=True), more=False))
+            if self._events and self._events.started:
+                await self._events.send_error(error)
             else:
                 await self._send_whole(self._dialect.error_response(error), send)
 
@@ -59,30 +57,19 @@ class Generation(Response):
     async def _respond(self, exchange: Exchange, span: Span, send: Send) -> None:
         reply = exchange.reply
         requests = [replace(each, client=self._request.state.client) for each in exchange.requests]
-        chunks = self._orchestrator.generate(requests, self._name, reply.set_model, span)
-        async with aclosing(chunks):
-            if exchange.body.stream:
-                await self._send_events(reply, chunks, send)
-            else:
-                await self._send_whole(await asyncio.to_thread(_whole, reply, [each async for each in chunks]), send)
+        generate = partial(self._orchestrator.generate, requests, self._name, reply.set_model, span)
+        if exchange.body.stream:
+            self._events = EventStream(self._dialect, reply, self._name, send)
+            async with aclosing(generate(on_admitted=self._events.admitted)) as chunks:
+                await self._events.send_all(chunks)
+        else:
+            async with aclosing(generate()) as chunks:
+                response = await asyncio.to_thread(_whole, reply, [each async for each in chunks])
+            await self._send_whole(response, send)
 
     async def _send_whole(self, response: Response, send: Send) -> None:
         response.headers[REQUEST_ID] = self._name
         await response(self._request.scope, self._request.receive, send)
-
-    async def _send_events(self, reply: Reply, chunks: AsyncGenerator[Chunk], send: Send) -> None:
-        def encode(chunk: Chunk) -> bytes:
-            return self._dialect.encode(reply.events(chunk))
-
-        headers = {"content-type": "text/event-stream", "cache-control": "no-cache", REQUEST_ID: self._name}
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        async for chunk in chunks:
-            if not self._streaming:
-                self._streaming = True
-                await send({"type": "http.response.start", "status": 200, "headers": encoded})
-            body = await asyncio.to_thread(encode, chunk) if chunk.echo else encode(chunk)  # a prompt can be long
-            await send(_part(body, more=True))
-        await send(_part(self._dialect.encode(reply.last_events(), last=True), more=False))
 
 
 async def read_body(request: fastapi.Request) -> bytes:
@@ -102,10 +89,6 @@ async def read_body(request: fastapi.Request) -> bytes:
 
 def _whole(reply: Reply, chunks: Sequence[Chunk]) -> Response:
     return JSONResponse(reply.whole(chunks))
-
-
-def _part(body: bytes, more: bool) -> dict[str, Any]:
-    return {"type": "http.response.body", "body": body, "more_body": more}
 
 
 async def _unless_disconnected(responding: Coroutine[Any, Any, None], receive: Receive) -> None:
