@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import secrets
 import ssl
 from urllib.parse import unquote
 
@@ -33,4 +34,6 @@ def grpc_client_name(context: Context, api_keys: list[str]) -> str:
         certificate = ssl.PEM_cert_to_DER_cert(pem.decode())
     # A peer is written as ipv4:127.0.0.1:4321 or ipv6:%5B::1%5D:4321.
     host = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+    if not host:  # the call has expired already
+        return f"unknown:{secrets.token_hex(16)}"
     return client_name(presented_key(authorization, api_keys), certificate, host)

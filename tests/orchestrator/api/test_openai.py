@@ -240,7 +240,7 @@ def test_a_disconnect_cancels_the_request(cluster, tmp_path, stream):
     body = json.dumps({"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True, "stream": stream})
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         eventually(lambda: (tmp_path / "trace").stat().st_size)
     eventually(lambda: is_empty(target_load(target)))
