@@ -93,7 +93,8 @@ class Verification:
         return self._sampler.opening.prompt_logprobs is not None and self._cached_tokens is None
 
     async def _run(self, job: Job[_Outcome], slots: int, sequel: Sequel | None = None) -> Verdict:
-        outcome = await self._engine.run(self._sequence, job, slots, self._reusable, self._sampler.opening.salt, sequel)
+        salt, length = self._sampler.opening.salt, partial(len, self.tokens)
+        outcome = await self._engine.run(self._sequence, job, slots, self._reusable, salt, sequel, length)
         if isinstance(outcome, Verdict):
             return outcome
         return await asyncio.get_running_loop().run_in_executor(self._threads, outcome)
@@ -103,9 +104,9 @@ class Verification:
         return [] if self._must_score else self.tokens[:-1]
 
     def _usable_nodes(self, tree: TokenTree) -> list[int]:
-        """The nodes that lie within the length limit and fit in the cache."""
+        """The nodes that lie within the length limit and LongRoPE's boundary, and fit in the cache."""
         runner, committed = self._engine.runner, len(self.tokens)
-        room = self._sampler.opening.max_length - committed
+        room = min(self._sampler.opening.max_length - committed, runner.capabilities.deepest_node(committed))
         within = [node for node, depth in enumerate(tree.depths) if depth <= room]
         return within[: (runner.capabilities.sequence_slots or runner.total_slots) - committed]
 

@@ -51,7 +51,7 @@ class ReplayRunner:
         self._texts = recording.read()
         self._sequences: dict[int, _Sequence] = {}
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
+    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
         begun = (text for text in self._texts if text.tokens[: len(prefix)] == list(prefix))
         self._sequences[sequence] = _Sequence(next(begun, self._texts[0]), len(prefix))
 

@@ -70,12 +70,13 @@ class Engine:
         prefix: Callable[[], Sequence[int]],
         salt: int = 0,
         sequel: Sequel | None = None,
+        length: Callable[[], int] | None = None,
     ) -> T:
         """Run a job once the sequence has room for `slots`. Its cache may be gone since the last one."""
         if self.problem:
             raise UnavailableError(self.problem)
         self._loop = asyncio.get_running_loop()
-        work = Work(sequence, job, slots, prefix, salt, sequel=sequel)
+        work = Work(sequence, job, slots, prefix, salt, sequel=sequel, length=length)
         waiter: asyncio.Future[T] = self._loop.create_future()
         work.result.add_done_callback(lambda result: self.post(partial(_pass_on, result, waiter)))
         self._waiters.add(waiter)

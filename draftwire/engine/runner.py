@@ -4,6 +4,7 @@ A sequence's cache has a *trunk* of committed tokens, which only grows, and a *b
 its end. `commit` moves one path of the branch to the trunk and drops the rest: that is all there is to rollback.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -121,6 +122,15 @@ class Capabilities:
     fixed_shapes: bool = False  # a pass is padded to a compiled shape, which costs the same whether full or not
     fused_head: bool = False  # it drafts by itself, and gives `Output.tree`
     full_sampling: bool = False  # it obeys every field of a `Draw`
+    short_context: int = 0  # under LongRoPE, the length up to which a sequence has the short factors
+
+    def has_short_rope(self, length: int) -> bool:
+        """For a sequence of this many tokens. Once it is longer, its whole cache must be computed again."""
+        return length <= self.short_context
+
+    def deepest_node(self, length: int) -> float:
+        """How deep a proposal may go after this many tokens: one pass cannot run a sequence with both factors."""
+        return self.short_context - length if self.has_short_rope(length) else math.inf
 
 
 class Runner(Protocol):
@@ -132,8 +142,11 @@ class Runner(Protocol):
     @property
     def free_slots(self) -> int: ...
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
-        """Start a sequence with as much of `prefix` as is cached under the same `salt`."""
+    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+        """Start a sequence with as much of `prefix` as is cached under the same `salt`.
+
+        With `short_rope`, it has LongRoPE's short factors, and its trunk must stay within the `short_context`.
+        """
 
     def length(self, sequence: int) -> int:
         """The length of the trunk."""

@@ -49,6 +49,7 @@ class Work:
     result: Future[Any] = field(default_factory=Future)
     segment: Segment | None = None
     sequel: Sequel | None = None
+    length: Callable[[], int] | None = None  # of the sequence; without it, LongRoPE always has its long factors
 
 
 @dataclass
@@ -57,6 +58,7 @@ class _Resident:
 
     answered_at: float | None = None  # None while it has work
     turnaround: float = 0.0  # how long it last took to come back
+    short_rope: bool = False
 
 
 class Scheduler:
@@ -163,10 +165,13 @@ class Scheduler:
 
     def _reserve(self, work: Work) -> bool:
         sequence, runner = work.sequence, self._runner
+        short_rope = work.length is not None and runner.capabilities.has_short_rope(work.length())
+        if sequence in self._residents and self._residents[sequence].short_rope != short_rope:
+            self._evict(sequence)  # its job computes the cache again, with the long factors
         new = sequence not in self._residents
         if new:
-            runner.open(sequence, work.prefix(), work.salt)
-            self._residents[sequence] = _Resident()
+            runner.open(sequence, work.prefix(), work.salt, short_rope)
+            self._residents[sequence] = _Resident(short_rope=short_rope)
         while len(self._residents) > self._max_sequences or not runner.can_reserve(sequence, work.slots):
             victims = [
                 other

@@ -8,6 +8,7 @@ import torch
 
 from draftwire.engine.models.layers.layout import PAGE, Layout, Span, pages_for
 from draftwire.engine.models.layers.ops import Backend
+from draftwire.engine.models.layers.rope import LongRope
 from draftwire.engine.models.network import Network
 from draftwire.engine.runner import NO_LOGITS, Capabilities, Output, Segment
 from draftwire.engine.runners.pages import PagePool, page_key
@@ -24,6 +25,7 @@ class _Cached:
     pages: list[int] = field(default_factory=list)
     trunk: list[int] = field(default_factory=list)
     branch: TokenTree = field(default_factory=TokenTree)
+    short_rope: bool = False
 
     def slot(self, index: int) -> int:
         return self.pages[index // PAGE] * PAGE + index % PAGE
@@ -36,7 +38,9 @@ class PagedRunner:
         self, network: Network, backend: Backend, slots: int, *, prefix_reuse: bool = True, states: int = 64
     ) -> None:
         """`states` is how many recurrent states there is room for, if the network has linear attention."""
-        self.capabilities = Capabilities(prefix_reuse=prefix_reuse)
+        rope = network.cache_shape.rope
+        short_context = rope.short_context if isinstance(rope, LongRope) else 0
+        self.capabilities = Capabilities(prefix_reuse=prefix_reuse, short_context=short_context)
         self._network = network
         self._pool = PagePool(pages_for(slots), self._cacheable_pages)
         self._storage = backend.cache(network.cache_shape, self._pool.total)
@@ -60,13 +64,15 @@ class PagedRunner:
     def warm_up(self, features: Callable[[int], torch.Tensor | None] = lambda rows: None) -> None:
         """Prepare what the first passes would, before any sequence is open. `features` gives a head's for some rows."""
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
-        key = page_key(b"%d" % salt, ()) if self.capabilities.prefix_reuse else None
+    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+        # The two sets of factors give the same tokens other keys and values, so neither finds the other's pages.
+        key = page_key(b"%d %d" % (salt, short_rope), ()) if self.capabilities.prefix_reuse else None
         keys = self._pool.published_keys(key, prefix) if key else []
         if self._states:
             keys = keys[: self._states.open(sequence, keys)]
         pages = [page for page in map(self._pool.share, keys) if page is not None]
-        self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, pages, list(prefix[: len(keys) * PAGE]))
+        trunk = list(prefix[: len(keys) * PAGE])
+        self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, pages, trunk, short_rope=short_rope)
 
     def length(self, sequence: int) -> int:
         return len(self._sequences[sequence].trunk)
@@ -160,12 +166,21 @@ class PagedRunner:
             raise ValueError("a segment must have rows, fit its reservation, and not extend a trunk that has a branch")
         if not all(-1 <= parent < node for node, parent in enumerate(segment.branch.parents, len(old))):
             raise ValueError("a branch node must come after its parent")
+        if cached.short_rope and not self.capabilities.has_short_rope(len(cached.trunk) + len(segment.trunk)):
+            raise ValueError("a sequence with LongRoPE's short factors has outgrown them")
         self._pool.mark_written(cached.pages[first_slot // PAGE : pages_for(first_slot + segment.rows)])
         positions.extend(range(first_slot, first_slot + len(segment.trunk)))
         cached.trunk.extend(segment.trunk)
         cached.branch = TokenTree(old.tokens + segment.branch.tokens, old.parents + segment.branch.parents)
         positions.extend(len(cached.trunk) - 1 + depth for depth in cached.branch.depths[len(old) :])
-        span = Span(segment.rows, first_slot, len(cached.trunk), cached.branch.parents, cached.pages)
+        span = Span(
+            segment.rows,
+            first_slot,
+            len(cached.trunk),
+            cached.branch.parents,
+            cached.pages,
+            short_rope=cached.short_rope,
+        )
         if self._states:
             return replace(span, recurrence=self._states.advance(segment.sequence, span, store=bool(cached.key)))
         return span

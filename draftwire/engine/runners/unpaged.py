@@ -11,6 +11,7 @@ from draftwire.tree import TokenTree
 class Held:
     """What one sequence has in its cache: the trunk, then the branch."""
 
+    short_rope: bool = False
     reserved: int = 0
     trunk: list[int] = field(default_factory=list)
     branch: TokenTree = field(default_factory=TokenTree)
@@ -25,8 +26,8 @@ class UnpagedRunner:
         self.total_slots = self.free_slots = slots
         self._held: dict[int, Held] = {}
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
-        self._held[sequence] = Held()
+    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+        self._held[sequence] = Held(short_rope)
 
     def length(self, sequence: int) -> int:
         return len(self._held[sequence].trunk)

@@ -77,7 +77,7 @@ class CpuProgram:
         if layout and cache:
             expect(len(layout.positions) == rows)
             tables = _tables(layout)
-            rotations = cache.shape.rotations(layout.positions)
+            rotations = cache.shape.rotations(layout.positions, layout.spans)
             recurrent = cache.shape.recurrent
             states = np.array([_recurrence(span, recurrent) for span in layout.spans] if recurrent else [], np.intp)
             segments, *others = map(_address, (*tables, rotations))

@@ -60,7 +60,7 @@ class StaticContext:
         positions = [*layout.positions, *[0] * (rows - len(layout.positions))]
         return cls(
             cache.tensors,
-            torch.from_numpy(cache.shape.rotations(positions)).to(cache.device),
+            torch.from_numpy(cache.shape.rotations(positions, layout.spans)).to(cache.device),
             torch.from_numpy(placement.written(cache.slots)).int().to(cache.device),
             {kind: torch.from_numpy(placement.visible(*kind)).to(cache.device) for kind in kinds},
         )

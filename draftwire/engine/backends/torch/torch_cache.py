@@ -80,7 +80,8 @@ class PagedContext:
         self._placement = Placement(layout.spans, *self._shape)
         self._written.copy_(self._upload(self._placement.written(self._cache.slots)))
         padding = self._shape[0] - len(layout.positions)
-        self.rotations.copy_(self._upload(self._cache.shape.rotations([*layout.positions, *[0] * padding])))
+        rotations = self._cache.shape.rotations([*layout.positions, *[0] * padding], layout.spans)
+        self.rotations.copy_(self._upload(rotations))
         for kind, mask in self._masks.items():
             mask.copy_(self._mask(*kind))
 

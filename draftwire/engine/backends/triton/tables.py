@@ -105,7 +105,7 @@ class Tables:
         _fill(self.rows, placement.rows + [_PADDING] * (len(self.rows) - len(placement.rows)))
         _fill(self.lists, placement.lists)
         if placement.positions:
-            _fill(self.rotations, self.cache.shape.rotations(placement.positions))
+            _fill(self.rotations, self.cache.shape.rotations(placement.positions, placement.spans))
         _fill(self.live, [len(placement.rows)])
         if self.cache.shape.recurrent:
             _fill(self.recurrences, placement.recurrences)

@@ -38,8 +38,8 @@ class LeaderRunner:
     def branch(self, sequence: int) -> TokenTree:
         return self._runner.branch(sequence)
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
-        self._everywhere("open", sequence, tuple(prefix), salt)
+    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+        self._everywhere("open", sequence, tuple(prefix), salt, short_rope)
 
     def reserve(self, sequence: int, slots: int) -> None:
         self._everywhere("reserve", sequence, slots)

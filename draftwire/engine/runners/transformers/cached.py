@@ -20,7 +20,8 @@ _PROBE_TOLERANCE = 0.03  # of the logits' spread: above the rounding of bfloat16
 
 class TransformersRunner(UnpagedRunner):
     def __init__(self, model: TransformersModel, slots: int, longest: int) -> None:
-        super().__init__(Capabilities(prefix_reuse=False, sequence_slots=min(slots, longest)), slots)
+        able = Capabilities(prefix_reuse=False, sequence_slots=min(slots, longest), short_context=model.short_context)
+        super().__init__(able, slots)
         self._model = model
         self._caches: dict[int, Any] = {}
         self._last_residual: torch.Tensor | None = None
@@ -33,8 +34,8 @@ class TransformersRunner(UnpagedRunner):
         trees = "position_ids" in model.arguments and not windowed and self._obeys_tree_masks()
         self.capabilities = replace(self.capabilities, trees=trees)
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0) -> None:
-        super().open(sequence)
+    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+        super().open(sequence, short_rope=short_rope)
         self._caches[sequence] = new_cache()
 
     def release(self, sequence: int) -> None:
@@ -60,7 +61,8 @@ class TransformersRunner(UnpagedRunner):
         if "logits_to_keep" in self._model.arguments:
             options["logits_to_keep"] = max(segment.outputs, 1)
         tokens = [*segment.trunk, *segment.branch.tokens]
-        result = self._model(tokens, self._caches[segment.sequence], output_hidden_states=True, **options)
+        cache = self._caches[segment.sequence]
+        result = self._model(tokens, cache, short_rope=held.short_rope, output_hidden_states=True, **options)
         *inputs, final = result.hidden_states
         states = {**dict(enumerate(inputs)), len(inputs): self._last_residual, FINAL_NORM: final}
         tapped = [states.get(tap) for tap in segment.taps]

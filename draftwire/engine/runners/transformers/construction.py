@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device
-from draftwire.engine.models.layers.rope import context_length, scaling, scaling_key, trained_positions
+from draftwire.engine.models.layers.rope import context_length, scaling, trained_positions
 from draftwire.engine.runners.sizing import require_room_for_weights, size_cache
 from draftwire.engine.runners.transformers.cached import TransformersRunner
 from draftwire.engine.runners.transformers.module import TransformersModel, read_config
@@ -37,7 +37,7 @@ def load_transformers(order: Order) -> Running:
     config, device = read_config(files), choose_device(options, drafter=order.drafter)
     text = config.get_text_config()
     longest = order.longest(_positions(text) or order.capacity.max_model_len or _UNDECLARED_POSITIONS)
-    factors = _fix_longrope(text, longest)
+    short_context = _short_context(text, longest)
     open_device(device, options, "this model runs through transformers")
     checkpoint = order.checkpoint()
     largest = max(checkpoint.shapes, key=lambda name: sum(checkpoint.shapes[name]))
@@ -46,11 +46,13 @@ def load_transformers(order: Order) -> Running:
     require_room_for_weights(checkpoint, options, torch.device(device), dtype, tied=tied)
     for name, shape in checkpoint.shapes.items():
         checkpoint.take(name, *shape, floating=False)  # for the fingerprint
-    settings = json.dumps(files.config.values, sort_keys=True) + factors
+    settings = json.dumps(files.config.values, sort_keys=True)
+    if short_context:
+        settings += f" long past {short_context}"
     fingerprint = xxhash.xxh3_128_hexdigest(f"{checkpoint.finish()} {settings}".encode())
 
     with stage(f"Building {files.name} in transformers", files.progress):
-        model = TransformersModel(files, config, dtype, device)
+        model = TransformersModel(files, config, dtype, device, short_context)
     if not model.can_roll_back:
         problem = f"{files.name} is a '{config.model_type}' model, whose state cannot be rolled back"
         if order.drafter:
@@ -83,11 +85,9 @@ def _positions(config: Any) -> int | None:
     return settings.optional("max_seq_len", int)
 
 
-def _fix_longrope(config: Any, longest: int) -> str:
-    """Give every length the factors of the served context, as the native families do. Says which those are."""
+def _short_context(config: Any, longest: int) -> int:
+    """The length past which LongRoPE has its long factors, or 0 if no sequence gets there."""
     settings = _position_settings(config)
     if scaling(settings)[1] != "longrope" or longest <= trained_positions(settings):
-        return ""
-    rope = settings.values[scaling_key(settings)]
-    rope.update({key.replace("long_", "short_"): value for key, value in rope.items() if key.startswith("long_")})
-    return " long"
+        return 0
+    return trained_positions(settings)

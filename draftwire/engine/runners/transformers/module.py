@@ -3,10 +3,12 @@
 import inspect
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch.nn import functional
 
 from draftwire.engine.models.config import refuse_quantized
 from draftwire.engine.models.family import OTHER_PARTS
@@ -38,7 +40,8 @@ def read_config(files: ModelFiles) -> Any:
 class TransformersModel:
     """A loaded model, and what trying it has shown about its cache."""
 
-    def __init__(self, files: ModelFiles, config: Any, dtype: torch.dtype, device: str) -> None:
+    def __init__(self, files: ModelFiles, config: Any, dtype: torch.dtype, device: str, short_context: int = 0) -> None:
+        """`short_context` is as in `Capabilities`."""
         transformers.utils.logging.disable_progress_bar()
         try:
             model, report = _auto_class(config).from_pretrained(
@@ -56,7 +59,11 @@ class TransformersModel:
             if isinstance(stack, torch.nn.ModuleList):  # the layers, and perhaps experts
                 for part in stack:
                     part.register_forward_hook(lambda *_: count_step())
-        self.arguments = set(inspect.signature(model.forward).parameters)
+        self.short_context = short_context
+        self._short_rope = False
+        if short_context:
+            self._choose_factors_by_sequence()
+        self.arguments = _arguments(model)
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self.arguments), "past_key_values")
         stored = self._keys_and_values()
         self.can_roll_back = bool(stored)
@@ -64,9 +71,24 @@ class TransformersModel:
         estimate = 2 * self.config.num_hidden_layers * self.config.hidden_size * dtype.itemsize
         self.slot_bytes: int = sum(part.nbytes for part in stored) // 2 or estimate
 
-    def __call__(self, tokens: Sequence[int], cache: Any, **options: Any) -> Any:
+    def __call__(self, tokens: Sequence[int], cache: Any, *, short_rope: bool = False, **options: Any) -> Any:
+        self._short_rope = short_rope
         options[self._cache_argument] = cache
         return self.module(torch.tensor([tokens], device=self.module.device), use_cache=True, **options)
+
+    def _choose_factors_by_sequence(self) -> None:
+        """transformers picks LongRoPE's factors by the highest position in a call, so the start of a long prompt
+        would get the short ones. Its rotary embedding is therefore shown one more position, past the boundary."""
+
+        def rotate(original: Any, x: torch.Tensor, position_ids: torch.Tensor, *more: Any, **options: Any) -> Any:
+            if self._short_rope:
+                return original(x, position_ids, *more, **options)
+            longer = functional.pad(position_ids, (0, 1), value=self.short_context)
+            return tuple(part[..., :-1, :] for part in original(x, longer, *more, **options))
+
+        for part in self.module.modules():
+            if type(part).__name__.endswith("RotaryEmbedding") and "position_ids" in _arguments(part):
+                part.forward = partial(rotate, part.forward)
 
     def _keys_and_values(self) -> list[torch.Tensor]:
         """Those of two tokens, if they are all that the model remembers."""
@@ -94,6 +116,10 @@ def new_cache() -> Any:
 def cache_of(result: Any) -> Any:
     """What a call has left for the next, or None if the model keeps nothing."""
     return next((result[name] for name in _CACHE_ARGUMENTS if name in result), None)
+
+
+def _arguments(module: torch.nn.Module) -> set[str]:
+    return set(inspect.signature(module.forward).parameters)
 
 
 def _auto_class(config: Any) -> Any:

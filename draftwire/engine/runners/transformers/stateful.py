@@ -15,7 +15,12 @@ class StatefulRunner(UnpagedRunner):
 
     def __init__(self, model: TransformersModel, slots: int, longest: int) -> None:
         able = Capabilities(
-            trees=False, chunked_prefill=False, prefix_reuse=False, max_nodes=0, sequence_slots=min(slots, longest)
+            trees=False,
+            chunked_prefill=False,
+            prefix_reuse=False,
+            max_nodes=0,
+            sequence_slots=min(slots, longest),
+            short_context=model.short_context,
         )
         super().__init__(able, slots)
         self._model = model
@@ -32,13 +37,14 @@ class StatefulRunner(UnpagedRunner):
     def _forward(self, segment: Segment) -> Output:
         if segment.branch or segment.outputs > 1:
             raise ValueError("this runner takes no proposal")
-        tokens = self._extend(segment).trunk
+        held = self._extend(segment)
+        tokens = held.trunk
         cache = self._caches.get(segment.sequence) if segment.rows == 1 else None
         start = 0 if cache is None else len(tokens) - 1
         positions = torch.arange(start, len(tokens), device=self._model.module.device)
         wanted = {"cache_position": positions, "position_ids": positions[None], "logits_to_keep": 1}
         options = {name: value for name, value in wanted.items() if name in self._model.arguments}
-        result = self._model(tokens[start:], cache, **options)
+        result = self._model(tokens[start:], cache, short_rope=held.short_rope, **options)
         self._caches[segment.sequence] = cache_of(result)
         logits = result.logits[0, -1:].float().cpu().numpy() if segment.outputs else NO_LOGITS
         return Output(segment.rows, logits, torch.empty(segment.outputs, 0), None)
