@@ -45,10 +45,8 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
             CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["x-request-id"]
         )
 
-    def described(name: str | None) -> Json:
-        context = orchestrator.require_model(name).target.model.max_model_len
-        listed = name if name in front.model_names() else orchestrator.model_name
-        return _model_card(listed, context, started)
+    def described(name: str) -> Json:
+        return _model_card(name, orchestrator.require_model(name).target.model.max_model_len, started)
 
     def add_generating_route(path: str) -> None:
         @guarded.post(path, summary=ENDPOINTS[path].summary)
@@ -80,7 +78,7 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
 
     @guarded.get("/v1/models")
     async def models() -> Response:
-        cards = list(map(described, front.model_names() or [""]))
+        cards = list(map(described, orchestrator.model_names()))
         page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
         return JSONResponse({"object": "list", "data": cards, **page})
 

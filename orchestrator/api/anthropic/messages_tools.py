@@ -45,7 +45,9 @@ class Toolbox:
 
     def load(self, name: str) -> str:
         """Returns what the model is told."""
-        self._hidden.discard(name)
+        if name in self._hidden and name in self._functions:
+            self._hidden.remove(name)
+            self._functions[name] = self._functions.pop(name)  # last, so that the other tools stay in the cache
         return f"The tool {name} is now available."
 
     def change(self, block: Json, where: str) -> str:

@@ -166,7 +166,7 @@ def test_a_deferred_function_waits_for_the_clients_search():
 
 
 def test_a_conversation_loads_and_withdraws_anthropics_tools():
-    tools = [anthropic_tool("search"), anthropic_tool("f", defer_loading=True)]
+    tools = [anthropic_tool("f", defer_loading=True), anthropic_tool("search")]
 
     def after(role, block):
         return offered("/v1/messages", tools=tools, messages=[*HELLO, {"role": role, "content": [block]}])
@@ -180,7 +180,7 @@ def test_a_conversation_loads_and_withdraws_anthropics_tools():
     ]
     assert after("system", {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "search"}}) == []
     hosted = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
-    assert offered("/v1/messages", tools=[hosted, *tools]) == ["search", "f"]
+    assert offered("/v1/messages", tools=[hosted, *tools]) == ["f", "search"]
 
 
 def test_text_that_templates_have_no_place_for_reaches_the_model():

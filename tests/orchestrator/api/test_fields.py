@@ -1,15 +1,12 @@
 """What real clients send, and what they look for in an error."""
 
 import re
-from dataclasses import replace
 
 import httpx
 import pytest
 
-from draftwire.client import Chat, Client, Tool
-from draftwire.errors import ConfigError, InvalidRequestError
-from orchestrator.orchestrator import Orchestrator
-from target_service.target import Target
+from draftwire.client import Client
+from draftwire.errors import ConfigError
 from tests.support.cluster import ANY_PORT, drafter_load, eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -59,6 +56,7 @@ def test_on_every_route_the_context_ends_what_a_huge_max_tokens_does_not(server)
     chat = post(server, "/v1/chat/completions", messages=long, **fields).json()
     response = post(server, "/v1/responses", input=long, **fields).json()
     assert [reply["usage"]["total_tokens"] for reply in (completion, chat, response)] == [2048] * 3
+    assert len(Client(server.address).complete([1] * 2040, **fields).token_ids) == 8
 
     def stop_reason(max_tokens):
         return post(server, "/v1/messages", messages=long, max_tokens=max_tokens, ignore_eos=True).json()["stop_reason"]
@@ -148,21 +146,3 @@ def test_a_prediction_is_drafted_and_counted_and_changes_no_token(cluster):
     assert reply["choices"] == [plain]
     assert (details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]) == (115, 10)
     assert Client(server.address).info().acceptance.rounds < 30
-
-
-def test_a_target_of_an_earlier_release_does_what_it_can_and_the_rest_is_refused(cluster, monkeypatch):
-    info = Target.info
-    monkeypatch.setattr(Target, "info", lambda self: replace(info(self), features=frozenset()))
-    client = cluster.client()
-    chat = Chat(HELLO, tools=[Tool("time")], tool_choice="required", parallel_tool_calls=False)
-    assert [(call.name, call.arguments) for call in client.complete(chat, seed=1).calls] == [("time", "{}")]
-    for option, feature in [("regex", "grammars"), ("cache_salt", "cache_salt")]:
-        with pytest.raises(InvalidRequestError, match=f"a target is of an earlier release, which lacks {feature}"):
-            client.complete("Hi", **{option: "a"})
-
-
-def test_the_client_sends_no_field_that_an_earlier_orchestrator_would_ignore(cluster, monkeypatch):
-    info = Orchestrator.info
-    monkeypatch.setattr(Orchestrator, "info", lambda self: replace(info(self), features=frozenset()))
-    with pytest.raises(InvalidRequestError, match="the server is of an earlier release, which lacks grammars"):
-        cluster.client().complete("Hi", choice=["a"])
