@@ -28,7 +28,7 @@ class Output:
         # Those that only a stop string needed to see.
         hidden = markers.by_token.keys() - parsed.keys() if options.skip_special_tokens else ()
         self._hidden = {ord(markers.by_token[token]): None for token in hidden}
-        self._detokenizer = Detokenizer(vocabulary.tokenizer, prompt)
+        self._detokenizer = Detokenizer(vocabulary.tokenizer, prompt, self._specials.tokens)
         self._stops = StopStrings(list(dict.fromkeys([*stops, *map(markers.mark, stops)])), options.include_stop)
         self._parser = Parser(options.syntax, markers)
 
