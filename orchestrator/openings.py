@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from draftwire import limits
 from draftwire.errors import ContextLengthError, require, require_at_most
-from draftwire.generation import FEATURES, Request
+from draftwire.generation import FEATURES, Chat, Prompt, Request
 from draftwire.info import ModelInfo
 from draftwire.prediction import Prediction
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
 from orchestrator.choice import Choice, ChoiceOptions
+from orchestrator.text.chat.truncation import newest_turns
 from orchestrator.text.output import OutputOptions
 from orchestrator.text.syntax import with_syntax
 from orchestrator.text.vocabulary import Vocabulary
@@ -89,15 +90,36 @@ def _max_tokens(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> i
 
 
 def _prompt(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[int]:
-    context, kept = model.max_model_len, request.truncate_prompt_tokens
-    tokens = vocabulary.encode(request.prompt, _readable(request, model), request.add_special_tokens)
-    if kept == -1:
-        kept = max(context - (request.max_tokens or 1), 1)
-    tokens = tokens[-kept:] if kept else tokens
+    context, most = model.max_model_len, _truncated_length(request, model)
+
+    def encode(prompt: Prompt) -> list[int]:
+        return vocabulary.encode(prompt, _readable(request, model), request.add_special_tokens)
+
+    if most and isinstance(request.prompt, Chat):
+        tokens = newest_turns(request.prompt, most, encode)
+        if tokens is None:
+            cause = f"the chat's system messages, tools and last turn are over the {most} tokens that it is cut to"
+            raise ContextLengthError.of(context, cause)
+        return tokens
+    tokens = encode(request.prompt)
+    if most:
+        tokens = tokens[-most:]
     if len(tokens) >= context:
         cause = f"the prompt has {len(tokens)} tokens, which leaves no room in the context of {context}"
         raise ContextLengthError.of(context, cause)
     return tokens
+
+
+def _truncated_length(request: Request, model: ModelInfo) -> int | None:
+    context, most = model.max_model_len, request.truncate_prompt_tokens
+    if most != -1:
+        return most and min(most, context - 1)
+    reserved = request.max_tokens or 1
+    require(
+        reserved < context,
+        f"the prompt cannot be truncated to leave room for max_tokens {reserved} in the context of {context}",
+    )
+    return context - reserved
 
 
 def _readable(request: Request, model: ModelInfo) -> int:

@@ -1,9 +1,7 @@
 """Between text and token ids."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from draftwire.call_arguments import with_parsed_arguments
 from draftwire.errors import ContextLengthError
 from draftwire.generation import Chat, Prompt
 from draftwire.info import TokenizerBundle
@@ -12,8 +10,8 @@ from draftwire.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CHAT_DEPTH, MAX_CHAT_
 from draftwire.spelling import is_byte_level, piece_bytes
 from draftwire.text_encoder import TextEncoder
 from orchestrator.text.chat.chat_template import ChatTemplates
-from orchestrator.text.chat.conversation import described, fitted
 from orchestrator.text.chat.habits import find_habits
+from orchestrator.text.chat.renderer import ChatRenderer
 from orchestrator.text.parsing.forms import Parsers
 
 _PIECE = 1 << 16  # characters
@@ -29,9 +27,10 @@ class Vocabulary:
         self.tokenizer, self.specials = self._encoder.tokenizer, self._encoder.specials
         sources = bundle.chat_templates if chat_template is None else {"default": chat_template}
         self.templates = ChatTemplates(sources, bundle.special_tokens)
-        self._habits, parsers = find_habits(self.templates), parsers or Parsers()
-        self.reasoning_form = parsers.reasoning_form(self._habits.evidence)
-        self.call_forms = parsers.call_forms(self._habits.evidence)
+        habits, parsers = find_habits(self.templates), parsers or Parsers()
+        self.reasoning_form = parsers.reasoning_form(habits.evidence)
+        self.call_forms = parsers.call_forms(habits.evidence)
+        self._renderer = ChatRenderer(self.templates, habits, self.call_forms[0], self.specials)
         self._added = self.tokenizer.get_added_tokens_decoder()
         # Some tokenizers add runs of whitespace too, which are text like any other.
         self.added_tokens = {token.content: index for index, token in self._added.items() if token.content.strip()}
@@ -73,23 +72,8 @@ class Vocabulary:
         piece: str = self.tokenizer.id_to_token(token) or ""
         return piece.encode() if token in self._added else piece_bytes(piece, self._byte_level)
 
-    def _render(self, chat: Chat) -> str:
-        """The prompt, with the client's spellings of special tokens hidden."""
-        specials, habits = self.specials, self._habits
-        messages = list(map(with_parsed_arguments, chat.messages))
-        require_bounded(messages, "the chat", MAX_CHAT_DEPTH, MAX_CHAT_VALUES)
-        hidden = replace(chat, messages=list(map(specials.hide_message, messages)))
-        variables = specials.hide(chat.template_kwargs)
-        if chat.tools:
-            variables["tools"] = specials.hide([described(tool, habits) for tool in chat.tools])
-        offered = (
-            [] if habits.shows_tools else specials.hide([described(tool, habits) for tool in chat.callable_tools()])
-        )
-        turns = fitted(hidden, offered, habits, self.call_forms[0])
-        return self.templates.render(Chat(turns, variables, continue_final_message=chat.continue_final_message))
-
     def _encode_chat(self, chat: Chat, context: int, add_special_tokens: bool) -> list[int]:
-        rendered = self._render(chat)
+        rendered = self._renderer.render(chat)
         text = self.specials.reveal(rendered)
         self.require_plausible(text, context)
         self._require_hope_of_fitting(text, context)

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -29,7 +29,8 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    # Jinja's `map` gives a generator, which llama.cpp's own templates take for a list.
+    return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **options)
 
 
 def _compile(source: str) -> jinja2.Template:
@@ -62,19 +63,25 @@ class ChatTemplates:
         self.show_tools = "tools" in self.source
         self._templates = {name: _compile(source) for name, source in sources.items()}
         self._special_tokens = special_tokens
+        # A template that was written only for tool use fails without its variables, even on the simplest chat.
+        self._needs_tools = False
+        try:
+            self.render(Chat([{"role": "user", "content": "Hello"}]))
+        except InvalidRequestError:
+            self._needs_tools = True
 
     def __bool__(self) -> bool:
         return "default" in self._templates
 
     def render(self, chat: Chat) -> str:
         require(self, "the model has no chat template: send text, or start the server with --chat-template")
-        require(chat.messages, "the prompt is empty: the chat has no messages")
-        require(all(message.get("role") for message in chat.messages), "every message needs a role")
         if chat.continue_final_message:
             return self._render_unfinished(chat)
         tools = chat.template_kwargs.get("tools")
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
+        if self._needs_tools:
+            defaults |= {"tools": [], "functions": "[]", "datetime": f"{datetime.now():%b %d %Y}"}
         try:
             return self._templates[name].render({**defaults, **chat.template_kwargs, "messages": chat.messages})
         except Exception as error:  # a template is a program, and its input is the client's

@@ -1,4 +1,4 @@
-"""Fitting a conversation to its template, so that the model sees all of it: tools, calls, results and thinking."""
+"""Giving a template a conversation's tools, calls, results and thinking in the way that it shows them."""
 
 import json
 import re
@@ -7,14 +7,12 @@ from itertools import groupby
 from typing import Any
 
 from draftwire.call_arguments import with_arguments
+from draftwire.chat_turns import REASONING_KEYS, Message, reasoning_of
 from draftwire.errors import require
-from draftwire.generation import Chat, Tool
+from draftwire.generation import Tool
 from orchestrator.text.chat.habits import Habits
 from orchestrator.text.parsing.patterns import CallForm
 
-Message = dict[str, Any]
-
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _INSTRUCTIONS = """\
 You can call these tools:
@@ -30,29 +28,35 @@ def described(tool: Tool, habits: Habits) -> dict[str, Any]:
     return {"type": "function", "function": least | given if habits.needs_whole_tools else given}
 
 
-def fitted(chat: Chat, tools: Sequence[Any], habits: Habits, form: CallForm) -> list[Message]:
-    """The chat's messages. `tools` are the descriptions of those that the model may call."""
-    messages = [_with_reasoning(dict(message), habits) for message in chat.messages]
+def with_tools_described(messages: list[Message], tools: Sequence[Any], form: CallForm, forced: bool) -> list[Message]:
+    """In the system message, for a template that has no place for `tools`."""
+    listed = "\n".join(_json(tool["function"]) for tool in tools)
+    text = _INSTRUCTIONS.format(tools=listed, example=form.write([("tool_name", {"argument_name": "value"})]))
+    text += "\n\nYou must call a tool now." if forced else "\n\nIf no tool is needed, answer in plain text."
+    first, *rest = messages
+    if first.get("role") in ("system", "developer"):
+        return [first | {"content": f"{first.get('content')}\n\n{text}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def fitted(messages: list[Message], habits: Habits, form: CallForm) -> list[Message]:
+    """With their reasoning, calls and results as the template takes them."""
+    messages = [_with_reasoning(dict(message), habits) for message in messages]
     _link_results(messages, habits, form)
     messages = [_with_calls(message, habits, form) for message in messages]
-    if not habits.shows_results:
-        messages = _with_results_as_user_turns(messages)
-    if tools and not habits.shows_tools:
-        messages = _with_instructions(messages, _instructions(tools, form, chat.tool_choice == "required"), habits)
-    return messages
+    return messages if habits.shows_results else _with_results_as_user_turns(messages)
 
 
 def _with_reasoning(message: Message, habits: Habits) -> Message:
-    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), None)
+    reasoning = reasoning_of(message)
     if reasoning is None:
-        return message
+        needs_empty = habits.needs_reasoning and message.get("role") == "assistant"
+        return message | dict.fromkeys(REASONING_KEYS, "") if needs_empty else message
     require(isinstance(reasoning, str), "a message's reasoning must be text")
     content = message.get("content")
-    if habits.refuses_thinking_beside_content and content and message.get("tool_calls"):
-        reasoning, content = f"{reasoning}\n\n{content}", ""
     if habits.needs_thinking_as_part:
         content = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]
-    return message | dict.fromkeys(_REASONING_KEYS, reasoning) | {"content": content}
+    return message | dict.fromkeys(REASONING_KEYS, reasoning) | {"content": content}
 
 
 def _link_results(messages: list[Message], habits: Habits, form: CallForm) -> None:
@@ -95,23 +99,6 @@ def _with_results_as_user_turns(messages: list[Message]) -> list[Message]:
         else:
             turns += run
     return turns
-
-
-def _instructions(tools: Sequence[Any], form: CallForm, forced: bool) -> str:
-    listed = "\n".join(_json(tool["function"]) for tool in tools)
-    text = _INSTRUCTIONS.format(tools=listed, example=form.write([("tool_name", {"argument_name": "value"})]))
-    return f"{text}\n\n{'You must call a tool now.' if forced else 'If no tool is needed, answer in plain text.'}"
-
-
-def _with_instructions(messages: list[Message], text: str, habits: Habits) -> list[Message]:
-    if not messages:
-        return messages
-    first, *rest = messages
-    if first.get("role") == "system":
-        return [first | {"content": f"{first.get('content')}\n\n{text}"}, *rest]
-    if habits.shows_system:
-        return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{text}\n\n{first.get('content')}"}, *rest]
 
 
 def _json(value: Any) -> str:

@@ -25,7 +25,7 @@ MESSAGES = [
 ]
 ELABORATE = """{{ bos_token }}
 {% for m in messages %}
-    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if not m.content %}{% continue %}{% endif %}
     {% generation %}{{ m | tojson }}{% endgeneration %}
 {% endfor %}
 {{ mood }}{{ strftime_now('%Y') }}"""
