@@ -14,7 +14,7 @@ from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
 from orchestrator.choice import Choice, ChoiceOptions
 from orchestrator.text.chat.truncation import newest_turns
 from orchestrator.text.output import OutputOptions
-from orchestrator.text.syntax import with_syntax
+from orchestrator.text.syntax import with_syntax, with_thinking_budget
 from orchestrator.text.vocabulary import Vocabulary
 
 
@@ -38,8 +38,9 @@ def open_choices(
     for request in requests:
         prediction = predictions.get(request.prediction)
         first = _opening(request, vocabulary, model, prediction)
-        first, syntax = with_syntax(first, request.prompt, vocabulary, "grammars" in features)
-        _validate_opening(request, first, model, features)
+        first, syntax = with_syntax(first, request.prompt, vocabulary)
+        first = with_thinking_budget(first, request.prompt, vocabulary, request.thinking_token_budget)
+        _validate_opening(request, first, model)
         if request.prompt_logprobs is not None:
             logprobs += request.n * first.prompt_length * (1 + request.prompt_logprobs)
         require(
@@ -149,6 +150,8 @@ def _validate(request: Request) -> None:
     )
     kept = request.truncate_prompt_tokens
     require(kept is None or kept == -1 or kept >= 1, f"truncate_prompt_tokens must be -1 or at least 1, not {kept}")
+    budget = request.thinking_token_budget or 0
+    require(budget >= 0, f"thinking_token_budget must be at least 0, not {budget}")
     chain = request.num_speculative_tokens or 0
     require(
         0 <= chain <= limits.MAX_TREE_NODES,
@@ -165,11 +168,9 @@ def _validate(request: Request) -> None:
     )
 
 
-def _validate_opening(request: Request, opening: Opening, model: ModelInfo, features: Set[str]) -> None:
+def _validate_opening(request: Request, opening: Opening, model: ModelInfo) -> None:
     opening.validate(model.vocab_size)
-    if opening.constrained:
-        constraint = "a JSON schema, a grammar or a forced call"
+    if opening.has_grammar:
+        constraint = "a JSON schema, a grammar, a strict tool or a forced call"
         require(not request.ignore_eos, f"ignore_eos cannot be used with {constraint}, after which only EOS may come")
         require(not opening.sampling.min_tokens, f"min_tokens cannot be used with {constraint}")
-    missing = ", ".join(sorted(opening.target_features - features))
-    require(not missing, f"a target is of an earlier release, which lacks {missing}")

@@ -22,6 +22,7 @@ class CallReader:
         self.count = 0
         self._source = source
         self._tools = {tool.name: Parameters(tool) for tool in tools}
+        self._strict = {tool.name for tool in tools if tool.strict}
         self._most = most
         self._emit = emit
         self._name = ""
@@ -129,6 +130,8 @@ class CallReader:
         if self.count > count:
             return
         if not name or (form.bare and early is None):
+            raise MismatchError
+        if form.bare and name in self._strict:  # its arguments came before its name, so no grammar has held them
             raise MismatchError
         self.begin(name)
         if early is None:

@@ -57,7 +57,7 @@ def _deepseek(sign: str, call: str, between: str) -> CallForm:
 
 
 def _harmony(header: str) -> CallForm:
-    return CallForm(("<|channel|>", "functions."), header + "<|message|>{json}", between=None)
+    return CallForm(("<|channel|>", "functions."), header + "<|message|>{json}", between=None, opener="to=functions.")
 
 
 THINK = _between_tags("<think>", "</think>")

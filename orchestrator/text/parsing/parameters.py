@@ -55,27 +55,24 @@ class Parameters:
         return {"$defs": {"tool": root}, "allOf": [_moved(schema, self.root, "#/$defs/tool")]}
 
 
-def arguments_schema(tool: Any) -> dict[str, Any]:
+def arguments_schema(tool: Tool) -> dict[str, Any]:
     return {"type": "object", **(tool.parameters or {"additionalProperties": False})}
 
 
-def call_schema(
-    functions: Sequence[Any], several: bool, keys: tuple[str, str] = ("name", "arguments")
-) -> dict[str, Any]:
-    """A JSON schema that leaves the model nothing to say but calls. Each function has a name and parameters."""
+def call_schema(tools: Sequence[Tool], keys: tuple[str, str] = ("name", "arguments")) -> dict[str, Any]:
+    """The JSON schema of an object with the name and the arguments of any of these."""
     options = [
         {
             "type": "object",
-            "properties": dict(zip(keys, ({"const": function.name}, {"$ref": f"#/$defs/{index}"}), strict=True)),
+            "properties": dict(zip(keys, ({"const": tool.name}, {"$ref": f"#/$defs/{index}"}), strict=True)),
             "required": list(keys),
             "additionalProperties": False,
         }
-        for index, function in enumerate(functions)
+        for index, tool in enumerate(tools)
     ]
-    schemas = enumerate(map(arguments_schema, functions))
+    schemas = enumerate(map(arguments_schema, tools))
     definitions = {str(index): _moved(schema, schema, f"#/$defs/{index}") for index, schema in schemas}
-    one = {"anyOf": options}
-    return {"$defs": definitions, **({"type": "array", "minItems": 1, "items": one} if several else one)}
+    return {"$defs": definitions, "anyOf": options}
 
 
 def _moved(schema: Any, root: Any, place: str) -> Any:

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _SLOT = re.compile(r"\{(name|word|object|json|tags|keywords|key|value|any:[^}]*)\}")
+_FIRST_TAG = re.compile(r"[^\s{>\]]+[>\]]?")
 
 
 def split(pattern: str) -> list[tuple[str, str]]:
@@ -45,6 +46,12 @@ class CallForm:
     keys: tuple[str, str] = ("name", "arguments")  # of an {object}
     bare: bool = False  # nothing marks it, so it is a call only at the start of the answer
     call_id: str = ""  # what the model expects the ids of earlier calls to be like, from {name} and {index}
+    opener: str = ""  # the text that opens a call, where that is not its first tag
+
+    @property
+    def trigger(self) -> str:
+        """Once the model has written this, it has opened a call."""
+        return self.opener or _FIRST_TAG.findall(self.open + self.call)[0]
 
     @property
     def patterns(self) -> tuple[str, ...]:

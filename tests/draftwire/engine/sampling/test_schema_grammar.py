@@ -74,5 +74,5 @@ def test_a_tool_with_an_id_and_a_reference_to_itself(reference):
         "f", parameters={"$id": "https://example.com/trip", "properties": properties, "$defs": {"day": {"const": 1}}}
     )
     for day in (1, 2):
-        assert allows(call_schema([tool], False), {"name": "f", "arguments": {"day": day}}) == (day == 1)
+        assert allows(call_schema([tool]), {"name": "f", "arguments": {"day": day}}) == (day == 1)
         assert allows(Parameters(tool).schema_of("day"), day) == (day == 1)
