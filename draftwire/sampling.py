@@ -160,16 +160,6 @@ class Opening:
         """As a runner takes it."""
         return int.from_bytes(self.cache_salt)
 
-    @property
-    def target_features(self) -> frozenset[str]:
-        """What a target must have, since one without would ignore a field."""
-        needs = {
-            "grammars": self.frame or set(self.sampling.constraints) - {"json_schema"},
-            "prompt_logprobs": self.prompt_logprobs is not None,
-            "cache_salt": self.cache_salt,
-        }
-        return frozenset(name for name, needed in needs.items() if needed)
-
     def validate(self, vocab_size: int) -> None:
         length = len(self.tokens)
         require(length, "the prompt is empty")

@@ -2,12 +2,12 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from draftwire import limits
 from draftwire.errors import ContextLengthError, require, require_at_most
-from draftwire.generation import FEATURES, Chat, Prompt, Request
+from draftwire.generation import Chat, Prompt, Request
 from draftwire.info import ModelInfo
 from draftwire.prediction import Prediction
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
@@ -23,10 +23,9 @@ def open_choices(
     name: str,
     vocabulary: Vocabulary,
     model: ModelInfo,
-    features: Set[str] = FEATURES,
     metadata: tuple[tuple[str, str], ...] = (),
 ) -> list[Choice]:
-    """`features` are the target's, and `metadata` goes to the services with each stream."""
+    """`metadata` goes to the services with each stream."""
     for request in requests:  # before any of them is tokenized
         _validate(request)
         vocabulary.require_plausible(request.prompt, _readable(request, model))

@@ -362,9 +362,9 @@ class Opening(_message.Message):
     max_length: _builtins.int
     """The length at which the sequence ends, prompt included."""
     prompt_logprobs: _builtins.int
-    """For a target with the feature "prompt_logprobs": the first round scores the prompt, with this many alternatives."""
+    """For a target: the first round scores the prompt, with this many alternatives."""
     cache_salt: _builtins.bytes
-    """For a service with the feature "cache_salt": at most 32 bytes. Only sequences with the same share any cache."""
+    """At most 32 bytes. Only sequences with the same share any cache."""
     tokenizer_fingerprint: _builtins.str
     """For a drafter: the tokenizer whose ids these are, which `MapVocabulary` has told it of. Default: that of its Info."""
     @_builtins.property
@@ -381,7 +381,7 @@ class Opening(_message.Message):
 
     @_builtins.property
     def frame(self) -> Global___Frame:
-        """For a target with the feature "grammars": when set, the output follows this."""
+        """For a target: when set, the output follows this."""
 
     @_builtins.property
     def prediction(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

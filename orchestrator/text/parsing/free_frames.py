@@ -5,6 +5,7 @@ A lazy rule ends the text at the first place where it matches, so no opening can
 
 from dataclasses import replace
 
+from draftwire.generation import Tool
 from orchestrator.text.parsing.frames import FrameBuilder, either, quoted
 from orchestrator.text.parsing.parameters import arguments_schema
 from orchestrator.text.parsing.parser import Syntax
@@ -18,6 +19,10 @@ _OTHER_KEYS = "/[^{}]*/"
 
 class FreeFrameBuilder(FrameBuilder):
     def _start(self, syntax: Syntax) -> str:
+        if all("{object}" in form.call or "{json}" in form.call for form in syntax.forms):
+            # Any JSON will do for the other tools, whose schemas then cannot get the request refused.
+            tools = [tool if tool.strict else Tool(tool.name, parameters={"type": "object"}) for tool in syntax.tools]
+            syntax = replace(syntax, tools=tools)
         marked = [form for form in syntax.forms if not form.bare]
         calls = [self._marked_calls(form, syntax) for form in marked]
         text = self._free_text(syntax, [form.trigger for form in marked])

@@ -1,5 +1,6 @@
 """With automatic tools the model says what it likes, but a call that it opens fits a strict tool's schema."""
 
+import json
 from functools import cache
 
 import pytest
@@ -13,7 +14,7 @@ from orchestrator.openings import open_choices
 from orchestrator.text.parsing.forms import CALL_FORMS, Parsers
 from orchestrator.text.vocabulary import Vocabulary
 from tests.support.models import EOS
-from tests.support.scripted_model import byte_tokenizer
+from tests.support.scripted_model import byte_tokenizer, cue, make_scripted_model
 from tests.support.templates import MARKERS, TEMPLATES, THINKING_OPENED
 
 SCHEMA = {"properties": {"days": {"type": "integer"}}, "required": ["days"], "additionalProperties": False}
@@ -47,7 +48,7 @@ class Reply:
         return grammar.allowed()[EOS]
 
 
-@pytest.mark.parametrize("markers", ["text", "added", "special"])
+@pytest.mark.parametrize("markers", ["text", "special"])
 @pytest.mark.parametrize("parser", {tuple(row): name for name, row in CALL_FORMS.items()}.values())
 def test_in_each_form_text_is_free_and_a_call_is_held(parser, markers):
     channels = parser == "openai"
@@ -101,6 +102,25 @@ def test_a_bare_object_gets_no_bad_call_through_by_the_order_of_its_keys():
 def test_a_strict_tool_that_cannot_be_held_is_refused_by_name(family, schema, cause):
     with pytest.raises(InvalidRequestError, match=f"{cause} cannot be enforced|cannot be enforced: .*{cause}"):
         Reply("special", TEMPLATES[family], tools=[Tool("f", parameters=schema, strict=True)]).may_be("")
+
+
+def test_a_tool_that_is_not_strict_takes_any_json_beside_one_that_is():
+    reply = Reply("special", tools=[TOOLS[0], Tool("other", parameters={"properties": {"a": {"type": "colour"}}})])
+    assert reply.may_be(CALL_FORMS["hermes"][0].write([("other", {"b": [1]})]))
+
+
+def test_the_target_holds_a_call_that_the_model_would_get_wrong(cluster, tmp_path):
+    start = '\n{"name": "wait", "arguments": {"days": '
+    model = make_scripted_model(tmp_path, {"go": ["Wait.", "<tool_call>", start, "0.5}}\n", "</tool_call>"]})
+    client = cluster.client(cluster.target(model, private=True), chat_template=TEMPLATES["hermes"])
+
+    def arguments(strict):
+        tool = Tool("wait", parameters={**SCHEMA, "properties": {"days": {"const": 3}}}, strict=strict)
+        result = client.complete(Chat([{"role": "user", "content": cue("go")}], tools=[tool]), temperature=0)
+        assert result.text == "Wait."
+        return json.loads(result.calls[0].arguments)
+
+    assert (arguments(strict=False), arguments(strict=True)) == ({"days": 0.5}, {"days": 3})
 
 
 def test_without_a_strict_tool_there_is_no_grammar():

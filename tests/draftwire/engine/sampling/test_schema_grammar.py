@@ -9,6 +9,8 @@ from draftwire.errors import InvalidRequestError
 from draftwire.generation import Tool
 from draftwire.info import TokenizerBundle
 from draftwire.sampling import SamplingParams
+from draftwire.v1 import common_pb2 as pb
+from draftwire.wire.common import decode_sampling
 from orchestrator.text.parsing.parameters import Parameters, call_schema
 from tests.support.models import EOS, VOCAB
 from tests.support.scripted_model import byte_tokenizer
@@ -76,3 +78,9 @@ def test_a_tool_with_an_id_and_a_reference_to_itself(reference):
     for day in (1, 2):
         assert allows(call_schema([tool]), {"name": "f", "arguments": {"day": day}}) == (day == 1)
         assert allows(Parameters(tool).schema_of("day"), day) == (day == 1)
+
+
+def test_a_request_that_does_not_mention_strict_is_strict():
+    message = pb.SamplingParams(json_schema='{"type": "array", "uniqueItems": true}')
+    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+        GRAMMARS.build(SamplingParams(**decode_sampling(message)))
