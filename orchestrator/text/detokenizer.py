@@ -16,6 +16,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._special_ids = special_ids
         self._pending: list[int] = []  # tokens that have given no text yet
+        self._given = 0  # characters of their text that were given early
         # Some tokenizers drop the space in front of the first word, so decoding starts inside the prompt.
         self._restart(list(prompt[-_CONTEXT_TOKENS:]))
 
@@ -58,7 +59,7 @@ class Detokenizer:
             self._stream.step(self._tokenizer, token)
         self._context = context
         self._pending = []
-        self._given = 0  # characters of the pending tokens' text that were given early
+        self._given = 0
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

@@ -34,7 +34,8 @@ class ThinkingLimit:
         allowed = self._grammar.allowed() if self._grammar else np.ones(size, np.bool_)
         # A grammar may first need the rest of a character.
         if self._forced and allowed[self._forced[0]]:
-            return np.arange(size) == self._forced[0]
+            allowed = np.zeros(size, np.bool_)
+            allowed[self._forced[0]] = True
         return allowed
 
     def commit(self, token: int) -> None:

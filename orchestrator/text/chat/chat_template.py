@@ -79,7 +79,8 @@ class ChatTemplates:
             return self._render_unfinished(chat)
         tools = chat.template_kwargs.get("tools")
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
+        defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        defaults |= self._special_tokens
         if self._needs_tools:
             defaults |= {"tools": [], "functions": "[]", "datetime": f"{datetime.now():%b %d %Y}"}
         try:
