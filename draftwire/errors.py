@@ -106,7 +106,7 @@ def error_for_status(status: str, message: str) -> DraftwireError:
     if status == ContextLengthError.status and message.startswith(ContextLengthError.first_words):
         return ContextLengthError(message)
     # A subclass that only inherits its status, which any module may add, does not stand for it.
-    known = *DraftwireError.__subclasses__(), UnknownModelError
+    known: list[type[DraftwireError]] = [*DraftwireError.__subclasses__(), UnknownModelError]
     kinds = {kind.status: kind for kind in known if "status" in vars(kind)}
     return kinds.get(status, DraftwireError)(message)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from draftwire.errors import ConfigError
 from draftwire.info import TargetInfo
 from orchestrator.text.vocabulary import Vocabulary
 
@@ -62,6 +63,18 @@ class Identities:
         self._known = {key: each for key, each in self._known.items() if key in running}
         for each in self._known.values():
             each.names = each.info.served_names or self._default_names or self._sources(each.info)
+
+    def check_default_names(self) -> None:
+        """Several names before several models read as one for each, but would all go to the newest."""
+        unnamed = {
+            each.info.output_fingerprint: each.info for each in self._known.values() if not each.info.served_names
+        }
+        sources = sorted({info.model.name for info in unnamed.values()})
+        if len(self._default_names) > 1 and len(sources) > 1:
+            raise ConfigError(
+                f"the orchestrator's --served-model-name gives all its names to one model, but the targets run "
+                f"{' and '.join(sources)}; give each target its own --served-model-name"
+            )
 
     def names_of(self, info: TargetInfo) -> tuple[str, ...]:
         """All that a target answers to. Replies give the first."""

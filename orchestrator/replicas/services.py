@@ -92,6 +92,7 @@ class Services:
         await self.wait_for(lambda: refusals() or all(pool.all_answered() for pool in pools), patience)
         if refusals():
             raise ConfigError(refusals()[0])
+        self.identities.check_default_names()
         for pool in pools:
             pool.end_start_up()
 

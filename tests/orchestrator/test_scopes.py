@@ -7,11 +7,13 @@ import httpx
 import pytest
 
 from draftwire.client import Client
+from draftwire.engine.runners.paged import PagedRunner
 from draftwire.errors import FatalRequestError
 from draftwire.sampling import Opening, SamplingParams
 from orchestrator.fatal_requests import FatalRequests
 from orchestrator.replicas.routing import Router
 from tests.support.cluster import ANY_PORT, drafter_load, eventually
+from tests.support.models import FIXTURES
 
 KEYS = ["first-key", "second-key"]
 
@@ -64,9 +66,13 @@ def test_stored_outputs_are_drafted_for_the_same_user_and_model_alone(cluster, o
     assert complete(model=second, user="ann").finish.acceptance == unaided
 
 
-def test_a_draft_models_prefixes_are_scoped_too(cluster, monkeypatch):
-    from draftwire.engine.runners.paged import PagedRunner
+def test_recurrent_states_are_scoped_too(cluster):
+    client, prompt = cluster.client(cluster.target(str(FIXTURES / "mtp-qwen3-5"))), secrets.token_hex(24)
+    usages = [client.complete(prompt, max_tokens=1, user=user).finish.usage for user in ("ann", "bob", "ann")]
+    assert [usage.cached_tokens for usage in usages] == [0, 0, 32]
 
+
+def test_a_draft_models_prefixes_are_scoped_too(cluster, monkeypatch):
     reused, open_sequence = [], PagedRunner.open
 
     def spy(runner, sequence, *arguments):

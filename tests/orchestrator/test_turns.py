@@ -25,13 +25,13 @@ def test_a_client_that_stops_reading_gives_up_its_turns_and_later_gets_the_same_
     monkeypatch.setattr(request_run, "_BUFFERED_CHUNKS", 16)
     target, drafter = cluster.target(private=True), cluster.drafter("suffix", private=True)
     server = cluster.orchestrator(target, drafter, max_num_seqs=8, max_num_queued=120, num_speculative_tokens=2)
-    client, options = Client(server.address), {"max_tokens": 6, "ignore_eos": True, "n": 128}
+    client, options = Client(server.address), {"max_tokens": 3, "ignore_eos": True, "n": 128}
     with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
         request = pb.GenerateRequest(text="Hi", sampling={"logprobs": 20, "seed": 1}, **options)
         first = next(stalled := GenerationStub(channel).Generate(request))
         eventually(lambda: client.info().running == client.info().waiting == 0)
         eventually(lambda: is_empty(target_load(target)) and is_empty(drafter_load(drafter)))
-        assert client.info().generated_tokens < 128 * 6
+        assert client.info().generated_tokens < 128 * 3
         # This one needs all the turns and the whole queue.
         expected = outputs(client.generate("Hi", logprobs=20, seed=1, **options), 128)
         assert outputs(map(decode_chunk, [first, *stalled]), 128) == expected
