@@ -30,6 +30,7 @@ class ModelDrafting(NeuralDrafting):
         super().__init__(drafter, opening, vocab_size)
         self._next: Forecast | None = None  # after the trunk, for a second proposal from the same place
         self._budget = Budget()
+        self.length = lambda: len(self.tokens)
 
     def reusable_prefix(self) -> Sequence[int]:
         return self.known(self.tokens[:-1])

@@ -36,6 +36,7 @@ class MappedDrafting(ModelDrafting):
         super().__init__(drafter, opening, vocab_size)
         self._map = mapping
         self._own: list[int] = []  # the committed text in the drafter's tokens
+        self.length = lambda: len(self._own)
         self._room = 0  # the slots that this job may fill
         self._own_rows: dict[Path, Logits] = {}  # the branch in order, by paths of the drafter's tokens
 

@@ -72,6 +72,7 @@ class NeuralDrafting:
         self.tokens = self.sampler.tokens
         self.repeats = Repeats(self.tokens, opening=opening)
         self.salt = opening.salt
+        self.length: Callable[[], int] | None = None  # in a draft model's own tokens; LongRoPE picks its factors by it
         self.rows: dict[Path, int] = {}  # of the paths that this job has put in the runner's branch
         self.logits: dict[Path, Forecast] = {}  # of the token after each path that this job has run
         self.by_depth: Sequence[Forecast] = ()  # from a method that guesses whatever the tokens in between
@@ -123,7 +124,9 @@ class NeuralDrafting:
     async def run(self, job: Job[T], slots: int) -> T:
         self._reserved = min(slots, self.runner.capabilities.sequence_slots or self.runner.total_slots)
         try:
-            return await self.drafter.engine.run(self.sequence, job, self._reserved, self.reusable_prefix, self.salt)
+            return await self.drafter.engine.run(
+                self.sequence, job, self._reserved, self.reusable_prefix, self.salt, length=self.length
+            )
         finally:
             self.rows, self.logits = {}, {}
 

@@ -15,7 +15,8 @@ from draftwire.v1 import common_pb2 as common
 from draftwire.v1 import draft_pb2 as pb
 from draftwire.v1.draft_pb2_grpc import DraftStub
 from draftwire.wire import draft as wire
-from tests.support.models import TARGET, VOCAB, copy_model, reference_model
+from tests.support.families import LONGROPE
+from tests.support.models import TARGET, VOCAB, copy_model, make_model, reference_model
 
 PROMPT = list(b"Hello there")
 
@@ -177,3 +178,12 @@ def test_a_refusal_is_not_lost_when_it_meets_the_first_reply(stub, monkeypatch):
     with pytest.raises(grpc.RpcError) as caught:
         list(stub.Propose(iter([opening(), round(), round([VOCAB])]), timeout=60))
     assert caught.value.code().name == "INVALID_ARGUMENT"
+
+
+@pytest.mark.parametrize("prompt_length", [10, 50])
+def test_a_long_rope_model_drafts_with_the_factors_that_its_target_has(cluster, tmp_path, prompt_length):
+    model = make_model(tmp_path, "phi3", **LONGROPE, original_max_position_embeddings=40)
+    target, drafter = cluster.target(model, private=True), cluster.drafter(model, private=True)
+    client = cluster.client(target, drafter, num_speculative_tokens=3)
+    result = client.complete(list(range(prompt_length)), temperature=0, max_tokens=25, ignore_eos=True)
+    assert result.finish.acceptance.accepted_tokens == result.finish.acceptance.draft_tokens > 0
