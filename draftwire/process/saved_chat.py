@@ -77,6 +77,8 @@ def _add_turn(messages: list[Json], turn: Json, where: str) -> None:
     else:
         message = {key: value for key, value in turn.items() if key not in ("from", "value") and value is not None}
         message |= {"role": kind, "content": "" if content is None else content}
+        if not all(isinstance(call["function"], dict) for call in message.get("tool_calls", ())):
+            raise TypeError
         if "function_call" in message:
             message["tool_calls"] = [_call(message.pop("function_call"))]
         if kind == "assistant" and messages and messages[-1].keys() == _THOUGHT_KEYS and not messages[-1]["content"]:

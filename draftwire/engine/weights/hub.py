@@ -11,7 +11,7 @@ from draftwire.engine.weights.formats.gguf.gguf_files import choose_file, gguf_m
 from draftwire.engine.weights.formats.gguf.header import Header
 from draftwire.engine.weights.formats.lora import ADAPTER_CONFIG, Adapter
 from draftwire.engine.weights.formats.table import quantization_config
-from draftwire.engine.weights.repository import Repository
+from draftwire.engine.weights.repository import Repository, place_and_file
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from draftwire.process.progress import Progress, no_progress
@@ -47,7 +47,7 @@ class ModelFiles:
         self.progress = progress
         self.gguf: Header | None = None
         self.adapter: Adapter | None = None
-        place, wanted = _place_and_file(name)
+        place, wanted = place_and_file(name)
         repository = Repository(place, revision, progress)
         if wanted or not repository.has(ADAPTER_CONFIG):
             self._open(repository, wanted)
@@ -131,7 +131,7 @@ class ModelFiles:
 
     def _open_base(self, adapter: Adapter) -> None:
         try:
-            place, wanted = _place_and_file(adapter.config.get("base_model_name_or_path", str))
+            place, wanted = place_and_file(adapter.config.get("base_model_name_or_path", str))
             base = Repository(place, adapter.config.optional("revision", str), self.progress)
             if not wanted and base.has(ADAPTER_CONFIG):
                 raise ConfigError(f"its base {base.name} is an adapter too")
@@ -149,24 +149,6 @@ class ModelFiles:
 def _open_adapter(repository: Repository) -> Adapter:
     _fetch_settings(repository, ADAPTER_CONFIG)
     return Adapter(repository)
-
-
-def _place_and_file(name: str) -> tuple[str, str]:
-    """A folder or a repository, and what the name says about which GGUF in it is meant."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        return str(path.parent), path.name
-    if path.is_dir():
-        return name, ""
-    if ":" in name:
-        place, _, wanted = name.rpartition(":")
-        return place, wanted
-    if name.lower().endswith(".gguf"):
-        owner, *rest = name.split("/", 2)
-        if not rest or Path(owner or "/").expanduser().is_dir():
-            raise ConfigError(f"model file {name} does not exist")
-        return f"{owner}/{rest[0]}", "".join(rest[1:])
-    return name, ""
 
 
 def _has_checkpoint(repository: Repository) -> bool:

@@ -2,10 +2,12 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pytest
 
 from draft_service.options import TrainOptions
+from draft_service.training.chat_format import ChatFormat
 from draft_service.training.command import train_head
 from draft_service.training.conversation_file import read_conversations
 from draft_service.training.conversations import Conversations
@@ -14,6 +16,7 @@ from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import ConfigError
 from draftwire.process.reporting import Reporter
 from tests.support.models import EOS, TARGET
+from tests.support.templates import template
 
 
 def chat(question, answer):
@@ -90,6 +93,18 @@ def test_the_system_prompt_tools_calls_and_results_are_kept(tmp_path, form):
     assert [(message["role"], message["content"]) for message in conversation.messages] == said
     assert [call["function"] for call in conversation.messages[2]["tool_calls"]] == [CALL]
     assert conversation.tools == [{"type": "function", "function": WEATHER}]
+
+
+ONLY_TURNS = "{% for m in messages if m.role in ('user', 'assistant') %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize("source", [ONLY_TURNS, template("{{ c.function | tojson }}")], ids=["no tools", "tools"])
+def test_all_of_it_reaches_the_text_once_whatever_the_template_has_a_place_for(tmp_path, source):
+    (tmp_path / "chats").write_text(json.dumps(WITH_TOOLS["Anthropic"]))
+    (conversation,) = read_conversations(tmp_path / "chats")
+    bundle = replace(load_tokenizer(ModelFiles(TARGET)), chat_templates={"default": source})
+    text = ChatFormat(bundle).render(conversation.messages, conversation.tools)
+    assert [text.count(mark) for mark in ("Be brief.", "Today's.", "Rain?", "Oslo", "wet", "Yes.")] == [1] * 6
 
 
 def test_the_target_answers_only_the_held_out_ones_and_they_are_not_learnt(tmp_path):
