@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device
-from draftwire.engine.models.layers.rope import context_length, scaling, trained_positions
+from draftwire.engine.models.layers.rope import context_length, scaling, scaling_key, trained_positions, yarn_magnitude
 from draftwire.engine.runners.sizing import require_room_for_weights, size_cache
 from draftwire.engine.runners.transformers.cached import TransformersRunner
 from draftwire.engine.runners.transformers.module import TransformersModel, read_config
@@ -37,7 +37,7 @@ def load_transformers(order: Order) -> Running:
     config, device = read_config(files), choose_device(options, drafter=order.drafter)
     text = config.get_text_config()
     longest = order.longest(_positions(text) or order.capacity.max_model_len or _UNDECLARED_POSITIONS)
-    short_context = _short_context(text, longest)
+    short_context, correction = _short_context(text, longest), _apply_attn_factor(text)
     open_device(device, options, "this model runs through transformers")
     checkpoint = order.checkpoint()
     largest = max(checkpoint.shapes, key=lambda name: sum(checkpoint.shapes[name]))
@@ -46,7 +46,7 @@ def load_transformers(order: Order) -> Running:
     require_room_for_weights(checkpoint, options, torch.device(device), dtype, tied=tied)
     for name, shape in checkpoint.shapes.items():
         checkpoint.take(name, *shape, floating=False)  # for the fingerprint
-    settings = json.dumps(files.config.values, sort_keys=True)
+    settings = json.dumps(files.config.values, sort_keys=True) + correction
     if short_context:
         settings += f" long past {short_context}"
     fingerprint = xxhash.xxh3_128_hexdigest(f"{checkpoint.finish()} {settings}".encode())
@@ -91,3 +91,14 @@ def _short_context(config: Any, longest: int) -> int:
     if scaling(settings)[1] != "longrope" or longest <= trained_positions(settings):
         return 0
     return trained_positions(settings)
+
+
+def _apply_attn_factor(config: Any) -> str:
+    """transformers passes over this key of YaRN's. Returns what the fingerprint gains by it."""
+    settings = _position_settings(config)
+    rope, kind = scaling(settings)
+    if kind != "yarn" or "attn_factor" not in rope.values:
+        return ""
+    magnitude = yarn_magnitude(settings)
+    settings.values[scaling_key(settings)]["attention_factor"] = magnitude
+    return f" magnitude {magnitude}"

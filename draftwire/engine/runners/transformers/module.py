@@ -86,9 +86,14 @@ class TransformersModel:
             longer = functional.pad(position_ids, (0, 1), value=self.short_context)
             return tuple(part[..., :-1, :] for part in original(x, longer, *more, **options))
 
-        for part in self.module.modules():
-            if type(part).__name__.endswith("RotaryEmbedding") and "position_ids" in _arguments(part):
-                part.forward = partial(rotate, part.forward)
+        embeddings = [part for part in self.module.modules() if type(part).__name__.endswith("RotaryEmbedding")]
+        embeddings = [part for part in embeddings if "position_ids" in _arguments(part)]
+        if not embeddings:
+            raise ConfigError(
+                f"this model's LongRoPE factors cannot be chosen: give --max-model-len {self.short_context}"
+            )
+        for part in embeddings:
+            part.forward = partial(rotate, part.forward)
 
     def _keys_and_values(self) -> list[torch.Tensor]:
         """Those of two tokens, if they are all that the model remembers."""

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from draftwire.errors import ConfigError
-from tests.support.families import LINEAR_EXPERTS, PIXTRAL
+from tests.support.families import LINEAR_EXPERTS, PIXTRAL, YARN
 from tests.support.models import make_model, reference_model
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
@@ -88,3 +88,14 @@ def test_the_language_model_inside_one_that_takes_images(cluster, tmp_path):
     client = cluster.client(cluster.target(model, private=True), cluster.drafter(), speculative_token_tree=TREE)
     result = client.complete([1, 2, 3], temperature=0, max_tokens=12, ignore_eos=True)
     assert result.token_ids == greedy(reference_model(model), [1, 2, 3], 12)
+
+
+def test_yarns_attn_factor_counts_as_it_does_natively(cluster, tmp_path):
+    model = make_model(tmp_path, "qwen3", rope_scaling={**YARN, "attn_factor": 0.87825})
+    scores = []
+    for runner in ("cpu", "transformers"):
+        client = cluster.client(cluster.target(model, private=True, runner=runner))
+        scores.append(
+            client.complete("Hello there", temperature=0, max_tokens=1, logprobs=0).logprobs[0].chosen.logprob
+        )
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
