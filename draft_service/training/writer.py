@@ -1,5 +1,6 @@
 """The target writes texts, many at once, through the scheduler that serves it."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -43,6 +44,7 @@ class Writer:
                 number, brief = numbered
                 slots = sum(len(turn.given) + turn.most for turn in brief.turns)
                 work = Work(number, self._job(number, brief, partial := _PartialText()), slots, brief.cacheable)
+                work.length = functools.partial(int, slots)  # fixed, so that LongRoPE keeps one set of factors
                 running[number] = brief, work, partial
                 scheduler.add(work)
             if not running:
