@@ -41,6 +41,7 @@ class Bystander:
         yield self._watch
         time.sleep(0.3)
         self._watch.pause = max(self._watch.pause, time.monotonic() - self._last_chunk)
+        self._base_mb = float("inf")  # the next case may start programs of its own
         self._watch = Watch()
 
     def newcomer(self, request: Callable[[], str]) -> str:

@@ -7,6 +7,8 @@ import httpx
 
 from benchmarks.isolation.bystander import SECONDS, Bystander
 
+_HTTP = httpx.Client(headers={"connection": "close"}, timeout=5 * SECONDS, trust_env=False)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -28,5 +30,4 @@ class Servers:
 
     def post(self, route: str, content: bytes) -> str:
         """On a new connection."""
-        url = f"http://{self.http}{route}"
-        return str(httpx.post(url, content=content, timeout=5 * SECONDS, trust_env=False).status_code)
+        return str(_HTTP.post(f"http://{self.http}{route}", content=content).status_code)

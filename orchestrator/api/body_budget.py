@@ -66,14 +66,14 @@ class HeldBody:
         self._budget.make_room_for(self)
 
     async def read(self, parts: AsyncIterable[bytes]) -> bytes:
-        data = bytearray()
+        data: list[bytes] = []
         try:
             async with asyncio.timeout(limits.BODY_SECONDS) as deadline:
                 self._budget.arriving[self] = deadline
                 async for part in parts:
                     self.grow(len(part))
-                    data += part
-            return bytes(data)
+                    data.append(part)
+            return b"".join(data)
         except TimeoutError:
             if self.is_displaced:
                 raise OverloadedError(_NO_ROOM) from None

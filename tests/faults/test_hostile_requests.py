@@ -1,4 +1,4 @@
-"""No one request crashes a service or holds up another. `benchmarks/isolation.py` has the times and the memory."""
+"""No one request crashes a service or holds up another. `benchmarks/isolation/` has the times and the memory."""
 
 import json
 import threading
