@@ -16,7 +16,8 @@ import torch
 from safetensors.torch import save_file
 
 from draftwire.engine.loading import load_decoder
-from draftwire.engine.runner import Draw, Runner, Segment
+from draftwire.engine.runner import Runner, Segment
+from draftwire.engine.sampling.draws import Draws
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.process.flags import flag, new_app, with_groups
 from draftwire.process.options import CapacityOptions, DeviceOptions
@@ -69,11 +70,12 @@ def time_passes(runner: Runner, trial: Trial) -> list[float]:
     times: dict[int, list[float]] = {1: [], 1 + NODES: []}
     for _ in range(WARM_UPS + trial.repeats):
         for rows, taken in times.items():
-            draw = Draw(SamplingParams(), range(rows))
+            draws = Draws(range(rows), [SamplingParams()] * rows, range(rows))
             started = time.perf_counter()
-            runner.run([Segment(0, branch=TokenTree.chain([1] * rows), outputs=rows, draw=draw)])
+            output = runner.run([Segment(0, branch=TokenTree.chain([1] * rows), outputs=rows)])
+            runner.sampler.sample(output.logits, draws)
             taken.append(1e3 * (time.perf_counter() - started))
-            runner.commit(0)
+            runner.commit({0: ()})
     return [statistics.median(taken[WARM_UPS:]) for taken in times.values()]
 
 

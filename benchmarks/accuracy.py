@@ -13,19 +13,19 @@ from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Segment
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.process.options import DEFAULT_TARGET, CapacityOptions, DeviceOptions
-from orchestrator.bench.prompts import BenchPrompt
+from draftwire.process.prompt_file import FilePrompt
 from orchestrator.bench.timing import Sample
 
 EXCUSABLE_GAP = 0.05
 
 
-def chat_ids(prompts: Sequence[BenchPrompt]) -> list[list[int]]:
+def chat_ids(prompts: Sequence[FilePrompt]) -> list[list[int]]:
     chats = [[{"role": "user", "content": prompt.text}] for prompt in prompts]
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
 
-def against_transformers(prompts: Sequence[BenchPrompt], samples: Sequence[Sample]) -> str:
+def against_transformers(prompts: Sequence[FilePrompt], samples: Sequence[Sample]) -> str:
     """Every token must be transformers' greedy choice after the tokens before it."""
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, dtype=torch.float32)
     gaps = []
@@ -49,14 +49,13 @@ def our_loss(texts: Sequence[list[int]], model: str) -> float:
     for ids in texts:
         runner.open(0)
         runner.reserve(0, len(ids))
-        (output,) = runner.run([Segment(0, ids[:-1], outputs=len(ids) - 1)])
+        logits = runner.run([Segment(0, ids[:-1], outputs=len(ids) - 1)]).logits
         runner.release(0)
-        logits = torch.from_numpy(output.logits)
         loss += float(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="sum"))
     return loss
 
 
-def perplexities(prompts: Sequence[BenchPrompt], environments: Path) -> str:
+def perplexities(prompts: Sequence[FilePrompt], environments: Path) -> str:
     texts = chat_ids(prompts)
     count = sum(len(ids) - 1 for ids in texts)
 

@@ -14,9 +14,9 @@ from benchmarks.programs import UNCACHED, Programs
 from benchmarks.random_drafters import random_head, random_model
 from draftwire.client import Client
 from draftwire.process.options import DEFAULT_TARGET
+from draftwire.process.prompt_file import FilePrompt
 from orchestrator.bench.figures import Figures, Level
 from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample, time_grpc
 from orchestrator.cli.bench import run_level
 
@@ -58,11 +58,11 @@ def _row(name: str, figure: Callable[[Sequence[Sample]], float], runs: Runs, bas
     return [name, f"{statistics.median(ratios):.2f}", spread, "yes" if ids == expected else "**no**"]
 
 
-def _run(client: Client, prompts: Sequence[BenchPrompt], streams: int = 1, **options: int) -> Sequence[Sample]:
+def _run(client: Client, prompts: Sequence[FilePrompt], streams: int = 1, **options: int) -> Sequence[Sample]:
     return run_level(partial(time_grpc, client), BenchOptions(**options), prompts, streams)  # type: ignore[arg-type]
 
 
-def floors(tasks: Sequence[BenchPrompt], short: Sequence[BenchPrompt], long: BenchPrompt) -> str:
+def floors(tasks: Sequence[FilePrompt], short: Sequence[FilePrompt], long: FilePrompt) -> str:
     """A pair with one stream takes the next of `tasks`."""
     with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as head, Programs() as programs:
         target, drafter = programs.target(UNCACHED), programs.drafter(UNCACHED).address
@@ -92,7 +92,7 @@ def floors(tasks: Sequence[BenchPrompt], short: Sequence[BenchPrompt], long: Ben
     return table(["Against plain decoding", "Median", "Range", "Same tokens"], rows)
 
 
-def drafting_ahead(prompts: Sequence[BenchPrompt]) -> str:
+def drafting_ahead(prompts: Sequence[FilePrompt]) -> str:
     """The prefix cache is on, since only decoding is timed."""
     first, second, *_ = sorted(os.sched_getaffinity(0))
     with tempfile.NamedTemporaryFile("r") as trace, Programs() as programs:

@@ -16,9 +16,9 @@ from benchmarks.programs import UNCACHED, Programs
 from benchmarks.spec_bench import HELD_OUT, TUNING, SpecBench
 from draftwire.client import Client
 from draftwire.process.options import DEFAULT_TARGET
+from draftwire.process.prompt_file import FilePrompt
 from orchestrator.bench.figures import Figures
 from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample, time_grpc
 
 GREEDY, WARM = BenchOptions(), BenchOptions(temperature=0.7)
@@ -117,7 +117,7 @@ def our_model(environments: Path, precision: str) -> str:
     return DEFAULT_TARGET if precision == "f16" else Peer.gguf_file(environments, precision)
 
 
-def _setups(match: Match, peer: Peer, ours: Client, tuning: Sequence[BenchPrompt]) -> tuple[Any, dict[str, Any]]:
+def _setups(match: Match, peer: Peer, ours: Client, tuning: Sequence[FilePrompt]) -> tuple[Any, dict[str, Any]]:
     """The peer's plain set-up, and its speculative ones by name. Both engines are warm afterwards."""
     ids = chat_ids(tuning)
     plain: Any = 0
@@ -131,7 +131,7 @@ def _setups(match: Match, peer: Peer, ours: Client, tuning: Sequence[BenchPrompt
     return plain, setups
 
 
-def _outputs(ours: Client, prompts: Sequence[BenchPrompt]) -> Any:
+def _outputs(ours: Client, prompts: Sequence[FilePrompt]) -> Any:
     """The first match's serve for all: precision changes little in how well a text can be drafted."""
     path = SAVED / "swept-outputs.json"
     if not path.is_file():

@@ -8,9 +8,9 @@ from pathlib import Path
 from benchmarks.harness import table, take_turns
 from benchmarks.programs import UNCACHED, Programs
 from benchmarks.spec_bench import HELD_OUT, SpecBench
+from draftwire.process.prompt_file import FilePrompt
 from orchestrator.bench.figures import Figures
 from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample, time_grpc
 
 _TREES = {"the planner": (), "a chain of 3": ("--num-speculative-tokens=3",)}  # with the orchestrator's flags
@@ -18,7 +18,7 @@ _HEADINGS = ["Drafter", "Tokens a round", "Tokens a second", "Against plain", "A
 _PLAIN = "none"
 
 
-def compare(target_model: str, drafters: Sequence[str], prompts: Sequence[BenchPrompt], options: BenchOptions) -> str:
+def compare(target_model: str, drafters: Sequence[str], prompts: Sequence[FilePrompt], options: BenchOptions) -> str:
     with Programs() as programs:
         target = programs.target(UNCACHED, f"--model={target_model}")
         clients = {_PLAIN: programs.client(target)}

@@ -23,8 +23,8 @@ from benchmarks.machine import Machine
 from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.cpu.cpu_matrix import PackedMatrix
 from draftwire.engine.backends.devices import usable_cores
-from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.decoder import Decoder
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Experts, Function
 from draftwire.engine.runner import Segment
@@ -48,7 +48,7 @@ REPEATS = 15
 
 def write_model(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    config = DecoderConfig.parse(ModelFiles(str(folder)).config)
+    config = parse_config(ModelFiles(str(folder)).config)
     assert config.experts
     hidden, inner, count = config.hidden_size, config.experts.intermediate_size, config.experts.count
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
@@ -139,7 +139,7 @@ def report(quantization: str) -> str:
         write_model(Path(folder))
         torch.set_num_threads(1)
         files = ModelFiles(folder)
-        config = DecoderConfig.parse(files.config)
+        config = parse_config(files.config)
         runner = PagedRunner(Decoder(config, Checkpoint(files), backend), backend, 64)
     runner.open(0)
     runner.reserve(0, 64)
@@ -149,7 +149,7 @@ def report(quantization: str) -> str:
         backend.counting, backend.bytes, backend.experts, started = counting, 0, 0, time.perf_counter()
         for chain in chains:
             runner.run([Segment(0, branch=chain, outputs=len(chain))])
-            runner.commit(0)
+            runner.commit({0: ()})
         return time.perf_counter() - started
 
     for rows in SIZES:

@@ -16,7 +16,7 @@ from benchmarks.peer import GGUF_PRECISIONS, Peer
 from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.loading import load_decoder
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.models.layers.layout import CacheShape, Layout, Span, pages_for
 from draftwire.engine.models.layers.ops import Attention
 from draftwire.engine.runner import Segment
@@ -44,7 +44,7 @@ def passes(name: str, model: str, quantization: str, sizes: tuple[int, ...]) -> 
     files = ModelFiles(model)
     options = DeviceOptions(device="cpu", quantization=quantization)  # type: ignore[arg-type]
     runner = load_decoder(files, options, CapacityOptions(), drafter=model == DEFAULT_DRAFT).runner
-    config = DecoderConfig.parse(files.config)
+    config = parse_config(files.config)
     widths = 2 * (config.heads + config.kv_heads) * config.head_size + 3 * config.intermediate_size
     body, head = config.layers * widths * config.hidden_size, config.vocab_size * config.hidden_size
     size = Checkpoint(files).bytes if files.gguf else (body + head) * WEIGHT_BYTES[quantization]
@@ -53,7 +53,7 @@ def passes(name: str, model: str, quantization: str, sizes: tuple[int, ...]) -> 
 
     def run(segment: Segment) -> None:
         runner.run([segment])
-        runner.commit(0)
+        runner.commit({0: ()})
 
     for rows in sizes:
         segment = Segment(0, branch=TokenTree.chain(range(rows)), outputs=1 if rows == PREFILL_ROWS else rows)
@@ -63,7 +63,7 @@ def passes(name: str, model: str, quantization: str, sizes: tuple[int, ...]) -> 
 
 def attention(sizes: tuple[int, ...]) -> Iterator[Part]:
     """The target's attention alone, in all its layers, over a cache of random keys and values."""
-    config = DecoderConfig.parse(ModelFiles(DEFAULT_TARGET).config)
+    config = parse_config(ModelFiles(DEFAULT_TARGET).config)
     backend = CpuBackend(torch.bfloat16, threads=usable_cores())
     shape = CacheShape(config.layers, config.kv_heads, config.head_size, config.rope)
     pages = range(pages_for(LONG_CONTEXT))

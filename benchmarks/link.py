@@ -1,6 +1,7 @@
 """A long or narrow link, as a TCP relay on loopback."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -10,17 +11,28 @@ _PACKET = 16 << 10
 _PACKETS_IN_FLIGHT = 64
 
 
-async def _relay(
-    source: asyncio.StreamReader, destination: asyncio.StreamWriter, delay: float, bytes_per_second: float
-) -> None:
+class _Direction:
+    """One way over the link, which all its connections share packet by packet."""
+
+    def __init__(self, delay: float, bytes_per_second: float) -> None:
+        self.delay = delay
+        self._bytes_per_second = bytes_per_second
+        self._turn = asyncio.Lock()
+
+    async def transmit(self, size: int) -> None:
+        if math.isfinite(self._bytes_per_second):
+            async with self._turn:
+                await asyncio.sleep(size / self._bytes_per_second)
+
+
+async def _relay(source: asyncio.StreamReader, destination: asyncio.StreamWriter, direction: _Direction) -> None:
     in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_PACKETS_IN_FLIGHT)
 
     async def take() -> None:
-        free_at = 0.0
         with suppress(ConnectionError):
             while data := await source.read(_PACKET):
-                free_at = max(free_at, time.monotonic()) + len(data) / bytes_per_second
-                await in_flight.put((free_at + delay, data))
+                await direction.transmit(len(data))
+                await in_flight.put((time.monotonic() + direction.delay, data))
         await in_flight.put((0.0, b""))
 
     taking = asyncio.create_task(take())
@@ -39,12 +51,12 @@ async def _relay(
 def link(address: str, round_trip_ms: float = 0.0, bytes_per_second: float = float("inf")) -> Iterator[str]:
     """An address that leads to `address`, which is on this host."""
     host, _, port = address.rpartition(":")
-    quality = round_trip_ms / 2e3, bytes_per_second
+    out, back = (_Direction(round_trip_ms / 2e3, bytes_per_second) for _ in range(2))
 
     async def connect(near_reader: asyncio.StreamReader, near_writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, asyncio.CancelledError):
             far_reader, far_writer = await asyncio.open_connection(host, int(port))
-            await asyncio.gather(_relay(near_reader, far_writer, *quality), _relay(far_reader, near_writer, *quality))
+            await asyncio.gather(_relay(near_reader, far_writer, out), _relay(far_reader, near_writer, back))
         near_writer.close()
 
     runner, closing = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()

@@ -1,8 +1,5 @@
 """The programs one at a time, so that several set-ups can share a target and take turns."""
 
-import json
-import os
-import subprocess
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -10,6 +7,7 @@ from dataclasses import dataclass
 
 from draftwire.client import Client
 from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET
+from draftwire.process.supervisor import ChildError, Supervisor
 
 UNCACHED = "--no-enable-prefix-caching"
 
@@ -39,17 +37,13 @@ class Programs(ExitStack):
 
     def start(self, program: Sequence[str], *flags: str, cores: Collection[int] = ()) -> Service:
         """`program` is a module, and any arguments that come before `serve`."""
-        quiet = "--listen=127.0.0.1:0", "--supervised", "--log-level=error", "--drain-seconds=0"
+        quiet = "--listen=127.0.0.1:0", "--log-level=error", "--drain-seconds=0"
         pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
-        command = [*pinning, sys.executable, "-m", *program, "serve", *quiet, *flags]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTWIRE_")}
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-        self.enter_context(child)
-        self.callback(child.kill)
-        assert child.stdout
-        heard = {}
-        for kind, detail, *_ in (json.loads(line) for line in child.stdout if line.startswith(b'["')):
-            heard[kind] = detail
-            if kind == "ready":
-                return Service(heard["listening"], child.pid)
-        raise SystemExit(f"{program[0]} did not start: {heard.get('failed')}")
+        role, supervisor = program[0], Supervisor()
+        self.callback(supervisor.close)
+        child = supervisor.start(role, [*pinning, sys.executable, "-m", *program, "serve", *quiet, *flags])
+        try:
+            supervisor.wait_for(role, "ready")
+        except ChildError as error:
+            raise SystemExit(f"{role} did not start: {error}") from None
+        return Service(supervisor.wait_for(role, "listening"), child.pid)

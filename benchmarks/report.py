@@ -39,13 +39,12 @@ def checks(questions: SpecBench) -> Sections:
 
 
 def write(sections: Sections) -> None:
-    """Each result stands between two comments that name it."""
+    """A result that the page shows stands between two comments that name it."""
     page = PAGE.read_text()
     for name, text in sections.items():
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-        if not (old := re.search(f"{start}.*{end}", page, re.DOTALL)):
-            raise SystemExit(f"{PAGE} has lost its {start}")
-        page = page.replace(old[0], f"{start}\n\n{text}\n\n{end}")
+        if old := re.search(f"{start}.*{end}", page, re.DOTALL):
+            page = page.replace(old[0], f"{start}\n\n{text}\n\n{end}")
     PAGE.write_text(page)
 
 

@@ -12,9 +12,9 @@ import psutil
 from benchmarks.harness import memory_mb, running, table
 from draftwire.client import Chat, Client
 from draftwire.process.options import DeviceOptions
+from draftwire.process.prompt_file import FilePrompt, read_prompts
 from orchestrator.bench.figures import Figures
-from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
+from orchestrator.bench.options import BUILT_IN, BenchOptions
 from orchestrator.bench.timing import time_grpc
 from orchestrator.cli.bench import run_level
 from orchestrator.cli.options import StackOptions
@@ -80,7 +80,7 @@ def copying() -> Results:
     results = {}
     for drafter in ("none", "suffix", ""):
         with running(draft_model=drafter) as (client, _):
-            results[drafter] = time_grpc(client, BenchOptions(max_tokens=400), BenchPrompt("copy", request))
+            results[drafter] = time_grpc(client, BenchOptions(max_tokens=400), FilePrompt("copy", request))
     if any(sample.token_ids != results["none"].token_ids for sample in results.values()):
         raise SystemExit("a drafter changed the tokens")
     plain, suffix, model = (Figures.of([sample]).decode_tok_s for sample in results.values())

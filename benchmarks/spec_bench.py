@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.bench.prompts import BenchPrompt
+from draftwire.process.prompt_file import FilePrompt
 
 # One for each task. The planner's constants were chosen on these.
 TUNING = (122, 162, 261, 322, 402, 509)
@@ -18,9 +18,9 @@ SHORT = range(331, 363)
 class SpecBench:
     def __init__(self, path: Path) -> None:
         questions = map(json.loads, path.read_text(encoding="utf-8-sig").splitlines())
-        self._prompts = {each["question_id"]: BenchPrompt(each["category"], each["turns"][0]) for each in questions}
+        self._prompts = {each["question_id"]: FilePrompt(each["category"], each["turns"][0]) for each in questions}
 
-    def take(self, ids: Iterable[int]) -> list[BenchPrompt]:
+    def take(self, ids: Iterable[int]) -> list[FilePrompt]:
         try:
             return [self._prompts[number] for number in ids]
         except KeyError as error:

@@ -9,9 +9,7 @@ import typer
 from draft_service.options import DraftOptions, TargetChoice, TrainOptions
 from draftwire.process.escaping import one_line
 from draftwire.process.flags import new_app, with_groups
-from draftwire.process.options import (
-    HeadOptions,
-)
+from draftwire.process.options import HeadOptions
 
 app = new_app("Draftwire's draft service, which guesses the target's next tokens.")
 

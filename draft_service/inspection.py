@@ -1,18 +1,18 @@
 """The inspect command: what a checkpoint is, and whether it can draft for a target."""
 
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
 from draft_service.checkpoints.detection import read_head
 from draft_service.checkpoints.opening import may_draft_for_itself, open_draft
-from draft_service.checkpoints.spec import HeadSpec
-from draft_service.drafters.mapped_model import ModelDrafter
+from draft_service.drafters.base.borrowing import TargetParts, borrowed_parts
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.drafters.mapped_model import MappingDrafter
 from draft_service.drafters.table import METHODS
 from draft_service.mtp_layers import language_model
 from draft_service.networks import load_network_drafter
 from draft_service.options import DraftOptions, TargetChoice
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.weights.checkpoint import NoWeightsError
 from draftwire.engine.weights.formats.gguf.header import is_gguf
 from draftwire.engine.weights.hub import ModelFiles
@@ -88,15 +88,15 @@ def _fit(spec: HeadSpec, path: str, config: Settings, target: TargetParts, *, mu
 
 def _load_as_serve_does(options: DraftOptions) -> Facts:
     """Only loading finds every tensor that is missing, left over or of the wrong shape."""
-    with closing(load_network_drafter(options, Reporter())) as drafter:
-        mapping = drafter.expected_map if isinstance(drafter, ModelDrafter) else None
+    drafter = load_network_drafter(options, Reporter())
+    mapping = drafter.expected_map if isinstance(drafter, MappingDrafter) else None
     verdict = ("verdict", f"it loads, and can draft for {options.target.target_model}")
     return [("tokenizer", f"not the target's, so it is mapped: {mapping.overlap}"), verdict] if mapping else [verdict]
 
 
 def _describe_model(config: Settings) -> Facts:
     try:
-        shape = DecoderConfig.parse(config)
+        shape = parse_config(config)
         layers = f"{shape.layers}, of width {shape.hidden_size}"
         vocabulary = str(shape.vocab_size)
     except UnsupportedError as error:

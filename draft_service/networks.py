@@ -1,26 +1,25 @@
 """Loading the drafters that have weights: a draft model, or a head."""
 
 import logging
-from functools import partial
 
 import torch
 
-from draft_service.checkpoints.borrowing import TargetParts, borrowed_parts
 from draft_service.checkpoints.opening import open_draft
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.borrowing import TargetParts, borrowed_parts
+from draft_service.drafters.base.drafter import Drafter
 from draft_service.drafters.base.head_parts import HeadParts
-from draft_service.drafters.base.neural import NeuralDrafter
-from draft_service.drafters.mapped_model import ModelDrafter
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.drafters.mapped_model import MappingDrafter
 from draft_service.drafters.table import METHODS
 from draft_service.options import DraftOptions
 from draftwire.engine.backends.selection import choose_backend
 from draftwire.engine.backends.shapes import UNKNOWN_SHAPES
-from draftwire.engine.engine import Engine
 from draftwire.engine.health import require_finite_logits
 from draftwire.engine.loading import dtype_name, load_decoder
 from draftwire.engine.runner import Runner
+from draftwire.engine.runners.load_spec import kernel_shapes
 from draftwire.engine.runners.sizing import build_runner
-from draftwire.engine.running import kernel_shapes
+from draftwire.engine.scheduler import Scheduler
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_fingerprint
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 _LONGEST = 1 << 20  # a head's declared positions are those that it was trained on, and never end drafting
 
 
-def load_network_drafter(options: DraftOptions, reporter: Reporter, *, head_only: bool = False) -> NeuralDrafter:
+def load_network_drafter(options: DraftOptions, reporter: Reporter, *, head_only: bool = False) -> Drafter:
     revision = options.device.revision
     if options.model == options.target.target_model:
         revision = revision or options.target.target_revision
@@ -44,7 +43,7 @@ def load_network_drafter(options: DraftOptions, reporter: Reporter, *, head_only
         return _load_head(opened.spec, opened.checkpoint, opened.target, options)
     model = load_decoder(files, options.device, options.capacity, drafter=True, checkpoint=opened.checkpoint)
     require_finite_logits(model.runner, files)
-    drafter = ModelDrafter(model, _engine(model.runner, options), options.device.pass_timeout)
+    drafter = MappingDrafter(model, _scheduler(model.runner, options))
     if opened.target.name not in ("", options.model):
         try:
             drafter.expect(*_vocabulary_of(opened.target))
@@ -59,7 +58,7 @@ def _vocabulary_of(target: TargetParts) -> tuple[str, str, int]:
     return vocabulary_fingerprint(bundle, size), bundle.tokenizer_json, size
 
 
-def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> NeuralDrafter:
+def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> Drafter:
     if options.device.tensor_parallel_size > 1:
         raise ConfigError(f"{checkpoint.name} is a draft head, which runs on one device: drop --tensor-parallel-size")
     # A head that is complete in itself loads without its target, whose name may be a stranger's folder.
@@ -96,10 +95,9 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     for note in spec.notes:
         log.info("%s", note)
     info = DraftInfo(spec.method, model, spec.indices, spec.trained_for, spec.suggested_depth)
-    return NeuralDrafter(
-        info, _engine(runner, options), partial(method.drafting, head=network), options.device.pass_timeout
-    )
+    drafter: Drafter = method.drafter(info, _scheduler(runner, options), network)
+    return drafter
 
 
-def _engine(runner: Runner, options: DraftOptions) -> Engine:
-    return Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
+def _scheduler(runner: Runner, options: DraftOptions) -> Scheduler:
+    return Scheduler(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import PurePath
 
 from draft_service.drafters.base.drafter import Drafter
 from draft_service.drafters.suffix import SuffixDrafter
@@ -43,3 +44,13 @@ def _targets_own_layer(options: DraftOptions, reporter: Reporter) -> Drafter | N
     except ConfigError as error:
         log.warning("drafting by suffix, since the target's MTP layer cannot be used: %s", error)
         return None
+
+
+def assigned(drafter: Drafter, target: str | None) -> Drafter:
+    """Tells orchestrators which model it is for. `target` is --target-model, which overrules a head's own word."""
+    if target:
+        name, trained_for = drafter.info.model.name, drafter.info.trained_for
+        if trained_for and PurePath(trained_for).name != PurePath(target).name:
+            log.warning("%s was trained for %s, so %s may accept less of it", name, trained_for, target)
+        drafter.info = replace(drafter.info, trained_for=target)
+    return drafter

@@ -11,6 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from draftwire.errors import ConfigError, require
 from draftwire.generation import Call, Chat, Chunk, Finish, Prompt, Request, ServerInfo, Tool, calls_of, text_of
+from draftwire.logprobs import TokenLogprobs
 from draftwire.process.options import ORCHESTRATOR_ADDRESS
 from draftwire.process.telemetry.request_ids import REQUEST_ID, as_request_id
 from draftwire.rpc.address import Address
@@ -19,7 +20,6 @@ from draftwire.rpc.security import ClientTls
 from draftwire.sampling import SamplingOptions
 from draftwire.v1.generation_pb2 import GenerationInfoRequest
 from draftwire.v1.generation_pb2_grpc import GenerationStub
-from draftwire.verdict import TokenLogprobs
 from draftwire.wire import generation as wire
 
 __all__ = ["AsyncClient", "Chat", "Chunk", "Client", "ClientTls", "Completion", "Options", "Tool"]
@@ -100,6 +100,7 @@ class _Connection:
         self._channel = open_channel(self._api, self.address, tls, ("grpc.keepalive_time_ms", 300_000))
         self._stub: Any = GenerationStub(self._channel)
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._has_seen_models = False
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -128,6 +129,16 @@ class _Connection:
     def _info(self, timeout: float) -> Any:
         return self._stub.Info(GenerationInfoRequest(), timeout=timeout, metadata=self._metadata)
 
+    def _must_check_server(self, request: Request) -> bool:
+        has_new_field = request.model or request.user or request.thinking_token_budget is not None
+        return bool(has_new_field) and not self._has_seen_models
+
+    def _check_server(self, info: ServerInfo) -> None:
+        """One that has a model and lists no `models` lacks those fields, and protobuf would drop them in silence."""
+        self._has_seen_models = bool(info.models)
+        problem = "this server would ignore model, user and thinking_token_budget: upgrade it"
+        require(info.models or not info.model.name, problem)
+
 
 def _request(prompt: Prompt, options: Options) -> Request:
     given: dict[str, Any] = {
@@ -137,11 +148,6 @@ def _request(prompt: Prompt, options: Options) -> Request:
         given["stop"] = [given["stop"]]
     sampling = {name: given.pop(name) for name in SamplingOptions.__annotations__ if name in given}
     return Request(prompt, cast(SamplingOptions, sampling), **given)
-
-
-def _require_features(request: Request, server: ServerInfo) -> None:
-    missing = ", ".join(sorted(request.features - server.features))
-    require(not missing, f"the server is of an earlier release, which lacks {missing}")
 
 
 def _require_one_choice(options: Options) -> None:
@@ -179,8 +185,8 @@ class Client(_Connection):
         self.close()
 
     def _stream(self, request: Request, options: Options) -> Iterator[Chunk]:
-        if request.features:
-            _require_features(request, self.info())
+        if self._must_check_server(request):
+            self._check_server(self.info())
         with self._generation(request, options) as call:
             yield from map(wire.decode_chunk, call)
 
@@ -200,8 +206,8 @@ class AsyncClient(_Connection):
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncIterator[Chunk]:
         request = _request(prompt, options)
-        if request.features:
-            _require_features(request, await self.info())
+        if self._must_check_server(request):
+            self._check_server(await self.info())
         with self._generation(request, options) as call:
             async for message in call:
                 yield wire.decode_chunk(message)

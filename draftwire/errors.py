@@ -63,7 +63,7 @@ class UnauthenticatedError(DraftwireError):
 
 
 class OutOfStepError(DraftwireError):
-    """A message that does not fit the state of its stream, or a stream opened on the wrong replica."""
+    """A message that does not fit the state of its sequence, or a sequence opened on the wrong replica."""
 
     status = "FAILED_PRECONDITION"
 
@@ -109,6 +109,11 @@ def error_for_status(status: str, message: str) -> DraftwireError:
     known: list[type[DraftwireError]] = [*DraftwireError.__subclasses__(), UnknownModelError]
     kinds = {kind.status: kind for kind in known if "status" in vars(kind)}
     return kinds.get(status, DraftwireError)(message)
+
+
+def status_details(error: DraftwireError) -> str:
+    """A status travels in a header, whose size clients limit."""
+    return str(error).encode(errors="replace")[:1000].decode(errors="ignore")
 
 
 def require(condition: object, message: str) -> None:

@@ -6,10 +6,8 @@ from typing import Any, Literal
 
 from draftwire.errors import FieldError, UnknownModelError, require
 from draftwire.info import Load, ModelInfo
+from draftwire.logprobs import TokenLogprobs
 from draftwire.sampling import SamplingOptions
-from draftwire.verdict import TokenLogprobs
-
-FEATURES = frozenset({"tools", "grammars", "prompt_logprobs", "cache_salt", "text_options", "speculation"})
 
 ToolChoice = Literal["auto", "none", "required"]
 
@@ -69,23 +67,6 @@ class Request:
     model: str = ""
     user: str = ""  # the end user, if the client names one
     client: str = ""  # who sent it: set by the server from the key, certificate or address, and never by the body
-
-    @property
-    def features(self) -> frozenset[str]:
-        """What an orchestrator must have, since one without would ignore a field that changes the reply."""
-        chat = self.prompt if isinstance(self.prompt, Chat) else Chat(())
-        needs = {
-            "tools": chat.tools or any(message.keys() - {"role", "content"} for message in chat.messages),
-            "grammars": self.sampling.keys() & {"regex", "choice", "grammar"},
-            "prompt_logprobs": self.echo or self.prompt_logprobs is not None,
-            "cache_salt": self.cache_salt,
-            "text_options": chat.continue_final_message
-            or self.include_stop_str_in_output
-            or not self.skip_special_tokens
-            or (self.add_special_tokens, self.truncate_prompt_tokens) != (None, None),
-            "speculation": self.num_speculative_tokens is not None,
-        }
-        return frozenset(name for name, needed in needs.items() if needed)
 
 
 @dataclass(frozen=True)
@@ -204,7 +185,6 @@ class ServerInfo:
     waiting: int
     acceptance: Acceptance
     generated_tokens: int = 0
-    features: frozenset[str] = frozenset()
     speedup: float | None = None
     resting: str = ""
     target_failovers: int = 0

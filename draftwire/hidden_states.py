@@ -1,6 +1,5 @@
 """Which hidden states a drafter wants, and the form in which they travel."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from math import prod
@@ -32,6 +31,7 @@ class HiddenStateIndices:
             f"hidden-state layers {numbered} do not all exist in a target of {layers} layers",
         )
         require(self.taps or not self.rows, "hidden-state rows are asked for, but no layers")
+        require(self.rows or not self.taps, "hidden-state layers are asked for, but no rows")
 
 
 NO_STATES = HiddenStateIndices()
@@ -46,25 +46,9 @@ class HiddenStates:
     dtype: str
     data: bytes
 
-    @classmethod
-    def joined(cls, parts: Sequence["HiddenStates"]) -> "HiddenStates":
-        """Each part starts where the one before it ends."""
-        first = parts[0]
-        shape = parts[-1].end - first.start, *first.shape[1:]
-        return cls(first.start, shape, first.dtype, b"".join(part.data for part in parts))
-
     @property
     def end(self) -> int:
         return self.start + self.shape[0]
-
-    def after(self, position: int) -> "HiddenStates | None":
-        """The rows from `position` on, if there are any."""
-        if position <= self.start:
-            return self
-        if position >= self.end:
-            return None
-        skipped = (position - self.start) * (len(self.data) // self.shape[0])
-        return HiddenStates(position, (self.end - position, *self.shape[1:]), self.dtype, self.data[skipped:])
 
     def validate(self, taps: int, width: int) -> None:
         require(

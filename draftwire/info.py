@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from draftwire.hidden_states import HiddenStateIndices
 from draftwire.sampling import SamplingOptions
 
+PROTOCOL = 2  # of Verify and Propose
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -24,8 +26,8 @@ class ModelInfo:
     @property
     def identity(self) -> tuple[str, ...]:
         """All that decides a target's text."""
-        usual = self.weights_fingerprint, self.tokenizer_fingerprint, self.dtype, self.quantization, self.runner
-        return (*usual, self.arithmetic) if self.arithmetic else usual
+        files = self.weights_fingerprint, self.tokenizer_fingerprint
+        return *files, self.dtype, self.quantization, self.runner, self.arithmetic
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,11 @@ class TargetInfo:
     pass_costs: tuple[tuple[int, float], ...]  # rows, milliseconds
     load: Load = field(default_factory=Load)
     uptime_seconds: float = 0.0
-    isolates_suspects: bool = False
     bundle_fingerprint: str = ""
-    features: frozenset[str] = frozenset()
     served_names: tuple[str, ...] = ()
+    fixed_shapes: bool = False
+    fused_head: bool = False
+    protocol: int = PROTOCOL
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class DraftInfo:
     suggested_depth: int = 0
     load: Load = field(default_factory=Load)
     drafts_ahead: bool = False
-    features: frozenset[str] = frozenset()
+    protocol: int = PROTOCOL
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 MAX_REQUEST_BYTES = 4 << 20  # a client's gRPC message or HTTP body
 MAX_MESSAGE_BYTES = 64 << 20  # between the services, where a deep path's hidden states are the largest message
-MAX_VERIFY_BYTES = 8 << 20  # a message to the target, where the longest opening is the largest
+MAX_VERIFY_BYTES = 16 << 20  # a message to the target, where the longest opening is the largest
 CHUNK_BYTES = 1 << 20  # one piece of a tokenizer, or of a prompt's hidden states
 MAX_BACKLOG_BYTES = 64 << 20  # hidden states that one stream holds for a slow reader
 
@@ -19,8 +19,8 @@ MAX_SEQUENCE_TOKENS = 1 << 21
 MAX_TAPS = 1024
 MAX_TREE_NODES = 256
 MAX_LEAD = 256  # tokens that a target commits beyond those that its orchestrator has seen
-SUSPECT_RESULTS = 4  # that a leading target gives a suspect before any other sequence starts
-MAX_OUTCOMES = 32  # of one verification, that a drafter prepares proposals for
+MAX_WAIT_MS = 1000  # that a target waits for a round
+SUSPECT_PASSES = 4  # that a target gives a suspect before any other sequence starts
 MAX_CHARACTERS_PER_TOKEN = 32  # of a prompt, for each token of the context; real text has about 4
 MAX_READ_TOKENS = 1 << 18  # of a text that is only counted, or then truncated, unless the context is longer
 MAX_CHOICES = 128

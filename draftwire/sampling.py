@@ -178,6 +178,13 @@ class Opening:
         validate_tokens(self.prediction, vocab_size, "the prediction")
 
 
+@dataclass(frozen=True)
+class OpenedSequence:
+    id: int
+    opening: Opening
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
 def require_frame_size(size: int) -> None:
     require(size <= limits.MAX_FRAME_BYTES, f"the grammar of the tools' calls is over {limits.MAX_FRAME_BYTES} bytes")
 

@@ -1,14 +1,12 @@
-"""The token tree, which is the only shape that a proposal has."""
+"""One tree of tokens, as a runner takes it. Between the programs, trees travel packed: see packed_trees.py."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from draftwire.errors import InvalidRequestError, require
+from draftwire.errors import require
 
 ROOT = -1
-
-Path = tuple[int, ...]  # the tokens that lead to a node, its own included
 
 
 @dataclass(frozen=True)
@@ -33,63 +31,26 @@ class TokenTree:
             depths.append(1 if parent == ROOT else depths[parent] + 1)
         return depths
 
-    @cached_property
-    def paths(self) -> list[Path]:
-        paths: list[Path] = []
-        for parent, token in zip(self.parents, self.tokens, strict=True):
-            paths.append((token,) if parent == ROOT else (*paths[parent], token))
-        return paths
-
-    @cached_property
-    def _children(self) -> dict[tuple[int, int], int]:
-        return {edge: node for node, edge in enumerate(zip(self.parents, self.tokens, strict=True))}
-
     @property
     def is_chain(self) -> bool:
         return all(parent == node - 1 for node, parent in enumerate(self.parents))
 
     def child(self, parent: int, token: int) -> int | None:
-        return self._children.get((parent, token))
+        if token in self.tokens:
+            for node in range(parent + 1, len(self.tokens)):
+                if self.tokens[node] == token and self.parents[node] == parent:
+                    return node
+        return None
 
-    def follow(self, tokens: Iterable[int]) -> list[int]:
+    def follow(self, tokens: Sequence[int]) -> list[int]:
         """The nodes of the longest path that spells a beginning of `tokens`."""
         path: list[int] = []
-        for token in tokens:
-            if (node := self.child(path[-1] if path else ROOT, token)) is None:
-                break
-            path.append(node)
+        last = ROOT
+        for node, parent in enumerate(self.parents):
+            if parent == last and len(path) < len(tokens) and self.tokens[node] == tokens[len(path)]:
+                path.append(node)
+                last = node
         return path
-
-    def subtree(self, nodes: Sequence[int]) -> "TokenTree":
-        """These nodes in this order, parents first. A node whose parent is left out hangs from the root."""
-        renumbered = {node: index for index, node in enumerate(nodes)}
-        parents = [renumbered.get(self.parents[node], ROOT) for node in nodes]
-        return TokenTree(tuple([self.tokens[node] for node in nodes]), tuple(parents))
-
-    def below(self, tokens: Sequence[int]) -> list[int]:
-        """The nodes that still lie ahead once `tokens` are committed: none, unless a path spells them."""
-        path = self.follow(tokens)
-        if len(path) < len(tokens):
-            return []
-        inside = {path[-1] if path else ROOT}
-        nodes = []
-        for node, parent in enumerate(self.parents):
-            if parent in inside:
-                inside.add(node)
-                nodes.append(node)
-        return nodes
-
-    def validate(self, vocab_size: int, max_nodes: int) -> None:
-        require(
-            len(self.tokens) == len(self.parents),
-            f"the tree has {len(self.tokens)} tokens but {len(self.parents)} parents",
-        )
-        require(len(self) <= max_nodes, f"the tree has {len(self)} nodes; the limit is {max_nodes}")
-        for node, parent in enumerate(self.parents):
-            if not ROOT <= parent < node:
-                raise InvalidRequestError(f"tree node {node} has parent {parent}, which is not -1 or an earlier node")
-        validate_tokens(self.tokens, vocab_size, "the tree")
-        require(len(self._children) == len(self), "two siblings in the tree hold the same token")
 
 
 NO_TREE = TokenTree()

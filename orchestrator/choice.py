@@ -1,13 +1,13 @@
 """The truth about one choice of one request: its tokens, and the chunks that the client gets for them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from draftwire.generation import Acceptance, Chunk, Echo, Finish, FinishReason, Part, Usage, text_of
+from draftwire.logprobs import Logprob, TokenLogprobs
 from draftwire.prediction import Follower, Prediction
 from draftwire.sampling import Opening
-from draftwire.verdict import Logprob, TokenLogprobs, Verdict
 from orchestrator.text.output import Output, OutputOptions
 from orchestrator.text.parsing.parser import joined
 from orchestrator.text.vocabulary import Vocabulary
@@ -21,7 +21,19 @@ class ChoiceOptions:
     fills_context: bool = False  # the context is what limits its length, and not `max_tokens`
     prompt_only: bool = False  # the round that runs the prompt gives a token, which is then dropped
     speculative_tokens: int | None = None  # the length of every round's chain, if the request fixes it
-    metadata: tuple[tuple[str, str], ...] = ()  # for the choice's streams to the services
+    metadata: Mapping[str, str] = field(default_factory=dict)  # for the services' logs and spans
+
+
+@dataclass(slots=True)
+class Round:
+    """What one of the target's passes gave one sequence."""
+
+    tokens: Sequence[int]
+    drafted: int  # of the tokens, from the first
+    proposed: int  # nodes that were verified
+    logprobs: Sequence[TokenLogprobs] = ()
+    cached_tokens: int = 0  # this and the next come with the first round on a target
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
 
 
 class Choice:
@@ -52,39 +64,49 @@ class Choice:
         unscored = None if self.generated else self._opening.prompt_logprobs
         return replace(self._opening, tokens=tuple(self.tokens), prompt_logprobs=unscored)
 
-    def commit(self, verdict: Verdict, proposed: int) -> Chunk:
-        """Take a round's tokens one by one, exactly as plain decoding would, up to the first that ends the choice."""
-        echo = None
+    def commit(self, rounds: Sequence[Round]) -> tuple[Chunk, list[Round]]:
+        """Take the rounds' tokens one by one, exactly as plain decoding would, up to the first that ends the choice.
+
+        Gives their chunk, and the rounds as far as they were used.
+        """
+        echo, start = None, len(self.tokens)
         if not self.generated:
-            self._cached_tokens, echo = verdict.cached_tokens, self._echo(verdict)
+            self._cached_tokens, echo = rounds[0].cached_tokens, self._echo(rounds[0])
         reason: FinishReason | None = "length" if self.options.prompt_only else None
         parts: list[Part] = []
-        count = drafted_characters = 0
-        for token in verdict.tokens:
+        used: list[Round] = []
+        drafted_parts = 0
+        for round in rounds:
+            count = 0
+            while count < len(round.tokens) and not reason:
+                piece, reason = self._push(round.tokens[count])
+                parts += piece
+                count += 1
+                if not used and count <= round.drafted:
+                    drafted_parts = len(parts)
+            if count < len(round.tokens):
+                round = Round(round.tokens[:count], min(round.drafted, count), round.proposed, round.logprobs[:count])
+            used.append(round)
+            self._acceptance.add_round(round.proposed, round.drafted)
             if reason:
                 break
-            piece, reason = self._push(token)
-            parts += piece
-            count += 1
-            if count <= len(verdict.accepted):
-                drafted_characters += len(text_of(piece, "content"))
-        tokens, drafted = verdict.tokens[:count], min(len(verdict.accepted), count)
-        self._acceptance.add_round(proposed, drafted)
+        tokens = tuple(self.tokens[start:])
         if self._follower:
             self._follower.extend(tokens)
         usage = self._usage()
-        return Chunk(
-            self._index,
-            text_of(parts, "content"),
-            tokens,
-            tuple(map(self._with_text, verdict.logprobs[:count])) if verdict.logprobs else (),
-            drafted,
-            drafted_characters,
-            self._finish(reason, usage) if reason else None,
-            usage,
-            tuple(joined(parts) if count > 1 else parts),
-            echo,
+        chunk = Chunk(
+            index=self._index,
+            text=text_of(parts, "content"),
+            token_ids=tokens,
+            logprobs=tuple([self._with_text(entry) for round in used for entry in round.logprobs]),
+            drafted_tokens=used[0].drafted,
+            drafted_characters=len(text_of(parts[:drafted_parts], "content")),
+            finish=self._finish(reason, usage) if reason else None,
+            usage=usage,
+            parts=tuple(joined(parts) if len(tokens) > 1 else parts),
+            echo=echo,
         )
+        return chunk, used
 
     def _push(self, token: int) -> tuple[list[Part], FinishReason | None]:
         self.tokens.append(token)
@@ -110,13 +132,13 @@ class Choice:
         counts = self._opening.prompt_length, self.generated, self._cached_tokens, self._output.reasoning_tokens
         return Usage(*counts, *predicted)
 
-    def _echo(self, verdict: Verdict) -> Echo | None:
+    def _echo(self, round: Round) -> Echo | None:
         prompt = self._opening.tokens
         if self.options.echo is None:
             return None
         if self._opening.prompt_logprobs is None:
             return Echo(prompt, self.options.echo)
-        scores = TokenLogprobs(Logprob(prompt[0], math.nan)), *verdict.prompt_logprobs
+        scores = TokenLogprobs(Logprob(prompt[0], math.nan)), *round.prompt_logprobs
         return Echo(prompt, self.options.echo, tuple(map(self._with_text, scores)))
 
     def _with_text(self, logprobs: TokenLogprobs) -> TokenLogprobs:

@@ -1,6 +1,6 @@
 """The orchestrator's Prometheus metrics, named as vLLM names them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import get_args
 
@@ -8,11 +8,13 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
 from draftwire.errors import CAUSES
-from draftwire.generation import Acceptance, FinishReason, ReplicaState, ServerInfo, Usage
+from draftwire.generation import Acceptance, Finish, FinishReason, ReplicaState, ServerInfo, Usage
 from draftwire.info import Load
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.service_metrics import Metrics, Reading
-from orchestrator.round import Round
+from draftwire.verification import PassResult
+from orchestrator.choice import Round
+from orchestrator.rounds.timing import RoundTime
 
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
@@ -122,31 +124,35 @@ class ModelMetrics(FailureMetrics):
         self.total("failovers", "Streams that lost their replica.", failovers, "role")
         self.cache_gauge(target_load)
 
-    def record(self, round: Round, first: bool, age_seconds: float) -> None:
-        """This runs for every stream in every round, so it only adds to numbers."""
-        chunk, offer, tokens = round.chunk, round.offer, len(round.chunk.token_ids)
-        self.acceptance.add_round(len(round.proposal.tree.tokens), chunk.drafted_tokens)
-        self._rounds_by_accepted[chunk.drafted_tokens] += 1
-        self.generated_tokens += tokens
-        self._network_time.observe(round.network_ms / 1e3)
-        if first:
-            self._first_token.observe(age_seconds)
-            self._prompt_tokens.value += round.committed
-            self._cached_tokens.value += round.verdict.cached_tokens
-        elif tokens:
-            self._verify_time.observe(round.verdict.compute_ms / 1e3)
-            self._between_tokens.observe((round.draft_ms + round.verify_ms) / 1e3 / tokens, tokens)
-        if round.ahead:
-            self._ahead.value += 1
-        if offer and offer.prepared:
-            self._ahead_hits.value += 1
-        elif offer:
-            self._draft_time.observe(offer.compute_ms / 1e3)
-        if chunk.finish:
-            self._latency.observe(age_seconds)
-            self._finished.labels(chunk.finish.reason).inc()
+    def record_pass(self, result: PassResult, times: RoundTime) -> None:
+        """Each time counts once for each sequence in the pass."""
+        sequences, firsts = len(result.tokens), len(result.cached_tokens)
+        self._network_time.observe(times.network_ms / 1e3, sequences)
+        if later := sequences - firsts:
+            tokens = sum(map(len, result.tokens)) - firsts
+            self._verify_time.observe(times.target_ms / 1e3, later)
+            self._between_tokens.observe((times.draft_ms + times.verify_ms) / 1e3 * later / tokens, tokens)
+            if times.drafter_ms:
+                self._draft_time.observe(times.drafter_ms / 1e3, later)
+        if times.drafted_ahead:
+            self._ahead.value += later
+            self._ahead_hits.value += int(result.verified.trees.counts.astype(bool).sum())
 
-    def record_choice(self, usage: Usage, prefill_seconds: float, decode_seconds: float) -> None:
+    def record_rounds(self, rounds: Sequence[Round]) -> None:
+        for round in rounds:
+            self.acceptance.add_round(round.proposed, round.drafted)
+            self._rounds_by_accepted[round.drafted] += 1
+            self.generated_tokens += len(round.tokens)
+
+    def record_first_token(self, usage: Usage, age_seconds: float) -> None:
+        self._first_token.observe(age_seconds)
+        self._prompt_tokens.value += usage.prompt_tokens
+        self._cached_tokens.value += usage.cached_tokens
+
+    def record_choice(self, finish: Finish, age_seconds: float, prefill_seconds: float, decode_seconds: float) -> None:
+        usage = finish.usage
+        self._latency.observe(age_seconds)
+        self._finished.labels(finish.reason).inc()
         self._prompt_length.observe(usage.prompt_tokens)
         self._output_length.observe(usage.completion_tokens)
         self._prefill_time.observe(prefill_seconds)

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from draftwire import limits
@@ -12,9 +12,9 @@ from draftwire.info import ModelInfo
 from draftwire.prediction import Prediction
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
 from orchestrator.choice import Choice, ChoiceOptions
-from orchestrator.text.chat.truncation import newest_turns
 from orchestrator.text.output import OutputOptions
 from orchestrator.text.syntax import with_syntax, with_thinking_budget
+from orchestrator.text.truncation import newest_turns
 from orchestrator.text.vocabulary import Vocabulary
 
 
@@ -23,9 +23,9 @@ def open_choices(
     name: str,
     vocabulary: Vocabulary,
     model: ModelInfo,
-    metadata: tuple[tuple[str, str], ...] = (),
+    metadata: Mapping[str, str] | None = None,
 ) -> list[Choice]:
-    """`metadata` goes to the services with each stream."""
+    """`metadata` goes to the services with each sequence."""
     for request in requests:  # before any of them is tokenized
         _validate(request)
         vocabulary.require_plausible(request.prompt, _readable(request, model))
@@ -53,7 +53,7 @@ def open_choices(
             fills_context=first.prompt_length + _max_tokens(request, vocabulary, model) > model.max_model_len,
             prompt_only=request.max_tokens == 0,
             speculative_tokens=request.num_speculative_tokens,
-            metadata=metadata,
+            metadata=metadata or {},
         )
         for opening in _seeded(first, request.n):
             own = f"{name}-{len(choices)}" if numbered else name

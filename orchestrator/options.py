@@ -5,13 +5,15 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.flags import ENVIRONMENT_PREFIX, commas_in_environment, flag
 from draftwire.process.options import ORCHESTRATOR_ADDRESS, ServerOptions
-from draftwire.proposal import Budget
+
+if TYPE_CHECKING:
+    from draftwire.proposal import Budget
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,10 @@ class RoundOptions:
     tool_call_parser: str | None = flag(None, "How the model writes a call. Default: as its template does.")
     enable_auto_tool_choice: bool = flag(False, "Accepted, as by vLLM. It is always on.")
 
-    def fixed_budget(self) -> Budget | None:
+    def fixed_budget(self) -> "Budget | None":
         """The budget of every round, unless the planner is to decide."""
+        from draftwire.proposal import Budget  # imports numpy, which --help should not wait for
+
         if self.speculative_token_tree is None:
             return None if self.num_speculative_tokens is None else Budget.chain(self.num_speculative_tokens)
         if self.num_speculative_tokens is not None:

@@ -1,35 +1,34 @@
 """Takes requests from either API, and admits each to the model that it names."""
 
 import asyncio
+import json
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 
+from draftwire.chat.chat_template import read_template
+from draftwire.chat.forms import Parsers
 from draftwire.errors import FatalRequestError, OverloadedError
-from draftwire.generation import FEATURES, Chunk, Request, ServerInfo
+from draftwire.generation import Chunk, Request, ServerInfo
 from draftwire.info import ModelInfo
 from draftwire.process.telemetry.spans import Span
-from orchestrator.choice import Choice
+from draftwire.verification import PassResult
+from orchestrator.choice import Choice, Round
 from orchestrator.fatal_requests import FatalRequests
-from orchestrator.loop import run_rounds
 from orchestrator.metrics import OrchestratorMetrics
 from orchestrator.openings import open_choices
 from orchestrator.options import OrchestratorOptions
-from orchestrator.planning.outlook import Outlook
-from orchestrator.planning.planner import Planner
+from orchestrator.planning.planner import SpeedupEstimate
 from orchestrator.replicas.identities import ServedModel
 from orchestrator.replicas.overview import combined, describe_drafters, describe_targets, want_of_drafter
 from orchestrator.replicas.services import Services
 from orchestrator.request_record import RequestRecord
 from orchestrator.request_run import RequestRun
-from orchestrator.round import Round
-from orchestrator.scopes import scoped
-from orchestrator.streams.draft_stream import DraftStream
-from orchestrator.streams.target_stream import ModelReplacedError, TargetStream
-from orchestrator.text.chat.chat_template import read_template
-from orchestrator.text.parsing.forms import Parsers
+from orchestrator.rounds.dispatch import Dispatcher, ModelReplacedError, check_shape
+from orchestrator.rounds.sequence import RunningSequence
+from orchestrator.rounds.timing import RoundTime
 from orchestrator.trace import Trace
 from orchestrator.turns import Turns
 
@@ -41,15 +40,15 @@ class Orchestrator:
         rounds = options.rounds
         self.options = options
         self.ready = False
-        self._planner = Planner(rounds)
         self.services = Services(
             options.services,
             chat_template=rounds.chat_template and read_template(rounds.chat_template),
             parsers=Parsers(rounds.reasoning_parser, rounds.tool_call_parser),
             default_names=options.front.model_names(),
             supervised=options.server.supervised,
-            check=self._planner.check,
+            check=partial(check_shape, rounds),
         )
+        self._dispatcher = Dispatcher(self.services, rounds, self._observe_pass)
         self.metrics = OrchestratorMetrics(self._listed, self._describe)
         self._fatal = FatalRequests()
         self._trace = Trace(rounds.trace) if rounds.trace else None
@@ -94,7 +93,7 @@ class Orchestrator:
         `on_admitted` is called once nothing but the target can refuse them.
         """
         model_name = self.require_model(requests[0].model).name
-        record = RequestRecord(name, model_name, self.metrics.of(model_name), span, self._trace)
+        record = RequestRecord(name, model_name, self.metrics.of(model_name), span)
         turns = self._turns[model_name]
         while True:
             self._require_room(turns, 1)
@@ -124,7 +123,7 @@ class Orchestrator:
         names = services.identities.models().get(name, ())
         model = services.model(name) if names else None
         no_drafter = want_of_drafter(services, model)
-        outlook = self._planner.outlook(model.target) if model and not no_drafter else Outlook(None, no_drafter)
+        estimate = self._dispatcher.estimate(model) if model and not no_drafter else SpeedupEstimate(None, no_drafter)
         return ServerInfo(
             model=replace(model.target.model, name=name) if model else ModelInfo(),
             names=names,
@@ -135,28 +134,30 @@ class Orchestrator:
             waiting=turns.admitted - turns.running,
             acceptance=metrics.acceptance,
             generated_tokens=metrics.generated_tokens,
-            features=FEATURES,
-            speedup=outlook.speedup,
-            resting=outlook.resting,
+            speedup=estimate.speedup,
+            resting=estimate.resting,
             target_failovers=services.targets.failovers[name],
             draft_failovers=services.drafters.failovers[name],
         )
 
     def _open(self, requests: Sequence[Request], record: RequestRecord, model: ServedModel) -> list[Choice]:
-        requests = [scoped(request, model, self.options.front.cache_scope) for request in requests]
+        requests = [_scoped(request, model, self.options.front.cache_scope) for request in requests]
         choices = open_choices(requests, record.name, model.vocabulary, model.target.model, metadata=record.metadata)
         for choice in choices:
             self._fatal.check(choice)
         return choices
 
-    async def _rounds(self, model: ServedModel, first: Choice, choice: Choice) -> AsyncGenerator[Round]:
-        plan = self._planner.plan(model.target, choice.options.speculative_tokens)
-        drafter = DraftStream(self.services, choice, model)
-        target = TargetStream(self.services, choice, model, leading=choice is first)
+    def _observe_pass(self, sequences: Sequence[RunningSequence | None], result: PassResult, times: RoundTime) -> None:
+        if sequence := next(filter(None, sequences), None):
+            self.metrics.of(sequence.model.name).record_pass(result, times)
+        if self._trace:
+            self._trace.record(sequences, result, times)
+
+    async def _rounds(self, model: ServedModel, first: Choice, choice: Choice) -> AsyncGenerator[Sequence[Round]]:
         try:
-            async with aclosing(run_rounds(choice, plan, drafter, target)) as rounds:
-                async for round in rounds:
-                    yield round
+            async with aclosing(self._dispatcher.rounds(choice, model, leading=choice is first)) as groups:
+                async for rounds in groups:
+                    yield rounds
         except FatalRequestError:
             self._fatal.add(choice)
             raise
@@ -165,3 +166,14 @@ class Orchestrator:
         queued = self.options.front.max_num_queued
         if turns.admitted + choices > turns.total + queued:
             raise OverloadedError(f"the queue is full: it holds {queued} choices; try again later")
+
+
+def _scoped(request: Request, model: ServedModel, width: str) -> Request:
+    """With its whole scope as its `cache_salt`. `width` is --cache-scope.
+
+    A cache hit can be seen from outside, so it would confirm one client's guess at another's text.
+    The model is part of it, since a drafter may work for several, whose token ids and hidden states differ.
+    """
+    sharers = {"user": (request.client, request.user), "client": (request.client,), "server": ()}[width]
+    salt = json.dumps([model.target.output_fingerprint, sharers, request.cache_salt])
+    return replace(request, cache_salt=salt)

@@ -3,19 +3,18 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
 from draftwire.errors import DraftwireError
-from draftwire.generation import Finish
+from draftwire.generation import Chunk, Finish
 from draftwire.process.telemetry.request_ids import REQUEST_ID, as_request_id
 from draftwire.process.telemetry.spans import Attributes, Span, span
+from orchestrator.choice import Round
 from orchestrator.metrics import ModelMetrics, OrchestratorMetrics
-from orchestrator.round import Round
-from orchestrator.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -67,15 +66,12 @@ def _cause(error: BaseException) -> str:
 class RequestRecord:
     """Times are seconds since the request arrived. The span's names are vLLM's."""
 
-    def __init__(
-        self, name: str, model_name: str, metrics: ModelMetrics, span: Span | None, trace: Trace | None
-    ) -> None:
+    def __init__(self, name: str, model_name: str, metrics: ModelMetrics, span: Span | None) -> None:
         self.name = as_request_id(name) or fresh_request_id()
         self._span = span or Span()
         self._span.set({_MODEL: model_name})
-        self.metadata = ((REQUEST_ID, self.name), *self._span.headers.items())  # for its streams to the services
+        self.metadata = {REQUEST_ID: self.name, **self._span.headers}  # for the services
         self._metrics = metrics
-        self._trace = trace
         self._arrived = time.monotonic()
         self._finishes: list[Finish] = []
         self._started: dict[str, float] = {}  # by the choice's name
@@ -90,20 +86,18 @@ class RequestRecord:
             self._started[name] = self.age()
             self._metrics.queue_time.observe(self._started[name])
 
-    def add_round(self, name: str, round: Round) -> None:
-        age, first = self.age(), name not in self._first_token
-        if first:
-            self._first_token[name] = age
-        self._metrics.record(round, first, age)
-        if self._trace:
-            self._trace.record(round)
-        if round.chunk.finish:
-            self._choice_finished(name, round.chunk.finish, age)
+    def add_chunk(self, name: str, chunk: Chunk, rounds: Sequence[Round]) -> None:
+        self._metrics.record_rounds(rounds)
+        if name not in self._first_token:
+            self._first_token[name] = self.age()
+            self._metrics.record_first_token(chunk.usage, self._first_token[name])
+        if chunk.finish:
+            self._choice_finished(name, chunk.finish, self.age())
 
     def _choice_finished(self, name: str, finish: Finish, age: float) -> None:
         usage, first_token = finish.usage, self._first_token[name]
         self._finishes.append(finish)
-        self._metrics.record_choice(usage, first_token - self._started[name], age - first_token)
+        self._metrics.record_choice(finish, age, first_token - self._started[name], age - first_token)
         counts = usage.prompt_tokens, usage.completion_tokens, finish.acceptance.rounds, age, finish.reason
         log.info("request %s: %d prompt tokens, %d new in %d rounds, %.2f s, %s", name, *counts)
 

@@ -6,10 +6,9 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 
 from draftwire.generation import Chunk
-from orchestrator.choice import Choice
+from orchestrator.choice import Choice, Round
 from orchestrator.chunk_buffer import ChunkBuffer
 from orchestrator.request_record import RequestRecord
-from orchestrator.round import Round
 from orchestrator.turns import Share, Turns
 
 _BUFFERED_CHUNKS = 256
@@ -18,16 +17,16 @@ _STALL_SECONDS = 60.0
 
 
 class RequestRun:
-    """A choice that gives up its turn closes its streams, and later goes on from its tokens, as after a failover."""
+    """A choice that gives up its turn leaves its target, and later goes on from its tokens, as after a failover."""
 
     def __init__(
         self,
         choices: Sequence[Choice],
         turns: Turns,
         record: RequestRecord,
-        rounds: Callable[[Choice], AsyncGenerator[Round]],
+        rounds: Callable[[Choice], AsyncGenerator[Sequence[Round]]],
     ) -> None:
-        """The choices start at once. `rounds` opens one's streams."""
+        """The choices start at once. `rounds` puts one on a target."""
         self._turns = turns
         self._share = Share(time.monotonic())
         self._record = record
@@ -45,7 +44,7 @@ class RequestRun:
         try:
             while unfinished:
                 if not self._buffer.items:
-                    await self._buffer.arrival(self._turns.running)
+                    await self._buffer.arrival()
                 chunk = self._buffer.take()
                 unfinished -= chunk.finish is not None
                 yield chunk
@@ -76,12 +75,16 @@ class RequestRun:
         """Whether the choice finished in it."""
         buffer = self._buffer
         self._record.choice_started(choice.name)
-        async with aclosing(self._rounds(choice)) as rounds:
-            async for round in rounds:
+        async with aclosing(self._rounds(choice)) as groups:
+            async for rounds in groups:
                 self._prompt_cached.set()
-                self._record.add_round(choice.name, round)
-                buffer.put(round.chunk)
-                if round.chunk.finish:
+                if rounds[0].prompt_logprobs:  # they can be many
+                    chunk, used = await asyncio.to_thread(choice.commit, rounds)
+                else:
+                    chunk, used = choice.commit(rounds)
+                self._record.add_chunk(choice.name, chunk, used)
+                buffer.put(chunk)
+                if chunk.finish:
                     return True
                 if self._turns.is_owed(self._share) or (buffer.full and not await buffer.room(_HICCUP_SECONDS)):
                     break

@@ -3,10 +3,14 @@
 import json
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from draftwire.errors import ConfigError
-from orchestrator.round import Round
+from draftwire.tree import ROOT
+from draftwire.verification import PassResult
+from orchestrator.rounds.sequence import RunningSequence
+from orchestrator.rounds.timing import RoundTime
 
 log = logging.getLogger(__name__)
 
@@ -18,24 +22,29 @@ class Trace:
         except OSError as error:
             raise ConfigError(f"cannot write --trace {path}: {error.strerror}") from None
 
-    def record(self, round: Round) -> None:
-        line = {
-            "time": float(f"{time.time():.6f}"),
-            "request": round.request,
-            "committed": round.committed,
-            "tokens": round.proposal.tree.tokens,
-            "parents": round.proposal.tree.parents,
-            "accepted": round.verdict.accepted[: round.chunk.drafted_tokens],
-            "draft_ms": float(f"{round.draft_ms:.3f}"),
-            "verify_ms": float(f"{round.verify_ms:.3f}"),
-            "drafter_ms": float(f"{round.draft_compute_ms:.3f}"),
-            "target_ms": float(f"{round.verdict.queue_ms + round.verdict.compute_ms:.3f}"),
-            "network_ms": float(f"{round.network_ms:.3f}"),
-            "drafted_ahead": bool(round.offer and round.offer.prepared),
-        }
+    def record(self, sequences: Sequence[RunningSequence | None], result: PassResult, times: RoundTime) -> None:
+        """A line for each sequence in the pass that is still wanted."""
+        waits = ("draft_ms", "verify_ms", "drafter_ms", "target_ms", "network_ms")
+        shared = {name: round(getattr(times, name), 3) for name in waits}
+        verified, now, lines = result.verified, round(time.time(), 6), []
+        for sequence, base, tree, nodes in zip(
+            sequences, verified.bases, verified.trees.unpacked(), result.nodes, strict=True
+        ):
+            if sequence:
+                line = {
+                    "time": now,
+                    "request": sequence.choice.name,
+                    "committed": base,
+                    "tokens": tree.tokens,
+                    "parents": tree.parents,
+                    "accepted": [node for node in nodes if node != ROOT],
+                    **shared,
+                    "drafted_ahead": times.drafted_ahead and bool(tree),
+                }
+                lines.append(json.dumps(line) + "\n")
         try:
             if not self._file.closed:
-                self._file.write(json.dumps(line).encode() + b"\n")
+                self._file.write("".join(lines).encode())
         except OSError as error:
             log.error("the trace stops here: %s", error.strerror)
             self.close()

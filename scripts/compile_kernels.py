@@ -23,16 +23,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from draftwire.engine.backends.shapes import Shapes
+from draftwire.engine.backends.torch.device_sampler import RowSettings
 from draftwire.engine.backends.triton import kernels
 from draftwire.engine.backends.triton.checks.cases import Cases
 from draftwire.engine.backends.triton.checks.large_model import EIGHT_B
 from draftwire.engine.backends.triton.checks.passes import Passes
+from draftwire.engine.backends.triton.kernels.sampling import largest, noisy_scores
 from draftwire.engine.backends.triton.launching import INTERPRETED, Launch, handing_launches_to
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
 from draftwire.engine.models.layers.ops import Routing
-from draftwire.engine.runner import Draw
-from draftwire.engine.sampling.kernel_sampler import Drawing
-from draftwire.sampling import SamplingParams
 
 # Each with the most shared memory that one program may have, in KiB.
 ARCHITECTURES = {
@@ -102,7 +101,9 @@ def launches(architecture: str, shapes: Shapes, dtype: torch.dtype, rows: int) -
         with collecting("the embedding, 4-bit"):
             backend.embedding(cases.quantized("4-bit", shapes.inner, shapes.hidden))(range(rows))
     with collecting("the sampler"):
-        Drawing([cases.random(rows, shapes.vocabulary)], [Draw(SamplingParams(top_p=0.9), range(rows), guesses=rows)])
+        reals, integers = torch.empty(rows, 3, device=_META), torch.empty(rows, 4, dtype=torch.int64, device=_META)
+        settings = RowSettings(reals, integers, any_noisy=True, any_truncated=True)
+        largest(noisy_scores(cases.random(rows, shapes.vocabulary), settings), torch.empty(rows, device=_META), rows)
     return found
 
 

@@ -16,13 +16,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from draftwire.client import Client
-from scripts.soak_faults import KINDS, QUANTIZATIONS, Faults, Fleet
+from scripts.soak_faults import HOSTILE_CLIENTS, KINDS, QUANTIZATIONS, Faults, Fleet
 from tests.faults.programs import bring_up
 from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import Cluster
 
 MAX_REQUESTS = 50_000
 DISTINCT_REQUESTS = 128  # each needs an undisturbed run to compare with
+CHAINS = 3, 3, 3, None, None, 0  # so that fixed, planned and plain requests share each loop
 PAUSE_SECONDS = 0.3  # between one client's requests, which leaves a restarting program some of the processor
 
 
@@ -31,7 +32,8 @@ def send_requests(address: str, seeds: "itertools.cycle[int]", streams: list[Str
         while not done.wait(PAUSE_SECONDS) and len(streams) < MAX_REQUESTS:
             seed = next(seeds)
             sizes = random.Random(seed)
-            stream = Stream(client, seeded_request(seed, sizes.randint(1, 600), sizes.randint(1, 200)))
+            prompt, options = seeded_request(seed, sizes.randint(1, 600), sizes.randint(1, 200))
+            stream = Stream(client, (prompt, options | {"num_speculative_tokens": sizes.choice(CHAINS)}))
             streams.append(stream)
             stream.wait()
 
@@ -68,7 +70,7 @@ def main() -> None:
     print(f"logs: {logs}", flush=True)
     fleet, done, streams = Fleet(logs), threading.Event(), []
     seeds = itertools.cycle(range(arguments.seed * DISTINCT_REQUESTS, (arguments.seed + 1) * DISTINCT_REQUESTS))
-    with ThreadPoolExecutor(arguments.streams + len(fleet.programs)) as pool, ExitStack() as cleanup:
+    with ThreadPoolExecutor(arguments.streams + HOSTILE_CLIENTS + len(fleet.programs)) as pool, ExitStack() as cleanup:
         for program in fleet.programs:
             cleanup.callback(program.kill)
         cleanup.callback(done.set)

@@ -5,9 +5,10 @@ import json
 import random
 import time
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
@@ -16,11 +17,11 @@ from draftwire.client import Client
 from draftwire.errors import FatalRequestError
 from tests.faults.programs import (
     DRAFTERS,
-    Program,
     bring_up,
     draft_program,
     free_address,
     is_serving,
+    loads,
     orchestrator_program,
     target_program,
 )
@@ -28,6 +29,7 @@ from tests.faults.streams import Stream
 from tests.support import trap
 from tests.support.cluster import eventually, is_empty
 from tests.support.hostile import PAST_A_LIMIT, TOO_COMPLEX
+from tests.support.processes import Program
 
 # The methods of `Faults`, by how often each is chosen. Those that restart several targets take the longest.
 KINDS = {
@@ -43,6 +45,7 @@ KINDS = {
 }
 QUANTIZATIONS = ("none", "int8")
 SETTLE_SECONDS = 15.0
+HOSTILE_CLIENTS = 3
 
 
 class Fleet:
@@ -55,7 +58,7 @@ class Fleet:
         self.targets[-1].add_flags("--drain-seconds", 100)
         self.drafters = [draft_program(logs / f"draft-{kind}.log", kind, *flags) for kind in DRAFTERS]
         self.http = free_address()
-        own = "--num-speculative-tokens", 3, "--draft-timeout", 0.5, "--http", self.http
+        own = "--draft-timeout", 0.5, "--http", self.http
         self.orchestrator = orchestrator_program(logs / "orchestrator.log", self.targets, self.drafters, *own)
         self.programs = [self.orchestrator, *self.targets, *self.drafters]
 
@@ -65,14 +68,15 @@ class Fleet:
     def holding_cache(self) -> list[str]:
         deadline = time.monotonic() + SETTLE_SECONDS
         while True:
-            holding = [each.log.stem for each in (*self.targets, *self.drafters) if not is_empty(each.load())]
+            services = zip((*self.targets, *self.drafters), loads(self.targets, self.drafters), strict=True)
+            holding = [service.log.stem for service, load in services if not is_empty(load)]
             if not holding or time.monotonic() > deadline:
                 return holding
             time.sleep(0.2)
 
 
 class Faults:
-    """Each kind's method says whether it could strike."""
+    """A fault starts as soon as the ones that are under way allow it, so none is skipped."""
 
     def __init__(self, fleet: Fleet, pool: ThreadPoolExecutor, seed: int) -> None:
         self.count: Counter[str] = Counter()
@@ -81,42 +85,39 @@ class Faults:
         self._pool = pool
         self._random = random.Random(seed)
         self._client = Client(fleet.orchestrator.address)
-        self._outages: dict[Program, Future[None]] = {}
+        self._outages: dict[Future[None], tuple[Program, str]] = {}
+        self._requests: set[Future[None]] = set()
         self._quantizations = itertools.cycle(reversed(QUANTIZATIONS))
 
     def inject(self, kinds: Sequence[str], until: int) -> None:
         while self.count.total() < until:
             time.sleep(self._random.uniform(0.02, 0.3))
-            for program in [program for program, outage in self._outages.items() if outage.done()]:
-                self._outages.pop(program).result()
             (kind,) = self._random.choices(kinds, [KINDS[kind] for kind in kinds])
-            self.count[kind] += getattr(self, kind)()
+            getattr(self, kind)()
+            self.count[kind] += 1
         self._settle()
 
-    def kill(self) -> bool:
-        return self._outage("kill", self._random.uniform(0.1, 1))
+    def kill(self) -> None:
+        self._outage("kill", self._random.uniform(0.1, 1))
 
-    def terminate(self) -> bool:
-        return self._outage("terminate", self._random.uniform(0.1, 1))
+    def terminate(self) -> None:
+        self._outage("terminate", self._random.uniform(0.1, 1))
 
-    def freeze(self) -> bool:
+    def freeze(self) -> None:
         # On both sides of the 7 seconds after which keepalives give a peer up.
-        return self._outage("freeze", self._random.uniform(0.1, 9))
+        self._outage("freeze", self._random.uniform(0.1, 9))
 
-    def cancel(self) -> bool:
-        chunks = self._client.generate("Hello", n=4, max_tokens=500, ignore_eos=True)
-        list(itertools.islice(chunks, self._random.randint(1, 5)))
-        chunks.close()
-        return True
+    def cancel(self) -> None:
+        self._send(self._leave_early, self._random.randint(1, 5))
 
-    def oversized_request(self) -> bool:
-        return self._post(*self._random.choice(list(PAST_A_LIMIT.values()))())
+    def oversized_request(self) -> None:
+        self._send(self._post, self._random.choice(list(PAST_A_LIMIT.values())))
 
-    def complex_schema(self) -> bool:
+    def complex_schema(self) -> None:
         (make,) = self._random.choices(list(TOO_COMPLEX.values()), (4, 4, 1))  # the last takes its whole time limit
-        return self._post(*make())
+        self._send(self._post, make)
 
-    def fatal_request(self, mark: list[int] = trap.EXIT) -> bool:
+    def fatal_request(self, mark: list[int] = trap.EXIT) -> None:
         self._settle()
         # A new prompt each time, or it would be refused from memory.
         error = Stream(self._client, (mark + self._random.choices(range(256), k=8), {})).wait().error
@@ -128,39 +129,57 @@ class Faults:
             victim.kill()
         bring_up(victims)
         self._settle()
-        return True
 
-    def hanging_request(self) -> bool:
-        return self.fatal_request(trap.HANG)
+    def hanging_request(self) -> None:
+        self.fatal_request(trap.HANG)
 
-    def rollout(self) -> bool:
+    def rollout(self) -> None:
         self._settle()
         quantization = next(self._quantizations)
         for target in self._fleet.targets:
             target.add_flags("--quantization", quantization)
             self._strike(target, "terminate", 0)
             self._settle()
-        return True
 
-    def _post(self, route: str, body: object, cause: str) -> bool:
+    def _send(self, request: Callable[[Any], None], argument: object) -> None:
+        if len(self._requests) == HOSTILE_CLIENTS:
+            done, self._requests = wait(self._requests, return_when=FIRST_COMPLETED)
+            for each in done:
+                each.result()
+        self._requests.add(self._pool.submit(request, argument))
+
+    def _leave_early(self, chunks_read: int) -> None:
+        chunks = self._client.generate("Hello", n=4, max_tokens=500, ignore_eos=True)
+        list(itertools.islice(chunks, chunks_read))
+        chunks.close()
+
+    def _post(self, make: Callable[[], tuple[str, object, str]]) -> None:
+        route, body, cause = make()
         content = json.dumps(body, separators=(",", ":"))
         response = httpx.post(f"http://{self._fleet.http}{route}", content=content, timeout=120)
         if response.status_code != 400 or cause not in response.text:
             self.surprises.append(f"{response.status_code} {response.text[:200]}")
-        return True
 
-    def _outage(self, fault: str, seconds: float) -> bool:
+    def _outage(self, fault: str, seconds: float) -> None:
         fleet = self._fleet
         victim = self._random.choice([*fleet.targets, *fleet.drafters])
         # A client's connection dies with its orchestrator, so that one is only frozen; and seldom, since nothing is
         # generated meanwhile, which would hide the other faults.
         if fault == "freeze" and self._random.random() < 0.05:
             victim = fleet.orchestrator
-        others = set(fleet.targets) - {victim}
-        if victim in self._outages or (victim in fleet.targets and self._outages.keys() & others):
+        while not self._may_strike(victim, fault):
+            for outage in wait(self._outages, return_when=FIRST_COMPLETED).done:
+                del self._outages[outage]
+                outage.result()
+        self._outages[self._pool.submit(self._strike, victim, fault, seconds)] = victim, fault
+
+    def _may_strike(self, victim: Program, fault: str) -> bool:
+        """One target is left alive. Nor are two killed at once, which would be taken for a fatal request's doing."""
+        faults = dict(self._outages.values())
+        on_targets = [faults[target] for target in self._fleet.targets if target in faults]
+        if victim in faults:
             return False
-        self._outages[victim] = self._pool.submit(self._strike, victim, fault, seconds)
-        return True
+        return victim not in self._fleet.targets or (len(on_targets) < 2 and [*on_targets, fault].count("kill") < 2)
 
     def _strike(self, victim: Program, fault: str, seconds: float) -> None:
         if not victim.running:
@@ -172,6 +191,7 @@ class Faults:
         bring_up([victim])
 
     def _settle(self) -> None:
-        while self._outages:
-            self._outages.popitem()[1].result()
+        for each in (*self._outages, *self._requests):
+            each.result()
+        self._outages, self._requests = {}, set()
         eventually(lambda: not any(target.problem for target in self._client.info().targets), 60)

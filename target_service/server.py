@@ -1,59 +1,70 @@
 """The Target gRPC service."""
 
-import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from draftwire.errors import DraftwireError, OutOfStepError
-from draftwire.hidden_states import HiddenStateIndices, HiddenStates, Rows
-from draftwire.limits import MAX_VERIFY_BYTES, SUSPECT_RESULTS
+from draftwire.engine.engine import on_this_loop
+from draftwire.errors import InvalidRequestError, OutOfStepError, UnavailableError, require
+from draftwire.hidden_states import HiddenStates
+from draftwire.info import TargetInfo
+from draftwire.limits import MAX_TREE_NODES, MAX_VERIFY_BYTES
 from draftwire.process.reporting import Reporter
-from draftwire.process.telemetry.request_ids import observed_stream
-from draftwire.rpc.model_service import ModelServicer, read_open, serve_model
+from draftwire.rpc.channels import DRAINING
+from draftwire.rpc.model_service import ModelServicer, Stream, serve_model
 from draftwire.rpc.outbox import Outbox
 from draftwire.rpc.serving import Context, GrpcServer, errors_as_status
-from draftwire.tree import NO_TREE
 from draftwire.v1 import target_pb2 as pb
 from draftwire.v1 import target_pb2_grpc
-from draftwire.verdict import Verdict
+from draftwire.verification import VerifyOpen, VerifyReply, VerifyRequest
 from draftwire.wire import common
 from draftwire.wire import target as wire
-from target_service.lead import Lead
+from target_service.caller import Caller
 from target_service.options import TargetOptions
-from target_service.quarantine import Quarantine
 
 if TYPE_CHECKING:
     from target_service.target import Target
-    from target_service.verification import Verification
-
-_STATES_GRACE_SECONDS = 0.5  # how long a finished round's tokens wait behind the prompt's hidden states
-_SUSPECT_SECONDS = 10.0  # how long new sequences may be held up for a round that has not come
 
 
-class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
+class VerifyStream(Stream[VerifyReply]):
+    def __init__(self, target: "Target") -> None:
+        super().__init__("Verify")
+        self.target = target
+        self.caller = Caller(on_this_loop(self.replies.put), on_this_loop(self.put_prompt_states))
+        self.prompt_states: dict[int, Outbox[HiddenStates]] = {}
+
+    def pass_on(self, request: VerifyRequest) -> None:
+        for each in request.opened:
+            self.open(each.sequence)
+            if each.prompt_states:
+                self.expect_prompt_states(each.sequence.id)
+        self.target.receive(self.caller, request)
+        self.close(request.closed)
+
+    def expect_prompt_states(self, sequence: int) -> None:
+        self.prompt_states[sequence] = Outbox()
+        self.sequences[sequence].callback(lambda: self.prompt_states.pop(sequence).close())
+
+    def put_prompt_states(self, sequence: int, states: HiddenStates | None) -> None:
+        if sequence not in self.prompt_states:
+            return
+        if states:
+            self.prompt_states[sequence].put(states, len(states.data))
+        else:
+            self.prompt_states[sequence].close()
+
+
+class TargetServicer(ModelServicer["Target", VerifyStream], target_pb2_grpc.TargetServicer):
     service = "draftwire.v1.Target"
     max_message_bytes = MAX_VERIFY_BYTES
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.features |= {"lead"}
-        self._quarantine = Quarantine()
-
-    def problems(self) -> AsyncIterator[str]:
-        return self.model.watchdog.problems()
-
     def add_to(self, server: GrpcServer) -> None:
         target_pb2_grpc.add_TargetServicer_to_server(self, server.grpc)
-        self.carry_in_batches(server, self.Verify, pb.VerifyRequest)
 
     async def Info(self, request: pb.TargetInfoRequest, context: Context) -> pb.TargetInfoResponse:
         async with errors_as_status(context):
-            info = self.model.info()
-            return wire.encode_info(replace(info, features=info.features | self.features))
+            return wire.encode_info(replace(self.model.info, load=self.load(), uptime_seconds=self.model.uptime))
 
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
@@ -61,129 +72,69 @@ class TargetServicer(ModelServicer["Target"], target_pb2_grpc.TargetServicer):
                 await context.write(part)
 
     async def Verify(self, requests: AsyncIterator[pb.VerifyRequest], context: Context) -> None:  # type: ignore[override]
-        async with errors_as_status(context), observed_stream("Verify", context.invocation_metadata()):
-            first: pb.VerifyOpen = await read_open(requests := aiter(requests))
-            if first.output_fingerprint not in ("", self.model.info().output_fingerprint):
-                raise OutOfStepError("this target is not the one that the sequence began on, and would change its text")
-            opening = common.decode_opening(first.opening)
-            with ExitStack() as cleanup:
-                async with self._first_round(first.suspect, requests, context) as request:
-                    verification = cleanup.enter_context(closing(await self.model.open(opening)))
-                    if request is None:
-                        return
-                    await self._answer(verification, request, context, names_tree=first.leads)
-                    if first.leads and first.suspect:
-                        await self._retrace(verification, request, context)
-                if first.leads:
-                    await self._lead(verification, request, requests, context)
-                    return
-                async for request in requests:
-                    await self._answer(verification, request, context)
-
-    @asynccontextmanager
-    async def _first_round(
-        self, suspect: bool, requests: AsyncIterator[pb.VerifyRequest], context: Context
-    ) -> AsyncIterator[pb.VerifyRequest | None]:
-        if not suspect:
-            request = await anext(requests, None)
-            async with self._quarantine.with_others():
-                yield request
-            return
-        async with self._quarantine.alone():
-            self.model.watchdog.require_working()  # or this suspect would be blamed for what the last one did
-            await context.write(pb.VerifyResponse(admitted=True))
+        async with errors_as_status(context):
+            stream = VerifyStream(self.model)
             try:
-                request = await asyncio.wait_for(anext(requests, None), _SUSPECT_SECONDS)
-            except TimeoutError:
-                raise OutOfStepError("a suspect's first round did not come in time") from None
-            yield request
+                receive = partial(self._receive, stream)
+                await self.exchange(stream, requests, context, receive, partial(self._encode, stream))
+            finally:
+                stream.target.hang_up(stream.caller)
 
-    async def _answer(
-        self, verification: "Verification", request: pb.VerifyRequest, context: Context, names_tree: bool = False
-    ) -> None:
-        committed, tree, indices, _ = wire.decode_round(request)
-        async with self._blaming_the_model():
-            verdict = await _verify(partial(verification.round, committed, tree, indices), indices, context)
-        tree = verdict.tree or tree
-        self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(tree))
-        for part in wire.encode_prompt_logprobs(verdict):
-            await context.write(pb.VerifyResponse(prompt_logprobs=part))
-        await context.write(wire.encode_result(replace(verdict, tree=tree) if names_tree else verdict))
+    async def GetPromptStates(self, request: pb.GetPromptStatesRequest, context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context):
+            stream = await self.stream_of(request.sequence)
+            require(request.sequence in stream.prompt_states, "the sequence was not opened with prompt_states")
+            async for states in stream.prompt_states[request.sequence]:
+                await context.write(
+                    pb.GetPromptStatesResponse(hidden_states=common.encode_states(request.sequence, states))
+                )
 
-    async def _retrace(self, verification: "Verification", first: pb.VerifyRequest, context: Context) -> None:
-        """Run the passes that a suspect's last target may have begun beyond its last result."""
-        _, _, indices, _ = wire.decode_round(first)
-        for _ in range(SUSPECT_RESULTS - 1):
-            if not verification.finished:
-                plain = wire.encode_round(len(verification.tokens), NO_TREE, indices, 0)
-                await self._answer(verification, plain, context, names_tree=True)
+    def _receive(self, stream: VerifyStream, message: pb.VerifyRequest) -> None:
+        errors: common.Errors = {}
+        request = wire.decode_request(message, errors)
+        self._check(request, stream.target.info, errors)
+        if errors:
+            stream.replies.put(VerifyReply(errors=errors))
+            request.opened = [each for each in request.opened if each.sequence.id not in errors]
+            request.closed += errors
+            sound = [index for index, each in enumerate(request.proposals.sequences) if each not in errors]
+            request.proposals = request.proposals.take(sound)
+        stream.pass_on(request)
 
-    async def _lead(
-        self,
-        verification: "Verification",
-        first: pb.VerifyRequest,
-        requests: AsyncIterator[pb.VerifyRequest],
-        context: Context,
-    ) -> None:
-        lead, verdicts = Lead(verification), Outbox[Verdict]()
-        lead.steer(*wire.decode_round(first))
+    def _check(self, request: VerifyRequest, info: TargetInfo, errors: common.Errors) -> None:
+        """Each fault is put down to the sequence that it is about. The others in the message are not harmed."""
+        proposals = request.proposals
+        faults = proposals.trees.faults(info.model.vocab_size, MAX_TREE_NODES, chains_only=not info.trees)
+        for tree, fault in faults.items():
+            errors[proposals.sequences[tree]] = InvalidRequestError(fault)
+        for opened in request.opened:
+            with common.blaming([opened.sequence.id], errors):
+                if self.draining:
+                    raise UnavailableError(DRAINING)
+                _validate_opening(opened, info)
+        for sequence, indices in request.wanted_states.items():
+            with common.blaming([sequence], errors):
+                indices.validate(info.model.layers)
 
-        async def steer() -> None:
-            async for request in requests:
-                lead.steer(*wire.decode_round(request))
-
-        async def run() -> None:
-            async with self._blaming_the_model():
-                await lead.run(verdicts.put)
-
-        tasks = [asyncio.create_task(steer()), asyncio.create_task(run())]
-        for task in tasks:
-            task.add_done_callback(lambda _: verdicts.close())
-        try:
-            async for verdict in verdicts:
-                self.metrics.record_round(verdict.queue_ms + verdict.compute_ms, len(verdict.tree or ()))
-                await context.write(wire.encode_result(verdict))
-            for task in filter(asyncio.Task.done, tasks):
-                task.result()  # its error comes last, since gRPC loses a status that overtakes a message
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    @asynccontextmanager
-    async def _blaming_the_model(self) -> AsyncIterator[None]:
-        """If the model is the cause of an error, another replica can finish the request."""
-        try:
-            yield
-        except DraftwireError as error:
-            if error.status == "INTERNAL":
-                await self.model.watchdog.trial()
-                self.model.watchdog.require_working()
-            raise
+    def _encode(self, stream: VerifyStream, reply: VerifyReply) -> Iterator[pb.VerifyResponse]:
+        if reply.errors:  # the caller may have opened such an id again meanwhile, and will take that one for ended
+            stream.pass_on(VerifyRequest(closed=list(reply.errors)))
+        if reply.result and reply.result.timing:
+            verified = reply.result.verified
+            self.metrics.record_rounds(len(verified), reply.result.timing.compute_ms, verified.trees.nodes)
+        return wire.encode_reply(reply)
 
 
-async def _verify(run: Callable[..., Awaitable[Verdict]], indices: HiddenStateIndices, context: Context) -> Verdict:
-    """Run one round, and meanwhile send whatever hidden states its prefill yields."""
-    if indices.rows != Rows.ALL:
-        return await run(lambda states: None)
-
-    loop, outbox = asyncio.get_running_loop(), Outbox[HiddenStates]()
-    give_up_at = float("inf")
-
-    async def send() -> None:
-        async for states in outbox:
-            if time.monotonic() < give_up_at:
-                await context.write(pb.VerifyResponse(hidden_states=common.encode_states(states)))
-
-    sender = asyncio.create_task(send())
-    try:
-        return await run(lambda states: loop.call_soon_threadsafe(outbox.put, states, len(states.data)))
-    except asyncio.CancelledError:
-        sender.cancel()
-        raise
-    finally:
-        give_up_at = time.monotonic() + _STATES_GRACE_SECONDS
-        outbox.close()
-        await sender  # also before an error, since gRPC loses a status that overtakes a message
+def _validate_opening(opened: VerifyOpen, info: TargetInfo) -> None:
+    opening, model = opened.sequence.opening, info.model
+    if opened.output_fingerprint not in ("", info.output_fingerprint):
+        raise OutOfStepError("this target is not the one that the sequence began on, and would change its text")
+    require(
+        max(opening.max_length, len(opening.tokens) + 1) <= model.max_model_len,
+        f"a sequence of {len(opening.tokens)} tokens growing to {opening.max_length} does not fit "
+        f"the context of {model.max_model_len}",
+    )
+    opening.validate(model.vocab_size)
 
 
 async def serve_target(options: TargetOptions, reporter: Reporter) -> None:

@@ -1,28 +1,27 @@
-"""A loaded target model, and the sequences open on it."""
+"""A loaded target model."""
 
-import asyncio
 import hashlib
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import AsyncIterator
 from itertools import accumulate
 
-from draftwire.engine.engine import Engine
 from draftwire.engine.health import Watchdog, require_finite_logits
 from draftwire.engine.loading import load_decoder
-from draftwire.engine.runner import Draw, Runner, Segment
+from draftwire.engine.runner import Runner, Segment
 from draftwire.engine.sampling.constraints import Constraints
-from draftwire.engine.sampling.sampler import Sampler
+from draftwire.engine.sampling.draws import Draws
+from draftwire.engine.scheduler import Scheduler
 from draftwire.engine.weights.hub import ModelFiles
-from draftwire.errors import require
 from draftwire.info import Load, TargetInfo
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.progress import Progress, stage
-from draftwire.sampling import Opening, SamplingParams
+from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
+from draftwire.verification import VerifyRequest
+from target_service.caller import Caller
 from target_service.options import TargetOptions
-from target_service.verification import Verification
+from target_service.verifier import Verifier
 
 _QUICK_MS = 50.0  # a pass that took longer is not timed at twice its size, which would hold up the start
 _TIMING_SECONDS = 10.0  # after this, no pass is timed but for the first two sizes, which the planner needs
@@ -41,56 +40,42 @@ class Target:
         with stage(f"Timing the passes of {files.name}", progress):
             pass_costs = _measure_passes(runner, model.vocab_size)
         self.tokenizer = loaded.tokenizer
-        traits = {"fixed_shapes": runner.capabilities.fixed_shapes, "fused_head": runner.capabilities.fused_head}
-        self._info = TargetInfo(
-            model,
-            _fingerprint(model.identity),
-            min(limit for limit in (nodes, runner.capabilities.max_nodes, MAX_TREE_NODES) if limit is not None),
-            runner.capabilities.trees,
-            pass_costs,
-            isolates_suspects=True,
+        able, max_sequences = runner.capabilities, options.capacity.max_num_seqs
+        self.info = TargetInfo(
+            model=model,
+            output_fingerprint=_fingerprint(model.identity),
+            max_tree_nodes=min(limit for limit in (nodes, able.max_nodes, MAX_TREE_NODES) if limit is not None),
+            trees=able.trees,
+            pass_costs=pass_costs,
             served_names=options.served_names(),
             bundle_fingerprint=_fingerprint(self.tokenizer),
-            features=frozenset({"grammars", "prompt_logprobs", "cache_salt", *filter(traits.get, traits)}),
+            fixed_shapes=able.fixed_shapes,
+            fused_head=able.fused_head,
         )
-        self._constraints = Constraints(self.tokenizer, model.vocab_size)
-        self._engine = Engine(runner, options.capacity.max_num_seqs, options.device.max_num_batched_tokens)
-        self.watchdog = Watchdog(self._engine, options.device.pass_timeout)
-        # A thread for each sequence that waits for its grammar, so that a slow one holds up no other.
-        self._grammar_threads = ThreadPoolExecutor(options.capacity.max_num_seqs, "grammar")
+        self._scheduler = Scheduler(runner, max_sequences, options.device.max_num_batched_tokens)
+        constraints = Constraints(self.tokenizer, model.vocab_size)
+        self._verifier = Verifier(self._scheduler, self.info, constraints, max_sequences)
+        self._watchdog = Watchdog(self._verifier.engine, self._scheduler, options.device.pass_timeout)
         self._started = time.monotonic()
 
-    def info(self) -> TargetInfo:
-        return replace(self._info, load=self.load(), uptime_seconds=time.monotonic() - self._started)
+    @property
+    def uptime(self) -> float:
+        return time.monotonic() - self._started
+
+    def receive(self, caller: Caller, request: VerifyRequest) -> None:
+        self._verifier.engine.call(self._verifier.receive, caller, request)
+
+    def hang_up(self, caller: Caller) -> None:
+        self._verifier.engine.call(self._verifier.table.hang_up, caller)
 
     def load(self) -> Load:
-        return self._engine.load()
+        return self._scheduler.load()
 
-    async def open(self, opening: Opening) -> Verification:
-        model = self._info.model
-        require(
-            max(opening.max_length, len(opening.tokens) + 1) <= model.max_model_len,
-            f"a sequence of {len(opening.tokens)} tokens growing to {opening.max_length} does not fit "
-            f"the context of {model.max_model_len}",
-        )
-        opening.validate(model.vocab_size)
-        if opening.constrained:
-            loop = asyncio.get_running_loop()
-            sampler = await loop.run_in_executor(self._grammar_threads, self._constrained_sampler, opening)
-        else:
-            sampler = Sampler(opening)
-        return Verification(self._engine, self._info, sampler, self._grammar_threads)
+    def problems(self) -> AsyncIterator[str]:
+        return self._watchdog.problems()
 
     def close(self) -> None:
-        self._engine.close()
-        self._constraints.close()
-        self._grammar_threads.shutdown(wait=False)
-
-    def _constrained_sampler(self, opening: Opening) -> Sampler:
-        constraint = self._constraints.build(opening)
-        sampler = Sampler(opening, constraint)
-        constraint.allowed()  # a schema that cannot be followed is refused before its prompt runs
-        return sampler
+        self._verifier.close()
 
 
 def _fingerprint(value: object) -> str:
@@ -114,13 +99,13 @@ def _measure_passes(runner: Runner, vocab_size: int) -> tuple[tuple[int, float],
             if len(best) >= 2 and time.monotonic() > deadline:
                 break
             started = time.perf_counter()
-            draw = Draw(SamplingParams(temperature=0), range(rows)) if able.sampling else None
             trunk = [0] if able.max_nodes == 0 else []  # such a runner may be unable to take a token back
             # Equal tokens would all choose the same experts, and read fewer weights than real ones.
             chain = TokenTree.chain([row * _TOKEN_STRIDE % vocab_size for row in range(rows - len(trunk))])
-            runner.run([Segment(sequence, trunk, chain, rows, draw=draw)])
+            logits = runner.run([Segment(sequence, trunk, chain, rows)]).logits
+            runner.sampler.sample(logits, Draws(range(rows), [SamplingParams(temperature=0)] * rows, range(rows)))
             best[rows] = min(1e3 * (time.perf_counter() - started), best.get(rows, math.inf))
-            runner.commit(sequence)
+            runner.commit({sequence: ()})
     runner.release(sequence)
     # Noise only ever adds time, so a larger pass that was faster corrects a smaller one.
     return tuple(zip(best, reversed(list(accumulate(reversed(best.values()), min))), strict=True))

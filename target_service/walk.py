@@ -1,94 +1,108 @@
-"""From a pass's output to tokens: who samples, and the walk along a proposal.
+"""From a pass's logits to tokens: the walk along the proposed trees."""
 
-The host and a device round differently. So which of them samples follows from the request and the runner alone, and
-never from a round or its proposal.
-"""
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
-from collections.abc import Sequence
-from dataclasses import replace
+import torch
 
-from draftwire.engine.runner import Capabilities, Draw, HeldLogits, Output
-from draftwire.engine.sampling.sampler import Logits, Sampler, token_logprobs
-from draftwire.errors import DraftwireError
-from draftwire.sampling import Opening, SamplingParams
+from draftwire.engine.sampling.draws import NO_TOKEN, Draws, Sampler
+from draftwire.engine.sampling.penalties import draws_for
+from draftwire.logprobs import TokenLogprobs
 from draftwire.tree import ROOT, TokenTree
-from draftwire.verdict import TokenLogprobs, Verdict
+from target_service.sequence import TargetSequence
 
-_GREEDY = SamplingParams(temperature=0)
-
-
-def walk(
-    tree: TokenTree, logits: Logits, sampler: Sampler, drawn: Sequence[int] | None = None, output: Output | None = None
-) -> Verdict:
-    """Sample at each node, and go on while a child holds the sampled token.
-
-    `logits` are [1 + nodes, vocabulary], the root's first. The proposal decides how far the walk goes, and has no
-    say in any token. `drawn` takes the place of the logits when the runner has sampled at every node, and `output`
-    has whatever else its draw asked for.
-    """
-    accepted, tokens, logprobs = [], [], []
-    node: int | None = ROOT
-    while node is not None and not sampler.finished:
-        row = node + 1
-        if output and output.held:
-            token, report = _draw_held(output.held, row, sampler)
-        elif drawn is not None:
-            token, report = drawn[row], output.logprobs[row] if output and output.logprobs else None
-        else:
-            token, report = _sample(logits[row], sampler)
-        if token < 0:
-            raise DraftwireError("the model's logits are not finite, or every token is ruled out")
-        tokens.append(token)
-        if report:
-            logprobs.append(report)
-        sampler.commit(token)
-        node = tree.child(node, token)
-        if node is not None:
-            accepted.append(node)
-    return Verdict(tuple(accepted), tuple(tokens), tuple(logprobs))
+Place = tuple[int, int]  # where a token can be drawn: a tree, and one of its nodes or ROOT
 
 
-def choose_draw(capabilities: Capabilities, sampler: Sampler, tree: TokenTree) -> Draw | None:
-    """As much of the sampling as this runner can do."""
-    if not capabilities.full_sampling:
-        return draw_for(sampler.opening, len(sampler.tokens), tree) if capabilities.sampling else None
-    if sampler.constraint:  # a mask is worth working out only for the nodes that the walk reaches
-        return Draw(sampler.opening.sampling, (), later=True)
-    return _reporting_draw(sampler, [(), *tree.paths])
+@dataclass(slots=True)
+class Walk:
+    """Where one tree's walk went."""
+
+    tokens: list[int]
+    accepted: list[int]  # the nodes that hold all those tokens but the last
+    logprobs: list[TokenLogprobs]
 
 
-def draw_for(opening: Opening, committed: int, tree: TokenTree) -> Draw | None:
-    """For a runner that samples from temperature on: a draw at every node, unless the request ever needs more."""
-    params = opening.sampling
-    if params.penalized or params.min_tokens or params.logit_bias or opening.constrained or params.logprobs is not None:
-        return None
-    return Draw(params, [committed + depth for depth in (0, *tree.depths)])
+class Walker:
+    """On lists, and not on arrays: just after a pass the caches are cold, and each array operation costs 10 µs."""
 
+    def __init__(
+        self, sampler: Sampler, logits: torch.Tensor, sequences: Sequence[TargetSequence], trees: Sequence[TokenTree]
+    ) -> None:
+        """`logits` begin with a row for the first root, its nodes, the second root, and so on."""
+        self._sampler = sampler
+        self._logits = logits
+        self._sequences = sequences
+        self._trees = trees
+        self._root_rows = list(accumulate([1 + len(tree.tokens) for tree in trees], initial=0))
+        self._logprobs: dict[Place, TokenLogprobs] = {}
 
-def scoring_draw(capabilities: Capabilities, following: Sequence[int], alternatives: int) -> Draw | None:
-    """For rows of a prompt, each of which is followed by one of these tokens."""
-    if not capabilities.full_sampling:
-        return None
-    return Draw(_GREEDY, range(len(following)), logprobs=alternatives, given=following)
+    def walk_together(self, roots: list[int]) -> list[Walk]:
+        """For sequences that have no grammar."""
+        has_nodes = self._root_rows[-1] > len(self._trees)
+        if not (roots and has_nodes and self._sampler.on_device):
+            return self._walk(roots, self._sample)
+        places = [(tree, node) for tree in roots for node in range(ROOT, len(self._trees[tree].tokens))]
+        drawn = dict(zip(places, self._sample(places), strict=True))
+        return self._walk(roots, lambda level: [drawn[place] for place in level])
 
+    def walk_under_grammar(self, root: int) -> Walk:
+        """A mask is worth working out only for the nodes that are reached. It can take seconds, so use a thread."""
+        sequence, ended = self._sequences[root], False
+        constraint = sequence.constraint
+        assert constraint
 
-def prompt_scores(output: Output, following: Sequence[int], alternatives: int) -> Sequence[TokenLogprobs]:
-    if output.logprobs:
-        return output.logprobs
-    return [token_logprobs(logits, token, alternatives) for logits, token in zip(output.logits, following, strict=True)]
+        def sample(level: list[Place]) -> list[int]:
+            nonlocal ended
+            if ended:
+                return [NO_TOKEN]
+            draws = self._draws(level)
+            draws.allowed = {0: constraint.allowed()}
+            (token,) = self._sample(level, draws)
+            ended = token == NO_TOKEN or sequence.ends_at(token, draws.positions[0] + 1)
+            if not ended:
+                constraint.commit(token)
+            return [token]
 
+        return self._walk([root], sample)[0]
 
-def _sample(logits: Logits, sampler: Sampler) -> tuple[int, TokenLogprobs | None]:
-    token, alternatives = sampler.sample(logits), sampler.opening.sampling.logprobs
-    return token, None if alternatives is None else token_logprobs(logits, token, alternatives)
+    def _walk(self, roots: list[int], sample: Callable[[list[Place]], list[int]]) -> list[Walk]:
+        """Sample at each root, go on to the child that holds that token, and so on, one level of all trees at a time.
 
+        A proposal decides how far the walk goes, and has no say in any token.
+        """
+        walks = {tree: Walk([], [], []) for tree in roots}
+        level = [(tree, ROOT) for tree in roots]
+        while level:
+            below = []
+            for place, token in zip(level, sample(level), strict=True):
+                tree, node = place
+                walk = walks[tree]
+                walk.tokens.append(token)
+                if place in self._logprobs:
+                    walk.logprobs.append(self._logprobs[place])
+                if (child := self._trees[tree].child(node, token)) is not None:
+                    walk.accepted.append(child)
+                    below.append((tree, child))
+            level = below
+        return list(walks.values())
 
-def _draw_held(held: HeldLogits, row: int, sampler: Sampler) -> tuple[int, TokenLogprobs | None]:
-    allowed = sampler.constraint.allowed() if sampler.constraint else None
-    picks = held.draw(row, replace(_reporting_draw(sampler, [()]), allowed=allowed))
-    return picks.tokens[0], picks.logprobs[0] if picks.logprobs else None
+    def _sample(self, places: list[Place], draws: Draws | None = None) -> list[int]:
+        picks = self._sampler.sample(self._logits, draws or self._draws(places))
+        self._logprobs.update({places[draw]: each for draw, each in picks.logprobs.items()})
+        tokens: list[int] = picks.tokens.tolist()
+        return tokens
 
+    def _draws(self, places: list[Place]) -> Draws:
+        sequences = [self._sequences[tree] for tree, _ in places]
+        rows = [self._root_rows[tree] + 1 + node for tree, node in places]
+        depths = [0 if node == ROOT else self._trees[tree].depths[node] for tree, node in places]
+        return draws_for(sequences, rows, depths, lambda draw: self._path_to(*places[draw]))
 
-def _reporting_draw(sampler: Sampler, paths: Sequence[Sequence[int]]) -> Draw:
-    draw = sampler.draw(paths)
-    return draw if draw.params.logprobs is None else replace(draw, logprobs=draw.params.logprobs)
+    def _path_to(self, tree: int, node: int) -> list[int]:
+        path: list[int] = []
+        while node != ROOT:
+            path.insert(0, self._trees[tree].tokens[node])
+            node = self._trees[tree].parents[node]
+        return path

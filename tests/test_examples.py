@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,29 @@ def test_the_stubs(server):
 
 def test_the_openai_package(server):
     assert output(sys.executable, EXAMPLES / "openai_client.py", f"{server.url}/v1") == answer(server) + "\n"
+
+
+@pytest.fixture(scope="module")
+def example_drafter():
+    with subprocess.Popen([sys.executable, EXAMPLES / "drafter.py", "127.0.0.1:0"], stdout=subprocess.PIPE) as process:
+        try:
+            yield f"127.0.0.1:{int(process.stdout.readline().split()[-1])}"
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("flags", [{"num_speculative_tokens": 3}, {}], ids=["a fixed chain", "the planner"])
+def test_the_drafter_has_tokens_accepted_and_changes_none(cluster, example_drafter, caplog, flags):
+    def outputs(client):
+        options = {"max_tokens": 60, "logit_bias": dict.fromkeys(b"ab", 100)}  # two letters, so that it repeats itself
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(lambda seed: client.complete("abab", seed=seed, **options).token_ids, range(6)))
+
+    client = cluster.client(drafter=example_drafter, **flags)
+    assert outputs(client) == outputs(cluster.client())
+    assert "lost drafter" not in caplog.text
+    if flags:  # the planner may find that nothing pays on so small a model
+        assert 0 < client.info().acceptance.accepted_tokens < client.info().acceptance.draft_tokens
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")

@@ -12,8 +12,7 @@ from draftwire.engine.backends.triton.checks.cases import Case, Cases
 from draftwire.engine.backends.triton.checks.passes import Passes
 from draftwire.engine.backends.triton.launching import INTERPRETED, Launch, handing_launches_to
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
-from draftwire.engine.runner import Draw
-from draftwire.engine.sampling.kernel_sampler import Drawing
+from draftwire.engine.sampling.draws import Draws
 from draftwire.sampling import SamplingParams
 
 TREE = (-1, -1, -1, 0, 0, 1, 3, 3, 4, 6, 6, 9, 11, 12, 13)
@@ -45,9 +44,11 @@ def kernel_rows(shapes: Shapes, device: str, context: int, bandwidth: float) -> 
         steps = _steps(backend, cases, case, context)
         cached = context * backend.slot_bytes(cases.cache_shape) if case.name == "attention" else 0
         yield from _rows(case.name, steps, (case.weight_bytes or cached) / bandwidth)
-    draws = ((cases.random(rows, shapes.vocabulary, spread=3.0), range(rows)) for rows in (1, 1 + len(TREE)))
-    params = SamplingParams(top_k=20, top_p=0.9)
-    steps = [_launches(partial(Drawing, [logits], [Draw(params, positions)])) for logits, positions in draws]
+    steps = []
+    for rows in (1, 1 + len(TREE)):
+        draws = Draws(range(rows), [SamplingParams(top_k=20, top_p=0.9)] * rows, range(rows))
+        logits = cases.random(rows, shapes.vocabulary, spread=3.0)
+        steps.append(_launches(partial(backend.sampler.sample, logits, draws)))
     yield from _rows("the sampler, top-k and top-p", steps, 0)
 
 

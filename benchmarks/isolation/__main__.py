@@ -28,7 +28,7 @@ from tests.faults.programs import free_address
 LONGEST_PAUSE_SECONDS = 1.0
 USUAL_OPEN_FILES = 1024
 TOOLS_TEMPLATE = "{{ tools | tojson | truncate(500) }}{% for m in messages %}{{ m.content }}{% endfor %}"
-HEADINGS = "Case", "Outcome", "Took, s", "Longest pause, s", "Slowest /health, s", "Growth, MB"
+HEADINGS = "Case", "Outcome", "Took, s", "Longest pause, s", "Slowest /health, s", "TreeBuilder, MB"
 
 
 def start(programs: Programs, model: str, special_token: int) -> Servers:

@@ -51,20 +51,24 @@ def cases(servers: Servers) -> Iterator[Case]:
     forced = {"logit_bias": {str(servers.special_token): 100}, "ignore_eos": True, "num_speculative_tokens": 16}
     yield post("4,000 tokens that have no text", *with_prompt("Hi", max_tokens=4000, **forced), expected="200")
 
-    verify = partial(opening, servers.target, "Target/Verify", target_pb2.VerifyRequest)
-    propose = partial(opening, servers.drafter, "Draft/Propose", draft_pb2.ProposeRequest)
+    verify = partial(opening, servers.target, "Target/Verify", target_pb2.VerifyRequest, target_pb2.VerifyResponse)
+    propose = partial(opening, servers.drafter, "Draft/Propose", draft_pb2.ProposeRequest, draft_pb2.ProposeResponse)
     yield Case("60 million tokens on Verify", verify(60_000_000), "RESOURCE_EXHAUSTED")
     yield Case("8 million tokens on Verify", verify(8_000_000), "INVALID_ARGUMENT")
     yield Case("10 million tokens on Propose", propose(10_000_000), "INVALID_ARGUMENT")
 
 
-def opening(address: str, method: str, kind: Any, tokens: int) -> Callable[[], str]:
+def opening(address: str, method: str, kind: Any, reply_kind: Any, tokens: int) -> Callable[[], str]:
     fields = {"tokens": [1] * tokens, "prompt_length": 1, "max_length": tokens + 1}
-    message = kind(open={"opening": fields}).SerializeToString()
+    message = kind(opened=[{"sequence": {"sequence": 1, "opening": fields}}]).SerializeToString()
 
     def send() -> str:
         with grpc.insecure_channel(address) as channel:
-            call = channel.stream_stream(f"/draftwire.v1.{method}")(iter([message]), timeout=SECONDS)
-            return str(call.code().name)
+            call = channel.stream_stream(f"/draftwire.v1.{method}", response_deserializer=reply_kind.FromString)
+            try:
+                replies = list(call(iter([message]), timeout=SECONDS))
+            except grpc.RpcError as error:
+                return str(error.code().name)
+        return next((error.status for reply in replies for error in reply.errors), "OK")
 
     return send

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,10 +39,10 @@ class Reading:
 
 
 def measure(
-    address: str, texts: Sequence[Text], streams: int, chain: int | None, seconds: float, pids: Mapping[str, int]
+    address: str, texts: Sequence[Text], streams: int, chain: int | None, seconds: float, pids: Mapping[str, list[int]]
 ) -> Reading:
     """What happens in that time, after half as long to settle. With no `chain`, the planner decides."""
-    processes = {name: psutil.Process(pid) for name, pid in {**pids, "client": os.getpid()}.items()}
+    processes = {name: list(map(psutil.Process, own)) for name, own in pids.items()}
     return uvloop.run(_measure(address, _requests(texts, chain), streams, seconds, processes))
 
 
@@ -62,7 +61,7 @@ async def _measure(
     requests: Iterator[tuple[pb.GenerateRequest, list[int]]],
     streams: int,
     seconds: float,
-    processes: Mapping[str, psutil.Process],
+    processes: Mapping[str, list[psutil.Process]],
 ) -> Reading:
     tokens = chunks = 0
 
@@ -80,7 +79,7 @@ async def _measure(
     async def read_after(wait: float) -> Reading:
         await asyncio.sleep(wait)
         rounds = (await stub.Info(pb.GenerationInfoRequest())).acceptance.rounds
-        cpu = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+        cpu = {name: sum(sum(each.cpu_times()[:2]) for each in own) for name, own in processes.items()}
         return Reading(time.perf_counter(), tokens, rounds, chunks, cpu)
 
     async with grpc.aio.insecure_channel(address) as channel, asyncio.TaskGroup() as group:

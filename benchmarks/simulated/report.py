@@ -3,28 +3,34 @@
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.harness import say, table
+from benchmarks.harness import say, table, take_turns
 from benchmarks.simulated.clients import Reading
 from benchmarks.simulated.devices import TARGETS
 from benchmarks.simulated.rig import Rig
 
-_STREAMS = (1, 8, 32)
+_STREAMS = (1, 8, 32, 128)
 _CHAINS = (0, 1, 2, 3, 5)
-_PROGRAMS = ("orchestrator", "target", "drafter", "client")
+_PROGRAMS = ("orchestrator", "target", "drafter")
 _FAR_MS = 5
-_REPEATS = 3
-_SECONDS = 3.0
-_TRIAL_SECONDS = 1.5
+_SHARING_TARGETS, _STREAMS_ON_EACH = 4, 8
+_REPEATS = 5
+_SECONDS = 1.6
+_TRIAL_SECONDS = 1.0
+
+Setting = int | None  # the length of a fixed chain, or the planner
 
 
 def rounds() -> str:
+    rows = []
     with Rig("gpu") as rig:
-        rows = [
-            _round_row(rig, streams, chain) for streams in (1, 32) for chain in (0, _best_chain(rig, streams), None)
-        ]
-        rig.move_target(_FAR_MS)
-        rows.append(_round_row(rig, 1, 0, f", the target {_FAR_MS} ms away"))
-    headings = ["Simulated GPU", "Streams", "Tokens a second", "Of what is allowed", *map(str.title, _PROGRAMS)]
+        for streams in (1, 32):
+            readings = _in_turns(rig, streams, (0, 3, None))
+            rows += [_round_row(rig, streams, setting, readings) for setting in readings]
+    with Rig("gpu", _SHARING_TARGETS) as rig:
+        streams = _SHARING_TARGETS * _STREAMS_ON_EACH
+        readings = _in_turns(rig, streams, (0, None))
+        rows += [_round_row(rig, streams, setting, readings) for setting in readings]
+    headings = ["Simulated GPU", "Streams", "Tokens a second", "Against plain", "Of what is allowed", "CPU, µs"]
     return table(headings, rows)
 
 
@@ -33,40 +39,46 @@ def planner() -> str:
     for name, device in TARGETS.items():
         with Rig(name) as rig:
             rows.append([device.title, *(_against_fixed(rig, streams) for streams in _STREAMS)])
-    loads = [f"{streams} stream{'s' * (streams > 1)}" for streams in _STREAMS]
-    return table(["Simulated: the planner against the best fixed setting", *loads], rows)
+            rig.place(drafter_ms=_FAR_MS)
+            rows.append([f"{_FAR_MS} ms away", *(_against_fixed(rig, streams) for streams in _STREAMS)])
+    return table(["Streams", *map(str, _STREAMS)], rows)
 
 
-def _best_chain(rig: Rig, streams: int) -> int:
-    return max(_CHAINS, key=lambda chain: rig.allowed(streams, chain))
+def _in_turns(rig: Rig, streams: int, settings: Sequence[Setting]) -> dict[Setting, list[Reading]]:
+    rig.measure(streams, None, _SECONDS)  # in which the planner meets this load for the first time
+    return take_turns(settings, _REPEATS, lambda setting, _: rig.measure(streams, setting, _SECONDS))
 
 
-def _round_row(rig: Rig, streams: int, chain: int | None, remark: str = "") -> list[str]:
-    reading = _median([rig.measure(streams, chain, _SECONDS) for _ in range(_REPEATS)])
-    allowed = rig.allowed(streams, _best_chain(rig, streams) if chain is None else chain)
-    name = f"{_setting(chain).capitalize()}{remark}"
-    say(f"{name}, {streams} streams: {reading.speed:.0f} tokens a second")
-    cpu = [reading.cpu_seconds[program] for program in _PROGRAMS]
-    costs = [f"{1e6 * seconds / reading.rounds:,.0f} µs, {seconds / reading.seconds:.0%}" for seconds in cpu]
-    return [name, str(streams), f"{reading.speed:,.0f}", f"**{reading.speed / allowed:.0%}**", *costs]
+def _round_row(rig: Rig, streams: int, setting: Setting, readings: dict[Setting, list[Reading]]) -> list[str]:
+    reading = sorted(readings[setting], key=lambda each: each.speed)[_REPEATS // 2]
+    allowed = max(rig.allowed(streams, chain) for chain in (_CHAINS if setting is None else [setting]))
+    cpu_seconds = sum(reading.cpu_seconds[program] for program in _PROGRAMS)
+    say(f"{_name(setting)}, {streams} streams: {[round(each.speed) for each in readings[setting]]} tokens a second")
+    return [
+        _name(setting).capitalize() + (f", {rig.targets} targets" if rig.targets > 1 else ""),
+        str(streams),
+        f"{reading.speed:,.0f}",
+        f"{_ratio(readings[setting], readings[0]):.2f}",
+        f"{reading.speed / allowed:.0%}",
+        f"{1e6 * cpu_seconds / reading.rounds:,.0f}",
+    ]
 
 
 def _against_fixed(rig: Rig, streams: int) -> str:
-    """A short trial picks the setting, which then takes turns with the planner."""
+    """A short trial picks the best fixed setting, plain included, which then takes turns with the planner."""
     best = max(_CHAINS, key=lambda chain: rig.measure(streams, chain, _TRIAL_SECONDS).speed)
-    ratios = []
-    for pair in range(_REPEATS):
-        speeds = {
-            chain: rig.measure(streams, chain, _SECONDS).speed for chain in [None, best][:: -1 if pair % 2 else 1]
-        }
-        ratios.append(speeds[None] / speeds[best])
-    say(f"{rig.device.title}, {streams} streams, against {_setting(best)}: {[round(ratio, 2) for ratio in ratios]}")
-    return f"**{statistics.median(ratios):.2f}** of {_setting(best)}"
+    readings = _in_turns(rig, streams, (None, best))
+    ratio = _ratio(readings[None], readings[best])
+    speeds = {_name(setting): [round(each.speed) for each in own] for setting, own in readings.items()}
+    say(f"{rig.device.title}, {streams} streams: {ratio:.3f}; {speeds}")
+    return f"{ratio:.2f} ({best})"
 
 
-def _setting(chain: int | None) -> str:
-    return "the planner" if chain is None else f"a chain of {chain}" if chain else "plain"
+def _ratio(readings: Sequence[Reading], baseline: Sequence[Reading]) -> float:
+    return statistics.median(ours.speed / other.speed for ours, other in zip(readings, baseline, strict=True))
 
 
-def _median(readings: Sequence[Reading]) -> Reading:
-    return sorted(readings, key=lambda reading: reading.speed)[len(readings) // 2]
+def _name(setting: Setting) -> str:
+    if setting is None:
+        return "the planner"
+    return f"a chain of {setting}" if setting else "plain"

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from draft_service.checkpoints import flat, speculators
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.table import METHODS
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings

@@ -1,6 +1,6 @@
 """The fields that the flat and speculators formats spell alike."""
 
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.table import METHODS
 from draftwire.engine.weights.settings import Settings
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from draft_service.checkpoints.fields import read_layer_fields
-from draft_service.checkpoints.spec import AUX_KEY, HeadSpec
 from draft_service.drafters.base.method import architecture
+from draft_service.drafters.base.spec import AUX_KEY, HeadSpec
 from draft_service.drafters.table import METHODS
 from draftwire.engine.weights.settings import Settings
 

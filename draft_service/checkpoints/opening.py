@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from draft_service.checkpoints.borrowing import TargetParts
 from draft_service.checkpoints.detection import read_head
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.borrowing import TargetParts
+from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.table import METHODS
 from draft_service.mtp_layers import language_model
 from draft_service.options import TargetChoice

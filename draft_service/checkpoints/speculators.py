@@ -3,7 +3,7 @@
 from typing import Any
 
 from draft_service.checkpoints.fields import read_layer_fields
-from draft_service.checkpoints.spec import AUX_KEY, NORM_FLAGS, HeadSpec
+from draft_service.drafters.base.spec import AUX_KEY, NORM_FLAGS, HeadSpec
 from draft_service.drafters.table import METHODS
 from draftwire.engine.weights.settings import Settings
 

@@ -5,19 +5,18 @@ from typing import Any, ClassVar
 
 import torch
 
-from draft_service.checkpoints.spec import HeadSpec
-from draft_service.drafters.base.features import FeatureDrafting
+from draft_service.drafters.base.head_drafter import HeadDrafter, HeadSequence
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import HeadMethod, read_mask_token, refuse_latent_attention
-from draft_service.drafters.base.neural import Forecast, NeuralDrafter, forecasts
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.tree.growth import TreeBuilder
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Mask, Ops, Rows
 from draftwire.engine.runner import Output, Segment
-from draftwire.engine.scheduler import Job, run_whole
 from draftwire.engine.weights.settings import Settings
+from draftwire.packed_trees import Ints
 from draftwire.proposal import Budget
-from draftwire.sampling import Opening
 from draftwire.tree import TokenTree
 
 
@@ -72,37 +71,35 @@ class DFlash:
         return self._inject(features, layout=layout)[0], {}
 
 
-class DFlashDrafting(FeatureDrafting):
+class DFlashDrafter(HeadDrafter):
     shift = 0
+    head: DFlash
 
-    def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: DFlash) -> None:
-        super().__init__(drafter, opening, vocab_size, head)
-        self._head = head
+    def branch_slots(self, budget: Budget) -> int:
+        return len(self.head.masks)
 
-    def slots(self, budget: Budget) -> int:
-        return len(self.tokens) + len(self._head.masks)
+    def is_up_to_date(self, sequence: HeadSequence) -> bool:
+        has_room = len(sequence.tokens) + len(self.head.masks) <= sequence.reserved
+        return has_room and super().is_up_to_date(sequence)
 
-    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
-        if backlog := self.take_backlog(budget):
-            yield from run_whole(backlog)
-        if not budget or not self.caught_up or self.slots(budget) > self.runner.total_slots:
-            return None
-        # The whole block runs however few tokens are wanted, because its slots see each other.
-        block = TokenTree.chain([*self.known(self.tokens[-1:]), *self._head.masks])
-        draw = self.draw_by_depth(self._head.predictions)
-        return self.take_block((yield Segment(self.sequence, branch=block, outputs=self._head.predictions, draw=draw)))
+    def grow_from(self, builder: TreeBuilder, roots: Ints, sequences: list[HeadSequence]) -> None:
+        self.grow_by_depth(builder, roots, self.run_blocks(sequences).logits)
 
-    def take_block(self, block: Output) -> Forecast:
-        """From a row for each prediction, the next token's forecast."""
-        self.by_depth = forecasts(block)
-        return self.by_depth[0]
+    def run_blocks(self, sequences: Sequence[HeadSequence]) -> Output:
+        """A whole block runs however few tokens are wanted, because its slots see each other."""
+        self.scheduler.run(self.whole_backlog(sequences))
+        batch = []
+        for sequence in sequences:
+            block = TokenTree.chain([*self.known(sequence.tokens[-1:]), *self.head.masks])
+            batch.append(Segment(sequence.number, branch=block, outputs=self.head.predictions))
+        return self.scheduler.run(batch)
 
 
 class DFlashHead(HeadMethod):
     name = "dflash"
     title = "DFlash"
     network: ClassVar[Any] = DFlash
-    drafting: ClassVar[Any] = DFlashDrafting
+    drafter: ClassVar[Any] = DFlashDrafter
     renames: ClassVar[Mapping[str, str]] = {**HeadMethod.renames, r"^logit_head\.": ""}
     flat_section = "dflash_config"
     runs_without_features = True  # its block of masks

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from draft_service.checkpoints.spec import HeadSpec
-from draft_service.drafters.base.correction import Corrected, CorrectedBlock, CorrectedDrafting, Uncorrected
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import holds
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.drafters.correction import Corrected, CorrectedBlock, CorrectedDrafter, Uncorrected
 from draft_service.drafters.dflash import DFlashHead
 from draftwire.engine.models.layers.attention import SelfAttention
 from draftwire.engine.models.layers.layer import Layer, optional_norm
@@ -117,7 +117,7 @@ class DFlash2(CorrectedBlock):
             scores = self._cap * torch.tanh(scores / self._cap)
         queries = self._predecessors(rows.previous) * self._selector(rows.states)[0]
         keys = self._successors(candidates.flatten().tolist()).unflatten(0, candidates.shape)
-        scores += (keys @ queries[:, :, None])[:, :, 0].cpu()
+        scores += (keys @ queries[:, :, None])[:, :, 0]
         return Corrected(torch.full_like(rows.logits, -torch.inf).scatter_(1, candidates, scores), rows.memory)
 
 
@@ -125,7 +125,7 @@ class DFlash2Head(DFlashHead):
     name = "dflash2"
     title = "DFlash 2"
     network = DFlash2
-    drafting = CorrectedDrafting
+    drafter = CorrectedDrafter
 
     def claims_config(self, config: Settings) -> bool:
         return "selector_rank" in self.flat_options(config)

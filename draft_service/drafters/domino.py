@@ -4,11 +4,18 @@ from collections.abc import Collection
 
 import torch
 
-from draft_service.checkpoints.spec import HeadSpec
-from draft_service.drafters.base.correction import Corrected, CorrectedBlock, CorrectedDrafting, Uncorrected
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import holds, matrix_shape
-from draft_service.drafters.base.recurrence import interpolate, tanh, thirds
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.drafters.correction import (
+    Corrected,
+    CorrectedBlock,
+    CorrectedDrafter,
+    Uncorrected,
+    interpolate,
+    tanh,
+    thirds,
+)
 from draft_service.drafters.dflash import DFlashHead
 from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.weights.settings import Settings
@@ -38,15 +45,15 @@ class Domino(CorrectedBlock):
 
     def correct(self, rows: Uncorrected) -> Corrected:
         vector, memory = self._step(rows.states, self.embed(rows.previous), rows.memory)
-        is_early = torch.tensor(rows.depths)[:, None] < self._uncorrected
-        return Corrected(rows.logits.where(is_early, rows.logits + self._bias(vector).cpu()), memory)
+        is_early = torch.tensor(rows.depths, device=rows.logits.device)[:, None] < self._uncorrected
+        return Corrected(rows.logits.where(is_early, rows.logits + self._bias(vector)), memory)
 
 
 class DominoHead(DFlashHead):
     name = "domino"
     title = "Domino"
     network = Domino
-    drafting = CorrectedDrafting
+    drafter = CorrectedDrafter
     renames = {**DFlashHead.renames, r"^prefix_gru\.weight_(ih|hh)_l0$": r"prefix_gru.\1.weight"}  # noqa: RUF012
     in_speculators = False
 

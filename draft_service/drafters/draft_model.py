@@ -1,97 +1,79 @@
 """A small language model with the target's tokenizer."""
 
-import time
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any
 
-from draft_service.drafters.base.neural import (
-    CATCH_UP_ROWS,
-    MAX_BRANCH_ROWS,
-    Forecast,
-    NeuralDrafter,
-    NeuralDrafting,
-    forecasts,
-)
-from draft_service.tree.growth import Node
-from draft_service.tree.outcomes import start_outcomes
+from draft_service.drafters.base.neural import Branches, NeuralDrafter
+from draft_service.tree.growth import TreeBuilder
+from draft_service.tree.sequence import DraftSequence
 from draftwire.engine.runner import Segment
-from draftwire.engine.scheduler import Job, run_whole
-from draftwire.proposal import Ahead, Budget, Proposal
+from draftwire.packed_trees import Ints
+from draftwire.proposal import Budget
 from draftwire.sampling import Opening
-from draftwire.tree import Path, TokenTree
 
-_WORTH_A_ROW = 0.3  # the least chance of reaching a copied token at which it joins a pass
+_WORTH_A_ROW = 0.3  # the least chance of reaching a copied token at which it joins a step
 
 
-class ModelDrafting(NeuralDrafting):
-    """A suffix match is run as extra rows of a pass, so the model checks a whole copied span in one step."""
+class ModelSequence(DraftSequence):
+    def __init__(
+        self, opening: Opening, vocab_size: int, own: list[int], to_own: Callable[[Sequence[int]], list[int]]
+    ) -> None:
+        super().__init__(opening, vocab_size)
+        self.own = own  # the committed text in the model's ids
+        self.to_own = to_own
 
-    def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int) -> None:
-        super().__init__(drafter, opening, vocab_size)
-        self._next: Forecast | None = None  # after the trunk, for a second proposal from the same place
-        self._budget = Budget()
-        self.length = lambda: len(self.tokens)
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self.own += self.to_own(tokens)
 
     def reusable_prefix(self) -> Sequence[int]:
-        return self.known(self.tokens[:-1])
+        return self.own[:-1]
 
-    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
-        self._budget, backlog = budget, self._take_backlog()
-        if budget:
-            yield from self._run(backlog, self._copied(Node()))
-        elif len(backlog) > CATCH_UP_ROWS:
-            yield from run_whole(Segment(self.sequence, backlog[:-1]))
-        return self._next
 
-    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Forecast]]:
-        paths = [node.path for node in nodes]
-        yield from self._run([], paths, [path for node in nodes for path in self._copied(node)])
-        return [self.logits[path] for path in paths if path in self.logits]
+class ModelDrafter(NeuralDrafter[ModelSequence]):
+    def open(self, opening: Opening, vocab_size: int) -> ModelSequence:
+        return ModelSequence(opening, vocab_size, self.known(opening.tokens), self.known)
 
-    async def prepare(self, ahead: Ahead) -> Mapping[Path, Proposal]:
-        info = self.drafter.info
-        if not info.drafts_ahead or len(self.tokens) >= info.model.max_model_len:
-            return {}
-        deadline = time.monotonic() + (ahead.within_ms / 1e3 or float("inf"))
-        return await self.run(self._prepare(ahead, deadline), len(self.tokens) + MAX_BRANCH_ROWS)
+    def prepare(self, sequences: Sequence[Any], budgets: Sequence[Budget]) -> list[DraftSequence]:
+        if self.runner.capabilities.short_context:
+            for sequence in sequences:
+                self.scheduler.choose_rope_factors(sequence, len(sequence.own))
+        return super().prepare(sequences, budgets)
 
-    def _prepare(self, ahead: Ahead, deadline: float) -> Job[Mapping[Path, Proposal]]:
-        budget = self._budget = ahead.budget
-        self.children = ahead.outcomes + budget.max_children
-        yield from self._run(self._take_backlog(), ahead.tree.paths)
-        guess = partial(self.guess, self.children, budget.suffix_matches)
-        self.prepared = start_outcomes(ahead, guess, self.drafter.calibration, self.sampler.opening, len(self.tokens))
-        steps = 1 + (yield from self.grow(self.prepared, budget, deadline))
-        return {growth.assumed: growth.proposal(steps) for growth in self.prepared if growth.first_guess is not None}
+    def length(self, sequence: ModelSequence) -> int:
+        return len(sequence.own)
 
-    def _take_backlog(self) -> list[int]:
-        """Drop the branch, and give the committed tokens that the cache lacks."""
-        runner, sequence = self.runner, self.sequence
-        # The accepted nodes that were run are already in the cache. The last token runs anew, for its logits.
-        runner.commit(sequence, runner.branch(sequence).follow(self.tokens[runner.length(sequence) : -1]))
-        return self.known(self.tokens[runner.length(sequence) :])
+    def kept_path(self, sequence: ModelSequence) -> Sequence[int]:
+        """The last token runs anew, for its logits."""
+        number = sequence.number
+        return self.runner.branch(number).follow(sequence.own[self.runner.length(number) : -1])
 
-    def _run(self, backlog: list[int], paths: Sequence[Path], optional: Sequence[Path] = ()) -> Job[None]:
-        """One pass, which adds to `logits`. Paths that the cache has no room for are left out."""
-        wanted = [*paths, *optional]
-        branch = self.as_branch(wanted) or self.as_branch(wanted := [*paths]) or TokenTree()
-        if backlog or branch:
-            ends = [()] * bool(backlog) + wanted[: len(branch)]
-            segment = Segment(self.sequence, backlog, branch, len(ends), draw=self.draw(ends))
-            logits = forecasts((yield from run_whole(segment)))
-            if backlog:
-                self._next = logits.pop(0)
-            self.logits.update(zip(wanted, logits, strict=False))
-        if self._next is not None:
-            self.logits[()] = self._next
+    def backlog(self, sequence: ModelSequence) -> int:
+        return len(sequence.own) - self.runner.length(sequence.number)
 
-    def _copied(self, node: Node) -> list[Path]:
-        """The paths that suffix matches lead along from a node, as far as they are likely to be accepted."""
-        paths, path, reach = [], node.path, node.reach
-        if self._budget.suffix_matches and self.runner.capabilities.trees:
-            for _ in range(self._budget.max_depth - 1 - len(node.ranks)):
-                token, confidence = next(iter(self.repeats.guesses(path)), (0, 0.0))
-                if (reach := reach * confidence) < _WORTH_A_ROW:
-                    break
-                paths.append(path := (*path, token))
-        return paths
+    def take_backlog(self, sequences: Sequence[ModelSequence], rows: Sequence[int]) -> list[Segment]:
+        starts = [self.runner.length(sequence.number) for sequence in sequences]
+        return [
+            Segment(sequence.number, sequence.own[start : start + count])
+            for sequence, start, count in zip(sequences, starts, rows, strict=True)
+        ]
+
+    def steps(self, builder: TreeBuilder, roots: Ints) -> Iterator[Ints]:
+        """The nodes to run in each. Likely seeds join them, so the model checks a whole copied span at once."""
+        for nodes in chain([roots], self.levels(builder)):
+            yield builder.with_likely_seeds(nodes, _WORTH_A_ROW) if self.runner.capabilities.trees else nodes
+
+    def grow_from(self, builder: TreeBuilder, roots: Ints, sequences: list[ModelSequence]) -> None:
+        steps = self.steps(builder, roots)
+        nodes = next(steps)
+        branches = Branches(self, builder)
+        seeds = branches.add(nodes[nodes >= len(builder.sequences)])
+        batch = self.take_backlog(sequences, list(map(self.backlog, sequences)))
+        for root, segment in zip(roots.tolist(), batch, strict=True):
+            segment.branch = seeds.get(root, segment.branch)
+            segment.outputs = 1 + len(segment.branch.tokens)
+        builder.add(nodes, self.guess(builder, nodes, self.scheduler.run(batch).logits))
+        for nodes in steps:
+            logits = self.scheduler.run(branches.segments(nodes)).logits
+            builder.add(nodes, self.guess(builder, nodes, logits))

@@ -2,11 +2,18 @@
 
 from collections.abc import Collection
 
-from draft_service.checkpoints.spec import HeadSpec
-from draft_service.drafters.base.correction import Corrected, CorrectedBlock, CorrectedDrafting, Uncorrected
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import holds, matrix_shape
-from draft_service.drafters.base.recurrence import interpolate, tanh, thirds
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.drafters.correction import (
+    Corrected,
+    CorrectedBlock,
+    CorrectedDrafter,
+    Uncorrected,
+    interpolate,
+    tanh,
+    thirds,
+)
 from draft_service.drafters.dflash import DFlashHead
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.ops import Ops, Rows
@@ -59,14 +66,14 @@ class DSpark(CorrectedBlock):
         previous = self._previous(rows.previous)
         vector, memory = self._step(rows.states, previous, rows.memory)
         confidences = self._confidence(rows.states, previous)[0][:, 0].sigmoid() if self._confidence else None
-        return Corrected(rows.logits + self._bias(vector).cpu(), memory, confidences)
+        return Corrected(rows.logits + self._bias(vector), memory, confidences)
 
 
 class DSparkHead(DFlashHead):
     name = "dspark"
     title = "DSpark"
     network = DSpark
-    drafting = CorrectedDrafting
+    drafter = CorrectedDrafter
 
     def claims_config(self, config: Settings) -> bool:
         options = self.flat_options(config)

@@ -1,31 +1,39 @@
 """EAGLE-1 and -2: a layer that predicts the target's next final state, from its last one and the next token."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 import torch
 
-from draft_service.checkpoints.spec import HeadSpec
-from draft_service.drafters.base.features import FeatureDrafting, Projection
+from draft_service.drafters.base.head_drafter import HeadDrafter, HeadSequence, with_features
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import (
     HeadMethod,
     holds,
 )
-from draft_service.drafters.base.neural import Forecast, NeuralDrafter, forecasts
-from draft_service.tree.growth import Node
+from draft_service.drafters.base.neural import Branches
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.tree.growth import TreeBuilder
 from draftwire.engine.models.layers.layer import Layer, optional_norm
 from draftwire.engine.models.layers.layout import Layout
-from draftwire.engine.models.layers.ops import Ops, Rows
-from draftwire.engine.runner import Segment
-from draftwire.engine.scheduler import Job, run_whole
+from draftwire.engine.models.layers.ops import Embedding, Ops, Program, Rows
 from draftwire.engine.weights.settings import Settings
-from draftwire.proposal import Budget
-from draftwire.sampling import Opening
-from draftwire.tree import Path
+from draftwire.packed_trees import Ints
 
 
-class Eagle:
+class FeatureNetwork:
+    """Each row reads a token's embedding and a feature, as in EAGLE, EAGLE-3 and MTP."""
+
+    _embed: Embedding
+    _body: Program
+
+    def forward(
+        self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
+    ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
+        assert features is not None
+        return self._body(self._embed(tokens), features, layout=layout)[0], {}
+
+
+class Eagle(FeatureNetwork):
     def __init__(self, parts: HeadParts) -> None:
         loader, spec = parts.loader, parts.spec
         hidden = loader.config.hidden_size
@@ -50,48 +58,31 @@ class Eagle:
             x = layer(ops, x)
         return [x]
 
-    def forward(
-        self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
-    ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
-        assert features is not None
-        return self._body(self._embed(tokens), features, layout=layout)[0], {}
 
-
-class EagleDrafting(FeatureDrafting):
-    """Each node's feature is its parent's output. EAGLE-3 drafts in the same way."""
+class EagleDrafter(HeadDrafter):
+    """Each node's feature is its parent's output. EAGLE-3 and MTP draft in the same way."""
 
     shift = 1
 
-    def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: Projection) -> None:
-        super().__init__(drafter, opening, vocab_size, head)
-        self._next: Forecast | None = None
-        self._outputs: dict[Path, torch.Tensor] = {}
-
-    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
-        if backlog := self.take_backlog(budget):
-            wanted = self.caught_up
-            output = yield from run_whole(replace(backlog, outputs=int(wanted), draw=self.draw([()])))
-            if wanted:
-                self._next, self._outputs = forecasts(output)[0], {(): output.states[0]}
-        return self._next if self.caught_up else None
-
-    def extend(self, nodes: Sequence[Node]) -> Job[Sequence[Forecast]]:
-        paths = [node.path for node in nodes]
-        if not (branch := self.as_branch(paths)):
-            return []
-        features = torch.stack([self._outputs[path[:-1]] for path in paths])
-        output = yield Segment(
-            self.sequence, branch=branch, outputs=len(nodes), features=features, draw=self.draw(paths)
-        )
-        self._outputs.update(zip(paths, output.states, strict=True))
-        return forecasts(output)
+    def grow_from(self, builder: TreeBuilder, roots: Ints, sequences: list[HeadSequence]) -> None:
+        batch = self.whole_backlog(sequences)
+        for segment in batch:
+            segment.outputs = 1
+        output = self.scheduler.run(batch)
+        builder.add(roots, self.guess(builder, roots, output.logits))
+        branches, states = Branches(self, builder), output.states
+        for nodes in self.levels(builder):
+            features = states[builder.parent_runs(nodes)]
+            output = self.scheduler.run(with_features(branches.segments(nodes), features))
+            builder.add(nodes, self.guess(builder, nodes, output.logits))
+            states = torch.cat([states, output.states])
 
 
 class EagleHead(HeadMethod):
     name = "eagle"
     title = "EAGLE"
     network = Eagle
-    drafting = EagleDrafting
+    drafter = EagleDrafter
 
     def claims_config(self, config: Settings) -> bool:
         return config.get("num_hidden_layers", int, 0) == 1

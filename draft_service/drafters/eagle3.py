@@ -1,12 +1,11 @@
 """EAGLE-3: as EAGLE, from the joined states of several of the target's layers, with an output head of its own."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import Any, ClassVar
 
 import torch
 
-from draft_service.checkpoints.spec import AUX_KEY, NORM_FLAGS, HeadSpec
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import (
     HeadMethod,
@@ -14,14 +13,14 @@ from draft_service.drafters.base.method import (
     aux_layer_ids,
     holds,
 )
-from draft_service.drafters.eagle import EagleDrafting
+from draft_service.drafters.base.spec import AUX_KEY, NORM_FLAGS, HeadSpec
+from draft_service.drafters.eagle import EagleDrafter, FeatureNetwork
 from draftwire.engine.models.layers.layer import Layer, optional_norm
-from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.weights.settings import Settings
 
 
-class Eagle3:
+class Eagle3(FeatureNetwork):
     def __init__(self, parts: HeadParts) -> None:
         loader, spec = parts.loader, parts.spec
         hidden, joined = loader.config.hidden_size, spec.aux_count * spec.width
@@ -61,18 +60,12 @@ class Eagle3:
     def project_pieces(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
         return self._fuse(*pieces)[0] if self._fc else pieces[0]
 
-    def forward(
-        self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
-    ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
-        assert features is not None
-        return self._body(self._embed(tokens), features, layout=layout)[0], {}
-
 
 class Eagle3Head(HeadMethod):
     name = "eagle3"
     title = "EAGLE-3"
     network = Eagle3
-    drafting: ClassVar[Any] = EagleDrafting
+    drafter: ClassVar[Any] = EagleDrafter
     overrides = ("rope_theta", *NORM_FLAGS)
 
     def claims_config(self, config: Settings) -> bool:

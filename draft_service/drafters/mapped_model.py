@@ -1,102 +1,94 @@
-"""A draft model for a target with another tokenizer. Only its cache is in its own ids."""
+"""A draft model that also drafts for targets with another tokenizer. Only its cache is in its own ids.
 
-import asyncio
+The tree, the sampler and its noise, and suffix matches are all in the target's.
+"""
+
 import logging
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
-from draft_service.drafters.base.neural import NeuralDrafter, NeuralDrafting
-from draft_service.drafters.draft_model import ModelDrafting
+import numpy as np
+import torch
+
+from draft_service.drafters.draft_model import ModelDrafter, ModelSequence
 from draft_service.mapping.vocabulary_map import VocabularyMap
-from draftwire.engine.engine import Engine
+from draft_service.tree.growth import TreeBuilder
 from draftwire.engine.loading import LoadedModel
-from draftwire.engine.runner import Logits, Segment
-from draftwire.engine.scheduler import Job, run_whole
+from draftwire.engine.runner import Segment
+from draftwire.engine.sampling.host_sampler import HostSampler, Row
+from draftwire.engine.scheduler import Scheduler
 from draftwire.errors import UnavailableError
-from draftwire.hidden_states import HiddenStates
 from draftwire.info import DraftInfo
-from draftwire.proposal import Ahead, Budget, Proposal
+from draftwire.packed_trees import Ints, ints
 from draftwire.sampling import Opening
 from draftwire.spelling import Overlap, Spelling
-from draftwire.tree import ROOT, Path, TokenTree
+from draftwire.tree import ROOT, TokenTree
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _MOST_VOCABULARIES = 8
-_ROWS_PER_NODE = 2  # reserved; a proposed token is nearly always one of the drafter's own
+
+OwnPath = tuple[int, ...]  # the model's own tokens, from the root of a tree
 
 
-class MappedDrafting(ModelDrafting):
-    """The tree, the sampler and its noise, and suffix matches are all in the target's ids."""
-
-    def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, mapping: VocabularyMap) -> None:
-        super().__init__(drafter, opening, vocab_size)
-        self._map = mapping
-        self._own: list[int] = []  # the committed text in the drafter's tokens
-        self.length = lambda: len(self._own)
-        self._room = 0  # the slots that this job may fill
-        self._own_rows: dict[Path, Logits] = {}  # the branch in order, by paths of the drafter's tokens
-
-    async def advance(self, tokens: Sequence[int], states: Sequence[HiddenStates], budget: Budget) -> Proposal:
-        if not self._own:
-            prompt_length = self.sampler.opening.prompt_length
-            self._own = await asyncio.to_thread(self._map.prompt_to_own, self.tokens[:prompt_length])
-            self._own += self._to_own(self.tokens[prompt_length:])
-        self._own += self._to_own(tokens)
-        return await super().advance(tokens, states, budget) if self._fits else Proposal()
-
-    async def prepare(self, ahead: Ahead) -> Mapping[Path, Proposal]:
-        return await super().prepare(ahead) if self._fits else {}
-
-    def reusable_prefix(self) -> Sequence[int]:
-        return self._own[:-1]
-
-    async def run(self, job: Job[T], slots: int) -> T:
-        most = self.runner.capabilities.sequence_slots or self.runner.total_slots
-        self._room = min(len(self._own) + _ROWS_PER_NODE * (slots - len(self.tokens)), most)
-        return await super().run(job, self._room)
-
-    @property
-    def _fits(self) -> bool:
-        return len(self._own) < self.drafter.info.model.max_model_len
-
-    def _to_own(self, tokens: Sequence[int]) -> Path:
-        return tuple(own for token in tokens for own in self._map.to_own(token))
-
-    def _take_backlog(self) -> list[int]:
-        runner, sequence = self.runner, self.sequence
-        runner.commit(sequence, runner.branch(sequence).follow(self._own[runner.length(sequence) : -1]))
-        self._own_rows = {}
-        return self._own[runner.length(sequence) :]
-
-    def _run(self, backlog: list[int], paths: Sequence[Path], optional: Sequence[Path] = ()) -> Job[None]:
-        wanted = {path: self._to_own(path) for path in (*paths, *optional)}
-        # A node takes a row for each of the drafter's tokens in it, and siblings may share the first few.
-        starts = dict.fromkeys(own[:end] for own in wanted.values() for end in range(1, len(own) + 1))
-        new = [own for own in starts if own not in self._own_rows]
-        new = new[: max(self._room - len(self._own) - len(self._own_rows), 0)]
-        if backlog or new:
-            rows = {own: row for row, own in enumerate([*self._own_rows, *new])}
-            branch = TokenTree(tuple(own[-1] for own in new), tuple(rows.get(own[:-1], ROOT) for own in new))
-            output = yield from run_whole(Segment(self.sequence, backlog, branch, len(new) + bool(backlog)))
-            logits = [self._map.to_target(row) for row in output.logits]
-            if backlog:
-                self._next = logits.pop(0)
-            self._own_rows.update(zip(new, logits, strict=True))
-        self.logits.update({path: self._own_rows[own] for path, own in wanted.items() if own in self._own_rows})
-        if self._next is not None:
-            self.logits[()] = self._next
+class MappedSequence(ModelSequence):
+    def __init__(self, opening: Opening, vocab_size: int, mapping: VocabularyMap) -> None:
+        prompt, output = opening.tokens[: opening.prompt_length], opening.tokens[opening.prompt_length :]
+        own = mapping.prompt_to_own(prompt) + mapping.each_to_own(output)
+        super().__init__(opening, vocab_size, own, mapping.each_to_own)
+        self.mapping = mapping
 
 
-class ModelDrafter(NeuralDrafter):
+class MappedBranch:
+    """One sequence's branch in the model's ids, while its tree grows in the target's.
+
+    A node takes a row for each of the model's tokens in it, and siblings may share the first few.
+    """
+
+    def __init__(self, sequence: ModelSequence, backlog: list[int]) -> None:
+        self._sequence = sequence
+        self._backlog = backlog
+        self._rows: dict[OwnPath, int] = {}
+        self._logits: dict[OwnPath, Row] = {}  # of the token after each path
+        self._running: list[OwnPath] = []  # the paths whose logits the next pass gives
+
+    def extend(self, paths: Iterable[Sequence[int]]) -> Segment:
+        """The rows that these paths of the target's tokens still need, as far as there is room."""
+        room = self._sequence.reserved - len(self._sequence.own)
+        new: list[OwnPath] = []
+        for path in map(self._to_own, paths):
+            for end in range(1, len(path) + 1):
+                if path[:end] not in self._rows and len(self._rows) < room:
+                    self._rows[path[:end]] = len(self._rows)
+                    new.append(path[:end])
+        tokens = tuple(path[-1] for path in new)
+        parents = tuple(self._rows.get(path[:-1], ROOT) for path in new)
+        backlog, self._backlog = self._backlog, []
+        self._running = [(), *new] if backlog else new
+        return Segment(self._sequence.number, backlog, TokenTree(tokens, parents), outputs=len(self._running))
+
+    def take_logits(self, rows: Iterator[Row]) -> None:
+        """As many of a pass's as the last `extend` asked for."""
+        for path in self._running:
+            self._logits[path] = next(rows)
+
+    def logits_after(self, path: Sequence[int]) -> Row | None:
+        """Over the target's vocabulary. None if there was no room for the path."""
+        logits = self._logits.get(self._to_own(path))
+        if logits is not None and isinstance(self._sequence, MappedSequence):
+            return self._sequence.mapping.to_target(logits)
+        return logits
+
+    def _to_own(self, path: Sequence[int]) -> OwnPath:
+        return tuple(self._sequence.to_own(path))
+
+
+class MappingDrafter(ModelDrafter):
     """A draft model, and its maps to the vocabularies of the targets that it has been told of."""
 
-    def __init__(self, model: LoadedModel, engine: Engine, pass_timeout: float | None = None) -> None:
-        info = DraftInfo("draft_model", model.info, drafts_ahead=model.runner.capabilities.trees)
-        super().__init__(info, engine, ModelDrafting, pass_timeout)
+    def __init__(self, model: LoadedModel, scheduler: Scheduler) -> None:
+        super().__init__(DraftInfo("draft_model", model.info, drafts_ahead=model.runner.capabilities.trees), scheduler)
         self.expected_map: VocabularyMap | None = None  # for an opening that names no vocabulary
         self._model = model
         self._maps: dict[str, VocabularyMap] = {}
@@ -117,7 +109,7 @@ class ModelDrafter(NeuralDrafter):
         mapping = self._new_map(spelling)
         self._maps = dict([*self._maps.items(), (fingerprint, mapping)][-_MOST_VOCABULARIES:])
 
-    def open(self, opening: Opening, vocab_size: int) -> NeuralDrafting:
+    def open(self, opening: Opening, vocab_size: int) -> ModelSequence:
         fingerprint = opening.tokenizer_fingerprint or self.info.model.tokenizer_fingerprint
         if fingerprint == self._model.info.tokenizer_fingerprint:
             return super().open(opening, vocab_size)
@@ -125,7 +117,41 @@ class ModelDrafter(NeuralDrafter):
         mapping = self.expected_map if is_expected else self._maps.get(fingerprint)
         if not mapping:  # this service has started anew, and the orchestrator has yet to notice
             raise UnavailableError("it has not been told of the target's vocabulary")
-        return MappedDrafting(self, opening, vocab_size, mapping)
+        return MappedSequence(opening, vocab_size, mapping)
+
+    def grow_from(self, builder: TreeBuilder, roots: Ints, sequences: list[ModelSequence]) -> None:
+        if not any(isinstance(sequence, MappedSequence) for sequence in sequences):
+            super().grow_from(builder, roots, sequences)
+            return
+        branches = {}
+        for root, sequence in zip(roots.tolist(), sequences, strict=True):
+            branches[root] = MappedBranch(sequence, backlog=sequence.own[self.runner.length(sequence.number) :])
+        for nodes in self.steps(builder, roots):
+            paths: dict[MappedBranch, dict[int, list[int]]] = defaultdict(dict)  # and then by node
+            for node, owner in zip(nodes.tolist(), builder.nodes.owners[nodes].tolist(), strict=True):
+                paths[branches[owner]][node] = builder.nodes.path_to(node)
+            self._run(paths)
+            for branch, own in paths.items():
+                _add_guesses(builder, branch, own)
+
+    def _run(self, paths: Mapping[MappedBranch, Mapping[int, Sequence[int]]]) -> None:
+        segments = [branch.extend(own.values()) for branch, own in paths.items()]
+        if batch := [segment for segment in segments if segment.rows]:
+            rows = iter(self.scheduler.run(batch).logits.float().cpu().numpy())
+            for branch in paths:
+                branch.take_logits(rows)
 
     def _new_map(self, target: Spelling) -> VocabularyMap:
         return VocabularyMap(self._model.tokenizer.tokenizer_json, self._model.info.vocab_size, target)
+
+
+def _add_guesses(builder: TreeBuilder, branch: MappedBranch, paths: Mapping[int, Sequence[int]]) -> None:
+    """For one sequence at a time, since the targets' vocabularies differ in size."""
+    nodes, rows = [], []
+    for node, path in paths.items():
+        if (row := branch.logits_after(path)) is not None:
+            nodes.append(node)
+            rows.append(row)
+    if nodes:
+        logits = torch.from_numpy(np.stack(rows))
+        builder.add(ints(nodes), HostSampler().guess(logits, builder.draws(ints(nodes)), builder.children))

@@ -1,32 +1,39 @@
 """Medusa: from the target's last state, one small head for each of the next few tokens. It has no cache."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import ClassVar
 
 import torch
 
-from draft_service.checkpoints import medusa as medusa_format
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.head_drafter import with_features
 from draft_service.drafters.base.head_parts import HeadParts, OutputHead
-from draft_service.drafters.base.method import (
-    HeadMethod,
-    count_numbered,
-    matrix_shape,
-)
-from draft_service.drafters.base.neural import Forecast, NeuralDrafter, NeuralDrafting
+from draft_service.drafters.base.method import HeadMethod, count_numbered, matrix_shape
+from draft_service.drafters.base.neural import NeuralDrafter
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.tree.growth import TreeBuilder
+from draft_service.tree.sequence import DraftSequence
 from draftwire.engine.models.layers.layout import CacheShape, Layout
 from draftwire.engine.models.layers.ops import Matrix, Ops, Rows
 from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.runner import Segment
-from draftwire.engine.scheduler import Job
+from draftwire.engine.scheduler import Scheduler
 from draftwire.engine.state_packing import unpack_states
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings
 from draftwire.hidden_states import HiddenStates
+from draftwire.info import DraftInfo
+from draftwire.packed_trees import Ints
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening
 from draftwire.tree import TokenTree
+
+_TO_VLLM_NAMES = {
+    r"^medusa_heads?\.": "",
+    r"^(\d+)\.(\d+)\.linear\.": r"blocks.\1.layers.\2.",
+    r"^(\d+)\.\d+\.weight$": r"lm_heads.\1.weight",
+}
 
 
 class Medusa:
@@ -94,42 +101,66 @@ def _output_heads(parts: HeadParts) -> list[OutputHead]:
     return [load(name) for name in names]
 
 
-class MedusaDrafting(NeuralDrafting):
-    def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: Medusa) -> None:
-        super().__init__(drafter, opening, vocab_size)
+class MedusaSequence(DraftSequence):
+    latest: HiddenStates | None = None
+
+    def receive(self, states: HiddenStates) -> None:
+        self.latest = states
+
+
+class MedusaDrafter(NeuralDrafter[MedusaSequence]):
+    def __init__(self, info: DraftInfo, scheduler: Scheduler, head: Medusa) -> None:
+        super().__init__(info, scheduler)
         self._head = head
-        self._latest: HiddenStates | None = None
 
-    def receive(self, states: Sequence[HiddenStates]) -> None:
-        self._latest = states[-1] if states else self._latest
+    def open(self, opening: Opening, vocab_size: int) -> MedusaSequence:
+        return MedusaSequence(opening, vocab_size)
 
-    def slots(self, budget: Budget) -> int:
+    def length(self, sequence: MedusaSequence) -> int:
         return 1
 
-    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
-        self.runner.commit(self.sequence)
+    def branch_slots(self, budget: Budget) -> int:
+        return 0
+
+    def backlog(self, sequence: MedusaSequence) -> int:
         # The state that gave the newest token is at the position before it.
-        if not budget or not self._latest or self._latest.end != len(self.tokens) - 1:
-            return None
-        state = self._head.project(unpack_states(self._latest)[-1:])
-        draw = self.draw_by_depth(self._head.heads)
-        output = yield Segment(self.sequence, branch=TokenTree.chain([0]), outputs=1, features=state, draw=draw)
-        self.by_depth = output.guesses or list(output.logits.reshape(self._head.heads, -1))
-        return self.by_depth[0]
+        return sequence.latest is not None and sequence.latest.end == len(sequence.tokens) - 1
+
+    def grow_from(self, builder: TreeBuilder, roots: Ints, sequences: list[MedusaSequence]) -> None:
+        states = torch.cat([unpack_states(sequence.latest)[-1:] for sequence in sequences if sequence.latest])
+        batch = [Segment(sequence.number, branch=TokenTree.chain([0]), outputs=1) for sequence in sequences]
+        logits = self.scheduler.run(with_features(batch, self._head.project(states))).logits
+        self.grow_by_depth(builder, roots, logits.reshape(len(roots) * self._head.heads, -1))
 
 
 class MedusaHeads(HeadMethod):
     name = "medusa"
     title = "Medusa"
     network = Medusa
-    drafting = MedusaDrafting
+    drafter = MedusaDrafter
     renames: ClassVar[Mapping[str, str]] = {}
     first_tensor = "blocks.0.layers.0.weight"
     overrides = ()
     in_speculators = has_layers = False
 
     def read_own_format(self, config: Settings, tensors: Collection[str] | None, name: str) -> HeadSpec | None:
-        return medusa_format.read(config, tensors, name)
+        """FasterDecoding's files, whole models with the heads inside, and vLLM's form."""
+        is_vllm = config.get("model_type", str, "") == "medusa"
+        by_tensors = any(re.match(r"medusa_heads?\.|0\.0\.linear\.", tensor) for tensor in tensors or ())
+        if not (is_vllm or by_tensors or "medusa_num_heads" in config):
+            return None
+        is_whole = "model.embed_tokens.weight" in (tensors or ())
+        spec = HeadSpec("medusa", "vLLM" if is_vllm else "whole model" if is_whole else "FasterDecoding", config)
+        spec.renames = dict(_TO_VLLM_NAMES)
+        spec.heads = config.size("medusa_num_heads", config.size("num_heads", 5))
+        spec.layers = config.size("medusa_num_layers", config.size("num_hidden_layers", 1) if is_vllm else 1)
+        spec.width, spec.vocab_size = config.get("hidden_size", int, 0), config.get("vocab_size", int, 0)
+        spec.draft_vocab_size = config.get("truncated_vocab_size", int, spec.vocab_size)
+        spec.logit_scale = config.positive("logit_scale", 1.0)
+        spec.trained_for = name if is_whole else config.get("base_model_name_or_path", str, "")
+        if tensors is None:
+            spec.notes.append("the weights may hold more heads than the config says")
+        return spec
 
     def measure(self, spec: HeadSpec, checkpoint: Checkpoint) -> None:
         if spec.format == "whole model":

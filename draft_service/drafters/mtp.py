@@ -1,19 +1,16 @@
 """Multi-token prediction: one more layer of the target's own family, which drafts as EAGLE does."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import ClassVar
 
-import torch
-
-from draft_service.checkpoints.spec import HeadSpec
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import HeadMethod, refuse_latent_attention
-from draft_service.drafters.eagle import EagleDrafting
+from draft_service.drafters.base.spec import HeadSpec
+from draft_service.drafters.eagle import EagleDrafter, FeatureNetwork
 from draft_service.mtp_layers import count_mtp_layers, language_model
 from draftwire.engine.models.families import text_settings
 from draftwire.engine.models.family import Family
-from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings
@@ -26,7 +23,7 @@ _AS_ONE_LAYER = {
 }
 
 
-class Mtp:
+class Mtp(FeatureNetwork):
     def __init__(self, parts: HeadParts) -> None:
         loader, width = parts.loader, parts.loader.config.hidden_size
         self.cache_shape = parts.cache_shape
@@ -44,18 +41,12 @@ class Mtp:
         both = ops.concat(ops.norm(embeddings, self._embedding_norm), ops.norm(features, self._feature_norm))
         return [ops.norm(self._layer(ops, ops.linear(both, self._fc)), self._norm)]
 
-    def forward(
-        self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
-    ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
-        assert features is not None
-        return self._body(self._embed(tokens), features, layout=layout)[0], {}
-
 
 class MtpHead(HeadMethod):
     name = "mtp"
     title = "multi-token prediction"
     network = Mtp
-    drafting = EagleDrafting
+    drafter = EagleDrafter
     first_tensor = "fc.weight"
     # First the prefixes go, then GLM's, Qwen's and speculators' names meet, and last the layer gets a model's prefix.
     renames: ClassVar[Mapping[str, str]] = {

@@ -1,24 +1,24 @@
 """P-EAGLE: EAGLE-3's layers, with masks in place of the later tokens, so that one pass proposes them all."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
-from draft_service.checkpoints.spec import HeadSpec
-from draft_service.drafters.base.features import FeatureDrafting
+from draft_service.drafters.base.head_drafter import HeadDrafter, HeadSequence
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import (
     architecture,
     holds,
     read_mask_token,
 )
-from draft_service.drafters.base.neural import Forecast, NeuralDrafter, forecasts
+from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.eagle3 import Eagle3, Eagle3Head
-from draftwire.engine.runner import Segment
-from draftwire.engine.scheduler import Job, run_whole
+from draft_service.tree.growth import TreeBuilder
+from draft_service.tree.sequence import DraftSequence
 from draftwire.engine.weights.settings import Settings
+from draftwire.packed_trees import Ints
 from draftwire.proposal import Budget
-from draftwire.sampling import Opening
 from draftwire.tree import TokenTree
 
 _USEFUL_DEPTH = 10  # every mask costs a row, whether or not the confidence lasts that far
@@ -33,37 +33,34 @@ class ParallelEagle(Eagle3):
         self.mask_feature = self.project_pieces(parts.backend.activations(mask).clone().chunk(count, dim=1))
 
 
-class ParallelEagleDrafting(FeatureDrafting):
+class ParallelEagleDrafter(HeadDrafter):
     shift = 1
+    head: ParallelEagle
 
-    def __init__(self, drafter: NeuralDrafter, opening: Opening, vocab_size: int, head: ParallelEagle) -> None:
-        super().__init__(drafter, opening, vocab_size, head)
-        self._head = head
+    def branch_slots(self, budget: Budget) -> int:
+        return min(budget.max_depth, _USEFUL_DEPTH) if budget.min_chance else budget.max_depth
 
-    def slots(self, budget: Budget) -> int:
-        return len(self.tokens) + budget.max_depth
+    def prepare(self, sequences: Sequence[Any], budgets: Sequence[Budget]) -> list[DraftSequence]:
+        """All run the same number of masks, so each needs room for the deepest tree."""
+        deepest = max(budgets, key=self.branch_slots, default=Budget())
+        return super().prepare(sequences, [deepest] * len(sequences))
 
-    def catch_up(self, budget: Budget) -> Job[Forecast | None]:
-        backlog = self.take_backlog(budget)
-        if backlog and self.caught_up:
-            assert backlog.features is not None
-            depth = min(budget.max_depth, _USEFUL_DEPTH) if budget.min_confidences else budget.max_depth
-            masks = min(depth - 1, self.runner.total_slots - len(self.tokens))
-            features = torch.cat([backlog.features, self._head.mask_feature.expand(masks, -1)])
-            branch = TokenTree.chain([self._head.mask_token] * masks)
-            draw = self.draw_by_depth(1 + masks)
-            output = yield from run_whole(Segment(self.sequence, backlog.trunk, branch, 1 + masks, features, draw=draw))
-            self.by_depth = forecasts(output)
-        elif backlog:
-            yield from run_whole(backlog)
-        return self.by_depth[0] if self.caught_up and self.by_depth else None
+    def grow_from(self, builder: TreeBuilder, roots: Ints, sequences: list[HeadSequence]) -> None:
+        depth = max(self.branch_slots(builder.budgets[root]) for root in roots)
+        masks = min(depth - 1, *(sequence.reserved - len(sequence.tokens) for sequence in sequences))
+        batch = self.whole_backlog(sequences)
+        for segment in batch:
+            assert segment.features is not None
+            segment.branch, segment.outputs = TokenTree.chain([self.head.mask_token] * masks), 1 + masks
+            segment.features = torch.cat([segment.features, self.head.mask_feature.expand(masks, -1)])
+        self.grow_by_depth(builder, roots, self.scheduler.run(batch).logits)
 
 
 class ParallelEagleHead(Eagle3Head):
     name = "peagle"
     title = "P-EAGLE"
     network = ParallelEagle
-    drafting = ParallelEagleDrafting
+    drafter = ParallelEagleDrafter
     has_masks = True
 
     def claims_config(self, config: Settings) -> bool:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
-from draft_service.drafters.base.drafter import Drafter
 from draftwire.errors import InvalidRequestError, require, require_at_most
 from draftwire.limits import MAX_VOCABULARY
 from draftwire.rpc.serving import Context, GrpcServer, errors_as_status
@@ -22,7 +21,7 @@ class Mappable(Protocol):
 
 
 class MappingServicer(mapping_pb2_grpc.MappingServicer):
-    def __init__(self, drafter: Callable[[], Drafter]) -> None:
+    def __init__(self, drafter: Callable[[], object]) -> None:
         self._drafter = drafter
 
     def add_to(self, server: GrpcServer) -> None:

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from tokenizers import Tokenizer
 
-from draftwire.engine.runner import Logits
+from draftwire.engine.sampling.host_sampler import Row
 from draftwire.spelling import Overlap, Spelling
 
 _STAND_IN = (0,)  # for a token of which the drafter can spell nothing
@@ -63,21 +63,24 @@ class VocabularyMap:
             text = text[max(len(start), 1) :]
         return tuple(tokens) or _STAND_IN
 
+    def each_to_own(self, tokens: Sequence[int]) -> list[int]:
+        return [own for token in tokens for own in self.to_own(token)]
+
     def prompt_to_own(self, prompt: Sequence[int]) -> list[int]:
         """As the drafter's own tokenizer would cut the text, which is how that model knows it best."""
         tokens: list[int] = []
         for is_special, run in groupby(prompt, self._target.special_ids.__contains__):
             together = list(run)
             encoded = [] if is_special else self._encode(b"".join(map(self._text, together)))
-            tokens += encoded or (own for token in together for own in self.to_own(token))
+            tokens += encoded or self.each_to_own(together)
         bos = self._tokenizer.encode("").ids[:1]
         return tokens if tokens[: len(bos)] == bos else bos + tokens
 
-    def to_target(self, logits: Logits) -> Logits:
+    def to_target(self, logits: Row) -> Row:
         """From [own vocabulary] to [target's vocabulary]. The sampler then adds the noise of the target's ids."""
         with np.errstate(divide="ignore", invalid="ignore"):
             weights = np.bincount(self._counterparts, np.exp(logits - logits.max()), self._nowhere + 1)
-            mapped: Logits = np.log(weights[:-1].astype(np.float32)) + logits.max()
+            mapped: Row = np.log(weights[:-1].astype(np.float32)) + logits.max()
         return mapped
 
     def _text(self, token: int) -> bytes:

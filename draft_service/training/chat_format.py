@@ -1,16 +1,18 @@
 """From messages to the target's tokens, as serving would have them."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
-from draft_service.training.tool_text import PROBE_TOOLS, ToolText
-from draftwire.chat_turns import REASONING_KEYS, Message, TurnFitter, reasoning_of
-from draftwire.errors import ConfigError, first_line
+from draftwire.chat.chat_template import ChatTemplates
+from draftwire.chat.forms import Parsers
+from draftwire.chat.habits import find_habits
+from draftwire.chat.renderer import ChatRenderer
+from draftwire.errors import ConfigError, InvalidRequestError
+from draftwire.generation import Chat, Tool
 from draftwire.info import TokenizerBundle
 from draftwire.text_encoder import TextEncoder
+
+_TEXTS_ALONE = {"default": r"{{ messages | map(attribute='content') | join('\n\n') }}"}
 
 
 class ChatFormat:
@@ -18,42 +20,33 @@ class ChatFormat:
 
     def __init__(self, bundle: TokenizerBundle) -> None:
         self._encoder = TextEncoder(bundle.tokenizer_json)
-        self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=self._encoder.tokenizer, **bundle.special_tokens)
-        self._templates = bundle.chat_templates
+        self.tokenizer = self._encoder.tokenizer
+        self._has_template = bool(bundle.chat_templates.get("default"))
         self._bos = bundle.chat_bos_token_id
-        self._tool_text = ToolText(self._apply)
-        # A template may take other turns when it is given tools, or be another template altogether.
-        self._fitters = TurnFitter(self._apply), TurnFitter(partial(self._apply, tools=PROBE_TOOLS))
+        templates = ChatTemplates(bundle.chat_templates if self._has_template else _TEXTS_ALONE, bundle.special_tokens)
+        habits = find_habits(templates)
+        form = Parsers().call_forms(habits.evidence)[0]
+        self._renderer = ChatRenderer(templates, habits, form, self._encoder.specials)
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None, *, to_answer: bool = True
     ) -> str:
         """For `encode`. Without a template, it is the messages' texts."""
-        specials = self._encoder.specials
-        turns = self._tool_text.written_out(list(map(_with_reasoning, messages)), tools)
-        hidden = list(map(specials.hide_message, turns))
-        return self._apply(self._fitters[bool(tools)].fit(hidden), specials.hide(tools), to_answer)
-
-    def _apply(self, messages: list[Message], tools: list[Any] | None = None, to_answer: bool = True) -> str:
-        template = (tools and self._templates.get("tool_use")) or self._templates.get("default")
-        if not template:
-            return "\n\n".join(message["content"] for message in messages)
+        chat = Chat(messages, {"add_generation_prompt": to_answer}, tools=list(_functions(tools or ())))
         try:
-            rendered = self.tokenizer.apply_chat_template(
-                messages, tools, chat_template=template, add_generation_prompt=to_answer, tokenize=False
-            )
-        except Exception as error:  # a template is a program
-            raise ConfigError(f"the target's chat template refused the messages: {first_line(error)}") from None
-        return str(rendered)
+            return self._renderer.render(chat)
+        except InvalidRequestError as error:
+            raise ConfigError(str(error)) from None
 
     def encode(self, rendered: str, *, start: bool = True) -> tuple[int, ...]:
-        needs_bos = start and not self._templates.get("default")  # a template writes its own
+        needs_bos = start and not self._has_template  # a template writes its own
         tokens = self._encoder.encode_chat(rendered, needs_bos)
         return tuple(self._encoder.with_one_bos(tokens, self._bos) if start else tokens)
 
 
-def _with_reasoning(message: Mapping[str, Any]) -> Message:
-    turn = dict(message)
-    if reasoning := reasoning_of(turn):
-        turn |= dict.fromkeys(REASONING_KEYS, reasoning)
-    return turn
+def _functions(tools: Sequence[Any]) -> Iterator[Tool]:
+    """A tool with no name is a hosted one, which serving does not offer to the model either."""
+    for tool in tools:
+        fields = tool.get("function")
+        if isinstance(fields, dict) and isinstance(fields.get("name"), str):
+            yield Tool(fields["name"], fields.get("description"), fields.get("parameters"), fields.get("strict"))

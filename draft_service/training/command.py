@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 import xxhash
 
-from draft_service.checkpoints.borrowing import TargetParts
+from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.options import TrainOptions
 from draft_service.training.acceptance import Acceptance
 from draft_service.training.conversation_file import Conversation, read_conversations
@@ -27,7 +27,7 @@ from draft_service.training.texts import Texts
 from draft_service.training.writing import write_texts
 from draftwire.engine.backends.devices import choose_device, open_device
 from draftwire.engine.loading import load_decoder
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import ConfigError, first_line
@@ -57,7 +57,7 @@ def train_head(options: TrainOptions, reporter: Reporter, started: float) -> Acc
     open_device(place, for_torch, "")
 
     files = ModelFiles(options.target_model, options.target_revision, reporter.progress)
-    longest = min(options.max_model_len, DecoderConfig.parse(files.config).max_positions)
+    longest = min(options.max_model_len, parse_config(files.config).max_positions)
     name = _from_anywhere(files.name)
     target = TargetParts(name, options.target_revision, reporter.progress)
     method = METHODS[options.method].for_target(target, name, options.draft_vocab_size, longest)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from draftwire.call_arguments import with_parsed_arguments
+from draftwire.chat.call_arguments import with_parsed_arguments
 from draftwire.errors import ConfigError
 from draftwire.process.json_file import json_items, read_text
 from draftwire.process.saved_chat import read_messages, read_tools

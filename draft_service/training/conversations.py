@@ -1,4 +1,4 @@
-"""Briefs from the user's own conversations. The target only reads them, but for the few that are held out."""
+"""Text requests from the user's own conversations. The target only reads them, but for the few that are held out."""
 
 import random
 import re
@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import xxhash
 
-from draft_service.training.briefs import HELD_OUT_EVERY, Brief, Turn, count_held_out
 from draft_service.training.chat_format import ChatFormat
 from draft_service.training.conversation_file import Conversation
+from draft_service.training.text_requests import HELD_OUT_EVERY, TextRequest, Turn, count_held_out
 from draftwire.errors import ConfigError
 from draftwire.info import TokenizerBundle
 from draftwire.sampling import SamplingParams
@@ -31,16 +31,16 @@ class Conversations:
         self._questions = [self._question(by_text[text]) for text in texts[:held_out]]
         self._texts = texts[held_out:]
 
-    def numbered(self, done: Collection[int]) -> Iterator[tuple[int, Brief]]:
-        return (each for each in enumerate(self._briefs()) if each[0] not in done)
+    def numbered(self, done: Collection[int]) -> Iterator[tuple[int, TextRequest]]:
+        return (each for each in enumerate(self._requests()) if each[0] not in done)
 
-    def _briefs(self) -> Iterator[Brief]:
+    def _requests(self) -> Iterator[TextRequest]:
         """One that is held out comes first, and then after every eighth, so that a short run has both kinds."""
         questions = map(self._held_out, self._questions)
         for index, piece in enumerate(self._pieces()):
-            if index % HELD_OUT_EVERY == 0 and (brief := next(questions, None)):
-                yield brief
-            yield Brief((Turn(piece, _GREEDY, self._eos, most=0),))
+            if index % HELD_OUT_EVERY == 0 and (request := next(questions, None)):
+                yield request
+            yield TextRequest((Turn(piece, _GREEDY, self._eos, most=0),))
         yield from questions
 
     def _pieces(self) -> Iterator[tuple[int, ...]]:
@@ -54,10 +54,10 @@ class Conversations:
                     seen.add(digest)
                     yield piece
 
-    def _held_out(self, question: str) -> Brief:
+    def _held_out(self, question: str) -> TextRequest:
         """The target answers it, because its own greedy tokens are what a guess has to match."""
         tokens, room = self._format.encode(question) or self._format.encode("\n"), self._longest // 2
-        return Brief((Turn(tokens[:1] + tokens[1:][1 - room :], _GREEDY, self._eos, room),), held_out=True)
+        return TextRequest((Turn(tokens[:1] + tokens[1:][1 - room :], _GREEDY, self._eos, room),), held_out=True)
 
     def _question(self, conversation: Conversation) -> str:
         """What comes before its last answer."""

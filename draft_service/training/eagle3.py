@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from draft_service.checkpoints.borrowing import TargetParts
-from draft_service.checkpoints.spec import HeadSpec
 from draft_service.checkpoints.speculators import eagle3_config
+from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.eagle3 import Eagle3
 from draft_service.training.student import Method, Tensors, random_matrices
 from draft_service.training.texts import Batch
 from draft_service.training.unrolling import UnrolledMethod, unroll
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.weights.settings import Settings
 
 
@@ -24,7 +24,7 @@ class Eagle3Method(UnrolledMethod):
 
     @classmethod
     def for_target(cls, target: TargetParts, name: str, vocabulary: int, longest: int) -> Method:
-        shape = DecoderConfig.parse(target.config)
+        shape = parse_config(target.config)
         layer = {
             "model_type": "llama",
             "num_hidden_layers": 1,

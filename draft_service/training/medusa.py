@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from draft_service.checkpoints.borrowing import TargetParts
-from draft_service.checkpoints.medusa import vllm_config
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.medusa import Medusa
 from draft_service.training.student import Method, Tensors
 from draft_service.training.texts import Batch
@@ -30,7 +29,19 @@ class MedusaMethod(Method):
         return cls(target, spec)
 
     def config(self) -> dict[str, Any]:
-        return vllm_config(self.spec)
+        """In vLLM's form, for heads that have biases and share one output matrix."""
+        return {
+            "architectures": ["MedusaModel"],
+            "model_type": "medusa",
+            "base_model_name_or_path": self.spec.trained_for,
+            "hidden_size": self.spec.width,
+            "vocab_size": self.spec.vocab_size,
+            "truncated_vocab_size": self.spec.draft_vocab_size,
+            "num_heads": self.spec.heads,
+            "num_hidden_layers": self.spec.layers,
+            "medusa_fc_bias": True,
+            "original_lm_head": True,
+        }
 
     def fixed_tensors(self, ids: torch.Tensor) -> Tensors:
         return super().fixed_tensors(ids) | ({"token_map": ids} if len(ids) < self.spec.vocab_size else {})

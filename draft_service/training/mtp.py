@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch.nn.functional import rms_norm
 
-from draft_service.checkpoints.borrowing import TargetParts
-from draft_service.checkpoints.spec import HeadSpec
 from draft_service.checkpoints.speculators import saved_config
+from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.mtp import LAYER, Mtp
 from draft_service.training.soap import Soap
 from draft_service.training.student import WEIGHT_DECAY, Method, Tensors, random_matrices
 from draft_service.training.texts import Batch
 from draft_service.training.unrolling import UnrolledMethod, unroll
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.weights.settings import Settings
 
 _WINDOW = 32  # the state that it reads already sums up the text
@@ -41,7 +41,7 @@ class MtpMethod(UnrolledMethod):
 
     @classmethod
     def for_target(cls, target: TargetParts, name: str, vocabulary: int, longest: int) -> Method:
-        shape = DecoderConfig.parse(target.config)
+        shape = parse_config(target.config)
         heads = max(shape.hidden_size // 256, 1)
         layer = {
             "model_type": "mistral",

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from draft_service.checkpoints.borrowing import TargetParts
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.drafters.base.head_parts import HeadParts
+from draft_service.drafters.base.spec import HeadSpec
 from draft_service.training.texts import Batch
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import TorchMatrix

@@ -7,11 +7,11 @@ import shutil
 import torch
 
 from draft_service.options import TrainOptions
-from draft_service.training.briefs import Briefs
 from draft_service.training.conversations import Conversations
 from draft_service.training.folder import Run
+from draft_service.training.generator import TextGenerator
+from draft_service.training.text_requests import PromptRequests
 from draft_service.training.texts import Texts
-from draft_service.training.writer import Writer
 from draftwire.engine.loading import LoadedModel
 from draftwire.errors import ConfigError
 from draftwire.process.prompt_file import FilePrompt
@@ -29,7 +29,7 @@ def write_texts(
     taps: tuple[int, ...],
     conversations: Conversations | None = None,
 ) -> None:
-    briefs = conversations or Briefs(model.tokenizer, prompts, model.info.max_model_len, options.seed)
+    requests = conversations or PromptRequests(model.tokenizer, prompts, model.info.max_model_len, options.seed)
     run.record()
     texts, began = Texts(run.scratch), run.seconds
     # A slow download must not take the whole of this part's share.
@@ -37,7 +37,7 @@ def write_texts(
     deadline = loading + (60 * options.minutes - loading) * _SHARE
     room = min(options.max_disk_gb * 1e9, texts.bytes + shutil.disk_usage(run.scratch).free / 2)
     most = max(options.max_texts - len(texts), 0) if options.max_texts else None
-    numbered = itertools.islice(briefs.numbered(texts.numbers), most)
+    numbered = itertools.islice(requests.numbered(texts.numbers), most)
 
     log.info(
         "the target %s until minute %.1f of %g, at the latest",
@@ -45,12 +45,12 @@ def write_texts(
         deadline / 60,
         options.minutes,
     )
-    writer = Writer(model.runner, taps, getattr(torch, model.info.dtype), options.max_num_seqs)
-    for number, brief, text in writer.write(numbered, lambda: run.seconds >= deadline or texts.bytes >= room):
-        texts.add(number, text, held_out=brief.held_out)
+    generator = TextGenerator(model.runner, taps, getattr(torch, model.info.dtype), options.max_num_seqs)
+    for number, request, text in generator.generate(numbered, lambda: run.seconds >= deadline or texts.bytes >= room):
+        texts.add(number, text, held_out=request.held_out)
         if run.record_is_due:
             run.record()
-            minute, speed = run.seconds / 60, writer.tokens / (run.seconds - began)
+            minute, speed = run.seconds / 60, generator.tokens / (run.seconds - began)
             log.info(
                 "minute %.1f: %d texts, %.2f GB, %.0f tokens a second", minute, len(texts), texts.bytes / 1e9, speed
             )

@@ -1,6 +1,7 @@
 """Notices a drafter that is nearly always wrong. Output stays correct, so nothing else would show the mistake."""
 
 import logging
+from collections.abc import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +22,10 @@ class AgreementWatch:
         self._rounds = self._right = 0
         self._warned = False
 
-    def observe(self, right: bool) -> None:
-        self._rounds += 1
-        self._right += right
+    def observe(self, right: Sequence[bool]) -> None:
+        """Whether each of some first guesses was."""
+        self._rounds += len(right)
+        self._right += sum(right)
         if self._rounds >= _HOPELESS * max(self._right, 1) and not self._warned:
             self._warned = True
             message = "first-position acceptance of %s is near zero (%d of %d). Likely causes: %s"

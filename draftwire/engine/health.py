@@ -5,14 +5,12 @@ import logging
 from collections.abc import AsyncIterator
 from itertools import chain
 
-import numpy as np
-
 from draftwire.engine.engine import Engine
 from draftwire.engine.runner import Runner, Segment
-from draftwire.engine.scheduler import Job, run_whole
+from draftwire.engine.scheduler import TRIAL_TOKENS, Scheduler
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
-from draftwire.errors import ConfigError, DraftwireError, UnavailableError
+from draftwire.errors import ConfigError, UnavailableError
 from draftwire.process.progress import stage, steps_of
 
 log = logging.getLogger(__name__)
@@ -22,18 +20,17 @@ _REPORT_SECONDS = 15.0  # how often a long pass is logged
 _STILL_SECONDS = 30.0  # that a pass may go without progress, beyond what its rows could cost
 _MARGIN = 4  # on that cost, for long contexts and busy machines
 _HOPELESS_SECONDS = 120.0  # after this the service exits, since not every supervisor restarts an unhealthy one
-_TRIAL_TOKENS = (0, 1)
 
 
 def require_finite_logits(runner: Runner, files: ModelFiles) -> None:
     """Before an engine has the runner."""
     sequence = -1
     runner.open(sequence)
-    runner.reserve(sequence, len(_TRIAL_TOKENS))
+    runner.reserve(sequence, len(TRIAL_TOKENS))
     with stage(f"Trying {files.name}", files.progress):
-        (output,) = runner.run([Segment(sequence, _TRIAL_TOKENS, outputs=1)])
+        output = runner.run([Segment(sequence, TRIAL_TOKENS, outputs=1)])
     runner.release(sequence)
-    if np.isfinite(output.logits.max()):
+    if output.logits.max().isfinite():
         return
     checkpoint = Checkpoint(files)
     broken = (name for name in checkpoint.shapes if not checkpoint.peek(name).isfinite().all())
@@ -42,70 +39,52 @@ def require_finite_logits(runner: Runner, files: ModelFiles) -> None:
 
 
 class Watchdog:
-    def __init__(self, engine: Engine, pass_timeout: float | None) -> None:
+    def __init__(self, engine: Engine, scheduler: Scheduler, pass_timeout: float | None) -> None:
         self._engine = engine
+        self._scheduler = scheduler
         self._pass_timeout = pass_timeout
-        self._failed_trial = ""
+        self._stuck = ""
         self._turn = self._steps = 0  # as the last tick found them
         # These add up ticks and do not read the clock, since a process that was suspended has not been stuck.
         self._seconds_in_pass = self._seconds_still = 0.0
 
     @property
     def problem(self) -> str:
-        return self._engine.problem or self._failed_trial
-
-    def require_working(self) -> None:
-        if self.problem:
-            raise UnavailableError(self.problem)
+        return self._stuck or self._scheduler.failed_trial
 
     async def problems(self) -> AsyncIterator[str]:
         """Each change of `problem`, to which "" is a recovery. Raises when there has been one for too long."""
         reported, ticks_ill = "", 0
-        retrial: asyncio.Task[None] | None = None
         while ticks_ill * _TICK_SECONDS < _HOPELESS_SECONDS:
             await asyncio.sleep(_TICK_SECONDS)
             self._watch_pass()
-            if self._failed_trial and (not retrial or retrial.done()):
-                retrial = asyncio.create_task(self.trial())
+            if self._scheduler.failed_trial and not self._stuck:
+                self._engine.call(self._retry)
             ticks_ill = ticks_ill + 1 if self.problem else 0
             if self.problem != reported:
                 reported = self.problem
                 yield reported
         raise UnavailableError(f"{self.problem}, and it has not recovered")
 
-    async def trial(self) -> None:
-        """Run a harmless sequence, which tells a broken model from a request that failed."""
-        sequence = self._engine.open()
-        try:
-            await self._engine.run(sequence, _trial(sequence), len(_TRIAL_TOKENS), tuple)
-            self._failed_trial = ""
-        except UnavailableError:
-            pass  # the engine is stuck, or the pass was shared: the trial has shown nothing
-        except DraftwireError as error:
-            self._failed_trial = str(error)
-        finally:
-            self._engine.release(sequence)
+    def _retry(self) -> None:
+        if self._scheduler.failed_trial:
+            self._scheduler.trial()
 
     def _watch_pass(self) -> None:
         """A pass may take any time for as long as it advances."""
-        engine = self._engine
+        engine, scheduler = self._engine, self._scheduler
         turn, steps = engine.turn, steps_of(engine.thread)
         same_pass = turn == self._turn and turn % 2 == 1
         self._seconds_in_pass = self._seconds_in_pass + _TICK_SECONDS if same_pass else 0
         self._seconds_still = self._seconds_still + _TICK_SECONDS if same_pass and steps == self._steps else 0
         self._turn, self._steps = turn, steps
 
-        allowed = self._pass_timeout or _STILL_SECONDS + _MARGIN * engine.slowest_pass_seconds
+        row_by_row = scheduler.pass_rows * scheduler.fastest_pass_seconds
+        allowed = self._pass_timeout or _STILL_SECONDS + _MARGIN * row_by_row
         if self._seconds_still > allowed:
-            engine.refuse_jobs(f"its model's pass has made no progress for {allowed:.0f} seconds")
+            self._stuck = f"its model's pass has made no progress for {allowed:.0f} seconds"
             return
-        engine.problem = ""
+        self._stuck = ""
         if same_pass and self._seconds_in_pass % _REPORT_SECONDS == 0:
             message = "a pass of %d rows has run for %.0f s; it last advanced %.0f s ago"
-            log.info(message, engine.pass_rows, self._seconds_in_pass, self._seconds_still)
-
-
-def _trial(sequence: int) -> Job[None]:
-    output = yield from run_whole(Segment(sequence, _TRIAL_TOKENS, outputs=1))
-    if not np.isfinite(output.logits.max()):
-        raise DraftwireError("the model's logits are not finite")
+            log.info(message, scheduler.pass_rows, self._seconds_in_pass, self._seconds_still)

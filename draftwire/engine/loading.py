@@ -11,9 +11,9 @@ from draftwire.engine.backends.selection import choose_backend, wants_neuron
 from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.runner import Runner
+from draftwire.engine.runners.load_spec import LoadedRunner, LoadSpec, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.engine.runners.parallel.launch import load_parallel
 from draftwire.engine.runners.sizing import build_runner, require_room_for_weights
-from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import UnsupportedError
@@ -43,8 +43,8 @@ def load_decoder(
     max_nodes: int | None = None,
     fused_draft_model: str | None = None,
 ) -> LoadedModel:
-    order = Order(files, device, capacity, drafter, max_nodes, checkpoint, fused_draft_model)
-    native = _runs_natively(order)  # it names a bad field, which the tokenizer's loader would only trip over
+    spec = LoadSpec(files, device, capacity, drafter, max_nodes, checkpoint, fused_draft_model)
+    native = _runs_natively(spec)  # it names a bad field, which the tokenizer's loader would only trip over
     if wants_neuron(device, choose_device(device, drafter=drafter)):
         from draftwire.engine.runners.neuron.compilation import load_neuron
 
@@ -58,31 +58,31 @@ def load_decoder(
         load = load_transformers
     else:
         load = load_parallel if device.tensor_parallel_size > 1 else _load_paged
-    tokenizer = load_tokenizer(order.files)
+    tokenizer = load_tokenizer(spec.files)
     try:
-        running = load(order)
+        loaded = load(spec)
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"{files.name} needs a larger --tensor-parallel-size: {first_line(error)}") from None
-    runner, (vocab_size, hidden_size, layers) = running.runner, running.shape
-    if runner.total_slots < running.longest:
+    runner, (vocab_size, hidden_size, layers) = loaded.runner, loaded.shape
+    if runner.total_slots < loaded.longest:
         shortage = f"the KV cache holds {runner.total_slots} tokens"
         if capacity.max_model_len and not drafter:
             remedy = "raise --kv-cache-memory-bytes or --gpu-memory-utilization"
-            raise ConfigError(f"{shortage}, fewer than --max-model-len {running.longest}; {remedy}")
+            raise ConfigError(f"{shortage}, fewer than --max-model-len {loaded.longest}; {remedy}")
         log.info("%s, so that is the longest sequence", shortage)
     info = ModelInfo(
         name=files.name,
-        weights_fingerprint=running.fingerprint,
+        weights_fingerprint=loaded.fingerprint,
         tokenizer_fingerprint=vocabulary_fingerprint(tokenizer, vocab_size),
-        quantization=running.quantization,
-        runner=running.runner_name,
-        dtype=dtype_name(running.dtype),
+        quantization=loaded.quantization,
+        runner=loaded.runner_name,
+        dtype=dtype_name(loaded.dtype),
         vocab_size=vocab_size,
-        max_model_len=min(running.longest, runner.total_slots),
+        max_model_len=min(loaded.longest, runner.total_slots),
         hidden_size=hidden_size,
         layers=layers,
-        exact=running.exact,
-        arithmetic=running.arithmetic,
+        exact=loaded.exact,
+        arithmetic=loaded.arithmetic,
     )
     return LoadedModel(runner, info, tokenizer)
 
@@ -91,45 +91,43 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _runs_natively(order: Order) -> bool:
-    if order.options.runner == "transformers":
+def _runs_natively(spec: LoadSpec) -> bool:
+    if spec.options.runner == "transformers":
         return False
     try:
-        order.config()
+        spec.config()
     except UnsupportedError as error:
-        if order.options.runner != "auto":
+        if spec.options.runner != "auto":
             raise
-        order.files.require_plain("transformers", f"and the others cannot run it: {error}")
+        spec.files.require_plain("transformers", f"and the others cannot run it: {error}")
         log.info("%s; so it runs through transformers, which is slower and not exact", error)
         return False
     return True
 
 
-def _load_paged(order: Order) -> Running:
-    config = order.config()
-    longest, checkpoint = order.longest(config.max_positions), order.checkpoint(config)
+def _load_paged(spec: LoadSpec) -> LoadedRunner:
+    config = spec.config()
+    longest, checkpoint = spec.longest(config.max_positions), spec.checkpoint(config)
     stored = checkpoint.float_type(EMBEDDING)
-    with stage("Checking the kernels", order.files.progress):
-        backend = choose_backend(order.options, checkpoint, stored, drafter=order.drafter, shapes=kernel_shapes(config))
+    with stage("Checking the kernels", spec.files.progress):
+        backend = choose_backend(spec.options, checkpoint, stored, drafter=spec.drafter, shapes=kernel_shapes(config))
     native = backend.quantization if backend.name == "cpu" else None
     require_room_for_weights(
-        checkpoint, order.options, backend.device, backend.dtype, tied=config.tied, native_quantization=native
+        checkpoint, spec.options, backend.device, backend.dtype, tied=config.tied, native_quantization=native
     )
     decoder = Decoder(config, checkpoint, backend)
     fingerprint = decoder_fingerprint(checkpoint.finish(), config)
-    runner = build_runner(decoder, backend, order.options, order.capacity, longest, drafter=order.drafter)
-    with stage("Warming up", order.files.progress):
+    runner = build_runner(decoder, backend, spec.options, spec.capacity, longest, drafter=spec.drafter)
+    with stage("Warming up", spec.files.progress):
         runner.warm_up()
-    quantization = backend.quantization if checkpoint.quantization == "none" else checkpoint.quantization
-    shape = decoder_shape(config)
-    return Running(
-        runner,
-        backend.name,
-        backend.dtype,
-        fingerprint,
-        longest,
-        shape,
-        quantization,
-        backend.exact,
-        backend.arithmetic,
+    return LoadedRunner(
+        runner=runner,
+        runner_name=backend.name,
+        dtype=backend.dtype,
+        fingerprint=fingerprint,
+        longest=longest,
+        shape=decoder_shape(config),
+        quantization=backend.quantization if checkpoint.quantization == "none" else checkpoint.quantization,
+        exact=backend.exact,
+        arithmetic=backend.arithmetic,
     )

@@ -1,219 +1,168 @@
-"""Decides which sequences hold cache memory and which rows share each pass. It touches no tensor.
+"""Decides which sequences hold cache memory, and how much of their prompts joins each pass."""
 
-The work of one round is a *job*: a generator that yields a segment whenever it needs the model, and is sent the
-output. Jobs are written for one sequence, and batched here.
-"""
-
+import itertools
 import logging
 import time
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
-from draftwire.engine.prefill_chunk import PrefillChunk
 from draftwire.engine.runner import Output, Runner, Segment
-from draftwire.errors import DraftwireError, UnavailableError
+from draftwire.errors import first_line
 from draftwire.info import Load
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Job = Generator[Segment, Output, T]
-# Given a job's result, the job that follows it without leaving the engine's thread, and its slots; or None.
-Sequel = Callable[[Any], tuple[Job[Any], int] | None]
+DECODE_ROWS = 16  # a longer backlog is a prefill
+RETRY_SECONDS = 0.25  # how often work that lacks memory looks for a sequence that has gone idle
+TRIAL_TOKENS = (0, 1)
 
 _IDLE_SECONDS = 2.0  # a sequence that has asked for nothing in this long loses its seniority
-_DECODE_ROWS = 16  # a trunk longer than this is a prefill
+_STRETCH = 3.0  # the most that prompts should multiply the time of a pass by, while other sequences wait for it
+# A newcomer waits for the running pass, so a lone prompt's lasts only the longer of these, however deep it is.
+_LONE_SECONDS, _LONE_STRETCH = 0.5, 32.0
+_FIRST_SHARE = 8  # until passes have been timed, prompts get this fraction of the most rows
+_LEAST_ROWS = 8
+_GRAIN = 16  # slots are reserved so many at a time, so that most passes need no new ones
+
+_numbers = itertools.count()
 
 
-def run_whole(segment: Segment, on_output: Callable[[Output], None] = lambda output: None) -> Job[Output]:
-    """Yield a segment until all of it has run, since the scheduler may run only the start of a long trunk."""
-    while True:
-        output = yield segment
-        on_output(output)
-        if output.rows == segment.rows:
-            return output
-        _, segment = segment.split(output.rows)
+class CachedSequence:
+    """A sequence as the scheduler sees it. It may lose its cache between any two passes, and then computes it again."""
+
+    def __init__(self, salt: int = 0) -> None:
+        self.number = next(_numbers)  # names it to the runner; a lower one is older
+        self.salt = salt
+        self.short_rope = False  # whether its cache has LongRoPE's short factors
+        self.reserved = 0  # slots; 0 while it has no cache
+        self.active_at = 0.0
+
+    def reusable_prefix(self) -> Sequence[int]:
+        """The tokens whose slots may come from the prefix cache."""
+        return ()
+
+    def is_idle(self, now: float) -> bool:
+        return now - self.active_at > _IDLE_SECONDS
 
 
-@dataclass(eq=False)
-class Work:
-    """A job, and the cache that it needs. Lower sequence numbers are older, and go first."""
-
-    sequence: int
-    job: Job[Any]
-    slots: int
-    prefix: Callable[[], Sequence[int]]  # the tokens that may come from the prefix cache, if the sequence has no cache
-    salt: int = 0
-    result: Future[Any] = field(default_factory=Future)
-    segment: Segment | None = None
-    sequel: Sequel | None = None
-    length: Callable[[], int] | None = None  # of the sequence; without it, LongRoPE always has its long factors
-
-
-@dataclass
-class _Resident:
-    """A sequence that holds cache memory."""
-
-    answered_at: float | None = None  # None while it has work
-    turnaround: float = 0.0  # how long it last took to come back
-    short_rope: bool = False
+S = TypeVar("S", bound=CachedSequence)
 
 
 class Scheduler:
     def __init__(self, runner: Runner, max_sequences: int, max_rows: int) -> None:
+        self.runner = runner
+        self.max_slots = runner.capabilities.sequence_slots or runner.total_slots  # of one sequence
         self.pass_rows = 0  # of the latest pass, or of the one that is running
-        self.prefill_rows = 0  # among them
         self.fastest_pass_seconds = 0.0
-        self._runner = runner
+        self.failed_trial = ""  # why the model gives no tokens, as far as is known
         self._max_sequences = max_sequences
         self._max_rows = max_rows
-        self._waiting: dict[int, Work] = {}
-        self._running: dict[int, Work] = {}
-        self._residents: dict[int, _Resident] = {}
-        self._pass_seconds = 0.0
-        self._preemptions = 0
-        self._prefill_chunk = PrefillChunk(max_rows)
+        self._residents: dict[int, CachedSequence] = {}
+        self._waiting = self._preemptions = 0
+        self._chunk_rows = max_rows / _FIRST_SHARE
+        self._lone_rows = max_rows
+        self._decode_seconds = 0.0
 
-    @property
-    def has_running(self) -> bool:
-        return bool(self._running)
+    def load(self) -> Load:
+        return Load(0, self.runner.total_slots, self.runner.free_slots, self._waiting, self._preemptions)
 
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
-
-    def load(self, open_sequences: int) -> Load:
-        runner = self._runner
-        return Load(open_sequences, runner.total_slots, runner.free_slots, len(self._waiting), self._preemptions)
-
-    def add(self, work: Work) -> None:
-        self._waiting[work.sequence] = work
-        if (resident := self._residents.get(work.sequence)) and resident.answered_at:
-            resident.turnaround, resident.answered_at = time.monotonic() - resident.answered_at, None
-
-    def remove(self, sequence: int) -> None:
-        self._waiting.pop(sequence, None)
-        self._running.pop(sequence, None)
-        self._evict(sequence)
-        if not self._residents and self._runner.free_slots != self._runner.total_slots:
-            log.error("the KV cache leaked: %d of %d slots are free", self._runner.free_slots, self._runner.total_slots)
-
-    def admit(self) -> None:
-        """Start the waiting jobs that memory allows. A job that has started always has the memory to finish."""
-        blocked = False
-        for sequence in sorted(self._waiting):
-            work = self._waiting[sequence]
+    def reserve(self, sequences: Sequence[S], slots: Sequence[int]) -> list[S]:
+        """Those of the sequences, which come oldest first, that there is memory for."""
+        now = time.monotonic()
+        for sequence in sequences:
+            sequence.active_at = now
+        granted, blocked = [], False
+        for sequence, wanted in zip(sequences, slots, strict=True):
             # Nothing new overtakes a sequence that is waiting for memory.
-            if (blocked and sequence not in self._residents) or not self._reserve(work):
+            may_grow = sequence.reserved or not blocked
+            if wanted <= sequence.reserved or (may_grow and self._grow(sequence, wanted, now)):
+                granted.append(sequence)
+            else:
                 blocked = True
-                continue
-            self._running[sequence] = self._waiting.pop(sequence)
-            self._resume(work, None)
+        self._waiting = len(sequences) - len(granted)
+        return granted
 
-    def patience(self) -> float:
-        """Seconds that the next pass may wait for streams that are about to return.
+    def choose_rope_factors(self, sequence: CachedSequence, length: int) -> None:
+        """Under LongRoPE, a sequence that outgrows the short factors computes its whole cache again with the long."""
+        is_short = length <= self.runner.capabilities.short_context
+        if is_short != sequence.short_rope:
+            self.release(sequence)
+            sequence.short_rope = is_short
 
-        Without this, two groups of streams would take turns for ever, each paying for a whole pass over the weights.
+    def release(self, sequence: CachedSequence) -> None:
+        if self._residents.pop(sequence.number, None):
+            sequence.reserved = 0
+            self.runner.release(sequence.number)
+        runner = self.runner
+        if not self._residents:
+            self._waiting = 0
+            if runner.free_slots != runner.total_slots:
+                log.error("the KV cache leaked: %d of %d slots are free", runner.free_slots, runner.total_slots)
+
+    def share_prefill(self, backlogs: Sequence[int], decode_rows: int) -> list[int]:
+        """How many rows of each prompt's backlog join the next pass.
+
+        Beside other sequences that is a few dozen on a CPU, where each row costs, and a whole batch on an accelerator.
         """
-        now, window = time.monotonic(), self._pass_seconds / 2
-        for resident in self._residents.values():
-            if resident.answered_at and resident.turnaround <= window and now < resident.answered_at + window:
-                return resident.answered_at + window - now
-        return 0.0
+        if not self.runner.capabilities.chunked_prefill:
+            # Whole prompts, but one to a pass, so that running sequences get a turn between them.
+            return [backlogs[0]] + [0] * (len(backlogs) - 1)
+        left = self._lone_rows
+        now = time.monotonic()
+        if sum(not each.is_idle(now) for each in self._residents.values()) > len(backlogs):
+            # No fewer than the others have, or prompts would starve as the server fills.
+            left = min(max(int(self._chunk_rows), decode_rows, _LEAST_ROWS), self._max_rows)
+        shares = []
+        for backlog in backlogs:
+            shares.append(min(backlog, left))
+            left -= shares[-1]
+        return shares
 
-    def step(self) -> None:
-        """Run one pass."""
-        pending = [(work, work.segment) for _, work in sorted(self._running.items()) if work.segment]
-        decoding = [(work, segment) for work, segment in pending if len(segment.trunk) <= _DECODE_ROWS]
-        decode_rows = sum(segment.rows for _, segment in decoding)
-        prefills = self._prefills(pending, decode_rows) if len(decoding) < len(pending) else []
-        batch = decoding + prefills
-        self.prefill_rows = sum(segment.rows for _, segment in prefills)
-        self.pass_rows = decode_rows + self.prefill_rows
-        started = time.monotonic()
+    def run(self, batch: Sequence[Segment]) -> Output:
+        self.pass_rows = sum([segment.rows for segment in batch])
+        return self.runner.run(batch)
+
+    def observe(self, seconds: float, prefill_rows: int = 0) -> None:
+        """The time of a pass, sampling included."""
+        self.fastest_pass_seconds = min(self.fastest_pass_seconds or seconds, seconds)
+        if prefill_rows > DECODE_ROWS and seconds:
+            allowed = max(_LONE_SECONDS, _LONE_STRETCH * self.fastest_pass_seconds)
+            self._lone_rows = min(max(int(prefill_rows * allowed / seconds), 2 * DECODE_ROWS), self._max_rows)
+        if not prefill_rows:
+            self._decode_seconds = seconds
+        elif self._decode_seconds and seconds:
+            scale = min(max(_STRETCH * self._decode_seconds / seconds, 0.5), 2.0)
+            fitting = prefill_rows * scale
+            # The short end of a prompt shows only that the chunk could be at least so long.
+            self._chunk_rows = fitting if scale < 1 else max(fitting, self._chunk_rows)
+
+    def trial(self) -> None:
+        """Run a harmless sequence, which tells a broken model from a request that failed."""
+        sequence = CachedSequence()
         try:
-            outputs = self._runner.run([segment for _, segment in batch])
+            if self.reserve([sequence], [len(TRIAL_TOKENS)]):
+                logits = self.run([Segment(sequence.number, TRIAL_TOKENS, outputs=1)]).logits
+                self.failed_trial = "" if logits.max().isfinite() else "the model's logits are not finite"
         except Exception as error:
-            log.exception("a pass failed")
-            # Any one of them may be the cause, so those that shared the pass are told to try again.
-            kind = UnavailableError if len(batch) > 1 else DraftwireError
-            for work, _ in batch:
-                self._fail(work, kind(f"the model's pass failed: {error!r}"))
-            return
-        self._pass_seconds = time.monotonic() - started
-        self.fastest_pass_seconds = min(self.fastest_pass_seconds or self._pass_seconds, self._pass_seconds)
-        self._prefill_chunk.observe(decode_rows, self.prefill_rows, self._pass_seconds)
-        for (work, _), output in zip(batch, outputs, strict=True):
-            self._resume(work, output)
+            self.failed_trial = f"the model's pass failed: {first_line(error)}"
+        finally:
+            self.release(sequence)
 
-    def _prefills(self, pending: Sequence[tuple[Work, Segment]], decode_rows: int) -> list[tuple[Work, Segment]]:
-        prompts = [(work, segment) for work, segment in pending if len(segment.trunk) > _DECODE_ROWS]
-        if not self._runner.capabilities.chunked_prefill:
-            # Whole prompts, but one to a pass, so that running streams get a turn between them.
-            return prompts[:1]
-        between_rounds = any(not self._is_idle(each) for each in self._residents.values() if each.answered_at)
-        rows = self._prefill_chunk.rows(decode_rows) if decode_rows or between_rounds else self._max_rows
-        batch = []
-        for work, segment in prompts:
-            if rows > 0:
-                divisible = min(len(segment.trunk), segment.rows - max(segment.outputs, 1))
-                batch.append((work, segment.split(rows)[0] if rows < divisible else segment))
-                rows -= batch[-1][1].rows
-        return batch
-
-    def _reserve(self, work: Work) -> bool:
-        sequence, runner = work.sequence, self._runner
-        short_rope = work.length is not None and runner.capabilities.has_short_rope(work.length())
-        if sequence in self._residents and self._residents[sequence].short_rope != short_rope:
-            self._evict(sequence)  # its job computes the cache again, with the long factors
-        new = sequence not in self._residents
-        if new:
-            runner.open(sequence, work.prefix(), work.salt, short_rope)
-            self._residents[sequence] = _Resident(short_rope=short_rope)
-        while len(self._residents) > self._max_sequences or not runner.can_reserve(sequence, work.slots):
-            victims = [
-                other
-                for other, resident in self._residents.items()
-                if other not in self._running and (other > sequence or self._is_idle(resident))
-            ]
+    def _grow(self, sequence: CachedSequence, slots: int, now: float) -> bool:
+        """`now` is when the pass began to be gathered, so that none of its own sequences can seem idle."""
+        number, is_new = sequence.number, not sequence.reserved
+        slots = min(slots + -slots % _GRAIN, self.max_slots)
+        if is_new:
+            self.runner.open(number, sequence.reusable_prefix(), sequence.salt, sequence.short_rope)
+            self._residents[number] = sequence
+        while len(self._residents) > self._max_sequences or not self.runner.can_reserve(number, slots):
+            victims = [each for each in self._residents.values() if each.number > number or each.is_idle(now)]
             if not victims:
-                if new:
-                    self._evict(sequence)
+                if is_new:
+                    self.release(sequence)
                 return False
-            # The sequence keeps its tokens, so its next job computes the cache again and gets the same bits.
-            self._evict(max(victims, key=lambda other: (self._is_idle(self._residents[other]), other)))
+            self.release(max(victims, key=lambda each: (each.is_idle(now), each.number)))
             self._preemptions += 1
-        runner.reserve(sequence, work.slots)
+        self.runner.reserve(number, slots)
+        sequence.reserved = slots
         return True
-
-    def _resume(self, work: Work, output: Output | None) -> None:
-        try:
-            work.segment = next(work.job) if output is None else work.job.send(output)
-        except StopIteration as finished:
-            self._finish(work, finished.value)
-        except Exception as error:
-            self._fail(work, error)
-
-    def _finish(self, work: Work, result: Any) -> None:
-        del self._running[work.sequence]
-        following = work.sequel and work.sequel(result)
-        if following:
-            work.job, work.slots = following
-            self._waiting[work.sequence] = work
-        else:
-            self._residents[work.sequence].answered_at = time.monotonic()
-            work.result.set_result(result)
-
-    def _fail(self, work: Work, error: Exception) -> None:
-        self.remove(work.sequence)
-        work.result.set_exception(error)
-
-    def _evict(self, sequence: int) -> None:
-        if self._residents.pop(sequence, None):
-            self._runner.release(sequence)
-
-    @staticmethod
-    def _is_idle(resident: _Resident) -> bool:
-        return resident.answered_at is not None and time.monotonic() - resident.answered_at > _IDLE_SECONDS

@@ -1,6 +1,7 @@
 """The life of a process: signals, a vanished parent, and errors as one line."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -14,13 +15,16 @@ from typing import Any, NoReturn, TypeVar
 import uvloop
 
 from draftwire.errors import DraftwireError
-from draftwire.process.interpreter import collect_seldom, tune_for_rounds
 from draftwire.process.open_files import raise_open_files_limit
 from draftwire.process.options import ServerOptions
 from draftwire.process.reporting import PipeReporter, Reporter, configure_logging
 from draftwire.process.telemetry.spans import export_spans, flush_spans
 
 T = TypeVar("T")
+
+# The longest that the engine's thread, back from a pass, waits for a busy event loop. Python's own is 5 ms.
+_SWITCH_SECONDS = 0.0005
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # more than a pass of a full server makes, so that few are ever examined
 
 
 @contextmanager
@@ -38,17 +42,17 @@ def errors_as_exit(reporter: Reporter) -> Iterator[None]:
 
 def run_server(name: str, options: ServerOptions, serve: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoReturn:
     """Run `serve` until SIGTERM or SIGINT cancels it, upon which it drains. A second signal cuts that short."""
-    collect_seldom()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # before torch, whose import makes many objects and no garbage
     raise_open_files_limit()
     configure_logging(name, options.log_level)
-    reporter = PipeReporter() if options.supervised else Reporter()
-    reporter.before_ready = tune_for_rounds
-    if options.supervised:
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
+    reporter = report_to_parent() if options.supervised else Reporter()
+    reporter.before_ready = _tune_for_rounds
 
     if options.otlp_traces_endpoint:
+        from draftwire.process.telemetry.otlp import Exporter  # only then, since OpenTelemetry is slow to import
+
         with errors_as_exit(reporter):
-            export_spans(name, options.otlp_traces_endpoint)
+            export_spans(Exporter(name, options.otlp_traces_endpoint))
 
     async def main() -> NoReturn:
         task = asyncio.create_task(serve(reporter))
@@ -86,8 +90,21 @@ async def in_background(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
+def report_to_parent() -> Reporter:
+    """For a child of a `Supervisor`, which from now on ends when its parent does."""
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    return PipeReporter()
+
+
 def _exit_with_parent() -> None:
     # The parent holds the other end of stdin, which the system closes however the parent dies.
     while os.read(0, 1):
         pass
     os._exit(0)
+
+
+def _tune_for_rounds() -> None:
+    """Once all is loaded. A full collection would otherwise stop every stream while it walked torch's objects."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()

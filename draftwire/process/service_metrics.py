@@ -1,19 +1,13 @@
 """The Prometheus metrics of a target or draft service."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, make_asgi_app
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from draftwire.info import Load
-from draftwire.limits import MAX_METRICS_CONNECTIONS
-from draftwire.process.open_files import share_of_open_files
-from draftwire.process.options import TlsOptions
 from draftwire.process.telemetry.instruments import Counter, Histogram
-from draftwire.rpc.address import Address
-from draftwire.rpc.security import warn_if_exposed
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 
@@ -94,26 +88,13 @@ class Metrics(Collector):
 class ServiceMetrics(Metrics):
     def __init__(self, load: Callable[[], Load]) -> None:
         super().__init__()
-        self.gauge("num_open_sequences", "Open streams.", lambda: load().open_sequences)
-        self.gauge("num_waiting_sequences", "Streams waiting for cache memory.", lambda: load().waiting_sequences)
+        self.gauge("num_open_sequences", "Open sequences.", lambda: load().open_sequences)
+        self.gauge("num_waiting_sequences", "Sequences waiting for cache memory.", lambda: load().waiting_sequences)
         self.gauge("num_preemptions", "Times that a sequence lost its cache to another.", lambda: load().preemptions)
         self.cache_gauge(load)
         self._round_time = self.seconds("round_time", "From a round's arrival to its reply.")
         self._nodes = self.counter("tree_nodes", "Nodes proposed or verified.")
 
-    def record_round(self, milliseconds: float, nodes: int) -> None:
-        self._round_time.observe(milliseconds / 1e3)
+    def record_rounds(self, sequences: int, milliseconds: float, nodes: int) -> None:
+        self._round_time.observe(milliseconds / 1e3, sequences)
         self._nodes.value += nodes
-
-    @asynccontextmanager
-    async def served(self, listen: str, tls: TlsOptions) -> AsyncIterator[None]:
-        from draftwire.rpc.listener import Listener  # only a service with a metrics port needs uvicorn
-
-        most = min(MAX_METRICS_CONNECTIONS, share_of_open_files(1 / 8))
-        app = make_asgi_app(self.registry)
-        listener = Listener(app, Address.parse(listen), tls, max_connections=most, drain_seconds=0)
-        warn_if_exposed(listener.address, tls)
-        try:
-            yield
-        finally:
-            await listener.drain()

@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from draftwire import limits
-from draftwire.errors import ConfigError, DraftwireError
+from draftwire.errors import ConfigError, DraftwireError, status_details
 from draftwire.process.open_files import share_of_open_files
 from draftwire.process.options import ServerOptions
 from draftwire.rpc.address import Address
@@ -108,9 +108,7 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except DraftwireError as error:
-        # A status travels in a header, whose size clients limit.
-        details = str(error).encode(errors="replace")[:1000].decode(errors="ignore")
-        await context.abort(grpc.StatusCode[error.status], details, (OWN_STATUS,))
+        await context.abort(grpc.StatusCode[error.status], status_details(error), (OWN_STATUS,))
     except (grpc.aio.BaseError, grpc.RpcError):
         raise
     except Exception as error:

@@ -417,34 +417,144 @@ class Opening(_message.Message):
 Global___Opening: _TypeAlias = Opening  # noqa: Y015
 
 @_typing.final
-class TokenTree(_message.Message):
-    """Proposed continuations of the committed tokens. A chain is a tree, and the empty tree is plain decoding."""
+class OpenedSequence(_message.Message):
+    """The start of a sequence on a stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    TOKENS_FIELD_NUMBER: _builtins.int
-    PARENTS_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    OPENING_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """Names the sequence from here on. Orchestrators share services, so each counts from a random number."""
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each node's token. Siblings differ."""
+    def opening(self) -> Global___Opening:
+        """Its tokens so far, and how it is sampled."""
 
     @_builtins.property
-    def parents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each node's parent, which comes before it; -1 is the last committed token."""
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """"x-request-id" and "traceparent", for the service's log and spans."""
 
     def __init__(
         self,
         *,
-        tokens: _abc.Iterable[_builtins.int] | None = ...,
-        parents: _abc.Iterable[_builtins.int] | None = ...,
+        sequence: _builtins.int = ...,
+        opening: Global___Opening | None = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["parents", b"parents", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "opening", b"opening", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___TokenTree: _TypeAlias = TokenTree  # noqa: Y015
+Global___OpenedSequence: _TypeAlias = OpenedSequence  # noqa: Y015
+
+@_typing.final
+class Trees(_message.Message):
+    """Proposed continuations, one tree for each of some sequences. A chain is a tree, and no nodes is plain decoding.
+    The first three lists have an entry for each tree. The others have one for each node, tree after tree.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    BASES_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    PARENTS_FIELD_NUMBER: _builtins.int
+    CHANCES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sequences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sequence that the tree continues."""
+
+    @_builtins.property
+    def bases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many of the sequence's tokens come before the tree."""
+
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many nodes the tree has: at most 256."""
+
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The node's token. Siblings differ."""
+
+    @_builtins.property
+    def parents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The node's parent: an earlier node, counted from the start of its own tree, or -1 for the last token of the base."""
+
+    @_builtins.property
+    def chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The estimated chance that the node is accepted, from 0 to 1. It is no greater than its parent's."""
+
+    def __init__(
+        self,
+        *,
+        sequences: _abc.Iterable[_builtins.int] | None = ...,
+        bases: _abc.Iterable[_builtins.int] | None = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        parents: _abc.Iterable[_builtins.int] | None = ...,
+        chances: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bases", b"bases", "chances", b"chances", "counts", b"counts", "parents", b"parents", "sequences", b"sequences", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Trees: _TypeAlias = Trees  # noqa: Y015
+
+@_typing.final
+class SequenceError(_message.Message):
+    """A sequence that the service has dropped. The others on its stream go on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """The sequence."""
+    status: _builtins.str
+    """The name of a gRPC status, such as "INVALID_ARGUMENT"."""
+    details: _builtins.str
+    """The cause."""
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.int = ...,
+        status: _builtins.str = ...,
+        details: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "sequence", b"sequence", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SequenceError: _TypeAlias = SequenceError  # noqa: Y015
 
 @_typing.final
 class HiddenStateIndices(_message.Message):
@@ -488,12 +598,15 @@ class HiddenStates(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The position of the first row."""
     dtype: Global___DType.ValueType
     """The type of each number."""
     data: _builtins.bytes
     """The numbers, row-major and little-endian."""
+    sequence: _builtins.int
+    """The sequence that they belong to."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Rows, taps and width."""
@@ -505,10 +618,11 @@ class HiddenStates(_message.Message):
         shape: _abc.Iterable[_builtins.int] | None = ...,
         dtype: Global___DType.ValueType = ...,
         data: _builtins.bytes = ...,
+        sequence: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "shape", b"shape", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "sequence", b"sequence", "shape", b"shape", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -613,9 +727,7 @@ class ModelInfo(_message.Message):
     layers: _builtins.int
     """The number of decoder layers."""
     exact: _builtins.bool
-    """Whether its logits are the same bits under any drafting, load and cache. A service that predates this field leaves
-    it false, though its "cpu" runner is exact too.
-    """
+    """Whether its logits are the same bits under any drafting, load and cache."""
     arithmetic: _builtins.str
     """What else decides those bits: for the "triton" runner, the GPU's architecture, Triton's version, a hash of the
     kernels and their tiles, and the number of ranks. Empty for the other runners.
@@ -656,13 +768,13 @@ class Load(_message.Message):
     WAITING_SEQUENCES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     open_sequences: _builtins.int
-    """Open streams."""
+    """Open sequences."""
     cache_tokens: _builtins.int
     """The size of the KV cache, in tokens."""
     free_cache_tokens: _builtins.int
     """How many of those no open sequence holds. Cached prefixes count as free."""
     waiting_sequences: _builtins.int
-    """Open streams that are waiting for cache memory."""
+    """Open sequences that are waiting for cache memory."""
     preemptions: _builtins.int
     """Times, since start-up, that a sequence lost its cache to another."""
     def __init__(

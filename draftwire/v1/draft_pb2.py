@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftwire/v1/draft.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\xa5\x01\n\x0eProposeRequest\x12)\n\x04open\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.ProposeOpenH\x00\x12+\n\x05round\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.ProposeRoundH\x00\x12\x33\n\rhidden_states\x18\x03 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStatesH\x00\x42\x06\n\x04kind\"I\n\x0bProposeOpen\x12&\n\x07opening\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Opening\x12\x12\n\nvocab_size\x18\x02 \x01(\r\"{\n\x0cProposeRound\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12$\n\x06\x62udget\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.Budget\x12\"\n\x05\x61head\x18\x04 \x01(\x0b\x32\x13.draftwire.v1.Ahead\"y\n\x05\x41head\x12%\n\x04tree\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12$\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.Budget\x12\x10\n\x08outcomes\x18\x03 \x01(\r\x12\x11\n\twithin_ms\x18\x04 \x01(\x01\"\x19\n\x08RankPath\x12\r\n\x05ranks\x18\x01 \x03(\r\"\xb3\x01\n\x06\x42udget\x12\x11\n\tmax_nodes\x18\x01 \x01(\r\x12\x11\n\tmax_depth\x18\x02 \x01(\r\x12\x14\n\x0cmax_children\x18\x03 \x01(\r\x12\x17\n\x0fmin_confidences\x18\x04 \x03(\x01\x12%\n\x05shape\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.RankPath\x12\x15\n\rmin_step_gain\x18\x06 \x01(\x01\x12\x16\n\x0esuffix_matches\x18\x07 \x01(\x08\"\x94\x01\n\x0fProposeResponse\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12\x0f\n\x07\x61ssumed\x18\x02 \x03(\r\x12%\n\x04tree\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x12\x12\n\ncompute_ms\x18\x05 \x01(\x01\x12\r\n\x05steps\x18\x06 \x01(\r\"\x12\n\x10\x44raftInfoRequest\"\x83\x02\n\x11\x44raftInfoResponse\x12\x0e\n\x06method\x18\x01 \x01(\t\x12&\n\x05model\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x13\n\x0btrained_for\x18\x04 \x01(\t\x12\x17\n\x0fsuggested_depth\x18\x05 \x01(\r\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x14\n\x0c\x64rafts_ahead\x18\x07 \x01(\x08\x12\x10\n\x08\x66\x65\x61tures\x18\x08 \x03(\t2\x9c\x01\n\x05\x44raft\x12J\n\x07Propose\x12\x1c.draftwire.v1.ProposeRequest\x1a\x1d.draftwire.v1.ProposeResponse(\x01\x30\x01\x12G\n\x04Info\x12\x1e.draftwire.v1.DraftInfoRequest\x1a\x1f.draftwire.v1.DraftInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftwire/v1/draft.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\xdd\x01\n\x0eProposeRequest\x12)\n\x06opened\x18\x04 \x03(\x0b\x32\x19.draftwire.v1.ProposeOpen\x12\x10\n\x08\x61\x64vanced\x18\x05 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x06 \x03(\r\x12\x0e\n\x06tokens\x18\x07 \x03(\r\x12\x31\n\rhidden_states\x18\x08 \x03(\x0b\x32\x1a.draftwire.v1.HiddenStates\x12\x1f\n\x04\x61sks\x18\t \x03(\x0b\x32\x11.draftwire.v1.Ask\x12\x0e\n\x06\x63losed\x18\n \x03(\x04J\x04\x08\x01\x10\x04\"Q\n\x0bProposeOpen\x12.\n\x08sequence\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.OpenedSequence\x12\x12\n\nvocab_size\x18\x02 \x01(\r\"f\n\x03\x41sk\x12\x11\n\tsequences\x18\x01 \x03(\x04\x12$\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.Budget\x12&\n\tverifying\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Trees\"\x19\n\x08RankPath\x12\r\n\x05ranks\x18\x01 \x03(\r\"\xbf\x01\n\x06\x42udget\x12\x11\n\tmax_nodes\x18\x01 \x01(\r\x12\x11\n\tmax_depth\x18\x02 \x01(\r\x12\x14\n\x0cmax_children\x18\x03 \x01(\r\x12%\n\x05shape\x18\x04 \x03(\x0b\x32\x16.draftwire.v1.RankPath\x12\x12\n\nmin_chance\x18\x05 \x01(\x01\x12\x15\n\rtokens_per_ms\x18\x06 \x01(\x01\x12\x0f\n\x07\x66ree_ms\x18\x07 \x01(\x01\x12\x16\n\x0esuffix_matches\x18\x08 \x01(\x08\"|\n\x0fProposeResponse\x12\"\n\x05trees\x18\x07 \x01(\x0b\x32\x13.draftwire.v1.Trees\x12\x12\n\ncompute_ms\x18\x08 \x01(\x01\x12+\n\x06\x65rrors\x18\t \x03(\x0b\x32\x1b.draftwire.v1.SequenceErrorJ\x04\x08\x01\x10\x07\"K\n\x16PutPromptStatesRequest\x12\x31\n\rhidden_states\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStates\"\x19\n\x17PutPromptStatesResponse\"\x12\n\x10\x44raftInfoRequest\"\x89\x02\n\x11\x44raftInfoResponse\x12\x0e\n\x06method\x18\x01 \x01(\t\x12&\n\x05model\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x13\n\x0btrained_for\x18\x04 \x01(\t\x12\x17\n\x0fsuggested_depth\x18\x05 \x01(\r\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x14\n\x0c\x64rafts_ahead\x18\x07 \x01(\x08\x12\x10\n\x08protocol\x18\t \x01(\rJ\x04\x08\x08\x10\t2\xfe\x01\n\x05\x44raft\x12J\n\x07Propose\x12\x1c.draftwire.v1.ProposeRequest\x1a\x1d.draftwire.v1.ProposeResponse(\x01\x30\x01\x12`\n\x0fPutPromptStates\x12$.draftwire.v1.PutPromptStatesRequest\x1a%.draftwire.v1.PutPromptStatesResponse(\x01\x12G\n\x04Info\x12\x1e.draftwire.v1.DraftInfoRequest\x1a\x1f.draftwire.v1.DraftInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,23 +34,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030draftwire/v1;draftwirev1'
   _globals['_PROPOSEREQUEST']._serialized_start=70
-  _globals['_PROPOSEREQUEST']._serialized_end=235
-  _globals['_PROPOSEOPEN']._serialized_start=237
-  _globals['_PROPOSEOPEN']._serialized_end=310
-  _globals['_PROPOSEROUND']._serialized_start=312
-  _globals['_PROPOSEROUND']._serialized_end=435
-  _globals['_AHEAD']._serialized_start=437
-  _globals['_AHEAD']._serialized_end=558
-  _globals['_RANKPATH']._serialized_start=560
-  _globals['_RANKPATH']._serialized_end=585
-  _globals['_BUDGET']._serialized_start=588
-  _globals['_BUDGET']._serialized_end=767
-  _globals['_PROPOSERESPONSE']._serialized_start=770
-  _globals['_PROPOSERESPONSE']._serialized_end=918
-  _globals['_DRAFTINFOREQUEST']._serialized_start=920
-  _globals['_DRAFTINFOREQUEST']._serialized_end=938
-  _globals['_DRAFTINFORESPONSE']._serialized_start=941
-  _globals['_DRAFTINFORESPONSE']._serialized_end=1200
-  _globals['_DRAFT']._serialized_start=1203
-  _globals['_DRAFT']._serialized_end=1359
+  _globals['_PROPOSEREQUEST']._serialized_end=291
+  _globals['_PROPOSEOPEN']._serialized_start=293
+  _globals['_PROPOSEOPEN']._serialized_end=374
+  _globals['_ASK']._serialized_start=376
+  _globals['_ASK']._serialized_end=478
+  _globals['_RANKPATH']._serialized_start=480
+  _globals['_RANKPATH']._serialized_end=505
+  _globals['_BUDGET']._serialized_start=508
+  _globals['_BUDGET']._serialized_end=699
+  _globals['_PROPOSERESPONSE']._serialized_start=701
+  _globals['_PROPOSERESPONSE']._serialized_end=825
+  _globals['_PUTPROMPTSTATESREQUEST']._serialized_start=827
+  _globals['_PUTPROMPTSTATESREQUEST']._serialized_end=902
+  _globals['_PUTPROMPTSTATESRESPONSE']._serialized_start=904
+  _globals['_PUTPROMPTSTATESRESPONSE']._serialized_end=929
+  _globals['_DRAFTINFOREQUEST']._serialized_start=931
+  _globals['_DRAFTINFOREQUEST']._serialized_end=949
+  _globals['_DRAFTINFORESPONSE']._serialized_start=952
+  _globals['_DRAFTINFORESPONSE']._serialized_end=1217
+  _globals['_DRAFT']._serialized_start=1220
+  _globals['_DRAFT']._serialized_end=1474
 # @@protoc_insertion_point(module_scope)

@@ -21,149 +21,131 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ProposeRequest(_message.Message):
-    """One message of a Propose stream."""
+    """One message of a Propose stream. Its fields apply in order, and at least one is set. What they say of a sequence
+    that has ended is ignored.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    OPEN_FIELD_NUMBER: _builtins.int
-    ROUND_FIELD_NUMBER: _builtins.int
+    OPENED_FIELD_NUMBER: _builtins.int
+    ADVANCED_FIELD_NUMBER: _builtins.int
+    TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    ASKS_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def open(self) -> Global___ProposeOpen:
-        """Starts the sequence. The drafter begins on the prompt at once."""
+    def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposeOpen]:
+        """Sequences that begin. The drafter starts on their prompts at once."""
 
     @_builtins.property
-    def round(self) -> Global___ProposeRound:
-        """Commits tokens and asks for a proposal."""
+    def advanced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sequences that have new tokens."""
 
     @_builtins.property
-    def hidden_states(self) -> _common_pb2.HiddenStates:
-        """The target's hidden states, by ascending position. There may be gaps."""
+    def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many each has: all that were committed since the last message."""
+
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those tokens, sequence after sequence."""
+
+    @_builtins.property
+    def hidden_states(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.HiddenStates]:
+        """The target's hidden states, by ascending position for each sequence. There may be gaps."""
+
+    @_builtins.property
+    def asks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Ask]:
+        """What to propose."""
+
+    @_builtins.property
+    def closed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Sequences that have ended."""
 
     def __init__(
         self,
         *,
-        open: Global___ProposeOpen | None = ...,
-        round: Global___ProposeRound | None = ...,
-        hidden_states: _common_pb2.HiddenStates | None = ...,
+        opened: _abc.Iterable[Global___ProposeOpen] | None = ...,
+        advanced: _abc.Iterable[_builtins.int] | None = ...,
+        token_counts: _abc.Iterable[_builtins.int] | None = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        hidden_states: _abc.Iterable[_common_pb2.HiddenStates] | None = ...,
+        asks: _abc.Iterable[Global___Ask] | None = ...,
+        closed: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "kind", b"kind", "open", b"open", "round", b"round"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "kind", b"kind", "open", b"open", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advanced", b"advanced", "asks", b"asks", "closed", b"closed", "hidden_states", b"hidden_states", "opened", b"opened", "token_counts", b"token_counts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "round", "hidden_states"]  # noqa: Y015
-    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProposeRequest: _TypeAlias = ProposeRequest  # noqa: Y015
 
 @_typing.final
 class ProposeOpen(_message.Message):
-    """The first message of a Propose stream."""
+    """The start of a sequence on the drafter."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    OPENING_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     vocab_size: _builtins.int
     """The target's number of logits, which padding can make differ from the drafter's."""
     @_builtins.property
-    def opening(self) -> _common_pb2.Opening:
-        """The sequence so far, and how it is sampled."""
+    def sequence(self) -> _common_pb2.OpenedSequence:
+        """The sequence."""
 
     def __init__(
         self,
         *,
-        opening: _common_pb2.Opening | None = ...,
+        sequence: _common_pb2.OpenedSequence | None = ...,
         vocab_size: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProposeOpen: _TypeAlias = ProposeOpen  # noqa: Y015
 
 @_typing.final
-class ProposeRound(_message.Message):
-    """Newly committed tokens, and the budget of the next proposal."""
+class Ask(_message.Message):
+    """Asks for a tree to follow the committed tokens of each of some sequences."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    COMMITTED_FIELD_NUMBER: _builtins.int
-    TOKENS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
-    AHEAD_FIELD_NUMBER: _builtins.int
-    committed: _builtins.int
-    """The number of committed tokens, these included. A wrong one ends the stream with FAILED_PRECONDITION."""
+    VERIFYING_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The tokens committed since the last message, which may be several rounds' worth."""
+    def sequences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sequences."""
 
     @_builtins.property
     def budget(self) -> Global___Budget:
-        """What to propose. A budget of no nodes gets no reply, and nor does a round whose proposal has been sent ahead."""
+        """For each tree."""
 
     @_builtins.property
-    def ahead(self) -> Global___Ahead:
-        """When set, the drafter then works on the next round, if its Info says that it can."""
+    def verifying(self) -> _common_pb2.Trees:
+        """For a drafter whose Info says `drafts_ahead`: set while the target is in a pass, to what it verifies there for
+        each of `sequences`. Only nodes beyond that pass's tokens will be of use: an accepted path, and one token more.
+        """
 
     def __init__(
         self,
         *,
-        committed: _builtins.int = ...,
-        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        sequences: _abc.Iterable[_builtins.int] | None = ...,
         budget: Global___Budget | None = ...,
-        ahead: Global___Ahead | None = ...,
+        verifying: _common_pb2.Trees | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "budget", b"budget"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "verifying", b"verifying"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "budget", b"budget", "committed", b"committed", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "sequences", b"sequences", "verifying", b"verifying"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ProposeRound: _TypeAlias = ProposeRound  # noqa: Y015
-
-@_typing.final
-class Ahead(_message.Message):
-    """Asks for the next round's proposal while the target is still verifying this one. The drafter replies once for each
-    of the outcomes that it thinks likeliest, and `assumed` in each reply is what the target would commit.
-    """
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TREE_FIELD_NUMBER: _builtins.int
-    BUDGET_FIELD_NUMBER: _builtins.int
-    OUTCOMES_FIELD_NUMBER: _builtins.int
-    WITHIN_MS_FIELD_NUMBER: _builtins.int
-    outcomes: _builtins.int
-    """The most replies, from 1 to 32."""
-    within_ms: _builtins.float
-    """The drafter stops growing its trees so as to reply this many milliseconds after the round arrives. 0 is no limit."""
-    @_builtins.property
-    def tree(self) -> _common_pb2.TokenTree:
-        """The tree that is being verified."""
-
-    @_builtins.property
-    def budget(self) -> Global___Budget:
-        """For each proposal."""
-
-    def __init__(
-        self,
-        *,
-        tree: _common_pb2.TokenTree | None = ...,
-        budget: Global___Budget | None = ...,
-        outcomes: _builtins.int = ...,
-        within_ms: _builtins.float = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "tree", b"tree"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "outcomes", b"outcomes", "tree", b"tree", "within_ms", b"within_ms"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Ahead: _TypeAlias = Ahead  # noqa: Y015
+Global___Ask: _TypeAlias = Ask  # noqa: Y015
 
 @_typing.final
 class RankPath(_message.Message):
@@ -191,16 +173,17 @@ Global___RankPath: _TypeAlias = RankPath  # noqa: Y015
 
 @_typing.final
 class Budget(_message.Message):
-    """Bounds on one proposal."""
+    """Bounds on one tree. A simple drafter needs only the first three."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MAX_NODES_FIELD_NUMBER: _builtins.int
     MAX_DEPTH_FIELD_NUMBER: _builtins.int
     MAX_CHILDREN_FIELD_NUMBER: _builtins.int
-    MIN_CONFIDENCES_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
-    MIN_STEP_GAIN_FIELD_NUMBER: _builtins.int
+    MIN_CHANCE_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_MS_FIELD_NUMBER: _builtins.int
+    FREE_MS_FIELD_NUMBER: _builtins.int
     SUFFIX_MATCHES_FIELD_NUMBER: _builtins.int
     max_nodes: _builtins.int
     """The most nodes."""
@@ -208,14 +191,14 @@ class Budget(_message.Message):
     """The most tokens on a path."""
     max_children: _builtins.int
     """The most children of a node; 1 gives a chain."""
-    min_step_gain: _builtins.float
-    """The drafter takes another step only if it expects to gain this many tokens, beyond those least confidences."""
+    min_chance: _builtins.float
+    """A node with a lower chance is not worth its row in the target's pass. At 0, the tree is as large as it may be."""
+    tokens_per_ms: _builtins.float
+    """The price of the drafter's time: a step should gain each sequence this many tokens for each millisecond."""
+    free_ms: _builtins.float
+    """Milliseconds that cost nothing, since the target is busy anyway."""
     suffix_matches: _builtins.bool
     """A drafter with a model may also propose what followed the same tokens earlier in the sequence."""
-    @_builtins.property
-    def min_confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Entry i is the least path confidence of the tree's i-th best node. The last entry stands for the rest."""
-
     @_builtins.property
     def shape(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankPath]:
         """When set, the tree has exactly these nodes, as far as `max_depth` and the drafter go."""
@@ -226,14 +209,15 @@ class Budget(_message.Message):
         max_nodes: _builtins.int = ...,
         max_depth: _builtins.int = ...,
         max_children: _builtins.int = ...,
-        min_confidences: _abc.Iterable[_builtins.float] | None = ...,
         shape: _abc.Iterable[Global___RankPath] | None = ...,
-        min_step_gain: _builtins.float = ...,
+        min_chance: _builtins.float = ...,
+        tokens_per_ms: _builtins.float = ...,
+        free_ms: _builtins.float = ...,
         suffix_matches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_children", b"max_children", "max_depth", b"max_depth", "max_nodes", b"max_nodes", "min_confidences", b"min_confidences", "min_step_gain", b"min_step_gain", "shape", b"shape", "suffix_matches", b"suffix_matches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_ms", b"free_ms", "max_children", b"max_children", "max_depth", b"max_depth", "max_nodes", b"max_nodes", "min_chance", b"min_chance", "shape", b"shape", "suffix_matches", b"suffix_matches", "tokens_per_ms", b"tokens_per_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,51 +225,78 @@ Global___Budget: _TypeAlias = Budget  # noqa: Y015
 
 @_typing.final
 class ProposeResponse(_message.Message):
-    """A proposal, and the sequence that it continues."""
+    """One reply on a Propose stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    COMMITTED_FIELD_NUMBER: _builtins.int
-    ASSUMED_FIELD_NUMBER: _builtins.int
-    TREE_FIELD_NUMBER: _builtins.int
-    CONFIDENCES_FIELD_NUMBER: _builtins.int
+    TREES_FIELD_NUMBER: _builtins.int
     COMPUTE_MS_FIELD_NUMBER: _builtins.int
-    STEPS_FIELD_NUMBER: _builtins.int
-    committed: _builtins.int
-    """The number of committed tokens that the drafter knew of."""
+    ERRORS_FIELD_NUMBER: _builtins.int
     compute_ms: _builtins.float
-    """Milliseconds from the round's arrival to this reply."""
-    steps: _builtins.int
-    """The steps of its model that the drafter took for this reply."""
+    """Milliseconds that the drafter took for them."""
     @_builtins.property
-    def assumed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Tokens that it assumed to follow them. The orchestrator discards a proposal whose base is not the sequence."""
+    def trees(self) -> _common_pb2.Trees:
+        """Each tree's base is the number of committed tokens that the drafter knew of."""
 
     @_builtins.property
-    def tree(self) -> _common_pb2.TokenTree:
-        """The proposal."""
-
-    @_builtins.property
-    def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """For each node, the drafter's estimate that it is accepted if its parent is."""
+    def errors(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.SequenceError]:
+        """Sequences that have failed."""
 
     def __init__(
         self,
         *,
-        committed: _builtins.int = ...,
-        assumed: _abc.Iterable[_builtins.int] | None = ...,
-        tree: _common_pb2.TokenTree | None = ...,
-        confidences: _abc.Iterable[_builtins.float] | None = ...,
+        trees: _common_pb2.Trees | None = ...,
         compute_ms: _builtins.float = ...,
-        steps: _builtins.int = ...,
+        errors: _abc.Iterable[_common_pb2.SequenceError] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["tree", b"tree"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["trees", b"trees"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed", b"assumed", "committed", b"committed", "compute_ms", b"compute_ms", "confidences", b"confidences", "steps", b"steps", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ms", b"compute_ms", "errors", b"errors", "trees", b"trees"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProposeResponse: _TypeAlias = ProposeResponse  # noqa: Y015
+
+@_typing.final
+class PutPromptStatesRequest(_message.Message):
+    """Part of a prompt's hidden states."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def hidden_states(self) -> _common_pb2.HiddenStates:
+        """Of a sequence that is open, or will be within ten seconds."""
+
+    def __init__(
+        self,
+        *,
+        hidden_states: _common_pb2.HiddenStates | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutPromptStatesRequest: _TypeAlias = PutPromptStatesRequest  # noqa: Y015
+
+@_typing.final
+class PutPromptStatesResponse(_message.Message):
+    """Says that the drafter has taken the states."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutPromptStatesResponse: _TypeAlias = PutPromptStatesResponse  # noqa: Y015
 
 @_typing.final
 class DraftInfoRequest(_message.Message):
@@ -317,7 +328,7 @@ class DraftInfoResponse(_message.Message):
     SUGGESTED_DEPTH_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
-    FEATURES_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     """The method, such as "draft_model" or "suffix"."""
     trained_for: _builtins.str
@@ -325,7 +336,9 @@ class DraftInfoResponse(_message.Message):
     suggested_depth: _builtins.int
     """The depth that the checkpoint suggests, or 0."""
     drafts_ahead: _builtins.bool
-    """Whether it answers `Ahead`."""
+    """Whether it can use `Ask.verifying`."""
+    protocol: _builtins.int
+    """The version of these messages: 2. An orchestrator refuses a service with another."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
         """The model. For a drafter that reads hidden states, vocabulary and width are those it expects of the target."""
@@ -338,10 +351,6 @@ class DraftInfoResponse(_message.Message):
     def load(self) -> _common_pb2.Load:
         """What it holds now."""
 
-    @_builtins.property
-    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Which of "prediction", "cache_salt" and "batch" it has."""
-
     def __init__(
         self,
         *,
@@ -352,11 +361,11 @@ class DraftInfoResponse(_message.Message):
         suggested_depth: _builtins.int = ...,
         load: _common_pb2.Load | None = ...,
         drafts_ahead: _builtins.bool = ...,
-        features: _abc.Iterable[_builtins.str] | None = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_state_indices", b"hidden_state_indices", "load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts_ahead", b"drafts_ahead", "features", b"features", "hidden_state_indices", b"hidden_state_indices", "load", b"load", "method", b"method", "model", b"model", "suggested_depth", b"suggested_depth", "trained_for", b"trained_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts_ahead", b"drafts_ahead", "hidden_state_indices", b"hidden_state_indices", "load", b"load", "method", b"method", "model", b"model", "protocol", b"protocol", "suggested_depth", b"suggested_depth", "trained_for", b"trained_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class DraftStub(object):
                 request_serializer=draftwire_dot_v1_dot_draft__pb2.ProposeRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_draft__pb2.ProposeResponse.FromString,
                 _registered_method=True)
+        self.PutPromptStates = channel.stream_unary(
+                '/draftwire.v1.Draft/PutPromptStates',
+                request_serializer=draftwire_dot_v1_dot_draft__pb2.PutPromptStatesRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_draft__pb2.PutPromptStatesResponse.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/draftwire.v1.Draft/Info',
                 request_serializer=draftwire_dot_v1_dot_draft__pb2.DraftInfoRequest.SerializeToString,
@@ -52,7 +57,15 @@ class DraftServicer(object):
     """
 
     def Propose(self, request_iterator, context):
-        """One stream is one sequence. It is not lock-step: a drafter that has fallen behind answers only the latest round.
+        """One stream carries all the sequences that share a target's passes, and its end frees them. Every sequence that
+        is asked for gets one tree, if only an empty one. A reply may leave out some, which a later reply then has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutPromptStates(self, request_iterator, context):
+        """The hidden states of one sequence's prompt, on a connection of their own. Only a drafter that reads them needs it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +85,11 @@ def add_DraftServicer_to_server(servicer, server):
                     servicer.Propose,
                     request_deserializer=draftwire_dot_v1_dot_draft__pb2.ProposeRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_draft__pb2.ProposeResponse.SerializeToString,
+            ),
+            'PutPromptStates': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutPromptStates,
+                    request_deserializer=draftwire_dot_v1_dot_draft__pb2.PutPromptStatesRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_draft__pb2.PutPromptStatesResponse.SerializeToString,
             ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
@@ -107,6 +125,33 @@ class Draft(object):
             '/draftwire.v1.Draft/Propose',
             draftwire_dot_v1_dot_draft__pb2.ProposeRequest.SerializeToString,
             draftwire_dot_v1_dot_draft__pb2.ProposeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutPromptStates(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/draftwire.v1.Draft/PutPromptStates',
+            draftwire_dot_v1_dot_draft__pb2.PutPromptStatesRequest.SerializeToString,
+            draftwire_dot_v1_dot_draft__pb2.PutPromptStatesResponse.FromString,
             options,
             channel_credentials,
             insecure,

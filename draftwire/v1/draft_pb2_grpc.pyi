@@ -34,7 +34,11 @@ class DraftStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DraftAsyncStub: ...
     Propose: _grpc.StreamStreamMultiCallable[_draft_pb2.ProposeRequest, _draft_pb2.ProposeResponse]
-    """One stream is one sequence. It is not lock-step: a drafter that has fallen behind answers only the latest round."""
+    """One stream carries all the sequences that share a target's passes, and its end frees them. Every sequence that
+    is asked for gets one tree, if only an empty one. A reply may leave out some, which a later reply then has.
+    """
+    PutPromptStates: _grpc.StreamUnaryMultiCallable[_draft_pb2.PutPromptStatesRequest, _draft_pb2.PutPromptStatesResponse]
+    """The hidden states of one sequence's prompt, on a connection of their own. Only a drafter that reads them needs it."""
     Info: _grpc.UnaryUnaryMultiCallable[_draft_pb2.DraftInfoRequest, _draft_pb2.DraftInfoResponse]
     """Describes the drafter and what it needs from the target."""
 
@@ -44,7 +48,11 @@ class DraftAsyncStub(DraftStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Propose: _aio.StreamStreamMultiCallable[_draft_pb2.ProposeRequest, _draft_pb2.ProposeResponse]  # type: ignore[assignment]
-    """One stream is one sequence. It is not lock-step: a drafter that has fallen behind answers only the latest round."""
+    """One stream carries all the sequences that share a target's passes, and its end frees them. Every sequence that
+    is asked for gets one tree, if only an empty one. A reply may leave out some, which a later reply then has.
+    """
+    PutPromptStates: _aio.StreamUnaryMultiCallable[_draft_pb2.PutPromptStatesRequest, _draft_pb2.PutPromptStatesResponse]  # type: ignore[assignment]
+    """The hidden states of one sequence's prompt, on a connection of their own. Only a drafter that reads them needs it."""
     Info: _aio.UnaryUnaryMultiCallable[_draft_pb2.DraftInfoRequest, _draft_pb2.DraftInfoResponse]  # type: ignore[assignment]
     """Describes the drafter and what it needs from the target."""
 
@@ -57,7 +65,17 @@ class DraftServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_draft_pb2.ProposeRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_draft_pb2.ProposeResponse], _abc.AsyncIterator[_draft_pb2.ProposeResponse]]:
-        """One stream is one sequence. It is not lock-step: a drafter that has fallen behind answers only the latest round."""
+        """One stream carries all the sequences that share a target's passes, and its end frees them. Every sequence that
+        is asked for gets one tree, if only an empty one. A reply may leave out some, which a later reply then has.
+        """
+
+    @_abc_1.abstractmethod
+    def PutPromptStates(
+        self,
+        request_iterator: _MaybeAsyncIterator[_draft_pb2.PutPromptStatesRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_draft_pb2.PutPromptStatesResponse, _abc.Awaitable[_draft_pb2.PutPromptStatesResponse]]:
+        """The hidden states of one sequence's prompt, on a connection of their own. Only a drafter that reads them needs it."""
 
     @_abc_1.abstractmethod
     def Info(

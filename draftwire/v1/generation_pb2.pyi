@@ -107,7 +107,7 @@ class _ReplicaState:
 class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaState.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     REPLICA_STATE_UNSPECIFIED: _ReplicaState.ValueType  # 0
-    """From an orchestrator of the first release."""
+    """Never sent."""
     REPLICA_STATE_SERVING: _ReplicaState.ValueType  # 1
     """It gets new streams."""
     REPLICA_STATE_DRAINING: _ReplicaState.ValueType  # 2
@@ -121,7 +121,7 @@ class ReplicaState(_ReplicaState, metaclass=_ReplicaStateEnumTypeWrapper):
     """What use is made of a replica."""
 
 REPLICA_STATE_UNSPECIFIED: ReplicaState.ValueType  # 0
-"""From an orchestrator of the first release."""
+"""Never sent."""
 REPLICA_STATE_SERVING: ReplicaState.ValueType  # 1
 """It gets new streams."""
 REPLICA_STATE_DRAINING: ReplicaState.ValueType  # 2
@@ -852,8 +852,8 @@ class GenerationInfoResponse(_message.Message):
 
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Which of "tools", "grammars", "prompt_logprobs", "cache_salt", "text_options" and "speculation" the orchestrator
-        has. One that lacks a feature ignores its fields.
+        """Always "cache_salt", "grammars", "prompt_logprobs", "speculation", "text_options" and "tools". A new client has no
+        need of it.
         """
 
     @_builtins.property

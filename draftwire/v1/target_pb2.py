@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/target.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"m\n\rVerifyRequest\x12(\n\x04open\x18\x01 \x01(\x0b\x32\x18.draftwire.v1.VerifyOpenH\x00\x12*\n\x05round\x18\x02 \x01(\x0b\x32\x19.draftwire.v1.VerifyRoundH\x00\x42\x06\n\x04kind\"p\n\nVerifyOpen\x12&\n\x07opening\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Opening\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x0f\n\x07suspect\x18\x03 \x01(\x08\x12\r\n\x05leads\x18\x04 \x01(\x08\"\x95\x01\n\x0bVerifyRound\x12\x11\n\tcommitted\x18\x01 \x01(\r\x12%\n\x04tree\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x0c\n\x04lead\x18\x04 \x01(\r\"\xc8\x01\n\x0eVerifyResponse\x12,\n\x06result\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.VerifyResultH\x00\x12\x33\n\rhidden_states\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStatesH\x00\x12\x12\n\x08\x61\x64mitted\x18\x03 \x01(\x08H\x00\x12\x37\n\x0fprompt_logprobs\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.PromptLogprobsH\x00\x42\x06\n\x04kind\">\n\x0ePromptLogprobs\x12,\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\"\xb7\x02\n\x0cVerifyResult\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\x12\x31\n\rhidden_states\x18\x04 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStates\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x10\n\x08queue_ms\x18\x06 \x01(\x01\x12\x12\n\ncompute_ms\x18\x07 \x01(\x01\x12\x11\n\tpass_rows\x18\x08 \x01(\r\x12%\n\x04tree\x18\t \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x14\n\x0cprefill_rows\x18\n \x01(\r\x12\x16\n\x0eopen_sequences\x18\x0b \x01(\r\"\x13\n\x11TargetInfoRequest\"$\n\x08PassCost\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\n\n\x02ms\x18\x02 \x01(\x01\"\xc4\x02\n\x12TargetInfoResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x16\n\x0emax_tree_nodes\x18\x03 \x01(\r\x12\r\n\x05trees\x18\x04 \x01(\x08\x12*\n\npass_costs\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.PassCost\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x16\n\x0euptime_seconds\x18\x07 \x01(\x01\x12\x19\n\x11isolates_suspects\x18\x08 \x01(\x08\x12\x1a\n\x12\x62undle_fingerprint\x18\t \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\n \x03(\t\x12\x14\n\x0cserved_names\x18\x0b \x03(\t\"\x15\n\x13GetTokenizerRequest\"a\n\x14GetTokenizerResponse\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\x0c\x12\x31\n\x08settings\x18\x02 \x01(\x0b\x32\x1f.draftwire.v1.TokenizerSettings\"\xc5\x03\n\x11TokenizerSettings\x12J\n\x0e\x63hat_templates\x18\x01 \x03(\x0b\x32\x32.draftwire.v1.TokenizerSettings.ChatTemplatesEntry\x12J\n\x0especial_tokens\x18\x02 \x03(\x0b\x32\x32.draftwire.v1.TokenizerSettings.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x37\n\x11sampling_defaults\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x11\x63hat_bos_token_id\x18\x06 \x01(\rH\x01\x88\x01\x01\x1a\x34\n\x12\x43hatTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x14\n\x12_chat_bos_token_id2\xf5\x01\n\x06Target\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x12I\n\x04Info\x12\x1f.draftwire.v1.TargetInfoRequest\x1a .draftwire.v1.TargetInfoResponse\x12W\n\x0cGetTokenizer\x12!.draftwire.v1.GetTokenizerRequest\x1a\".draftwire.v1.GetTokenizerResponse0\x01\x42\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/target.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\xed\x01\n\rVerifyRequest\x12(\n\x06opened\x18\x03 \x03(\x0b\x32\x18.draftwire.v1.VerifyOpen\x12\x0e\n\x06\x63losed\x18\x04 \x03(\x04\x12\x31\n\rwanted_states\x18\x05 \x03(\x0b\x32\x1a.draftwire.v1.WantedStates\x12\x0f\n\x07limited\x18\x06 \x03(\x04\x12\x0e\n\x06limits\x18\x07 \x03(\r\x12\"\n\x05trees\x18\x08 \x01(\x0b\x32\x13.draftwire.v1.Trees\x12\r\n\x05round\x18\t \x01(\x04\x12\x0f\n\x07wait_ms\x18\n \x01(\x01J\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\"\x80\x01\n\nVerifyOpen\x12.\n\x08sequence\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.OpenedSequence\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x0f\n\x07suspect\x18\x03 \x01(\x08\x12\x15\n\rprompt_states\x18\x04 \x01(\x08\"S\n\x0cWantedStates\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x31\n\x07indices\x18\x02 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\"\xeb\x01\n\x0eVerifyResponse\x12\x10\n\x08\x61\x64mitted\x18\x05 \x03(\x04\x12\x37\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x1e.draftwire.v1.SequenceLogprobs\x12\x31\n\rhidden_states\x18\x07 \x03(\x0b\x32\x1a.draftwire.v1.HiddenStates\x12(\n\x06result\x18\x08 \x01(\x0b\x32\x18.draftwire.v1.PassResult\x12+\n\x06\x65rrors\x18\t \x03(\x0b\x32\x1b.draftwire.v1.SequenceErrorJ\x04\x08\x01\x10\x05\"R\n\x10SequenceLogprobs\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12,\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1b.draftwire.v1.TokenLogprobs\"\xcb\x02\n\nPassResult\x12%\n\x08verified\x18\x01 \x01(\x0b\x32\x13.draftwire.v1.Trees\x12\x14\n\x0ctoken_counts\x18\x02 \x03(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\r\n\x05nodes\x18\x04 \x03(\x11\x12\x30\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1e.draftwire.v1.SequenceLogprobs\x12\x41\n\rcached_tokens\x18\x06 \x03(\x0b\x32*.draftwire.v1.PassResult.CachedTokensEntry\x12\r\n\x05round\x18\x07 \x01(\x04\x12(\n\x06timing\x18\x08 \x01(\x0b\x32\x18.draftwire.v1.PassTiming\x1a\x33\n\x11\x43\x61\x63hedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"i\n\nPassTiming\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x14\n\x0cprefill_rows\x18\x03 \x01(\r\x12\x0f\n\x07idle_ms\x18\x04 \x01(\x01\x12\x12\n\ncompute_ms\x18\x05 \x01(\x01\"*\n\x16GetPromptStatesRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\"L\n\x17GetPromptStatesResponse\x12\x31\n\rhidden_states\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStates\"\x13\n\x11TargetInfoRequest\"$\n\x08PassCost\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\n\n\x02ms\x18\x02 \x01(\x01\"\xdf\x02\n\x12TargetInfoResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x16\n\x0emax_tree_nodes\x18\x03 \x01(\r\x12\r\n\x05trees\x18\x04 \x01(\x08\x12*\n\npass_costs\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.PassCost\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x16\n\x0euptime_seconds\x18\x07 \x01(\x01\x12\x1a\n\x12\x62undle_fingerprint\x18\t \x01(\t\x12\x14\n\x0cserved_names\x18\x0b \x03(\t\x12\x10\n\x08protocol\x18\x0c \x01(\r\x12\x14\n\x0c\x66ixed_shapes\x18\r \x01(\x08\x12\x12\n\nfused_head\x18\x0e \x01(\x08J\x04\x08\x08\x10\tJ\x04\x08\n\x10\x0b\"\x15\n\x13GetTokenizerRequest\"a\n\x14GetTokenizerResponse\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\x0c\x12\x31\n\x08settings\x18\x02 \x01(\x0b\x32\x1f.draftwire.v1.TokenizerSettings\"\xc5\x03\n\x11TokenizerSettings\x12J\n\x0e\x63hat_templates\x18\x01 \x03(\x0b\x32\x32.draftwire.v1.TokenizerSettings.ChatTemplatesEntry\x12J\n\x0especial_tokens\x18\x02 \x03(\x0b\x32\x32.draftwire.v1.TokenizerSettings.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x37\n\x11sampling_defaults\x18\x04 \x01(\x0b\x32\x1c.draftwire.v1.SamplingParams\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x11\x63hat_bos_token_id\x18\x06 \x01(\rH\x01\x88\x01\x01\x1a\x34\n\x12\x43hatTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x14\n\x12_chat_bos_token_id2\xd7\x02\n\x06Target\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x12`\n\x0fGetPromptStates\x12$.draftwire.v1.GetPromptStatesRequest\x1a%.draftwire.v1.GetPromptStatesResponse0\x01\x12I\n\x04Info\x12\x1f.draftwire.v1.TargetInfoRequest\x1a .draftwire.v1.TargetInfoResponse\x12W\n\x0cGetTokenizer\x12!.draftwire.v1.GetTokenizerRequest\x1a\".draftwire.v1.GetTokenizerResponse0\x01\x42\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,38 +33,48 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.target_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030draftwire/v1;draftwirev1'
+  _globals['_PASSRESULT_CACHEDTOKENSENTRY']._loaded_options = None
+  _globals['_PASSRESULT_CACHEDTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._loaded_options = None
   _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_options = b'8\001'
   _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._loaded_options = None
   _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_VERIFYREQUEST']._serialized_start=70
-  _globals['_VERIFYREQUEST']._serialized_end=179
-  _globals['_VERIFYOPEN']._serialized_start=181
-  _globals['_VERIFYOPEN']._serialized_end=293
-  _globals['_VERIFYROUND']._serialized_start=296
-  _globals['_VERIFYROUND']._serialized_end=445
-  _globals['_VERIFYRESPONSE']._serialized_start=448
-  _globals['_VERIFYRESPONSE']._serialized_end=648
-  _globals['_PROMPTLOGPROBS']._serialized_start=650
-  _globals['_PROMPTLOGPROBS']._serialized_end=712
-  _globals['_VERIFYRESULT']._serialized_start=715
-  _globals['_VERIFYRESULT']._serialized_end=1026
-  _globals['_TARGETINFOREQUEST']._serialized_start=1028
-  _globals['_TARGETINFOREQUEST']._serialized_end=1047
-  _globals['_PASSCOST']._serialized_start=1049
-  _globals['_PASSCOST']._serialized_end=1085
-  _globals['_TARGETINFORESPONSE']._serialized_start=1088
-  _globals['_TARGETINFORESPONSE']._serialized_end=1412
-  _globals['_GETTOKENIZERREQUEST']._serialized_start=1414
-  _globals['_GETTOKENIZERREQUEST']._serialized_end=1435
-  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1437
-  _globals['_GETTOKENIZERRESPONSE']._serialized_end=1534
-  _globals['_TOKENIZERSETTINGS']._serialized_start=1537
-  _globals['_TOKENIZERSETTINGS']._serialized_end=1990
-  _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_start=1847
-  _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_end=1899
-  _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_start=1901
-  _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_end=1953
-  _globals['_TARGET']._serialized_start=1993
-  _globals['_TARGET']._serialized_end=2238
+  _globals['_VERIFYREQUEST']._serialized_start=71
+  _globals['_VERIFYREQUEST']._serialized_end=308
+  _globals['_VERIFYOPEN']._serialized_start=311
+  _globals['_VERIFYOPEN']._serialized_end=439
+  _globals['_WANTEDSTATES']._serialized_start=441
+  _globals['_WANTEDSTATES']._serialized_end=524
+  _globals['_VERIFYRESPONSE']._serialized_start=527
+  _globals['_VERIFYRESPONSE']._serialized_end=762
+  _globals['_SEQUENCELOGPROBS']._serialized_start=764
+  _globals['_SEQUENCELOGPROBS']._serialized_end=846
+  _globals['_PASSRESULT']._serialized_start=849
+  _globals['_PASSRESULT']._serialized_end=1180
+  _globals['_PASSRESULT_CACHEDTOKENSENTRY']._serialized_start=1129
+  _globals['_PASSRESULT_CACHEDTOKENSENTRY']._serialized_end=1180
+  _globals['_PASSTIMING']._serialized_start=1182
+  _globals['_PASSTIMING']._serialized_end=1287
+  _globals['_GETPROMPTSTATESREQUEST']._serialized_start=1289
+  _globals['_GETPROMPTSTATESREQUEST']._serialized_end=1331
+  _globals['_GETPROMPTSTATESRESPONSE']._serialized_start=1333
+  _globals['_GETPROMPTSTATESRESPONSE']._serialized_end=1409
+  _globals['_TARGETINFOREQUEST']._serialized_start=1411
+  _globals['_TARGETINFOREQUEST']._serialized_end=1430
+  _globals['_PASSCOST']._serialized_start=1432
+  _globals['_PASSCOST']._serialized_end=1468
+  _globals['_TARGETINFORESPONSE']._serialized_start=1471
+  _globals['_TARGETINFORESPONSE']._serialized_end=1822
+  _globals['_GETTOKENIZERREQUEST']._serialized_start=1824
+  _globals['_GETTOKENIZERREQUEST']._serialized_end=1845
+  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1847
+  _globals['_GETTOKENIZERRESPONSE']._serialized_end=1944
+  _globals['_TOKENIZERSETTINGS']._serialized_start=1947
+  _globals['_TOKENIZERSETTINGS']._serialized_end=2400
+  _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_start=2257
+  _globals['_TOKENIZERSETTINGS_CHATTEMPLATESENTRY']._serialized_end=2309
+  _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_start=2311
+  _globals['_TOKENIZERSETTINGS_SPECIALTOKENSENTRY']._serialized_end=2363
+  _globals['_TARGET']._serialized_start=2403
+  _globals['_TARGET']._serialized_end=2746
 # @@protoc_insertion_point(module_scope)

@@ -21,169 +21,194 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class VerifyRequest(_message.Message):
-    """One message of a Verify stream."""
+    """One message of a Verify stream. Its fields apply in order, and at least one is set. What they say of a sequence
+    that has ended is ignored.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    OPEN_FIELD_NUMBER: _builtins.int
+    OPENED_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
+    WANTED_STATES_FIELD_NUMBER: _builtins.int
+    LIMITED_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    TREES_FIELD_NUMBER: _builtins.int
     ROUND_FIELD_NUMBER: _builtins.int
+    WAIT_MS_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    """When set, this message is a round: it ends the target's wait, and the following replies name it. It counts from 1."""
+    wait_ms: _builtins.float
+    """After the first pass of this round, the target waits this long for the next round. At most 1,000."""
     @_builtins.property
-    def open(self) -> Global___VerifyOpen:
-        """Starts the sequence. It gets no reply, unless it is a suspect's; the first round runs the prompt."""
+    def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___VerifyOpen]:
+        """Sequences that begin. None runs until it has a limit."""
 
     @_builtins.property
-    def round(self) -> Global___VerifyRound:
-        """Checks one proposal."""
+    def closed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Sequences that are no longer wanted, finished ones included."""
+
+    @_builtins.property
+    def wanted_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___WantedStates]:
+        """Changes in which hidden states the replies hold. At first they hold none."""
+
+    @_builtins.property
+    def limited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sequences that get a new limit."""
+
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of those: it joins a pass while it has at most this many tokens. So a limit of its length gives one
+        pass, and a higher one lets the target run ahead, by at most 256 tokens.
+        """
+
+    @_builtins.property
+    def trees(self) -> _common_pb2.Trees:
+        """Each is for its sequence's next pass, which verifies the part that follows from the tokens committed since."""
 
     def __init__(
         self,
         *,
-        open: Global___VerifyOpen | None = ...,
-        round: Global___VerifyRound | None = ...,
+        opened: _abc.Iterable[Global___VerifyOpen] | None = ...,
+        closed: _abc.Iterable[_builtins.int] | None = ...,
+        wanted_states: _abc.Iterable[Global___WantedStates] | None = ...,
+        limited: _abc.Iterable[_builtins.int] | None = ...,
+        limits: _abc.Iterable[_builtins.int] | None = ...,
+        trees: _common_pb2.Trees | None = ...,
+        round: _builtins.int = ...,
+        wait_ms: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "open", b"open", "round", b"round"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["trees", b"trees"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "open", b"open", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "limited", b"limited", "limits", b"limits", "opened", b"opened", "round", b"round", "trees", b"trees", "wait_ms", b"wait_ms", "wanted_states", b"wanted_states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "round"]  # noqa: Y015
-    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyRequest: _TypeAlias = VerifyRequest  # noqa: Y015
 
 @_typing.final
 class VerifyOpen(_message.Message):
-    """The first message of a Verify stream."""
+    """The start of a sequence on the target."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    OPENING_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
     OUTPUT_FINGERPRINT_FIELD_NUMBER: _builtins.int
     SUSPECT_FIELD_NUMBER: _builtins.int
-    LEADS_FIELD_NUMBER: _builtins.int
+    PROMPT_STATES_FIELD_NUMBER: _builtins.int
     output_fingerprint: _builtins.str
-    """When set, a target whose `output_fingerprint` differs refuses the stream with FAILED_PRECONDITION."""
+    """When set, a target whose `output_fingerprint` differs refuses the sequence with FAILED_PRECONDITION."""
     suspect: _builtins.bool
-    """The sequence's last target failed during the round that comes first here. If its Info says `isolates_suspects`,
-    the target waits until no other sequence is in its first round, replies `admitted`, and starts no other until
-    this one's is over. So if it fails after `admitted`, this sequence is the cause.
+    """The sequence's last target failed under it. This one waits until no other sequence is running its prompt, replies
+    `admitted`, and starts no other until this one has had four passes. So a failure in that time has one culprit.
     """
-    leads: _builtins.bool
-    """Lets a target with the feature "lead" run ahead. Rounds after the first then only steer it: it sends a result for
-    every pass, each naming the tree that it verified. A suspect gets four results before any other sequence starts,
-    since those that a leading target had made but not sent were lost with it.
-    """
+    prompt_states: _builtins.bool
+    """The prompt's hidden states will be fetched with `GetPromptStates`."""
     @_builtins.property
-    def opening(self) -> _common_pb2.Opening:
-        """The sequence so far, and how it is sampled."""
+    def sequence(self) -> _common_pb2.OpenedSequence:
+        """The sequence."""
 
     def __init__(
         self,
         *,
-        opening: _common_pb2.Opening | None = ...,
+        sequence: _common_pb2.OpenedSequence | None = ...,
         output_fingerprint: _builtins.str = ...,
         suspect: _builtins.bool = ...,
-        leads: _builtins.bool = ...,
+        prompt_states: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["leads", b"leads", "opening", b"opening", "output_fingerprint", b"output_fingerprint", "suspect", b"suspect"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output_fingerprint", b"output_fingerprint", "prompt_states", b"prompt_states", "sequence", b"sequence", "suspect", b"suspect"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyOpen: _TypeAlias = VerifyOpen  # noqa: Y015
 
 @_typing.final
-class VerifyRound(_message.Message):
-    """A proposal to check."""
+class WantedStates(_message.Message):
+    """The hidden states that one sequence's drafter reads."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    COMMITTED_FIELD_NUMBER: _builtins.int
-    TREE_FIELD_NUMBER: _builtins.int
-    HIDDEN_STATE_INDICES_FIELD_NUMBER: _builtins.int
-    LEAD_FIELD_NUMBER: _builtins.int
-    committed: _builtins.int
-    """The number of committed tokens. Any value but the target's own ends the stream with FAILED_PRECONDITION, but a
-    target that leads takes a lower one too.
-    """
-    lead: _builtins.int
-    """A target that leads runs passes while it has committed at most this many tokens more than `committed`. The latest
-    round's value counts. From 0, which makes it wait for each round, to 256.
-    """
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    INDICES_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """The sequence."""
     @_builtins.property
-    def tree(self) -> _common_pb2.TokenTree:
-        """The proposal. A target that leads verifies the part that follows from the tokens which it has committed since."""
-
-    @_builtins.property
-    def hidden_state_indices(self) -> _common_pb2.HiddenStateIndices:
-        """The hidden states to return."""
+    def indices(self) -> _common_pb2.HiddenStateIndices:
+        """The states."""
 
     def __init__(
         self,
         *,
-        committed: _builtins.int = ...,
-        tree: _common_pb2.TokenTree | None = ...,
-        hidden_state_indices: _common_pb2.HiddenStateIndices | None = ...,
-        lead: _builtins.int = ...,
+        sequence: _builtins.int = ...,
+        indices: _common_pb2.HiddenStateIndices | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_state_indices", b"hidden_state_indices", "tree", b"tree"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["indices", b"indices"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "hidden_state_indices", b"hidden_state_indices", "lead", b"lead", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["indices", b"indices", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___VerifyRound: _TypeAlias = VerifyRound  # noqa: Y015
+Global___WantedStates: _TypeAlias = WantedStates  # noqa: Y015
 
 @_typing.final
 class VerifyResponse(_message.Message):
-    """One reply on a Verify stream."""
+    """One reply on a Verify stream. Its fields apply in order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    RESULT_FIELD_NUMBER: _builtins.int
-    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     ADMITTED_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
-    admitted: _builtins.bool
-    """The reply to a suspect's opening: its first round is now to be sent, within ten seconds."""
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def result(self) -> Global___VerifyResult:
-        """The outcome of a round."""
+    def admitted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Suspects that may now be given a limit, within ten seconds."""
 
     @_builtins.property
-    def hidden_states(self) -> _common_pb2.HiddenStates:
-        """Part of the prompt's hidden states. Cached positions yield none, and a slow reader loses the oldest parts."""
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceLogprobs]:
+        """The log-probabilities of prompts whose openings ask for them, in parts, from each prompt's second token."""
 
     @_builtins.property
-    def prompt_logprobs(self) -> Global___PromptLogprobs:
-        """Part of the prompt's log-probabilities, if the opening asks for them."""
+    def hidden_states(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.HiddenStates]:
+        """The wanted hidden states of the positions whose logits gave the tokens of the next `result`."""
+
+    @_builtins.property
+    def result(self) -> Global___PassResult:
+        """What a pass gave."""
+
+    @_builtins.property
+    def errors(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.SequenceError]:
+        """Sequences that have failed."""
 
     def __init__(
         self,
         *,
-        result: Global___VerifyResult | None = ...,
-        hidden_states: _common_pb2.HiddenStates | None = ...,
-        admitted: _builtins.bool = ...,
-        prompt_logprobs: Global___PromptLogprobs | None = ...,
+        admitted: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprobs: _abc.Iterable[Global___SequenceLogprobs] | None = ...,
+        hidden_states: _abc.Iterable[_common_pb2.HiddenStates] | None = ...,
+        result: Global___PassResult | None = ...,
+        errors: _abc.Iterable[_common_pb2.SequenceError] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "hidden_states", b"hidden_states", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "hidden_states", b"hidden_states", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "errors", b"errors", "hidden_states", b"hidden_states", "prompt_logprobs", b"prompt_logprobs", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["result", "hidden_states", "admitted", "prompt_logprobs"]  # noqa: Y015
-    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
 
 @_typing.final
-class PromptLogprobs(_message.Message):
-    """The log-probabilities of consecutive tokens of the prompt. The first part begins with the second token."""
+class SequenceLogprobs(_message.Message):
+    """The log-probabilities of consecutive tokens of a sequence."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    SEQUENCE_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """The sequence."""
     @_builtins.property
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprobs]:
         """One for each token."""
@@ -191,89 +216,184 @@ class PromptLogprobs(_message.Message):
     def __init__(
         self,
         *,
+        sequence: _builtins.int = ...,
         entries: _abc.Iterable[_common_pb2.TokenLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PromptLogprobs: _TypeAlias = PromptLogprobs  # noqa: Y015
+Global___SequenceLogprobs: _TypeAlias = SequenceLogprobs  # noqa: Y015
 
 @_typing.final
-class VerifyResult(_message.Message):
-    """The outcome of a round."""
+class PassResult(_message.Message):
+    """What one pass gave this stream's sequences. The packed lists follow the order of `verified.sequences`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ACCEPTED_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class CachedTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    VERIFIED_FIELD_NUMBER: _builtins.int
+    TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
-    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    QUEUE_MS_FIELD_NUMBER: _builtins.int
-    COMPUTE_MS_FIELD_NUMBER: _builtins.int
-    PASS_ROWS_FIELD_NUMBER: _builtins.int
-    TREE_FIELD_NUMBER: _builtins.int
-    PREFILL_ROWS_FIELD_NUMBER: _builtins.int
-    OPEN_SEQUENCES_FIELD_NUMBER: _builtins.int
-    cached_tokens: _builtins.int
-    """How many of the opening's tokens were found in the prefix cache."""
-    queue_ms: _builtins.float
-    """Milliseconds that the round waited for its turn or for cache memory."""
-    compute_ms: _builtins.float
-    """Milliseconds from then to the result."""
-    pass_rows: _builtins.int
-    """The rows of the pass that ended the round, other sequences' included."""
-    prefill_rows: _builtins.int
-    """How many of `pass_rows` were parts of long prompts."""
-    open_sequences: _builtins.int
-    """The sequences that are open on the target, this one and other orchestrators' included."""
+    ROUND_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    """The latest round that had arrived when the pass began."""
     @_builtins.property
-    def accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The nodes of the accepted path, from the root down."""
+    def verified(self) -> _common_pb2.Trees:
+        """For every sequence that got tokens: its length before the pass, and the tree that was verified, if any."""
+
+    @_builtins.property
+    def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many tokens each sequence got."""
 
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The newly committed tokens: the accepted ones, then the target's own unless the sequence ended first."""
+        """Those tokens: the accepted ones, and then the target's own unless the sequence ended first."""
 
     @_builtins.property
-    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprobs]:
-        """One entry for each token, when the sampling parameters ask for them."""
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of those tokens, the node of its tree that holds it, or -1 for the target's own."""
 
     @_builtins.property
-    def hidden_states(self) -> _common_pb2.HiddenStates:
-        """The wanted hidden states of the positions whose logits gave these tokens."""
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceLogprobs]:
+        """For the sequences whose sampling parameters ask for them."""
 
     @_builtins.property
-    def tree(self) -> _common_pb2.TokenTree:
-        """The tree that was verified, which `accepted` then refers to, if it is not the round's own: the part of a late
-        proposal that still fitted, or the proposal of a draft head that is fused with the target.
-        """
+    def cached_tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """With a sequence's first tokens: how many of its opening's were found in the prefix cache."""
+
+    @_builtins.property
+    def timing(self) -> Global___PassTiming:
+        """The size of the pass. Unset in a result that comes late, since a grammar was slow."""
 
     def __init__(
         self,
         *,
-        accepted: _abc.Iterable[_builtins.int] | None = ...,
+        verified: _common_pb2.Trees | None = ...,
+        token_counts: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
-        logprobs: _abc.Iterable[_common_pb2.TokenLogprobs] | None = ...,
-        hidden_states: _common_pb2.HiddenStates | None = ...,
-        cached_tokens: _builtins.int = ...,
-        queue_ms: _builtins.float = ...,
-        compute_ms: _builtins.float = ...,
-        pass_rows: _builtins.int = ...,
-        tree: _common_pb2.TokenTree | None = ...,
-        prefill_rows: _builtins.int = ...,
-        open_sequences: _builtins.int = ...,
+        nodes: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[Global___SequenceLogprobs] | None = ...,
+        cached_tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        round: _builtins.int = ...,
+        timing: Global___PassTiming | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "tree", b"tree"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "verified", b"verified"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "open_sequences", b"open_sequences", "pass_rows", b"pass_rows", "prefill_rows", b"prefill_rows", "queue_ms", b"queue_ms", "tokens", b"tokens", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "nodes", b"nodes", "round", b"round", "timing", b"timing", "token_counts", b"token_counts", "tokens", b"tokens", "verified", b"verified"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___VerifyResult: _TypeAlias = VerifyResult  # noqa: Y015
+Global___PassResult: _TypeAlias = PassResult  # noqa: Y015
+
+@_typing.final
+class PassTiming(_message.Message):
+    """The size and time of a pass, other streams' sequences included."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    PREFILL_ROWS_FIELD_NUMBER: _builtins.int
+    IDLE_MS_FIELD_NUMBER: _builtins.int
+    COMPUTE_MS_FIELD_NUMBER: _builtins.int
+    sequences: _builtins.int
+    """The sequences that got tokens."""
+    nodes: _builtins.int
+    """The nodes of their trees."""
+    prefill_rows: _builtins.int
+    """The rows that were parts of long prompts."""
+    idle_ms: _builtins.float
+    """Milliseconds from the end of the previous pass to the start of this one."""
+    compute_ms: _builtins.float
+    """Milliseconds from then to the result."""
+    def __init__(
+        self,
+        *,
+        sequences: _builtins.int = ...,
+        nodes: _builtins.int = ...,
+        prefill_rows: _builtins.int = ...,
+        idle_ms: _builtins.float = ...,
+        compute_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ms", b"compute_ms", "idle_ms", b"idle_ms", "nodes", b"nodes", "prefill_rows", b"prefill_rows", "sequences", b"sequences"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PassTiming: _TypeAlias = PassTiming  # noqa: Y015
+
+@_typing.final
+class GetPromptStatesRequest(_message.Message):
+    """Asks for a prompt's hidden states."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """A sequence that was opened with `prompt_states`, or will be within ten seconds."""
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetPromptStatesRequest: _TypeAlias = GetPromptStatesRequest  # noqa: Y015
+
+@_typing.final
+class GetPromptStatesResponse(_message.Message):
+    """Part of a prompt's hidden states."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def hidden_states(self) -> _common_pb2.HiddenStates:
+        """About a megabyte at most."""
+
+    def __init__(
+        self,
+        *,
+        hidden_states: _common_pb2.HiddenStates | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetPromptStatesResponse: _TypeAlias = GetPromptStatesResponse  # noqa: Y015
 
 @_typing.final
 class TargetInfoRequest(_message.Message):
@@ -331,10 +451,11 @@ class TargetInfoResponse(_message.Message):
     PASS_COSTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
-    ISOLATES_SUSPECTS_FIELD_NUMBER: _builtins.int
     BUNDLE_FINGERPRINT_FIELD_NUMBER: _builtins.int
-    FEATURES_FIELD_NUMBER: _builtins.int
     SERVED_NAMES_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
+    FIXED_SHAPES_FIELD_NUMBER: _builtins.int
+    FUSED_HEAD_FIELD_NUMBER: _builtins.int
     output_fingerprint: _builtins.str
     """Equal for targets that give the same text: it covers weights, tokenizer, type, quantization and runner."""
     max_tree_nodes: _builtins.int
@@ -342,11 +463,15 @@ class TargetInfoResponse(_message.Message):
     trees: _builtins.bool
     """Whether a proposal may branch. If not, only chains are accepted."""
     uptime_seconds: _builtins.float
-    """How long it has been serving, which tells the new model of a rollout from the old. 0 is unknown."""
-    isolates_suspects: _builtins.bool
-    """Whether it answers `VerifyOpen.suspect`."""
+    """How long it has been serving, which tells the new model of a rollout from the old."""
     bundle_fingerprint: _builtins.str
-    """Equal for targets with the same reply to `GetTokenizer`, chat templates and defaults included. Empty is unknown."""
+    """Equal for targets with the same reply to `GetTokenizer`, chat templates and defaults included."""
+    protocol: _builtins.int
+    """The version of these messages: 2. An orchestrator refuses a service with another."""
+    fixed_shapes: _builtins.bool
+    """A pass with any proposal in it costs as much as a full one."""
+    fused_head: _builtins.bool
+    """It drafts by itself, and takes no proposal."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelInfo:
         """The model."""
@@ -358,12 +483,6 @@ class TargetInfoResponse(_message.Message):
     @_builtins.property
     def load(self) -> _common_pb2.Load:
         """What it holds now."""
-
-    @_builtins.property
-    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Which of "grammars", "prompt_logprobs", "cache_salt", "batch" and "lead" it has; "fixed_shapes" if a pass with any
-        proposal in it costs as much as a full one; and "fused_head" if it drafts by itself and takes no proposal.
-        """
 
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -379,14 +498,15 @@ class TargetInfoResponse(_message.Message):
         pass_costs: _abc.Iterable[Global___PassCost] | None = ...,
         load: _common_pb2.Load | None = ...,
         uptime_seconds: _builtins.float = ...,
-        isolates_suspects: _builtins.bool = ...,
         bundle_fingerprint: _builtins.str = ...,
-        features: _abc.Iterable[_builtins.str] | None = ...,
         served_names: _abc.Iterable[_builtins.str] | None = ...,
+        protocol: _builtins.int = ...,
+        fixed_shapes: _builtins.bool = ...,
+        fused_head: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_fingerprint", b"bundle_fingerprint", "features", b"features", "isolates_suspects", b"isolates_suspects", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "served_names", b"served_names", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_fingerprint", b"bundle_fingerprint", "fixed_shapes", b"fixed_shapes", "fused_head", b"fused_head", "load", b"load", "max_tree_nodes", b"max_tree_nodes", "model", b"model", "output_fingerprint", b"output_fingerprint", "pass_costs", b"pass_costs", "protocol", b"protocol", "served_names", b"served_names", "trees", b"trees", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

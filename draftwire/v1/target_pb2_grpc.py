@@ -40,6 +40,11 @@ class TargetStub(object):
                 request_serializer=draftwire_dot_v1_dot_target__pb2.VerifyRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_target__pb2.VerifyResponse.FromString,
                 _registered_method=True)
+        self.GetPromptStates = channel.unary_stream(
+                '/draftwire.v1.Target/GetPromptStates',
+                request_serializer=draftwire_dot_v1_dot_target__pb2.GetPromptStatesRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_target__pb2.GetPromptStatesResponse.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/draftwire.v1.Target/Info',
                 request_serializer=draftwire_dot_v1_dot_target__pb2.TargetInfoRequest.SerializeToString,
@@ -57,8 +62,16 @@ class TargetServicer(object):
     """
 
     def Verify(self, request_iterator, context):
-        """One stream is one sequence: an opening, then rounds, each answered by one result unless the opening lets the
-        target lead. Ending the stream frees the cache.
+        """One stream carries all of an orchestrator's sequences, and its end frees them. The target runs one pass after
+        another, over every sequence that is within its limit, and replies with each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetPromptStates(self, request, context):
+        """The hidden states of one sequence's prompt, as they are computed. They can be hundreds of MB, so call this on a
+        connection of its own. Cached positions yield none, and a slow reader loses the oldest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -85,6 +98,11 @@ def add_TargetServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=draftwire_dot_v1_dot_target__pb2.VerifyRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_target__pb2.VerifyResponse.SerializeToString,
+            ),
+            'GetPromptStates': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetPromptStates,
+                    request_deserializer=draftwire_dot_v1_dot_target__pb2.GetPromptStatesRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_target__pb2.GetPromptStatesResponse.SerializeToString,
             ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
@@ -125,6 +143,33 @@ class Target(object):
             '/draftwire.v1.Target/Verify',
             draftwire_dot_v1_dot_target__pb2.VerifyRequest.SerializeToString,
             draftwire_dot_v1_dot_target__pb2.VerifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPromptStates(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/draftwire.v1.Target/GetPromptStates',
+            draftwire_dot_v1_dot_target__pb2.GetPromptStatesRequest.SerializeToString,
+            draftwire_dot_v1_dot_target__pb2.GetPromptStatesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,8 +34,12 @@ class TargetStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TargetAsyncStub: ...
     Verify: _grpc.StreamStreamMultiCallable[_target_pb2.VerifyRequest, _target_pb2.VerifyResponse]
-    """One stream is one sequence: an opening, then rounds, each answered by one result unless the opening lets the
-    target lead. Ending the stream frees the cache.
+    """One stream carries all of an orchestrator's sequences, and its end frees them. The target runs one pass after
+    another, over every sequence that is within its limit, and replies with each.
+    """
+    GetPromptStates: _grpc.UnaryStreamMultiCallable[_target_pb2.GetPromptStatesRequest, _target_pb2.GetPromptStatesResponse]
+    """The hidden states of one sequence's prompt, as they are computed. They can be hundreds of MB, so call this on a
+    connection of its own. Cached positions yield none, and a slow reader loses the oldest.
     """
     Info: _grpc.UnaryUnaryMultiCallable[_target_pb2.TargetInfoRequest, _target_pb2.TargetInfoResponse]
     """Describes the model and what the runner can verify."""
@@ -48,8 +52,12 @@ class TargetAsyncStub(TargetStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Verify: _aio.StreamStreamMultiCallable[_target_pb2.VerifyRequest, _target_pb2.VerifyResponse]  # type: ignore[assignment]
-    """One stream is one sequence: an opening, then rounds, each answered by one result unless the opening lets the
-    target lead. Ending the stream frees the cache.
+    """One stream carries all of an orchestrator's sequences, and its end frees them. The target runs one pass after
+    another, over every sequence that is within its limit, and replies with each.
+    """
+    GetPromptStates: _aio.UnaryStreamMultiCallable[_target_pb2.GetPromptStatesRequest, _target_pb2.GetPromptStatesResponse]  # type: ignore[assignment]
+    """The hidden states of one sequence's prompt, as they are computed. They can be hundreds of MB, so call this on a
+    connection of its own. Cached positions yield none, and a slow reader loses the oldest.
     """
     Info: _aio.UnaryUnaryMultiCallable[_target_pb2.TargetInfoRequest, _target_pb2.TargetInfoResponse]  # type: ignore[assignment]
     """Describes the model and what the runner can verify."""
@@ -65,8 +73,18 @@ class TargetServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_target_pb2.VerifyRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_target_pb2.VerifyResponse], _abc.AsyncIterator[_target_pb2.VerifyResponse]]:
-        """One stream is one sequence: an opening, then rounds, each answered by one result unless the opening lets the
-        target lead. Ending the stream frees the cache.
+        """One stream carries all of an orchestrator's sequences, and its end frees them. The target runs one pass after
+        another, over every sequence that is within its limit, and replies with each.
+        """
+
+    @_abc_1.abstractmethod
+    def GetPromptStates(
+        self,
+        request: _target_pb2.GetPromptStatesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_target_pb2.GetPromptStatesResponse], _abc.AsyncIterator[_target_pb2.GetPromptStatesResponse]]:
+        """The hidden states of one sequence's prompt, as they are computed. They can be hundreds of MB, so call this on a
+        connection of its own. Cached positions yield none, and a slow reader loses the oldest.
         """
 
     @_abc_1.abstractmethod

@@ -1,23 +1,34 @@
 """The messages of common.proto."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
 from draftwire import limits
-from draftwire.errors import require, require_at_most
+from draftwire.errors import DraftwireError, error_for_status, require, require_at_most, status_details
 from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, HiddenStates, Rows
-from draftwire.sampling import Frame, FrameSchema, Opening, SamplingOptions, SamplingParams, ThinkingBudget
-from draftwire.tree import TokenTree
+from draftwire.info import PROTOCOL
+from draftwire.logprobs import Logprob, TokenLogprobs
+from draftwire.sampling import (
+    Frame,
+    FrameSchema,
+    OpenedSequence,
+    Opening,
+    SamplingOptions,
+    SamplingParams,
+    ThinkingBudget,
+)
 from draftwire.v1 import common_pb2 as pb
-from draftwire.verdict import Logprob, TokenLogprobs
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 Flat = TypeVar("Flat", bound="DataclassInstance")
+Errors = dict[int, DraftwireError]  # by sequence
 
 _DTYPES = {"float32": pb.D_TYPE_FLOAT32, "float16": pb.D_TYPE_FLOAT16, "bfloat16": pb.D_TYPE_BFLOAT16}
 _DTYPE_NAMES = {number: name for name, number in _DTYPES.items()}
@@ -96,14 +107,44 @@ def decode_opening(message: pb.Opening) -> Opening:
     )
 
 
-def encode_tree(tree: TokenTree) -> pb.TokenTree:
-    return pb.TokenTree(tokens=tree.tokens, parents=tree.parents)
+def encode_opened(opened: OpenedSequence) -> pb.OpenedSequence:
+    return pb.OpenedSequence(sequence=opened.id, opening=encode_opening(opened.opening), metadata=opened.metadata)
 
 
-def decode_tree(message: pb.TokenTree) -> TokenTree:
-    for field in (message.tokens, message.parents):
-        require_at_most(limits.MAX_TREE_NODES, field, "the tree", "nodes")
-    return TokenTree(tuple(message.tokens), tuple(message.parents))
+def decode_opened(message: pb.OpenedSequence) -> OpenedSequence:
+    return OpenedSequence(message.sequence, decode_opening(message.opening), dict(message.metadata))
+
+
+def split(items: list[int], counts: Sequence[int], groups: int, what: str) -> list[list[int]]:
+    """A packed list as its groups."""
+    require(len(counts) == groups and sum(counts) == len(items), f"the counts do not fit the {what}")
+    return [items[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+
+
+@contextmanager
+def blaming(sequences: Iterable[int], errors: Errors | None) -> Iterator[None]:
+    """An error in the block ends these sequences alone. With no `errors` to put it in, it is raised."""
+    try:
+        yield
+    except DraftwireError as error:
+        if errors is None:
+            raise
+        errors.update(dict.fromkeys(sequences, error))
+
+
+def encode_errors(errors: Mapping[int, DraftwireError]) -> list[pb.SequenceError]:
+    return [
+        pb.SequenceError(sequence=sequence, status=error.status, details=status_details(error))
+        for sequence, error in errors.items()
+    ]
+
+
+def decode_errors(messages: Iterable[pb.SequenceError]) -> Errors:
+    return {message.sequence: error_for_status(message.status, message.details) for message in messages}
+
+
+def require_content(message: Message) -> None:
+    require(message.ListFields(), f"the message holds nothing that protocol {PROTOCOL} has")
 
 
 def encode_indices(indices: HiddenStateIndices) -> pb.HiddenStateIndices:
@@ -120,13 +161,14 @@ def decode_indices(message: pb.HiddenStateIndices) -> HiddenStateIndices:
     return HiddenStateIndices((*message.layers, *[FINAL_NORM] * message.final_norm), Rows(message.rows))
 
 
-def encode_states(states: HiddenStates) -> pb.HiddenStates:
-    return pb.HiddenStates(start=states.start, shape=states.shape, dtype=_DTYPES[states.dtype], data=states.data)
+def encode_states(sequence: int, states: HiddenStates) -> pb.HiddenStates:
+    dtype = _DTYPES[states.dtype]
+    return pb.HiddenStates(sequence=sequence, start=states.start, shape=states.shape, dtype=dtype, data=states.data)
 
 
 def decode_states(message: pb.HiddenStates) -> HiddenStates:
-    require_at_most(3, message.shape, "the hidden states' shape", "dimensions")
-    return HiddenStates(message.start, tuple(message.shape), _DTYPE_NAMES.get(message.dtype, ""), message.data)
+    """They are yet to be checked, and a fourth dimension is enough to have them refused."""
+    return HiddenStates(message.start, tuple(message.shape[:4]), _DTYPE_NAMES.get(message.dtype, ""), message.data)
 
 
 def encode_logprobs(logprobs: TokenLogprobs) -> pb.TokenLogprobs:

@@ -29,6 +29,8 @@ from draftwire.wire.chat import decode_chat, encode_chat
 
 _PART_KINDS = {kind: pb.PartKind.Value(f"PART_KIND_{kind.upper()}") for kind in get_args(PartKind)}
 _PART_KIND_NAMES = {number: kind for kind, number in _PART_KINDS.items()}
+# Released clients send the fields behind these names only to a server that lists them.
+_FEATURES = ("cache_salt", "grammars", "prompt_logprobs", "speculation", "text_options", "tools")
 _STATES = {state: pb.ReplicaState.Value(f"REPLICA_STATE_{state.upper()}") for state in get_args(ReplicaState)}
 _STATE_NAMES = {number: state for state, number in _STATES.items()}
 
@@ -192,8 +194,7 @@ def _encode_replica(replica: ReplicaInfo) -> pb.ReplicaInfo:
 
 def _decode_replica(message: pb.ReplicaInfo) -> ReplicaInfo:
     model, load = common.decode_flat(ModelInfo, message.model), common.decode_flat(Load, message.load)
-    state = _STATE_NAMES.get(message.state, "unavailable" if message.problem else "serving")
-    return ReplicaInfo(message.address, message.problem, model, load, state)
+    return ReplicaInfo(message.address, message.problem, model, load, _STATE_NAMES.get(message.state, "unavailable"))
 
 
 def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
@@ -206,7 +207,7 @@ def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
         waiting=info.waiting,
         acceptance=pb.Acceptance(**vars(info.acceptance)),
         generated_tokens=info.generated_tokens,
-        features=sorted(info.features),
+        features=_FEATURES,
         speedup=info.speedup,
         resting=info.resting,
         target_failovers=info.target_failovers,
@@ -218,19 +219,18 @@ def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
 
 def decode_info(message: pb.GenerationInfoResponse) -> ServerInfo:
     return ServerInfo(
-        common.decode_flat(ModelInfo, message.model),
-        message.has_chat_template,
-        tuple(map(_decode_replica, message.targets)),
-        tuple(map(_decode_replica, message.drafters)),
-        message.running,
-        message.waiting,
-        common.decode_flat(Acceptance, message.acceptance),
-        message.generated_tokens,
-        frozenset(message.features),
-        common.optional(message, "speedup"),
-        message.resting,
-        message.target_failovers,
-        message.draft_failovers,
+        model=common.decode_flat(ModelInfo, message.model),
+        has_chat_template=message.has_chat_template,
+        targets=tuple(map(_decode_replica, message.targets)),
+        drafters=tuple(map(_decode_replica, message.drafters)),
+        running=message.running,
+        waiting=message.waiting,
+        acceptance=common.decode_flat(Acceptance, message.acceptance),
+        generated_tokens=message.generated_tokens,
+        speedup=common.optional(message, "speedup"),
+        resting=message.resting,
+        target_failovers=message.target_failovers,
+        draft_failovers=message.draft_failovers,
         names=tuple(message.names),
         models=tuple(map(decode_info, message.models)),
     )

@@ -1,94 +1,115 @@
 """The messages of target.proto."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from draftwire.errors import require
-from draftwire.hidden_states import NO_STATES, HiddenStateIndices
 from draftwire.info import Load, ModelInfo, TargetInfo, TokenizerBundle
-from draftwire.limits import CHUNK_BYTES, LOGPROBS_IN_A_MESSAGE
-from draftwire.tree import NO_TREE, TokenTree
+from draftwire.limits import CHUNK_BYTES, LOGPROBS_IN_A_MESSAGE, MAX_WAIT_MS
+from draftwire.logprobs import TokenLogprobs
 from draftwire.v1 import common_pb2
 from draftwire.v1 import target_pb2 as pb
-from draftwire.verdict import Verdict
+from draftwire.verification import PassResult, PassTiming, VerifyOpen, VerifyReply, VerifyRequest
 from draftwire.wire import common
+from draftwire.wire.trees import decode_proposals, fill_proposals
 
 
-def encode_result(verdict: Verdict) -> pb.VerifyResponse:
-    """Filled in place, which is several times as fast as nesting messages."""
-    response = pb.VerifyResponse()
-    result = response.result
-    result.tokens.extend(verdict.tokens)
-    result.cached_tokens = verdict.cached_tokens
-    result.queue_ms = verdict.queue_ms
-    result.compute_ms = verdict.compute_ms
-    result.pass_rows = verdict.pass_rows
-    result.prefill_rows = verdict.prefill_rows
-    result.open_sequences = verdict.open_sequences
-    if verdict.accepted:
-        result.accepted.extend(verdict.accepted)
-    if verdict.logprobs:
-        result.logprobs.extend(map(common.encode_logprobs, verdict.logprobs))
-    if verdict.hidden_states:
-        result.hidden_states.CopyFrom(common.encode_states(verdict.hidden_states))
-    if verdict.tree is not None:
-        _fill_tree(result.tree, verdict.tree)
-    return response
+def encode_request(request: VerifyRequest) -> pb.VerifyRequest:
+    message = pb.VerifyRequest(round=request.round, wait_ms=request.wait_ms, closed=request.closed)
+    for each in request.opened:
+        message.opened.add(**vars(each) | {"sequence": common.encode_opened(each.sequence)})
+    for sequence, indices in request.wanted_states.items():
+        message.wanted_states.add(sequence=sequence, indices=common.encode_indices(indices))
+    message.limited.extend(request.limits)
+    message.limits.extend(request.limits.values())
+    if request.proposals:
+        fill_proposals(message.trees, request.proposals)
+    return message
 
 
-def encode_verdict(verdict: Verdict) -> pb.VerifyResult:
-    return encode_result(verdict).result
-
-
-def encode_round(committed: int, tree: TokenTree, indices: HiddenStateIndices, lead: int) -> pb.VerifyRequest:
-    request = pb.VerifyRequest()
-    request.round.committed = committed
-    request.round.lead = lead
-    _fill_tree(request.round.tree, tree)
-    if indices.taps:
-        request.round.hidden_state_indices.CopyFrom(common.encode_indices(indices))
+def decode_request(message: pb.VerifyRequest, errors: common.Errors | None = None) -> VerifyRequest:
+    """What is wrong with a part that is about one sequence goes into `errors`, and that part is left out."""
+    common.require_content(message)
+    require(len(message.limited) == len(message.limits), "each limit needs its sequence")
+    require(0 <= message.wait_ms <= MAX_WAIT_MS, f"wait_ms must be from 0 to {MAX_WAIT_MS}")
+    request = VerifyRequest(
+        closed=message.closed[:],
+        limits=dict(zip(message.limited[:], message.limits[:], strict=True)),
+        proposals=decode_proposals(message.trees),
+        round=message.round,
+        wait_ms=message.wait_ms,
+    )
+    for each in message.opened[:]:
+        with common.blaming([each.sequence.sequence], errors):
+            sequence = common.decode_opened(each.sequence)
+            request.opened.append(VerifyOpen(sequence, each.output_fingerprint, each.suspect, each.prompt_states))
+    for wanted in message.wanted_states[:]:
+        with common.blaming([wanted.sequence], errors):
+            request.wanted_states[wanted.sequence] = common.decode_indices(wanted.indices)
     return request
 
 
-def decode_round(request: pb.VerifyRequest) -> tuple[int, TokenTree, HiddenStateIndices, int]:
-    require(request.HasField("round"), "every message after the first must be a `round`")
-    round = request.round
-    has_indices = round.HasField("hidden_state_indices")
-    indices = common.decode_indices(round.hidden_state_indices) if has_indices else NO_STATES
-    return round.committed, common.decode_tree(round.tree), indices, round.lead
+def encode_reply(reply: VerifyReply) -> Iterator[pb.VerifyResponse]:
+    """One message, unless the log-probabilities of prompts or the hidden states need more."""
+    for sequence, entries in reply.prompt_logprobs.items():
+        for start in range(0, len(entries), LOGPROBS_IN_A_MESSAGE):
+            part = _encode_logprobs(sequence, entries[start : start + LOGPROBS_IN_A_MESSAGE])
+            yield pb.VerifyResponse(prompt_logprobs=[part])
+    message, size = pb.VerifyResponse(), 0
+    for sequence, states in reply.hidden_states.items():
+        if size > CHUNK_BYTES:
+            yield message
+            message, size = pb.VerifyResponse(), 0
+        message.hidden_states.append(common.encode_states(sequence, states))
+        size += len(states.data)
+    message.admitted.extend(reply.admitted)
+    message.errors.extend(common.encode_errors(reply.errors))
+    if reply.result:
+        _fill_result(message.result, reply.result)
+    yield message
 
 
-def _fill_tree(message: common_pb2.TokenTree, tree: TokenTree) -> None:
-    message.SetInParent()
-    if tree.tokens:
-        message.tokens.extend(tree.tokens)
-        message.parents.extend(tree.parents)
-
-
-def encode_prompt_logprobs(verdict: Verdict) -> Iterator[pb.PromptLogprobs]:
-    for start in range(0, len(verdict.prompt_logprobs), LOGPROBS_IN_A_MESSAGE):
-        entries = verdict.prompt_logprobs[start : start + LOGPROBS_IN_A_MESSAGE]
-        yield pb.PromptLogprobs(entries=map(common.encode_logprobs, entries))
-
-
-def decode_verdict(message: pb.VerifyResult) -> Verdict:
-    tree = None
-    if message.HasField("tree"):
-        tree = common.decode_tree(message.tree) if message.tree.tokens else NO_TREE
-    # A slice copies a repeated field in one call, where `tuple` alone would iterate until an exception.
-    return Verdict(
-        tuple(message.accepted[:]),
-        tuple(message.tokens[:]),
-        tuple(map(common.decode_logprobs, message.logprobs[:])),
-        common.decode_states(message.hidden_states) if message.HasField("hidden_states") else None,
-        message.cached_tokens,
-        message.queue_ms,
-        message.compute_ms,
-        message.pass_rows,
-        (),
-        tree,
-        message.prefill_rows,
-        message.open_sequences,
+def decode_reply(message: pb.VerifyResponse) -> VerifyReply:
+    return VerifyReply(
+        admitted=message.admitted[:],
+        prompt_logprobs=_decode_logprobs(message.prompt_logprobs[:]),
+        hidden_states={each.sequence: common.decode_states(each) for each in message.hidden_states[:]},
+        result=_decode_result(message.result) if message.HasField("result") else None,
+        errors=common.decode_errors(message.errors[:]),
     )
+
+
+def _fill_result(message: pb.PassResult, result: PassResult) -> None:
+    fill_proposals(message.verified, result.verified)
+    message.token_counts.extend(map(len, result.tokens))
+    message.tokens.extend(chain.from_iterable(result.tokens))
+    message.nodes.extend(chain.from_iterable(result.nodes))
+    message.logprobs.extend(_encode_logprobs(*each) for each in result.logprobs.items())
+    message.cached_tokens.update(result.cached_tokens)
+    message.round = result.round
+    if result.timing:
+        message.timing.CopyFrom(pb.PassTiming(**vars(result.timing)))
+
+
+def _decode_result(message: pb.PassResult) -> PassResult:
+    verified, counts = decode_proposals(message.verified), message.token_counts[:]
+    return PassResult(
+        verified=verified,
+        tokens=common.split(message.tokens[:], counts, len(verified), "tokens"),
+        nodes=common.split(message.nodes[:], counts, len(verified), "nodes"),
+        logprobs=_decode_logprobs(message.logprobs[:]),
+        cached_tokens=dict(message.cached_tokens),
+        round=message.round,
+        timing=common.decode_flat(PassTiming, message.timing) if message.HasField("timing") else None,
+    )
+
+
+def _encode_logprobs(sequence: int, entries: Sequence[TokenLogprobs]) -> pb.SequenceLogprobs:
+    return pb.SequenceLogprobs(sequence=sequence, entries=map(common.encode_logprobs, entries))
+
+
+def _decode_logprobs(messages: Sequence[pb.SequenceLogprobs]) -> dict[int, list[TokenLogprobs]]:
+    return {each.sequence: list(map(common.decode_logprobs, each.entries)) for each in messages}
 
 
 def encode_info(info: TargetInfo) -> pb.TargetInfoResponse:
@@ -100,25 +121,27 @@ def encode_info(info: TargetInfo) -> pb.TargetInfoResponse:
         pass_costs=[pb.PassCost(rows=rows, ms=ms) for rows, ms in info.pass_costs],
         load=common_pb2.Load(**vars(info.load)),
         uptime_seconds=info.uptime_seconds,
-        isolates_suspects=info.isolates_suspects,
         bundle_fingerprint=info.bundle_fingerprint,
-        features=sorted(info.features),
+        fixed_shapes=info.fixed_shapes,
+        fused_head=info.fused_head,
+        protocol=info.protocol,
         served_names=info.served_names,
     )
 
 
 def decode_info(message: pb.TargetInfoResponse) -> TargetInfo:
     return TargetInfo(
-        common.decode_flat(ModelInfo, message.model),
-        message.output_fingerprint,
-        message.max_tree_nodes,
-        message.trees,
-        tuple((cost.rows, cost.ms) for cost in message.pass_costs),
-        common.decode_flat(Load, message.load),
-        message.uptime_seconds,
-        message.isolates_suspects,
-        message.bundle_fingerprint,
-        frozenset(message.features),
+        model=common.decode_flat(ModelInfo, message.model),
+        output_fingerprint=message.output_fingerprint,
+        max_tree_nodes=message.max_tree_nodes,
+        trees=message.trees,
+        pass_costs=tuple((cost.rows, cost.ms) for cost in message.pass_costs),
+        load=common.decode_flat(Load, message.load),
+        uptime_seconds=message.uptime_seconds,
+        bundle_fingerprint=message.bundle_fingerprint,
+        fixed_shapes=message.fixed_shapes,
+        fused_head=message.fused_head,
+        protocol=message.protocol,
         served_names=tuple(message.served_names),
     )
 

@@ -37,9 +37,9 @@ class Block:
 class BlockReply:
     """A dialect says what each step's events are. The whole reply is made from the same blocks, so the two agree."""
 
-    def __init__(self, id_prefix: str, model: str) -> None:
-        self.id = f"{id_prefix}_{secrets.token_hex(12)}"
-        self.model = model
+    def __init__(self, reply_id: str) -> None:
+        self.id = reply_id
+        self.model = ""
         self.blocks: list[Block] = []
         self.usage = Usage()
         self.finish: Finish | None = None

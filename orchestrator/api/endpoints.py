@@ -32,7 +32,7 @@ class Endpoint:
     id_prefix: str
     body: type[Body]
     requests: Callable[[Any], list[Request]]
-    reply: Callable[[Any, str], Reply]
+    reply: Callable[[Any, str], Reply]  # from the body and the reply's id
 
     def reply_id(self, request_id: str) -> str:
         """It ends in the client's own id for the request, if there is one."""
@@ -42,9 +42,7 @@ class Endpoint:
         """The reply is yet to be told the model's name."""
         require_size(len(data))
         body = parse_body(self.body, data)
-        reply = self.reply(body, "")
-        reply.id = reply_id
-        return Exchange(body, self.requests(body), reply)
+        return Exchange(body, self.requests(body), self.reply(body, reply_id))
 
 
 ENDPOINTS = {

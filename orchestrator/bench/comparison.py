@@ -7,9 +7,9 @@ from functools import partial
 from itertools import count, zip_longest
 from statistics import median
 
+from draftwire.process.prompt_file import FilePrompt
 from orchestrator.bench.figures import Figures, ratio
 from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.sending import enough_for, progress_bar, send_all
 from orchestrator.bench.timing import Sample, Timer
 
@@ -87,7 +87,7 @@ class Comparison:
         return cls(concurrency, plain, drafted, ratio(drafted, plain), Contrast.of(pairs), categories, differences)
 
 
-def run_pairs(timer: Timer, options: BenchOptions, prompts: Sequence[BenchPrompt], concurrency: int) -> list[Pair]:
+def run_pairs(timer: Timer, options: BenchOptions, prompts: Sequence[FilePrompt], concurrency: int) -> list[Pair]:
     """The pairs of the prompts that the server did not refuse."""
     sent, pairs, turns = enough_for(concurrency, prompts), [], count()
     with progress_bar(f"{concurrency} at once", 2 * options.repeats * len(sent)) as advance:
@@ -102,7 +102,7 @@ def run_pairs(timer: Timer, options: BenchOptions, prompts: Sequence[BenchPrompt
     return [pair for pair in pairs if pair.plain.chunks and pair.drafted.chunks]
 
 
-def _send(timer: Timer, options: BenchOptions, drafting: bool, prompt: BenchPrompt) -> Sample:
+def _send(timer: Timer, options: BenchOptions, drafting: bool, prompt: FilePrompt) -> Sample:
     # Without a salt of its own, the second of a pair would find its prompt cached, and a drafter its very answer.
     fields = {} if drafting else {"num_speculative_tokens": 0}
     return timer(options, prompt, cache_salt=secrets.token_hex(8), **fields)

@@ -1,8 +1,11 @@
 """The flags of a benchmark."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from draftwire.process.flags import flag
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,20 @@ from rich.console import Console
 from rich.progress import Progress
 
 from draftwire.errors import InvalidRequestError
+from draftwire.process.prompt_file import FilePrompt
 from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.bench.timing import Sample, Timer
 
 log = logging.getLogger("draftwire")
 
 
-def enough_for(concurrency: int, prompts: Sequence[BenchPrompt]) -> list[BenchPrompt]:
+def enough_for(concurrency: int, prompts: Sequence[FilePrompt]) -> list[FilePrompt]:
     """Each prompt once, and again from the top if there are fewer prompts than streams."""
     return [prompts[index % len(prompts)] for index in range(max(len(prompts), concurrency))]
 
 
 def send_all(
-    send: Callable[[BenchPrompt], Sample], prompts: Sequence[BenchPrompt], concurrency: int, advance: Callable[[], None]
+    send: Callable[[FilePrompt], Sample], prompts: Sequence[FilePrompt], concurrency: int, advance: Callable[[], None]
 ) -> list[Sample]:
     pool = ThreadPoolExecutor(concurrency)
     try:
@@ -51,16 +51,16 @@ class Refusals:
 
     def __init__(self, timer: Timer) -> None:
         self._timer = timer
-        self._errors: dict[BenchPrompt, InvalidRequestError] = {}
+        self._errors: dict[FilePrompt, InvalidRequestError] = {}
 
-    def __call__(self, options: BenchOptions, prompt: BenchPrompt, **fields: Any) -> Sample:
+    def __call__(self, options: BenchOptions, prompt: FilePrompt, **fields: Any) -> Sample:
         try:
             return self._timer(options, prompt, **fields)
         except InvalidRequestError as error:
             self._errors[prompt] = error
             return Sample(prompt.category)
 
-    def report(self, prompts: Sequence[BenchPrompt]) -> None:
+    def report(self, prompts: Sequence[FilePrompt]) -> None:
         """Say which have been left out since the last time, and fail if that is all of them."""
         errors, self._errors = self._errors, {}
         refused = [prompt for prompt in prompts if prompt in errors]

@@ -13,11 +13,11 @@ import httpx
 from draftwire.client import Chat, Client
 from draftwire.errors import ConfigError, DraftwireError, InvalidRequestError, UnavailableError
 from draftwire.generation import Prompt
+from draftwire.process.prompt_file import FilePrompt
 from orchestrator.api.bodies import parse_body
 from orchestrator.api.openai.messages import chat_request
 from orchestrator.api.openai.schemas import ChatBody
 from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BenchPrompt
 from orchestrator.options import ServerChoice
 
 
@@ -46,13 +46,11 @@ class Sample:
 
 
 class Timer(Protocol):
-    def __call__(self, options: BenchOptions, prompt: BenchPrompt, **fields: Any) -> Sample:
+    def __call__(self, options: BenchOptions, prompt: FilePrompt, **fields: Any) -> Sample:
         """`fields` are further ones for the request, which have the same names in both APIs."""
 
 
-def time_grpc(
-    client: Client, options: BenchOptions, prompt: BenchPrompt, as_chat: bool = True, **fields: Any
-) -> Sample:
+def time_grpc(client: Client, options: BenchOptions, prompt: FilePrompt, as_chat: bool = True, **fields: Any) -> Sample:
     asked = _as_chat(prompt) if as_chat and not prompt.raw else prompt.text
     sample = Sample(prompt.category)
     for chunk in client.generate(
@@ -77,7 +75,7 @@ def time_grpc(
     return sample
 
 
-def _as_chat(prompt: BenchPrompt) -> Prompt:
+def _as_chat(prompt: FilePrompt) -> Prompt:
     if not prompt.chat:
         return Chat(**prompt.fields)
     return chat_request(parse_body(ChatBody, json.dumps(prompt.chat).encode())).prompt
@@ -101,7 +99,7 @@ class OpenAiServer:
             raise ConfigError(f"cannot use --url {url}: {error}") from None
         self._model = model or self._first_model()
 
-    def time(self, options: BenchOptions, prompt: BenchPrompt, **fields: Any) -> Sample:
+    def time(self, options: BenchOptions, prompt: FilePrompt, **fields: Any) -> Sample:
         raw = options.raw or prompt.raw
         body = {
             "model": self._model,

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from draftwire.errors import ConfigError, DraftwireError
+from draftwire.process.prompt_file import FilePrompt, read_prompts
 from draftwire.process.reporting import Reporter
 from orchestrator.bench.comparison import Comparison, run_pairs
 from orchestrator.bench.figures import Level
-from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
+from orchestrator.bench.options import BUILT_IN, BenchOptions
 from orchestrator.bench.report import draw_chart, draw_comparison, print_comparison, print_level
 from orchestrator.bench.sending import Refusals, enough_for, progress_bar, send_all
 from orchestrator.bench.timing import OpenAiServer, Sample, Timer, time_grpc
@@ -23,7 +23,7 @@ from orchestrator.cli.options import StackOptions
 from orchestrator.options import ServerChoice
 
 _MAX_CONCURRENCY = 1024
-_WARM_UP = BenchPrompt("warm-up", "Hello")
+_WARM_UP = FilePrompt("warm-up", "Hello")
 
 
 def run_bench(options: BenchOptions, server: ServerChoice, stack: StackOptions, reporter: Reporter) -> None:
@@ -40,9 +40,9 @@ def run_bench(options: BenchOptions, server: ServerChoice, stack: StackOptions, 
 
 
 def run_level(
-    timer: Callable[[BenchOptions, BenchPrompt], Sample],
+    timer: Callable[[BenchOptions, FilePrompt], Sample],
     options: BenchOptions,
-    prompts: Sequence[BenchPrompt],
+    prompts: Sequence[FilePrompt],
     concurrency: int,
 ) -> list[Sample]:
     sent = enough_for(concurrency, prompts)
@@ -50,7 +50,7 @@ def run_level(
         return send_all(partial(timer, options), sent, concurrency, advance)
 
 
-def _sweep(timer: Refusals, options: BenchOptions, prompts: Sequence[BenchPrompt], concurrencies: list[int]) -> None:
+def _sweep(timer: Refusals, options: BenchOptions, prompts: Sequence[FilePrompt], concurrencies: list[int]) -> None:
     levels = []
     for concurrency in concurrencies:
         samples = run_level(timer, options, prompts, concurrency)
@@ -63,7 +63,7 @@ def _sweep(timer: Refusals, options: BenchOptions, prompts: Sequence[BenchPrompt
         draw_chart(levels, options.chart)
 
 
-def _compare(timer: Refusals, options: BenchOptions, prompts: Sequence[BenchPrompt], concurrencies: list[int]) -> None:
+def _compare(timer: Refusals, options: BenchOptions, prompts: Sequence[FilePrompt], concurrencies: list[int]) -> None:
     levels = []
     for concurrency in concurrencies:
         pairs = run_pairs(timer, options, prompts, concurrency)

@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs only when it runs, so that --help is instant."""
 
 import io
-import logging
 import signal
 import sys
 from collections.abc import Iterator
@@ -30,8 +29,8 @@ app = new_app(
 
 
 @contextmanager
-def _command(log_level: str = "info", quiet_seconds: float = 45) -> Iterator[Reporter]:
-    from draftwire.process.program import errors_as_exit
+def _command(log_level: str = "info", quiet_seconds: float = 45, supervised: bool = False) -> Iterator[Reporter]:
+    from draftwire.process.program import errors_as_exit, report_to_parent
 
     configure_logging("draftwire", log_level)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -39,7 +38,8 @@ def _command(log_level: str = "info", quiet_seconds: float = 45) -> Iterator[Rep
     # Either stops the children in order. A shell's background job starts with SIGINT ignored, so that is set too.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    with errors_as_exit(reporter := Reporter(quiet_seconds)):
+    reporter = report_to_parent() if supervised else Reporter(quiet_seconds)
+    with errors_as_exit(reporter):
         yield reporter
 
 
@@ -88,11 +88,12 @@ def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
     from orchestrator.cli.stack import Stack
 
     with (
-        _command(server.log_level, quiet_seconds=0) as reporter,
+        _command(server.log_level, quiet_seconds=0, supervised=server.supervised) as reporter,
         suppress(KeyboardInterrupt),
         Stack(stack, front, server, reporter) as running,
     ):
-        logging.getLogger("draftwire").info("%s", running.announcement)
+        reporter.listening(running.address)
+        reporter.ready(running.announcement)
         running.wait()
 
 

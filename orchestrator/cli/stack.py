@@ -1,22 +1,19 @@
 """Runs the three programs as child processes, none of which outlives this one."""
 
-import json
 import os
 import re
-import signal
 import subprocess
 import sys
-import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from queue import SimpleQueue
-from typing import Any, Self
+from typing import Self
 
-from draftwire.errors import DraftwireError
+from draftwire.errors import ConfigError
 from draftwire.process.flags import ENVIRONMENT_PREFIX, flag_names, to_arguments
 from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, ServerOptions, TlsOptions
 from draftwire.process.reporting import Reporter
-from orchestrator.cli.fusion import apply_fusion
+from draftwire.process.supervisor import ChildEndedError, ChildError, Supervisor
 from orchestrator.cli.neuron_cores import divide_cores
 from orchestrator.cli.options import StackOptions
 from orchestrator.options import FrontOptions, ServiceOptions
@@ -31,13 +28,12 @@ class Stack:
     def __init__(self, options: StackOptions, front: FrontOptions, server: ServerOptions, reporter: Reporter) -> None:
         self.address = ""
         self.announcement = ""
-        self.children: dict[str, subprocess.Popen[bytes]] = {}
+        self._supervisor = Supervisor(reporter)
+        self.children = self._supervisor.children
         self._options = apply_fusion(options)
         self._front = front
-        self._server = replace(server, supervised=True)
+        self._server = server
         self._reporter = reporter
-        self._events: SimpleQueue[list[Any]] = SimpleQueue()
-        self._heard: dict[tuple[str, str], str] = {}
 
     def __enter__(self) -> Self:
         try:
@@ -58,18 +54,15 @@ class Stack:
                     with suppress(subprocess.TimeoutExpired):
                         child.wait(self._server.drain_seconds + 1 if self.announcement else 0)
         finally:
-            for child in self.children.values():
-                child.kill()
-                child.wait()
-                assert child.stdin
-                child.stdin.close()
+            self._supervisor.close()
 
     def wait(self) -> None:
         """Block for as long as requests can be served, and then raise."""
         while True:
             try:
-                self._next_event()
-            except _ChildEndedError as ended:
+                with self._naming_our_flags():
+                    self._supervisor.take_event()
+            except ChildEndedError as ended:
                 if ended.role != "draft":
                     raise
                 print(f"warning: {ended}; going on without a drafter", file=sys.stderr)
@@ -111,40 +104,19 @@ class Stack:
         self.announcement = self._await("orchestrator", "ready")
 
     def _spawn(self, role: str, arguments: list[str], variables: dict[str, str] | None = None) -> None:
-        # Our own DRAFTWIRE_ variables have been read, and would mean something else to a child.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
-        child = self.children[role] = subprocess.Popen(
-            [sys.executable, "-P", "-m", _MODULES[role], "serve", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment | (variables or {}),
-            process_group=0,  # Ctrl-C comes here alone, so that the programs stop in order
-        )
-        threading.Thread(target=self._relay, args=(role, child), daemon=True).start()
-
-    def _relay(self, role: str, child: "subprocess.Popen[bytes]") -> None:
-        assert child.stdout
-        with child.stdout:
-            for line in child.stdout:
-                if line.startswith(b'["'):  # a library may print something of its own
-                    self._events.put([role, *json.loads(line)])
-        self._events.put([role, "ended", child.wait()])
+        self._supervisor.start(role, [sys.executable, "-P", "-m", _MODULES[role], "serve", *arguments], variables)
 
     def _await(self, role: str, kind: str) -> str:
-        while (role, kind) not in self._heard:
-            self._next_event()
-        return self._heard[role, kind]
+        with self._naming_our_flags():
+            return self._supervisor.wait_for(role, kind)
 
-    def _next_event(self) -> None:
-        role, kind, *details = self._events.get()
-        if kind == "progress":
-            self._reporter.progress(*details)
-        elif kind == "failed":
-            raise DraftwireError(_with_our_flags(details[0], role, self._options))
-        elif kind == "ended":
-            raise _ChildEndedError(role, details[0])
-        else:
-            self._heard[role, kind] = details[0]
+    @contextmanager
+    def _naming_our_flags(self) -> Iterator[None]:
+        try:
+            yield
+        except ChildError as error:
+            error.args = (_with_our_flags(str(error), error.role, self._options),)
+            raise
 
 
 def _with_our_flags(message: str, role: str, options: StackOptions) -> str:
@@ -159,8 +131,21 @@ def _with_our_flags(message: str, role: str, options: StackOptions) -> str:
     return re.sub(r"(?<![\w-])--(no-)?([a-z][a-z0-9-]*)", rename, message)
 
 
-class _ChildEndedError(DraftwireError):
-    def __init__(self, role: str, status: int) -> None:
-        how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
-        super().__init__(f"the {role} process {how}" + " (out of memory?)" * (status == -signal.SIGKILL))
-        self.role = role
+def apply_fusion(options: StackOptions) -> StackOptions:
+    """With --fused-draft-model there is no draft service, and a chain's length is compiled into the target."""
+    verify, rounds = options.verify, options.rounds
+    if not verify.fused_draft_model:
+        return options
+    if options.draft_model not in (None, "none"):
+        raise ConfigError("give --draft-model or --fused-draft-model, not both")
+    if rounds.speculative_token_tree:
+        raise ConfigError("a fused head drafts a chain; for --speculative-token-tree, give the head as --draft-model")
+    lengths = {verify.max_speculative_tokens, rounds.num_speculative_tokens} - {None}
+    if len(lengths) > 1:
+        raise ConfigError("for a fused head, --num-speculative-tokens and --max-speculative-tokens mean the same")
+    return replace(
+        options,
+        draft_model="none",
+        verify=replace(verify, max_speculative_tokens=next(iter(lengths), None)),
+        rounds=replace(rounds, num_speculative_tokens=None),
+    )

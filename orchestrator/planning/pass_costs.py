@@ -1,10 +1,14 @@
-"""How long a target's pass takes, by the rows in it."""
+"""How long a target's pass takes, by the sequences and nodes in it."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from typing import Protocol
 
-_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)  # rows
+import numpy as np
+
+from draftwire.packed_trees import Floats
+
+_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 4096, 65536)  # rows
 _FIRST_RATE = 0.8  # the start-up timings are the best of several, for one sequence, on an empty cache
 _DRIFT_RATE = 0.08
 _SHAPE_RATE = 0.03
@@ -14,31 +18,44 @@ _LARGEST_ERROR = 0.3  # one stall must not undo what is known
 _ARITHMETIC_SHARE = 0.7  # of the largest pass that was timed, which is taken to grow with the rows from there on
 
 
-class PassCosts:
-    """A rising curve of any shape, straight between knots, times a scale.
+class PassCosts(Protocol):
+    def ms(self, sequences: int, nodes: float) -> float: ...
+
+    def curve(self, sequences: int, nodes: Floats) -> Floats:
+        """`ms` for many numbers of nodes at once."""
+
+    def observe(self, sequences: int, nodes: int, ms: float) -> None: ...
+
+
+class RowCosts:
+    """A rising curve of any shape over the rows, straight between knots, times a scale.
 
     The scale follows a drifting machine quickly. The shape moves slowly, since most knots are seldom observed.
     """
 
     def __init__(self, measured: Sequence[tuple[int, float]]) -> None:
         """From the target's own timings at start-up: rows and milliseconds, ascending."""
-        self.measured = tuple(measured) or ((1, 1.0),)
-        self._shape = [_read_off(self.measured, rows) for rows in _KNOTS]
+        rows, ms = zip(*measured, strict=True)
+        self._shape = [float(np.interp(knot, rows, ms)) for knot in _KNOTS if knot <= rows[-1]]
+        self._shape += [ms[-1] * (1 + _ARITHMETIC_SHARE * (knot / rows[-1] - 1)) for knot in _KNOTS if knot > rows[-1]]
         self._scale = 1.0
-        self._passes = 0.0
+        self._passes = 0
 
-    def __call__(self, rows: float) -> float:
-        knot, beyond = _locate(rows)
+    def ms(self, sequences: int, nodes: float) -> float:
+        knot, beyond = _locate(sequences + nodes)
         return self._scale * (self._shape[knot] + beyond * (self._shape[knot + 1] - self._shape[knot]))
 
-    def observe(self, rows: float, ms: float, weight: float = 1.0) -> None:
-        """Several of the streams in a pass report it, so their weights add up to 1."""
-        error = ms / self(rows) - 1
-        bounded = weight * min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR)
-        self._scale *= 1 + bounded * max(_FIRST_RATE / (1 + self._passes), _DRIFT_RATE)
-        self._passes += weight
+    def curve(self, sequences: int, nodes: Floats) -> Floats:
+        ms: Floats = np.interp(sequences + nodes, _KNOTS, self._shape)
+        return self._scale * ms
+
+    def observe(self, sequences: int, nodes: int, ms: float) -> None:
+        error = ms / self.ms(sequences, nodes) - 1
+        bounded = min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR)
+        self._passes += 1
+        self._scale *= 1 + bounded * max(_FIRST_RATE / self._passes, _DRIFT_RATE)
         change = bounded * (_SURPRISE_RATE if abs(error) > _SURPRISE else _SHAPE_RATE)
-        knot, beyond = _locate(rows)
+        knot, beyond = _locate(sequences + nodes)
         self._move(knot, change * max(1 - beyond, 0))
         self._move(knot + 1, change * min(beyond, 1))
 
@@ -52,22 +69,25 @@ class PassCosts:
             knot += step
 
 
-class CompiledCosts(PassCosts):
-    """For fixed shapes: one cost for a plain pass, and one for all others. Neither says much about the other."""
+class CompiledCosts:
+    """For fixed shapes: for each size of batch, one cost for a plain pass and one for all others."""
 
     def __init__(self, measured: Sequence[tuple[int, float]]) -> None:
-        super().__init__(measured)
-        self._ms = [self.measured[0][1], self.measured[-1][1]]
-        self._seen = [0.0, 0.0]
+        self._first = measured[0][1], measured[-1][1]
+        self._seen: dict[tuple[int, bool], tuple[float, int]] = {}  # the time, and the passes that it rests on
 
-    def __call__(self, rows: float) -> float:
-        return max(self._ms) if rows > 1 else self._ms[0]
+    def ms(self, sequences: int, nodes: float) -> float:
+        plain, full = (self._seen.get(_shape(sequences, kind), (self._first[kind], 0))[0] for kind in (False, True))
+        return plain + max(full - plain, 0) * min(nodes, 1)
 
-    def observe(self, rows: float, ms: float, weight: float = 1.0) -> None:
-        kind = rows > 1
-        self._seen[kind] += weight
-        rate = weight * max(1 / self._seen[kind], _DRIFT_RATE)
-        self._ms[kind] += rate * (min(ms, 2 * self._ms[kind]) - self._ms[kind])
+    def curve(self, sequences: int, nodes: Floats) -> Floats:
+        ms: Floats = np.interp(nodes, [0, 1], [self.ms(sequences, 0), self.ms(sequences, 1)])
+        return ms
+
+    def observe(self, sequences: int, nodes: int, ms: float) -> None:
+        known, passes = self._seen.get(shape := _shape(sequences, nodes > 0), (ms, 0))
+        rate = max(1 / (passes + 1), _DRIFT_RATE)
+        self._seen[shape] = known + rate * (min(ms, 2 * known) - known), passes + 1
 
 
 def _locate(rows: float) -> tuple[int, float]:
@@ -76,11 +96,6 @@ def _locate(rows: float) -> tuple[int, float]:
     return knot, (rows - _KNOTS[knot]) / (_KNOTS[knot + 1] - _KNOTS[knot])
 
 
-def _read_off(measured: Sequence[tuple[int, float]], rows: int) -> float:
-    for (few, few_ms), (many, many_ms) in pairwise(measured):
-        if few <= rows <= many:
-            return few_ms + (many_ms - few_ms) * (rows - few) / (many - few)
-    most, most_ms = measured[-1]
-    if rows <= most:
-        return measured[0][1]
-    return most_ms * (1 + _ARITHMETIC_SHARE * (rows / most - 1))
+def _shape(sequences: int, has_nodes: bool) -> tuple[int, bool]:
+    """Batches are compiled for powers of two."""
+    return (sequences - 1).bit_length(), has_nodes

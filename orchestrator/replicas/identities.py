@@ -102,7 +102,6 @@ class Identities:
             model=replace(info.model, max_model_len=min(each.model.max_model_len for each in replicas)),
             max_tree_nodes=min(each.max_tree_nodes for each in replicas),
             trees=all(each.trees for each in replicas),
-            features=info.features.intersection(*(each.features for each in replicas)),
         )
         if usable and self._serving.setdefault(name, identity) != identity:
             self._serving[name] = identity

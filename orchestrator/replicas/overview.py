@@ -35,7 +35,7 @@ def describe_drafters(services: Services, model: ServedModel | None) -> tuple[Re
 
 def want_of_drafter(services: Services, model: ServedModel | None) -> str:
     """Why there is none to ask, if there is none and the target needs one."""
-    if model and ("fused_head" in model.target.features or services.drafters_for(model)):
+    if model and (model.target.fused_head or services.drafters_for(model)):
         return ""
     if not services.drafters.names:
         return "no drafter is configured"
@@ -57,7 +57,6 @@ def combined(models: Sequence[ServerInfo]) -> ServerInfo:
         waiting=sum(each.waiting for each in models),
         acceptance=Acceptance(*map(sum, zip(*(astuple(each.acceptance) for each in models), strict=True))),
         generated_tokens=sum(each.generated_tokens for each in models),
-        features=models[0].features,
         target_failovers=sum(each.target_failovers for each in models),
         draft_failovers=sum(each.draft_failovers for each in models),
         models=tuple(models),

@@ -8,17 +8,16 @@ import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import grpc
-from google.protobuf.message import Message
 
 from draftwire.errors import ConfigError, UnavailableError, first_line
 from draftwire.generation import ReplicaInfo
 from draftwire.info import DraftInfo, Load, ModelInfo, TargetInfo
 from draftwire.rpc.address import Address
-from draftwire.rpc.batch.carrier import Carrier
-from draftwire.rpc.calls import Call, Caller, DirectCall
+from draftwire.rpc.calls import Call
 from draftwire.rpc.channels import KEEPALIVE, error_from_rpc, open_channel
 from draftwire.rpc.security import ClientTls
 
@@ -41,20 +40,23 @@ class Replica(Generic[InfoT]):
         self.name = name
         self.address = str(address)
         # A certificate is for the name that was configured, whichever of its records this is.
-        self.channel = open_channel(grpc.aio, self.address, tls, *KEEPALIVE, ("grpc.default_authority", str(name)))
+        authority = "grpc.default_authority", str(name)
+        self._open_channel = partial(open_channel, grpc.aio, self.address, tls, *KEEPALIVE, authority)
+        self._new_stub = stub
+        self._bulk_channel: Any = None
+        self.channel = self._open_channel()
         self.stub = stub(self.channel)
         self.info: InfoT | None = None
         self.vocabularies = frozenset[str]()  # other tokenizers that a drafter has mapped, by fingerprint
         self.problem = _NOT_ASKED
         self.refused = False
         self.listed = True  # a name still resolves to it
-        self.streams = 0  # ours
-        self.other_streams = 0  # other orchestrators', when it was last asked
+        self.sequences = 0  # ours
+        self.other_sequences = 0  # other orchestrators', when it was last asked
         self.round_trip_ms = math.inf
         self.suspected = asyncio.Event()
-        self.calls: set[Call] = set()  # that are cancelled if it falls silent
+        self.calls: set[Call[Any]] = set()  # that are cancelled if it falls silent
         self.silences = 0
-        self._carrier: Carrier | None = None
         self._answer_times: deque[float] = deque(maxlen=_ANSWERS_KEPT)
 
     @property
@@ -63,15 +65,17 @@ class Replica(Generic[InfoT]):
 
     @property
     def load(self) -> int:
-        return self.streams + self.other_streams
+        return self.sequences + self.other_sequences
 
-    def open(self, method: Any, reply_type: type[Message], max_message_bytes: int, caller: Caller) -> Call:
-        """A stream of one of the stub's methods, batched with the others if the replica can do that."""
-        if not self.info or "batch" not in self.info.features:
-            return DirectCall(method, caller)
-        if not self._carrier or not self._carrier.takes_streams:
-            self._carrier = Carrier(self.channel, reply_type, max_message_bytes)
-        return self._carrier.open(caller)
+    @property
+    def bulk_stub(self) -> Any:
+        """On a connection of its own, for hidden states that tokens must not queue behind."""
+        self._bulk_channel = self._bulk_channel or self._open_channel()
+        return self._new_stub(self._bulk_channel)
+
+    async def close(self) -> None:
+        for channel in filter(None, (self.channel, self._bulk_channel)):
+            await channel.close()
 
     def suspect(self, problem: str) -> None:
         """Stop using it until it has answered again."""
@@ -168,7 +172,7 @@ class Pool(Generic[InfoT]):
     async def _watch_replica(self, address: Address) -> None:
         replica, reminder = self.replicas[address], _Reminder()
         try:
-            while replica.listed or replica.streams:
+            while replica.listed or replica.sequences:
                 replica.suspected.clear()
                 was_usable = not replica.problem
                 await self._poll(replica)
@@ -192,10 +196,10 @@ class Pool(Generic[InfoT]):
             del self.replicas[address]
             if replica.info and not any(each.name == replica.name for each in self.usable()):
                 self.departed[replica.name] = replica.info
-            await replica.channel.close()
+            await replica.close()
 
     async def _poll(self, replica: Replica[InfoT]) -> None:
-        streams, silences = replica.streams, 0
+        ours, silences = replica.sequences, 0
         try:
             info = await self._inspect(replica)
         except ConfigError as error:
@@ -214,7 +218,7 @@ class Pool(Generic[InfoT]):
         else:
             replica.info, replica.problem, replica.refused = info, "", False
             self.departed.pop(replica.name, None)
-            replica.other_streams = max(info.load.open_sequences - max(streams, replica.streams), 0)
+            replica.other_sequences = max(info.load.open_sequences - max(ours, replica.sequences), 0)
         replica.silences = silences
         if silences >= _SILENCES:
             for call in list(replica.calls):

@@ -1,4 +1,4 @@
-"""Which replica gets a new stream."""
+"""Which replica gets a new sequence."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from orchestrator.replicas.pool import InfoT, Replica
 
 _BLOCK = 32  # tokens
 _REMEMBERED_BLOCKS = 16384
-_SLACK = 2  # how many more streams than the idlest a replica may have, and still be chosen for its cache
+_SLACK = 2  # how many more sequences than the idlest a replica may have, and still be chosen for its cache
 
 
 class Router:

@@ -5,23 +5,23 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
+from draftwire.chat.forms import Parsers
 from draftwire.errors import ConfigError, UnavailableError
 from draftwire.generation import choose_model
-from draftwire.info import DraftInfo, TargetInfo
+from draftwire.info import PROTOCOL, DraftInfo, TargetInfo
 from draftwire.rpc.security import ClientTls
 from draftwire.sampling import Opening
 from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
 from draftwire.wire import draft as draft_wire
 from draftwire.wire import target as target_wire
-from orchestrator.choice import Choice
 from orchestrator.options import ServiceOptions
 from orchestrator.replicas.identities import Identities, ServedModel
 from orchestrator.replicas.mapping import map_vocabulary
 from orchestrator.replicas.pairing import check_drafter, check_target, made_for, objection
 from orchestrator.replicas.pool import INFO_TIMEOUT, Pool, Replica
 from orchestrator.replicas.routing import Router
-from orchestrator.text.parsing.forms import Parsers
 from orchestrator.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -126,11 +126,11 @@ class Services:
     def drafters_for(self, model: ServedModel) -> list[Replica[DraftInfo]]:
         return [each for each in self.drafters.usable() if self._is_paired(each, model)]
 
-    def choose_drafter(self, choice: Choice, model: ServedModel, failed: str = "") -> Replica[DraftInfo] | None:
+    def choose_drafter(self, opening: Opening, model: ServedModel, failed: str = "") -> Replica[DraftInfo] | None:
         """The one at the address `failed` is the last resort."""
         paired = self.drafters_for(model)
         others = [replica for replica in paired if replica.address != failed]
-        return self._draft_router.choose(others or paired, choice.opening()) if paired else None
+        return self._draft_router.choose(others or paired, opening) if paired else None
 
     def _is_paired(self, drafter: Replica[DraftInfo], model: ServedModel) -> bool:
         if not drafter.info:
@@ -151,7 +151,7 @@ class Services:
         return UnavailableError(f"no target is available for {model.name} ({cause})")
 
     async def _inspect_target(self, replica: Replica[TargetInfo]) -> TargetInfo:
-        info = target_wire.decode_info(await replica.stub.Info(target_pb2.TargetInfoRequest(), timeout=INFO_TIMEOUT))
+        info = target_wire.decode_info(await _ask_info(replica, target_pb2.TargetInfoRequest()))
         self._check(info)
         if info not in self.identities:
             call = replica.stub.GetTokenizer(target_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
@@ -163,9 +163,7 @@ class Services:
         return info
 
     async def _inspect_drafter(self, replica: Replica[DraftInfo]) -> DraftInfo:
-        asked = time.perf_counter()
-        info = draft_wire.decode_info(await replica.stub.Info(draft_pb2.DraftInfoRequest(), timeout=INFO_TIMEOUT))
-        replica.answered_in(1e3 * (time.perf_counter() - asked))
+        info = draft_wire.decode_info(await _ask_info(replica, draft_pb2.DraftInfoRequest()))
         if not self.identities.versions():
             replica.problem = "it is waiting for a target"
             await self.wait_for(self.identities.versions, None)
@@ -199,3 +197,15 @@ class Services:
             foreign = [model for model in foreign if self.drafters_for(model) in ([], [replica])]
         by_tokenizer = {model.target.model.tokenizer_fingerprint: model for model in foreign}
         return frozenset([key for key, model in by_tokenizer.items() if await map_vocabulary(model, replica, info)])
+
+
+async def _ask_info(replica: Replica[Any], request: object) -> Any:
+    asked = time.perf_counter()
+    reply = await replica.stub.Info(request, timeout=INFO_TIMEOUT)
+    replica.answered_in(1e3 * (time.perf_counter() - asked))
+    if reply.protocol != PROTOCOL:
+        theirs = reply.protocol or 1  # which had no such field
+        raise ConfigError(
+            f"it speaks protocol {theirs}, and this orchestrator {PROTOCOL}: run the same release of both"
+        )
+    return reply

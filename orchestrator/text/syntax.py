@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from draftwire.chat.patterns import fill
 from draftwire.errors import require
 from draftwire.generation import Chat, Prompt
 from draftwire.sampling import Opening, ThinkingBudget
 from orchestrator.text.parsing.frames import FrameBuilder
 from orchestrator.text.parsing.free_frames import FreeFrameBuilder
 from orchestrator.text.parsing.parser import Syntax, Thinking
-from orchestrator.text.parsing.patterns import fill
 from orchestrator.text.vocabulary import Vocabulary
 
 _ENDING_TOKENS = 32

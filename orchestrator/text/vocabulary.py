@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 
+from draftwire.chat.chat_template import ChatTemplates
+from draftwire.chat.forms import Parsers
+from draftwire.chat.habits import find_habits
+from draftwire.chat.renderer import ChatRenderer
 from draftwire.errors import ContextLengthError
 from draftwire.generation import Chat, Prompt
 from draftwire.info import TokenizerBundle
@@ -9,10 +13,6 @@ from draftwire.json_limits import require_bounded
 from draftwire.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CHAT_DEPTH, MAX_CHAT_VALUES, MAX_VOCABULARY
 from draftwire.spelling import is_byte_level, piece_bytes
 from draftwire.text_encoder import TextEncoder
-from orchestrator.text.chat.chat_template import ChatTemplates
-from orchestrator.text.chat.habits import find_habits
-from orchestrator.text.chat.renderer import ChatRenderer
-from orchestrator.text.parsing.forms import Parsers
 
 _PIECE = 1 << 16  # characters
 _CUT_TOKENS = 64  # the most that cutting a text in two can add

@@ -230,16 +230,18 @@ def test_mutual_tls_serves_a_trusted_client(secured, certificates):
         assert http.post(f"{server.url}/v1/completions", json={"prompt": "Hello"}).status_code == 200
 
 
-def test_every_rpc_of_every_program_needs_a_trusted_certificate(secured, certificates):
+def test_every_rpc_of_every_program_needs_a_trusted_certificate(secured, certificates, monkeypatch):
+    monkeypatch.setattr("draftwire.rpc.model_service._OPENING_SECONDS", 0)  # for a sequence that is never opened
     trusted = ClientTls(*files(certificates, "client"))
     for module, server in secured.items():
         for method in methods(module):
-            assert status_of(server.address, method, trusted) in ("OK", "INVALID_ARGUMENT")
+            assert status_of(server.address, method, trusted) in ("OK", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
             for tls in (None, *untrusted_clients(certificates)):
                 assert status_of(server.address, method, tls) == "UNAVAILABLE"
 
 
-def test_every_route_needs_a_trusted_certificate(secured, certificates):
+def test_every_route_needs_a_trusted_certificate(secured, certificates, monkeypatch):
+    monkeypatch.setattr("draftwire.rpc.model_service._OPENING_SECONDS", 0)  # for a sequence that is never opened
     url = secured[generation_pb2].url
     for tls in untrusted_clients(certificates):
         with https(certificates, tls) as http:

@@ -1,17 +1,15 @@
-"""Real processes that can be killed, frozen and started again at the same address."""
+"""The three programs as real processes, each at an address that it keeps when it is started again."""
 
 import os
 import random
-import signal
 import socket
-import subprocess
 from contextlib import suppress
 
 from draftwire.errors import DraftwireError
 from draftwire.probe import require_serving
 from tests.support.cluster import drafter_load, eventually, target_load
 from tests.support.models import FIXTURES, TARGET
-from tests.support.processes import command
+from tests.support.processes import Program, command
 
 # One drafter that reads tokens alone, and one that reads the target's hidden states.
 DRAFTERS = {
@@ -45,71 +43,33 @@ def is_serving(address):
     return True
 
 
-class Program:
-    def __init__(self, log, executable, *flags, load=None, wrapper=None):
-        self.address = free_address()
-        self.log = log
-        self.process = None
-        self.frozen = False
-        self._command = command(executable, "serve", "--listen", self.address, *flags)
-        if wrapper:
-            self._command = wrapper.around(self._command)
-        self._load = load
-
-    @property
-    def running(self):
-        return self.process is not None and self.process.poll() is None
-
-    def add_flags(self, *flags):
-        """For its next start. A later flag overrules an earlier one."""
-        self._command += map(str, flags)
-
-    def start(self):
-        """Start it or thaw it, whichever it needs, without waiting for it."""
-        if not self.running:
-            with self.log.open("a") as output:
-                self.process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        self.process.send_signal(signal.SIGCONT)
-        self.frozen = False
-
-    def wait_until_serving(self):
-        eventually(lambda: not self.running or is_serving(self.address), 120)
-        assert self.running, self.log.read_text()
-
-    def kill(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-        self.frozen = False
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-        self.frozen = True
-
-    def terminate(self):
-        self.process.terminate()
-
-    def load(self):
-        return self._load(self)
+def program_at_free_address(log, executable, *flags, wrapper=None):
+    address = free_address()
+    arguments = command(executable, "serve", "--listen", address, *flags)
+    return Program(log, wrapper.around(arguments) if wrapper else arguments, address)
 
 
 def target_program(log, *flags, wrapper=None):
-    return Program(
-        log, "draftwire-target", "--model", TARGET, "--threads", 1, *flags, load=target_load, wrapper=wrapper
-    )
+    return program_at_free_address(log, "draftwire-target", "--model", TARGET, "--threads", 1, *flags, wrapper=wrapper)
 
 
 def draft_program(log, kind, *flags, wrapper=None):
-    return Program(log, "draftwire-draft", *DRAFTERS[kind], "--threads", 1, *flags, load=drafter_load, wrapper=wrapper)
+    return program_at_free_address(log, "draftwire-draft", *DRAFTERS[kind], "--threads", 1, *flags, wrapper=wrapper)
 
 
 def orchestrator_program(log, targets, drafters, *flags):
     services = [*(f"--target={each.address}" for each in targets), *(f"--draft={each.address}" for each in drafters)]
-    return Program(log, "draftwire", *services, *flags)
+    return program_at_free_address(log, "draftwire", *services, *flags)
+
+
+def loads(targets, drafters):
+    return [*map(target_load, targets), *map(drafter_load, drafters)]
 
 
 def bring_up(programs):
     for program in programs:
         program.start()
     for program in programs:
-        program.wait_until_serving()
+        program.wait_until_ready()
+        eventually(lambda program=program: not program.running or is_serving(program.address))  # one that was frozen
+        assert program.running, program.log.read_text()

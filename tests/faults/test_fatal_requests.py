@@ -55,12 +55,14 @@ def test_it_is_ended_after_two_targets_and_the_bystanders_finish(cluster, shared
 
 
 def test_a_target_that_was_shut_down_is_held_against_no_request(cluster, gate, monkeypatch):
-    suspects, alone = [], Quarantine.alone
-    monkeypatch.setattr(Quarantine, "alone", lambda self: suspects.append(self) or alone(self))
+    suspects, add = [], Quarantine.add
+    monkeypatch.setattr(
+        Quarantine, "add", lambda self, sequence: suspects.append(sequence.suspect) or add(self, sequence)
+    )
     targets = [cluster.target(private=True), cluster.target(private=True)]
     stream = Stream(cluster.client(targets, **gate.flags), seeded_request(1, 40, 30))
     gate.wait()
     next(target for target in targets if target_load(target).open_sequences).stop()
     gate.opened.set()
     stream.assert_undisturbed(cluster.client())
-    assert not suspects
+    assert suspects == [False] * 3  # on the two targets, and for the reference

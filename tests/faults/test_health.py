@@ -49,10 +49,10 @@ def afflict(monkeypatch):
     def afflict(fault):
         def faulty_run(self, segments):
             victims.append(self)
-            outputs = run(self, segments)
+            output = run(self, segments)
             if self is victims[0] and not cured.is_set():
-                fault(outputs, cured)
-            return outputs
+                fault(output, cured)
+            return output
 
         monkeypatch.setattr(PagedRunner, "run", faulty_run)
         return cured
@@ -62,9 +62,9 @@ def afflict(monkeypatch):
 
 
 FAULTS = {
-    "a pass never ends": lambda outputs, cured: cured.wait(),
-    "every pass fails": lambda outputs, cured: 1 / 0,
-    "the logits turn to NaN": lambda outputs, cured: [output.logits.fill(float("nan")) for output in outputs],
+    "a pass never ends": lambda output, cured: cured.wait(),
+    "every pass fails": lambda output, cured: 1 / 0,
+    "the logits turn to NaN": lambda output, cured: output.logits.fill_(float("nan")),
 }
 
 
@@ -115,7 +115,7 @@ def test_a_slow_start_says_what_it_is_doing(cluster, afflict, monkeypatch, caplo
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
     monkeypatch.setattr(target_module, "_TIMING_SECONDS", 0)
     passes = []
-    afflict(lambda outputs, cured: passes.append(time.sleep(0.1)))
+    afflict(lambda output, cured: passes.append(time.sleep(0.1)))
     with caplog.at_level(logging.INFO, "draftwire"):
         cluster.target(private=True)
     assert f"Trying {TARGET}" in caplog.text and f"Timing the passes of {TARGET}" in caplog.text
@@ -153,7 +153,7 @@ def test_streams_leave_a_target_that_answers_nothing_but_keepalives(cluster, mon
     silent, info = set(), TargetServicer.Info
 
     async def info_unless_silent(self, request, context):
-        while self.loaded._engine.runner in silent:  # noqa: ASYNC110
+        while self.loaded._scheduler.runner in silent:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         return await info(self, request, context)
 

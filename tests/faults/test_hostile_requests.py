@@ -85,14 +85,20 @@ def test_grammars_leave_no_process_and_outlive_their_worker(cluster):
     assert client.complete("Hi", json_schema=ONE_OR_TWO, seed=1).text == expected
 
 
-@pytest.mark.parametrize(("tokens", "cause"), [(3_000_000, "the limit is 2097152"), (10_000_000, "larger than max")])
-def test_an_enormous_opening_is_refused_by_both_services(cluster, tokens, cause):
-    opening = common_pb2.Opening(tokens=[0] * tokens, prompt_length=1, max_length=tokens + 1)
-    with grpc.insecure_channel(cluster.target().address) as channel, pytest.raises(grpc.RpcError, match=cause):
-        list(target_pb2_grpc.TargetStub(channel).Verify(iter([target_pb2.VerifyRequest(open={"opening": opening})])))
-    with (
-        grpc.insecure_channel(cluster.drafter().address) as channel,
-        pytest.raises(grpc.RpcError, match="limit is 2097152"),
-    ):
-        list(draft_pb2_grpc.DraftStub(channel).Propose(iter([draft_pb2.ProposeRequest(open={"opening": opening})])))
+def opened(tokens):
+    opening = common_pb2.Opening(tokens=[261] * tokens, prompt_length=1, max_length=tokens + 1)
+    return [{"sequence": {"sequence": 1, "opening": opening}}]
+
+
+def test_an_enormous_opening_is_refused_by_both_services(cluster):
+    with grpc.insecure_channel(cluster.target().address) as channel:
+        verify = target_pb2_grpc.TargetStub(channel).Verify
+        (reply,) = verify(iter([target_pb2.VerifyRequest(opened=opened(3_000_000))]))
+        assert "the limit is 2097152" in reply.errors[0].details
+        with pytest.raises(grpc.RpcError, match="larger than max"):
+            list(verify(iter([target_pb2.VerifyRequest(opened=opened(10_000_000))])))
+    with grpc.insecure_channel(cluster.drafter().address) as channel:
+        propose = draft_pb2_grpc.DraftStub(channel).Propose
+        (reply,) = propose(iter([draft_pb2.ProposeRequest(opened=opened(10_000_000))]))
+        assert "the limit is 2097152" in reply.errors[0].details
     eventually(lambda: is_empty(target_load(cluster.target())))

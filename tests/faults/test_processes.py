@@ -10,10 +10,10 @@ import pytest
 
 from draftwire.client import Client
 from draftwire.errors import UnavailableError
-from tests.faults.programs import DRAFTERS, bring_up, draft_program, orchestrator_program, target_program
+from tests.faults.programs import DRAFTERS, bring_up, draft_program, loads, orchestrator_program, target_program
 from tests.faults.streams import Stream, seeded_request
 from tests.support.brake import Brake
-from tests.support.cluster import eventually, is_empty
+from tests.support.cluster import eventually, is_empty, target_load
 
 SMALL_PASSES = ("--max-num-batched-tokens", 32)  # so that a prefill can be stopped part of the way
 seeds = itertools.count()
@@ -54,7 +54,7 @@ class Fleet:
         decoding = [Stream(client, seeded_request(next(seeds), 8, 120)) for client in self.clients]
         eventually(lambda: all(len(stream.chunks) > 2 for stream in decoding))
         prefilling = [Stream(client, seeded_request(next(seeds), 200, 20)) for client in self.clients]
-        eventually(lambda: [each.load().open_sequences for each in (self.target, *self.drafters)] == [4, 2, 2])
+        eventually(lambda: [load.open_sequences for load in loads([self.target], self.drafters)] == [4, 2, 2])
         for victim in victims:
             getattr(victim, fault)()
         assert not any(stream.chunks for stream in prefilling), "the fault came after the prefill"
@@ -63,7 +63,7 @@ class Fleet:
         return decoding + prefilling
 
     def assert_no_cache_is_held(self):
-        eventually(lambda: all(is_empty(each.load()) for each in (self.target, *self.drafters)), 120)
+        eventually(lambda: all(map(is_empty, loads([self.target], self.drafters))), 120)
 
     def assert_speculating(self):
         def drafts(client):
@@ -129,7 +129,7 @@ def test_a_frozen_target_is_replaced_by_another(fleet, undisturbed):
     undisturbed(streams)
     fleet.assert_no_cache_is_held()
     bring_up([frozen])
-    eventually(lambda: is_empty(frozen.load()))
+    eventually(lambda: is_empty(target_load(frozen)))
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])

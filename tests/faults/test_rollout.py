@@ -70,7 +70,8 @@ def test_an_open_stream_stays_while_new_requests_move(cluster, other_model, gate
     early = Stream(client, REQUEST)
     gate.wait()
     new = cluster.target(other_model, private=True, listen=address)
-    eventually(lambda: [each.state for each in client.info().targets] == ["draining", "serving"])
+    states = {old.address: "draining", address: "serving"}
+    eventually(lambda: {each.address: each.state for each in client.info().targets} == states)
     late = Stream(client, REQUEST)
     gate.opened.set()
     early.assert_undisturbed(cluster.client(old))

@@ -2,66 +2,81 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 
 from benchmarks.link import link
-from orchestrator.streams.draft_connection import DraftConnection
-from target_service import verification
+from orchestrator.rounds.loop import RoundLoop
+from orchestrator.rounds.propose_stream import ProposeStream
+from target_service import target as target_module
+from target_service.forward_pass import ForwardPass
 from tests.support.cluster import drafter_load, eventually, is_empty, read_trace
 from tests.support.models import FIXTURES, TARGET
 
-REQUEST = {"seed": 3, "max_tokens": 48, "ignore_eos": True}
+REQUEST = {"seed": 3, "max_tokens": 32, "ignore_eos": True}
 SHAPES = [{"num_speculative_tokens": 3}, {"speculative_token_tree": "[[0], [1], [0, 0], [0, 1], [1, 0]]"}]
 
 
 @pytest.fixture
-def slow_target(monkeypatch):
-    """It ends a pass only when the drafter has sent something ahead, or evidently has nothing to send."""
-    walk, work_ahead, receive = verification.walk, DraftConnection.work_ahead, DraftConnection._receive
-    answered = threading.Event()
-    answered.set()
+def slow_target(cluster, monkeypatch):
+    """It ends a pass only when the drafter has answered since the last, or evidently has nothing to answer."""
+    run, verify, answered = ForwardPass.run, RoundLoop._verify, threading.Event()
 
-    def patient_walk(*arguments):
-        answered.wait(1)
-        answered.set()
-        return walk(*arguments)
+    def patient_run(self):
+        if all(sequence.passes for sequence in self.sequences):
+            answered.wait(0.2)
+        answered.clear()
+        run(self)
 
-    monkeypatch.setattr(verification, "walk", patient_walk)
-    monkeypatch.setattr(DraftConnection, "work_ahead", lambda *arguments: answered.clear() or work_ahead(*arguments))
-    monkeypatch.setattr(DraftConnection, "_receive", lambda *arguments: receive(*arguments) or answered.set())
+    monkeypatch.setattr(ForwardPass, "run", patient_run)
+    monkeypatch.setattr(RoundLoop, "_verify", lambda self, answer: verify(self, answer) or answered.set())
+    monkeypatch.setattr(target_module, "_measure_passes", lambda *arguments: ((1, 200.0), (256, 210.0)))
+    return cluster.target(private=True)
 
 
-def rounds(cluster, path, drafter, prompt="Hello", options=REQUEST, **flags):
-    tokens = cluster.client(drafter=drafter, trace=str(path), **flags).complete(prompt, **options).token_ids
+def rounds(cluster, target, path, drafter, prompt="Hello", options=REQUEST, **flags):
+    """The tokens, the size of each tree that was verified, and how many of those were drafted ahead."""
+    tokens = cluster.client(target, drafter, trace=str(path), **flags).complete(prompt, **options).token_ids
     trace = read_trace(path)
-    trees = [(line["committed"], line["tokens"], line["parents"]) for line in trace]
-    return tokens, trees, sum(line["drafted_ahead"] for line in trace)
+    return tokens, [len(line["tokens"]) for line in trace], sum(line["drafted_ahead"] for line in trace)
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.8, "frequency_penalty": 0.5}])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_round_verifies_the_tree_that_the_serial_loop_does(cluster, tmp_path, slow_target, shape, sampling):
+def test_the_tokens_are_the_serial_loops_and_a_shape_is_a_bound(cluster, tmp_path, slow_target, shape, sampling):
     drafter, options = cluster.drafter(quantization="int4"), REQUEST | sampling
-    *serial, none = rounds(cluster, tmp_path / "serial", drafter, options=options, **shape)
-    *ahead, hits = rounds(cluster, tmp_path / "ahead", drafter, options=options, draft_ahead=True, **shape)
-    assert ahead == serial
-    assert none == 0 < hits < len(serial[1])
+    expected, serial_sizes, none = rounds(cluster, slow_target, tmp_path / "serial", drafter, options=options, **shape)
+    tokens, sizes, hits = rounds(
+        cluster, slow_target, tmp_path / "ahead", drafter, options=options, draft_ahead=True, **shape
+    )
+    assert tokens == expected
+    # A tree that reaches the target before the pass that it was meant to follow is verified whole.
+    assert none == 0 < hits and sum(size > max(serial_sizes) for size in sizes) < len(sizes) / 3
     eventually(lambda: is_empty(drafter_load(drafter)))
 
 
 @pytest.mark.parametrize("model", [TARGET, "suffix"])
-def test_a_drafter_that_knows_the_outcome_is_seldom_waited_for(cluster, tmp_path, slow_target, model):
+def test_a_drafter_that_knows_the_outcome_has_a_tree_ready_for_most_passes(cluster, tmp_path, slow_target, model):
     drafter, options = cluster.drafter(model), {**REQUEST, "logit_bias": {65: 100}}
-    *serial, _ = rounds(cluster, tmp_path / "serial", drafter, "AAAAAAAA", options, **SHAPES[0])
-    *ahead, hits = rounds(cluster, tmp_path / "ahead", drafter, "AAAAAAAA", options, draft_ahead=True, **SHAPES[0])
-    assert ahead == serial and hits > len(serial[1]) / 2
+    tokens, sizes, hits = rounds(
+        cluster, slow_target, tmp_path / "ahead", drafter, "A" * 8, options, draft_ahead=True, **SHAPES[0]
+    )
+    assert tokens == [65] * 32 and hits > len(sizes) / 2
 
 
-def test_a_head_is_not_asked_to(cluster, tmp_path):
-    head = cluster.drafter(str(FIXTURES / "speculators-eagle3-a"), target_model=TARGET)
-    _, trees, hits = rounds(cluster, tmp_path / "trace", head, draft_ahead=True, **SHAPES[0])
-    assert hits == 0 and len(trees[1][1]) == 3
+def test_a_head_is_not_asked_during_a_pass_that_verifies_its_tree(cluster, tmp_path, slow_target):
+    head, options = cluster.drafter(str(FIXTURES / "speculators-eagle3-a"), target_model=TARGET), {"max_tokens": 8}
+    asked, ask = [], ProposeStream.ask
+
+    def noted(self, sequences, budget, verifying):
+        asked.append(verifying.ahead_of([sequences[0].id], [sequences[0].tokens]).nodes)
+        ask(self, sequences, budget, verifying)
+
+    with patch.object(ProposeStream, "ask", noted):
+        tokens, *_ = rounds(cluster, slow_target, tmp_path / "trace", head, options=REQUEST | options, draft_ahead=True)
+    assert tokens == cluster.client().complete("Hello", **REQUEST | options).token_ids
+    assert asked and not any(asked)
 
 
 @pytest.mark.parametrize("flags", [{}, {"draft_ahead": True}, {"draft_ahead": True, **SHAPES[0]}])

@@ -8,7 +8,7 @@ import pytest
 
 from draftwire.client import Client
 from draftwire.errors import DeadlineError, OverloadedError
-from draftwire.rpc.batch.carrier import Carrier
+from orchestrator.rounds.loop import RoundLoop
 from tests.support.cluster import drafter_load, eventually, is_empty, target_load
 from tests.support.models import EOS, FIXTURES, TARGET
 from tests.support.processes import serving
@@ -114,8 +114,8 @@ def test_no_cache_is_left_held_however_requests_end(cluster, tmp_path):
 
 
 def test_a_finished_request_does_not_cancel_its_call_to_the_target(cluster, monkeypatch):
-    endings, ended = [], Carrier._ended
-    monkeypatch.setattr(Carrier, "_ended", lambda self, ending: endings.append(ending.status) or ended(self, ending))
+    endings, ended = [], RoundLoop._fail
+    monkeypatch.setattr(RoundLoop, "_fail", lambda self, ending: endings.append(ending.status) or ended(self, ending))
     cluster.client().complete("Hi", max_tokens=2)
     assert eventually(lambda: endings) == ["OK"]
 

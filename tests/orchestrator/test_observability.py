@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import httpx
 import pytest
@@ -12,8 +13,8 @@ from fastapi.openapi.models import OpenAPI
 
 from draftwire.client import Client
 from draftwire.errors import CAUSES, ContextLengthError, InvalidRequestError
-from orchestrator.planning.outlook import Outlook
-from orchestrator.planning.planner import Planner
+from orchestrator.planning.planner import Planner, SpeedupEstimate
+from target_service.forward_pass import ForwardPass
 from tests.support.cluster import ANY_PORT, eventually, read_trace, target_load
 from tests.support.commands import invoke
 from tests.support.metrics import metric
@@ -67,7 +68,7 @@ def test_the_clients_id_names_the_request_in_the_reply_the_trace_and_every_progr
     assert lines and all(line["request"] == "order-17" and before <= line["time"] <= time.time() for line in lines)
     Client(server.address).complete("Hi", **NINE, request_id="two\nlines é" + "x" * 500)
     for name in ("order-17", "two%0Alines%20%C3%A9" + "x" * 180):
-        for words in (r"\d+ prompt tokens", "Verify stream opened", "Propose stream opened"):
+        for words in (r"\d+ prompt tokens", "Verify sequence opened", "Propose sequence opened"):
             assert re.search(f"request {name}: {words}", caplog.text)
     for fields in ({"stream": True}, {"top_p": "wide"}):
         assert post(server, "/v1/messages", {"X-Request-Id": "a"}, **fields).headers["x-request-id"] == "a"
@@ -113,13 +114,64 @@ def test_clients_that_leave_and_a_target_that_is_lost_are_counted(cluster):
     assert "failovers: 1 from a target" in invoke("status", "--server", server.address).stdout
 
 
-def test_status_gives_the_planners_estimate_and_why_drafting_rests(cluster, server, monkeypatch):
-    monkeypatch.setattr(Planner, "outlook", lambda self, target: Outlook(0.9, "it does not pay"))
+def test_status_gives_the_planners_estimate_and_why_drafting_rests(cluster, monkeypatch):
+    monkeypatch.setattr(Planner, "estimate", lambda self: SpeedupEstimate(0.9, "it does not pay"))
+    server = cluster.orchestrator(drafter=cluster.drafter(), http=ANY_PORT)
+    post(server, "/v1/completions")
     status = invoke("status", "--server", server.address).stdout
     assert "speed-up: about 0.90 times" in status and "drafting rests: it does not pay" in status
     assert [metric(server.url, f"spec_decode_{name}") for name in ("estimated_speedup", "resting")] == [0.9, 1]
     status = invoke("status", "--server", cluster.orchestrator().address).stdout
     assert "speed-up" not in status and "drafting rests: no drafter is configured" in status
+
+
+MODES = {
+    "plain": {"num_speculative_tokens": 0},
+    "fixed": {"num_speculative_tokens": 2},
+    "planned": {},
+    "taking turns": {"draft_ahead": False},
+    "ahead": {"draft_ahead": True},
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_metrics_the_trace_and_the_replies_agree(cluster, tmp_path, mode):
+    flags = {"http": ANY_PORT, "trace": str(tmp_path / "trace"), **MODES[mode]}
+    server, started = cluster.orchestrator(drafter=cluster.drafter(quantization="int4"), **flags), time.time()
+    chunks = list(Client(server.address).generate("Hi", n=3, seed=1, max_tokens=80, ignore_eos=True))
+    counts = [chunk.finish.acceptance for chunk in chunks if chunk.finish]
+    lines, elapsed_ms = read_trace(tmp_path / "trace"), 1e3 * (time.time() - started)
+
+    def total(name):
+        return metric(server.url, name)
+
+    assert total("generation_tokens_total") == 3 * 80
+    assert total("num_rounds_total") == len(lines) == sum(each.rounds for each in counts)
+    proposed, accepted = (sum(len(line[field]) for line in lines) for field in ("tokens", "accepted"))
+    assert total("spec_decode_num_draft_tokens_total") == proposed == sum(each.draft_tokens for each in counts)
+    assert total("spec_decode_num_accepted_tokens_total") == accepted == sum(each.accepted_tokens for each in counts)
+    assert total("inter_token_latency_seconds_count") == 3 * 79
+    assert total("spec_decode_verify_time_seconds_count") == len(lines) - 3
+    hits = total("spec_decode_num_drafts_ahead_hits_total")
+    assert sum(line["drafted_ahead"] for line in lines) == hits <= total("spec_decode_num_drafts_ahead_total")
+    assert mode in ("planned", "ahead") or not hits
+    assert mode != "plain" or proposed == total("spec_decode_draft_time_seconds_count") == 0
+    assert mode != "fixed" or total("spec_decode_draft_time_seconds_count") > 0
+
+    waits = ("draft_ms", "verify_ms", "drafter_ms", "target_ms", "network_ms")
+    assert all(0 <= line[wait] <= elapsed_ms for line in lines for wait in waits)
+    own = [line for line in lines if line["request"] == lines[0]["request"]]
+    assert sum(line["draft_ms"] + line["verify_ms"] for line in own) <= elapsed_ms
+    assert all(line["committed"] + len(line["accepted"]) + 1 == after["committed"] for line, after in pairwise(own))
+
+
+def test_the_passes_over_a_long_prompt_are_not_taken_for_the_network(cluster, tmp_path, monkeypatch):
+    client = cluster.client(cluster.target(private=True, max_num_batched_tokens=16), trace=str(tmp_path / "trace"))
+    run = ForwardPass.run
+    monkeypatch.setattr(ForwardPass, "run", lambda self: time.sleep(0.02) or run(self))
+    client.complete([1] * 160, max_tokens=1)
+    (line,) = read_trace(tmp_path / "trace")
+    assert line["target_ms"] >= 200 and line["network_ms"] < line["target_ms"]
 
 
 def test_the_api_describes_itself(server):

@@ -8,9 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from draftwire.client import Chat
-from draftwire.proposal import Proposal
-from draftwire.tree import TokenTree
-from tests.support.cluster import read_trace
+from tests.support.cluster import Tree, read_trace
 from tests.support.models import TARGET
 
 PROMPTS = [f"Prompt number {index}: {'ab' * index}" for index in range(20)]
@@ -112,8 +110,8 @@ def crash(tokens, budget):
         lambda tokens, budget: time.sleep(0.3) or [1],
         lambda tokens, budget: [999],
         lambda tokens, budget: [random.randrange(256) for _ in range(200)],
-        lambda tokens, budget: Proposal(TokenTree((1, 2), (1, 0)), (1, 1)),
-        lambda tokens, budget: Proposal(TokenTree((1, 2), (-1, 0)), (float("nan"),)),
+        lambda tokens, budget: Tree((1, 2), (1, 0), (1, 1)),
+        lambda tokens, budget: Tree((1, 2), (-1, 0), (1, float("nan"))),
     ],
 )
 @pytest.mark.parametrize("flags", [{}, {"num_speculative_tokens": 3}])

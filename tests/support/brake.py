@@ -32,23 +32,30 @@ class Brake:
         except FileNotFoundError:
             return sys.maxsize
 
+    def fit(self, patch=setattr):
+        """To the services of this process."""
+        from draft_service.drafters.base.neural import NeuralDrafter
+        from target_service.table import SequenceTable
+
+        due, catch_up = SequenceTable.due, NeuralDrafter.catch_up
+
+        def moving(sequences, runner):
+            position = self.position()
+            return [each for each in sequences if not each.reserved or runner.length(each.number) < position]
+
+        def catch_up_without_the_stopped(drafter, sequences):
+            if sequences := moving(sequences, drafter.runner):
+                catch_up(drafter, sequences)
+            else:
+                time.sleep(0.005)
+
+        patch(SequenceTable, "due", lambda table: moving(due(table), table._scheduler.runner))
+        patch(NeuralDrafter, "catch_up", catch_up_without_the_stopped)
+
 
 def main():
-    from draftwire.engine.scheduler import Scheduler
-
     _, path, *sys.argv = sys.argv
-    brake, step = Brake(path), Scheduler.step
-
-    def step_without_the_stopped(self):
-        position, running = brake.position(), self._running
-        stopped = {each: running.pop(each) for each in list(running) if self._runner.length(each) >= position}
-        if running:
-            step(self)
-        else:
-            time.sleep(0.005)
-        running.update(stopped)
-
-    Scheduler.step = step_without_the_stopped
+    Brake(path).fit()
     runpy.run_path(shutil.which(sys.argv[0]), run_name="__main__")
 
 

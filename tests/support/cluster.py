@@ -5,21 +5,19 @@ import dataclasses
 import json
 import threading
 import time
-from concurrent.futures import Future
+from collections import namedtuple
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 import grpc
 
 from draft_service.options import DraftOptions
-from draft_service.server import DraftServicer, serve_drafter
+from draft_service.server import serve_drafter
 from draftwire.client import Client
-from draftwire.info import DraftInfo, Load, ModelInfo
-from draftwire.process.options import ServerOptions
+from draftwire.info import PROTOCOL
 from draftwire.process.reporting import Reporter
-from draftwire.proposal import Proposal
-from draftwire.rpc.model_service import serve_model
-from draftwire.tree import TokenTree
 from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
+from draftwire.wire import draft as draft_wire
 from orchestrator.options import OrchestratorOptions
 from orchestrator.server import serve_orchestrator
 from target_service.options import TargetOptions
@@ -27,6 +25,8 @@ from target_service.server import serve_target
 from tests.support.models import TARGET, VOCAB
 
 ANY_PORT = "127.0.0.1:0"
+
+Tree = namedtuple("Tree", "tokens parents chances")
 
 
 def with_flags(group, **flags):
@@ -94,38 +94,51 @@ class Server(Reporter):
         return task
 
 
-class ScriptedDrafter:
-    """Proposes whatever `script(tokens, budget)` returns: a list of tokens as a chain, or a `Proposal`."""
+class ScriptedDrafter(draft_pb2_grpc.DraftServicer):
+    """Proposes whatever `script(tokens, budget)` returns, unchecked: a list of tokens as a chain, or a `Tree`.
 
-    info = DraftInfo("scripted", ModelInfo("scripted", vocab_size=VOCAB))
+    Each sequence's script runs on a thread of its own, and has a reply of its own.
+    """
 
     def __init__(self, script):
-        self.script = script
+        self._script = script
+        self._threads = ThreadPoolExecutor(64)
 
-    def open(self, opening, vocab_size):
-        script, tokens = self.script, list(opening.tokens)
+    async def Info(self, request, context):
+        model = {"name": "scripted", "vocab_size": VOCAB}
+        return draft_pb2.DraftInfoResponse(method="scripted", model=model, protocol=PROTOCOL)
 
-        class Drafting:
-            async def advance(self, new, states, budget):
-                tokens.extend(new)
-                result = await asyncio.to_thread(script, list(tokens), budget) if budget else []
-                if isinstance(result, Proposal):
-                    return result
-                return Proposal(TokenTree.chain(result), (1.0,) * len(result))
+    async def Propose(self, requests, context):
+        sequences, writing = {}, asyncio.Lock()
 
-            async def prepare(self, ahead):
-                return {}
+        async def answer(sequence, tokens, budget):
+            tree = await asyncio.get_running_loop().run_in_executor(self._threads, self._script, tokens, budget)
+            if not isinstance(tree, Tree):
+                tree = Tree(tree, range(-1, len(tree) - 1), [1.0] * len(tree))
+            trees = {"sequences": [sequence], "bases": [len(tokens)], "counts": [len(tree.tokens)], **tree._asdict()}
+            async with writing:
+                await context.write(draft_pb2.ProposeResponse(trees=trees))
 
-            def close(self):
-                pass
+        async with asyncio.TaskGroup() as tasks:
+            async for message in requests:
+                request = draft_wire.decode_request(message)
+                sequences |= {each.sequence.id: list(each.sequence.opening.tokens) for each in request.opened}
+                for sequence, tokens in request.tokens.items():
+                    sequences[sequence] += tokens
+                for ask in request.asks:
+                    for sequence in ask.sequences:
+                        tasks.create_task(answer(sequence, list(sequences[sequence]), ask.budget))
 
-        return Drafting()
-
-    def load(self):
-        return Load()
-
-    def close(self):
-        pass
+    async def serve(self, reporter):
+        server = grpc.aio.server()
+        draft_pb2_grpc.add_DraftServicer_to_server(self, server)
+        reporter.listening(f"127.0.0.1:{server.add_insecure_port(ANY_PORT)}")
+        await server.start()
+        reporter.ready("scripted")
+        try:
+            await asyncio.Future()
+        finally:
+            await server.stop(0)
 
 
 class Cluster:
@@ -144,12 +157,7 @@ class Cluster:
         return self._service(serve_drafter, DraftOptions(), private, model=model, **flags)
 
     def scripted(self, script):
-        options = ServerOptions(drain_seconds=0)
-        return self._own(
-            lambda reporter: serve_model(
-                DraftServicer(), lambda: ScriptedDrafter(script), "scripted", ANY_PORT, None, options, reporter
-            )
-        )
+        return self._own(ScriptedDrafter(script).serve)
 
     def orchestrator(self, target=None, drafter=None, **flags):
         def addresses(servers):

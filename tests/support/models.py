@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
-from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.decoder import Decoder
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.runner import Segment
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
@@ -86,7 +86,7 @@ def reference_model(name):
 def load_network(folder, backend):
     files = ModelFiles(folder)
     checkpoint = Checkpoint(files)
-    config = DecoderConfig.parse(files.config)
+    config = parse_config(files.config)
     config.tidy(checkpoint)
     decoder = Decoder(config, checkpoint, backend)
     checkpoint.finish()
@@ -106,7 +106,7 @@ def start_sequence(runner, sequence=0, slots=256, prefix=()):
 def prompt_logits(model):
     """[tokens, vocabulary] after each of SOME_TOKENS, on torch in float32."""
     runner = load_runner(str(model), TorchBackend(torch.float32))
-    return runner.run([Segment(start_sequence(runner), SOME_TOKENS, outputs=len(SOME_TOKENS))])[0].logits
+    return runner.run([Segment(start_sequence(runner), SOME_TOKENS, outputs=len(SOME_TOKENS))]).logits.numpy()
 
 
 def logits_of(module):

@@ -1,7 +1,7 @@
 """The installed commands, as real processes."""
 
 import os
-import re
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.cluster import eventually
+from draftwire.process.supervisor import ChildError, Supervisor
 
 BIN = Path(sys.executable).parent
 
@@ -44,17 +44,58 @@ def is_gone(process):
         return True
 
 
+class Program:
+    """A server that can be killed, frozen and started again. It logs to the file `log`."""
+
+    def __init__(self, log, command, address=None):
+        """It has the `address` that its command gives it, which is otherwise known once it serves."""
+        self.log = log
+        self.address = address
+        self.process = None
+        self._command = list(command)
+        self._supervisor = Supervisor()
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def add_flags(self, *flags):
+        """For its next start. A later flag overrules an earlier one."""
+        self._command += map(str, flags)
+
+    def start(self):
+        """Start it or thaw it, whichever it needs, without waiting for it."""
+        if not self.running:
+            self.kill()
+            self._supervisor = Supervisor()
+            with self.log.open("a") as output:
+                self.process = self._supervisor.start(self.log.stem, self._command, log=output)
+        self.process.send_signal(signal.SIGCONT)
+
+    def wait_until_ready(self):
+        try:
+            self._supervisor.wait_for(self.log.stem, "ready", timeout=120)
+        except ChildError as error:
+            raise AssertionError(f"{error}\n{self.log.read_text()}") from None
+        self.address = self._supervisor.wait_for(self.log.stem, "listening")
+
+    def kill(self):
+        self._supervisor.close()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def terminate(self):
+        self.process.terminate()
+
+
 @contextmanager
 def serving(log, name, *arguments):
-    """A server whose output goes to the file `log`. Gives the process and its gRPC address, once it serves."""
-    with log.open("w") as output:
-        process = psutil.Popen(command(name, *arguments), stdout=output, stderr=output, stdin=subprocess.DEVNULL)
+    """Gives the server's process and its gRPC address, once it serves."""
+    program = Program(log, command(name, *arguments))
     try:
-        eventually(lambda: "serving " in log.read_text() or process.poll() is not None, 120)
-        announcement = re.search(r"serving .* on (\S+)", log.read_text())
-        assert announcement, log.read_text()
-        yield process, announcement[1]
+        program.start()
+        program.wait_until_ready()
+        yield program.process, program.address
     finally:
-        if process.poll() is None:
-            process.kill()
-        process.wait()
+        program.kill()

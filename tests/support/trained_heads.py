@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from draft_service.checkpoints.borrowing import TargetParts
+from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.training.acceptance import guesses
-from draft_service.training.briefs import Brief, Turn
 from draft_service.training.command import METHODS
 from draft_service.training.folder import read_tensors
+from draft_service.training.generator import TextGenerator
 from draft_service.training.student import Student
+from draft_service.training.text_requests import TextRequest, Turn
 from draft_service.training.texts import Text
-from draft_service.training.writer import Writer
 from draftwire.engine.loading import LoadedModel
 from draftwire.process.progress import no_progress
 from draftwire.sampling import SamplingParams
@@ -51,9 +51,9 @@ def load_student(head: Path) -> Student:
 
 def greedy_texts(model: LoadedModel, taps: tuple[int, ...], prompts: Sequence[Sequence[int]], most: int) -> list[Text]:
     """The trainer's own greedy answers, which go on past the end of a turn."""
-    briefs = (Brief((Turn(tuple(prompt), SamplingParams(0), frozenset(), most),)) for prompt in prompts)
-    writer = Writer(model.runner, taps, getattr(torch, model.info.dtype), len(prompts))
-    texts = {number: text for number, _, text in writer.write(enumerate(briefs), lambda: False)}
+    requests = (TextRequest((Turn(tuple(prompt), SamplingParams(0), frozenset(), most),)) for prompt in prompts)
+    generator = TextGenerator(model.runner, taps, getattr(torch, model.info.dtype), len(prompts))
+    texts = {number: text for number, _, text in generator.generate(enumerate(requests), lambda: False)}
     return [texts[number] for number in range(len(prompts))]
 
 

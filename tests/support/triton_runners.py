@@ -11,7 +11,7 @@ from draftwire.engine.backends.torch.torch_steps import CudaGraphs
 from draftwire.engine.backends.triton.launching import handing_launches_to
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
 from draftwire.engine.runner import Segment
-from draftwire.engine.runners.triton_runner import TritonRunner
+from draftwire.engine.runners.paged import PagedRunner
 from tests.support.frozen_graph import FrozenGraph
 from tests.support.models import load_network
 from tests.support.triton_device import DEVICE
@@ -41,10 +41,14 @@ def new_recorder():
 def triton_runner(folder, dtype=torch.float32, slots=1024, recorder=None):
     """Its cache starts full of NaN, as a GPU's may."""
     backend = TritonBackend(dtype, DEVICE, recorder)
-    runner = TritonRunner(load_network(folder, backend), backend, slots)
+    runner = PagedRunner(load_network(folder, backend), backend, slots)
     runner._storage.items.fill_(torch.nan)
     return runner
 
 
+def logits_of_pass(runner, *segments):
+    return runner.run(segments).logits.cpu().numpy()
+
+
 def one_by_one(runner, sequence, tokens):
-    return np.concatenate([runner.run([Segment(sequence, [token], outputs=1)])[0].logits for token in tokens])
+    return np.concatenate([logits_of_pass(runner, Segment(sequence, [token], outputs=1)) for token in tokens])

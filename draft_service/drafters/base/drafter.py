@@ -1,33 +1,34 @@
-"""The interface that every drafter has."""
+"""What the draft service needs of a drafter. Only the engine's thread calls these methods."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
-from draftwire.hidden_states import HiddenStates
-from draftwire.info import DraftInfo, Load
-from draftwire.proposal import Ahead, Budget, Proposal
+from draft_service.tree.growth import TreeBuilder
+from draft_service.tree.sequence import DraftSequence
+from draftwire.engine.scheduler import Scheduler
+from draftwire.info import DraftInfo
+from draftwire.proposal import Budget
 from draftwire.sampling import Opening
-from draftwire.tree import Path
 
 
-class Drafting(Protocol):
-    """One sequence. Calls do not overlap."""
+class Drafter:
+    """The defaults are those of a drafter that has no model."""
 
-    async def advance(self, tokens: Sequence[int], states: Sequence[HiddenStates], budget: Budget) -> Proposal:
-        """Take in newly committed tokens and the target's hidden states, and propose within the budget."""
-
-    async def prepare(self, ahead: Ahead) -> Mapping[Path, Proposal]:
-        """While the target verifies a tree: proposals, by the tokens that it must commit for each to apply."""
-
-    def close(self) -> None: ...
-
-
-class Drafter(Protocol):
     info: DraftInfo
+    scheduler: Scheduler | None = None
 
-    def open(self, opening: Opening, vocab_size: int) -> Drafting:
+    def open(self, opening: Opening, vocab_size: int) -> DraftSequence:
         """`vocab_size` is the target's."""
+        return DraftSequence(opening, vocab_size)
 
-    def load(self) -> Load: ...
+    def close(self, sequence: DraftSequence) -> None:
+        pass
 
-    def close(self) -> None: ...
+    def prepare(self, sequences: Sequence[DraftSequence], budgets: Sequence[Budget]) -> list[DraftSequence]:
+        """Get ready to propose for sequences that have news, which come oldest first. Gives those that are behind."""
+        return []
+
+    def catch_up(self, sequences: Sequence[DraftSequence]) -> None:
+        """Run one pass over the backlogs of sequences that are behind."""
+
+    def grow(self, builder: TreeBuilder) -> None:
+        """Add the model's guesses to the trees."""

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import torch
 
-from draft_service.checkpoints.borrowing import TargetParts
-from draft_service.checkpoints.spec import HeadSpec
+from draft_service.drafters.base.borrowing import TargetParts
+from draft_service.drafters.base.spec import HeadSpec
 from draftwire.engine.models.layers.layer import optional_norm
 from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.loader import Loader

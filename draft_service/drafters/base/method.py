@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
-from draft_service.checkpoints.spec import AUX_KEY, HeadSpec
+from draft_service.drafters.base.spec import AUX_KEY, HeadSpec
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
@@ -24,7 +24,7 @@ class HeadMethod:
     name: ClassVar[str]
     title: ClassVar[str]
     network: ClassVar[Any]  # built from `HeadParts`
-    drafting: ClassVar[Any]  # a `NeuralDrafting` that takes the network as `head`
+    drafter: ClassVar[Any]  # a `NeuralDrafter` that takes the network as `head`
 
     renames: ClassVar[Mapping[str, str]] = EAGLE_NAMES  # patterns that bring publishers' tensor names to ours
     first_tensor: ClassVar[str] = "layers.0.self_attn.q_proj.weight"  # whose type is the head's

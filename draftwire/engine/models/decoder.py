@@ -5,8 +5,8 @@ from functools import lru_cache, partial
 
 import torch
 
-from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.family import EMBEDDING, HEAD, Family
+from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.loader import Loader, Weights
 from draftwire.engine.models.layers.ops import Backend, Matrix, Ops, Rows

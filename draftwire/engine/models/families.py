@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from draftwire.engine.models.family import Family
+from draftwire.engine.weights.formats.table import format_of
 from draftwire.engine.weights.settings import Settings
 
 # A config's `model_type`, and the file and class that run it.
@@ -33,6 +34,14 @@ _WRAPPERS: dict[str, dict[str, object]] = {
     "qwen3_5": {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
 }
+
+
+def parse_config(config: Settings, context: int | None = None) -> Family:
+    """As the family that the config names reads it. `context` is the longest sequence that will be served."""
+    format_of(config)  # refuses a quantized format that Draftwire does not read
+    config.limit_repeats()
+    text = text_settings(config)
+    return family_of(text).read(text, context)
 
 
 def text_settings(config: Settings) -> Settings:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.ops import Ops, Rows

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from draftwire.engine.models.config import read_layer_types, read_windows
 from draftwire.engine.models.family import DecoderLayer
 from draftwire.engine.models.gemma2 import Gemma2, GemmaLayer
 from draftwire.engine.models.layers.attention import SelfAttention
+from draftwire.engine.models.layers.config import read_layer_types, read_windows
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.rope import Rope, refuse_unknown_keys
 from draftwire.engine.weights.settings import Settings

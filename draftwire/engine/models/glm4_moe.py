@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from draftwire.engine.models.config import ExpertsConfig
 from draftwire.engine.models.family import DecoderLayer, Family
+from draftwire.engine.models.layers.config import ExpertsConfig
 from draftwire.engine.models.layers.experts import MixtureOfExperts, unstack_experts
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.loader import Loader

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Self
 
-from draftwire.engine.models.config import read_windows
 from draftwire.engine.models.family import Family
+from draftwire.engine.models.layers.config import read_windows
 from draftwire.engine.weights.settings import Settings
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from draftwire.engine.models.config import read_layer_types
 from draftwire.engine.models.family import DecoderLayer, Family, Split
 from draftwire.engine.models.layers.attention import SelfAttention
+from draftwire.engine.models.layers.config import read_layer_types
 from draftwire.engine.models.layers.layer import Block, Layer
 from draftwire.engine.models.layers.layout import RecurrentShape
 from draftwire.engine.models.layers.linear_attention import GatedDeltaNet

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from draftwire.engine.models.config import read_windows
 from draftwire.engine.models.family import DecoderLayer
 from draftwire.engine.models.layers.attention import SelfAttention
+from draftwire.engine.models.layers.config import read_windows
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.rope import NO_ROPE

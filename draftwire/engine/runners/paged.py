@@ -1,19 +1,27 @@
 """The runner for any backend with a paged KV cache: it keeps the books, and the backend does the arithmetic."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import torch
 
+from draftwire.engine.backends.torch.device_sampler import DeviceSampler
+from draftwire.engine.backends.torch.transfer import Downloads, select_rows, wait_for
 from draftwire.engine.models.layers.layout import PAGE, Layout, Span, pages_for
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.models.layers.rope import LongRope
 from draftwire.engine.models.network import Network
-from draftwire.engine.runner import NO_LOGITS, Capabilities, Output, Segment
+from draftwire.engine.runner import Capabilities, Output, Segment
 from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.engine.runners.recurrent_states import RecurrentStates
-from draftwire.tree import TokenTree
+from draftwire.engine.sampling.draws import Draws
+from draftwire.sampling import SamplingParams
+from draftwire.tree import NO_TREE, TokenTree
+
+_WARM_UP = -1  # its sequence
+_WARM_UP_OUTPUTS = 64  # enough for every shape in which an output head is compiled
+_WARM_UP_SAMPLING = SamplingParams(top_k=2, logprobs=1)  # which needs every kernel of a sampler
 
 
 @dataclass
@@ -24,7 +32,7 @@ class _Cached:
     keys: list[bytes] = field(default_factory=list)  # of all the full pages that it shares
     pages: list[int] = field(default_factory=list)
     trunk: list[int] = field(default_factory=list)
-    branch: TokenTree = field(default_factory=TokenTree)
+    branch: TokenTree = NO_TREE
     short_rope: bool = False
 
     def slot(self, index: int) -> int:
@@ -32,8 +40,6 @@ class _Cached:
 
 
 class PagedRunner:
-    _cacheable_pages: int | None = None
-
     def __init__(
         self, network: Network, backend: Backend, slots: int, *, prefix_reuse: bool = True, states: int = 64
     ) -> None:
@@ -41,8 +47,10 @@ class PagedRunner:
         rope = network.cache_shape.rope
         short_context = rope.short_context if isinstance(rope, LongRope) else 0
         self.capabilities = Capabilities(prefix_reuse=prefix_reuse, short_context=short_context)
+        self.sampler = backend.sampler
+        self._backend = backend
         self._network = network
-        self._pool = PagePool(pages_for(slots), self._cacheable_pages)
+        self._pool = PagePool(pages_for(slots), pages_for(backend.cacheable_slots or slots))
         self._storage = backend.cache(network.cache_shape, self._pool.total)
         self._page_bytes = PAGE * backend.slot_bytes(network.cache_shape)
         self._sequences: dict[int, _Cached] = {}
@@ -63,6 +71,14 @@ class PagedRunner:
 
     def warm_up(self, features: Callable[[int], torch.Tensor | None] = lambda rows: None) -> None:
         """Prepare what the first passes would, before any sequence is open. `features` gives a head's for some rows."""
+        for wanted_rows, slots in self._backend.warm_up_passes(self._network.cache_shape, self.total_slots):
+            rows = min(wanted_rows, slots)
+            self.open(_WARM_UP)
+            self.stop_sharing(_WARM_UP)
+            self.reserve(_WARM_UP, slots)
+            segment = Segment(_WARM_UP, [0] * rows, outputs=min(rows, _WARM_UP_OUTPUTS), features=features(rows))
+            self.sampler.sample(self.run([segment]).logits, Draws([0], [_WARM_UP_SAMPLING], [0]))
+            self.release(_WARM_UP)
 
     def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
         # The two sets of factors give the same tokens other keys and values, so neither finds the other's pages.
@@ -93,16 +109,19 @@ class PagedRunner:
     def branch(self, sequence: int) -> TokenTree:
         return self._sequences[sequence].branch
 
-    def commit(self, sequence: int, path: Sequence[int] = ()) -> None:
-        cached = self._sequences[sequence]
-        base = len(cached.trunk)
-        if moves := [(cached.slot(base + node), cached.slot(base + i)) for i, node in enumerate(path) if node != i]:
+    def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
+        moves = []
+        for sequence, path in paths.items():
+            cached = self._sequences[sequence]
+            base = len(cached.trunk)
+            moves += [(cached.slot(base + node), cached.slot(base + i)) for i, node in enumerate(path) if node != i]
+            if self._states:
+                self._states.commit(sequence, len(cached.branch), path)
+            cached.trunk.extend(cached.branch.tokens[node] for node in path)
+            cached.branch = NO_TREE
+            self._publish(cached)
+        if moves:
             self._storage.copy(*zip(*moves, strict=True))
-        if self._states:
-            self._states.commit(sequence, len(cached.branch), path)
-        cached.trunk.extend(cached.branch.tokens[node] for node in path)
-        cached.branch = TokenTree()
-        self._publish(cached)
 
     def stop_sharing(self, sequence: int) -> None:
         self._sequences[sequence].key = None
@@ -113,48 +132,38 @@ class PagedRunner:
             self._states.release(sequence)
 
     @torch.no_grad()
-    def run(self, segments: Sequence[Segment]) -> list[Output]:
-        outputs: dict[int, Output] = {}
-        # Rows with features and rows without take different ways through a draft head.
-        for bare in (False, True):
-            if group := [segment for segment in segments if (segment.features is None) == bare]:
-                outputs.update(zip((segment.sequence for segment in group), self._pass(group), strict=True))
-        return [outputs[segment.sequence] for segment in segments]
-
-    def _pass(self, segments: Sequence[Segment]) -> list[Output]:
+    def run(self, batch: Sequence[Segment]) -> Output:
         positions: list[int] = []
-        layout = Layout(self._storage, [self._place(segment, positions) for segment in segments], positions)
-        tokens = [token for segment in segments for token in (*segment.trunk, *segment.branch.tokens)]
-        features = [segment.features for segment in segments if segment.features is not None]
-        taps = tuple(sorted({tap for segment in segments for tap in segment.taps}))
+        layout = Layout(self._storage, [self._place(segment, positions) for segment in batch], positions)
+        tokens = [token for segment in batch for token in (*segment.trunk, *segment.branch.tokens)]
+        features = [segment.features for segment in batch if segment.features is not None]
+        taps = tuple(sorted({tap for segment in batch for tap in segment.taps}))
         states, tapped = self._network.forward(tokens, torch.cat(features) if features else None, layout, taps)
 
-        ends = list(accumulate(segment.rows for segment in segments))
-        wanted = [row for segment, end in zip(segments, ends, strict=True) for row in range(end - segment.outputs, end)]
-        if len(wanted) < len(tokens):
-            states = self._select(states, wanted)
-        own_taps = []
-        for segment, end in zip(segments, ends, strict=True):
-            self._publish(self._sequences[segment.sequence])
+        wanted: list[int] = []
+        own_taps = {}
+        for segment, end in zip(batch, accumulate(span.rows for span in layout.spans), strict=True):
+            cached = self._sequences[segment.sequence]
+            self._publish(cached)
             if self._states:
-                self._states.publish(segment.sequence, self._sequences[segment.sequence].keys)
-            own = [tapped[tap][end - segment.rows : end] for tap in segment.taps]
-            own_taps.append(torch.stack(own, 1) if own else None)
-        return self._outputs(segments, states, own_taps)
+                self._states.publish(segment.sequence, cached.keys)
+            wanted += range(end - segment.outputs, end)
+            if segment.taps:
+                rows = slice(end - segment.rows, end)
+                own_taps[segment.sequence] = torch.stack([tapped[tap][rows] for tap in segment.taps], 1)
+        if len(wanted) < len(tokens):
+            states = select_rows(states, wanted)
+        return Output(self._logits(states), states, Downloads(own_taps))
 
-    def _select(self, states: torch.Tensor, rows: list[int]) -> torch.Tensor:
-        return states[rows]
-
-    def _outputs(
-        self, segments: Sequence[Segment], states: torch.Tensor, taps: Sequence[torch.Tensor | None]
-    ) -> list[Output]:
-        """From the [outputs, width] states of all segments, and each one's [rows, taps, width]."""
-        logits = self._network.logits(states).float().cpu().numpy() if len(states) else NO_LOGITS
-        outputs, first = [], 0
-        for segment, own in zip(segments, taps, strict=True):
-            rows = slice(first, first := first + segment.outputs)
-            outputs.append(Output(segment.rows, logits[rows], states[rows], own))
-        return outputs
+    def _logits(self, states: torch.Tensor) -> torch.Tensor:
+        if not len(states):
+            wait_for(states.device)  # the caller times the pass, and no sampler will wait for it
+            return states.new_empty(0, 0)
+        logits = self._network.logits(states)
+        if isinstance(self.sampler, DeviceSampler):
+            self.sampler.note_pass(logits)
+            return logits
+        return logits.float()  # once, where the host's sampler would do it for each level of a tree
 
     def _place(self, segment: Segment, positions: list[int]) -> Span:
         """Add a segment to its sequence, and its rows' positions to `positions`."""
@@ -166,7 +175,7 @@ class PagedRunner:
             raise ValueError("a segment must have rows, fit its reservation, and not extend a trunk that has a branch")
         if not all(-1 <= parent < node for node, parent in enumerate(segment.branch.parents, len(old))):
             raise ValueError("a branch node must come after its parent")
-        if cached.short_rope and not self.capabilities.has_short_rope(len(cached.trunk) + len(segment.trunk)):
+        if cached.short_rope and len(cached.trunk) + len(segment.trunk) > self.capabilities.short_context:
             raise ValueError("a sequence with LongRoPE's short factors has outgrown them")
         self._pool.mark_written(cached.pages[first_slot // PAGE : pages_for(first_slot + segment.rows)])
         positions.extend(range(first_slot, first_slot + len(segment.trunk)))

@@ -17,10 +17,10 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
 class PagePool:
     """Every page is held, cached or blank. A cached page has no holder, and is reused when the pool cannot grow."""
 
-    def __init__(self, total: int, cacheable: int | None = None) -> None:
-        """With `cacheable`, only the pages below it outlive their holders, and are reused before any above it."""
+    def __init__(self, total: int, cacheable: int) -> None:
+        """Only the pages below `cacheable` outlive their holders, and are reused before any above it."""
         self.total = total
-        self._cacheable = total if cacheable is None else cacheable
+        self._cacheable = cacheable
         self._blank = list(range(total))  # a heap: low pages first keeps the memory in use small and contiguous
         self._cached: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self._holders: dict[int, int] = {}

@@ -10,14 +10,12 @@ import torch
 from draftwire.engine.backends.devices import gpu_cache_bytes, uses_host_memory
 from draftwire.engine.backends.host_memory import HostMemory, in_words
 from draftwire.engine.backends.torch.static_backend import StaticBackend
-from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.layers.layout import PAGE
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.models.network import Network
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.runners.recurrent_states import state_bytes
 from draftwire.engine.runners.static_runner import StaticRunner
-from draftwire.engine.runners.torch_runner import TorchRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.names import HEAD
 from draftwire.errors import ConfigError
@@ -139,10 +137,4 @@ def build_runner(
 
 
 def runner_type(backend: Backend) -> Callable[..., PagedRunner]:
-    if backend.name == "triton":  # by name, since most installations cannot import it
-        from draftwire.engine.runners.triton_runner import TritonRunner
-
-        return TritonRunner
-    if isinstance(backend, StaticBackend):
-        return StaticRunner
-    return TorchRunner if isinstance(backend, TorchBackend) else PagedRunner
+    return StaticRunner if isinstance(backend, StaticBackend) else PagedRunner

@@ -8,26 +8,22 @@ import torch
 
 from draftwire.engine.backends.compiled_taps import CompiledTaps, parse_taps
 from draftwire.engine.backends.torch.static_backend import StaticBackend
-from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.network import Network
 from draftwire.engine.runner import Output, Segment
-from draftwire.engine.runners.torch_runner import TorchRunner
+from draftwire.engine.runners.paged import PagedRunner
 from draftwire.hidden_states import FINAL_NORM
 
 
-class StaticRunner(TorchRunner):
+class StaticRunner(PagedRunner):
     """After `warm_up`, no traffic compiles anything."""
 
-    def __init__(self, network: Network, backend: TorchBackend, slots: int, **options: Any) -> None:
-        assert isinstance(backend, StaticBackend)
+    def __init__(self, network: Network, backend: StaticBackend, slots: int, **options: Any) -> None:
         self._taps = CompiledTaps(parse_taps(backend.aux_layers, network.cache_shape.layers))
         super().__init__(_SameTaps(network, self._taps.taps), backend, slots, **options)
-        # The device sampler's noise needs 64-bit products, which Neuron lacks.
-        self.capabilities = replace(self.capabilities, sampling=False)
 
-    def run(self, segments: Sequence[Segment]) -> list[Output]:
-        return super().run([replace(each, taps=self._taps.granted(each.taps), draw=None) for each in segments])
+    def run(self, batch: Sequence[Segment]) -> Output:
+        return super().run([replace(each, taps=self._taps.granted(each.taps)) for each in batch])
 
 
 class _SameTaps:

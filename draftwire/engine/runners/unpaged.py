@@ -1,10 +1,14 @@
 """The books of a runner whose sequences each have a cache of their own, with nothing shared between them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from draftwire.engine.runner import Capabilities, Segment
-from draftwire.tree import TokenTree
+import torch
+
+from draftwire.engine.runner import Capabilities, Output, Segment
+from draftwire.engine.sampling.draws import Sampler
+from draftwire.engine.sampling.host_sampler import HostSampler
+from draftwire.tree import NO_TREE, TokenTree
 
 
 @dataclass
@@ -14,13 +18,17 @@ class Held:
     short_rope: bool = False
     reserved: int = 0
     trunk: list[int] = field(default_factory=list)
-    branch: TokenTree = field(default_factory=TokenTree)
+    branch: TokenTree = NO_TREE
 
     def __len__(self) -> int:
         return len(self.trunk) + len(self.branch)
 
 
 class UnpagedRunner:
+    """Its logits are on the host."""
+
+    sampler: Sampler = HostSampler()
+
     def __init__(self, capabilities: Capabilities, slots: int) -> None:
         self.capabilities = capabilities
         self.total_slots = self.free_slots = slots
@@ -44,16 +52,21 @@ class UnpagedRunner:
     def branch(self, sequence: int) -> TokenTree:
         return self._held[sequence].branch
 
-    def commit(self, sequence: int, path: Sequence[int] = ()) -> None:
-        held = self._held[sequence]
-        held.trunk.extend(held.branch.tokens[node] for node in path)
-        held.branch = TokenTree()
+    def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
+        for sequence, path in paths.items():
+            self._move_to_trunk(sequence, path)
+            held = self._held[sequence]
+            held.trunk.extend(held.branch.tokens[node] for node in path)
+            held.branch = NO_TREE
 
     def stop_sharing(self, sequence: int) -> None:
         """Nothing is shared in the first place."""
 
     def release(self, sequence: int) -> None:
         self.free_slots += self._held.pop(sequence).reserved
+
+    def _move_to_trunk(self, sequence: int, path: Sequence[int]) -> None:
+        """What a commit does to the sequence's own cache."""
 
     def _extend(self, segment: Segment) -> Held:
         held = self._held[segment.sequence]
@@ -65,3 +78,13 @@ class UnpagedRunner:
         held.trunk.extend(segment.trunk)
         held.branch = branch
         return held
+
+
+def joined(outputs: Sequence[Output]) -> Output:
+    """A pass's output, from that of each of its segments."""
+    return Output(
+        logits=torch.cat([each.logits for each in outputs]).float().cpu(),
+        states=torch.cat([each.states for each in outputs]),
+        taps={sequence: taps.cpu() for each in outputs for sequence, taps in each.taps.items()},
+        drafted={sequence: tree for each in outputs for sequence, tree in each.drafted.items()},
+    )

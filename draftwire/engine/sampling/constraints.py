@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
+from draftwire.engine.sampling.draws import Constraint
 from draftwire.engine.sampling.isolated_grammar import IsolatedGrammars
-from draftwire.engine.sampling.sampler import Constraint
 from draftwire.engine.sampling.thinking import ThinkingLimit
 from draftwire.info import TokenizerBundle
 from draftwire.sampling import Opening

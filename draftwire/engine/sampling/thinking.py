@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from draftwire.engine.sampling.sampler import Constraint
+from draftwire.engine.sampling.draws import Constraint
 from draftwire.sampling import ThinkingBudget
 from draftwire.spelling import Spelling
 

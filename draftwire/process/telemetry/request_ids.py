@@ -2,8 +2,8 @@
 
 import logging
 import string
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
@@ -26,13 +26,12 @@ def request_id_in(headers: Mapping[str, Any]) -> str:
     return as_request_id(headers.get(REQUEST_ID, ""))
 
 
-@asynccontextmanager
-async def observed_stream(name: str, metadata: Iterable[Any] | None) -> AsyncIterator[None]:
-    """A log line and a span for one of a service's streams. The line comes first, in case the stream kills it."""
-    headers = dict(metadata or ())
+@contextmanager
+def observed_sequence(name: str, headers: Mapping[str, Any]) -> Iterator[None]:
+    """A log line and a span for one of a service's sequences. The line comes first, in case the sequence kills it."""
     request_id = request_id_in(headers)
     if request_id:
-        log.info("request %s: %s stream opened", request_id, name)
+        log.info("request %s: %s sequence opened", request_id, name)
     with span(name, headers) as own:
         own.set({"gen_ai.request.id": request_id})
         yield

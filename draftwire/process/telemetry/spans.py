@@ -1,20 +1,15 @@
-"""OpenTelemetry spans. Until `export_spans` is called they record nothing, and none of its packages is imported."""
+"""OpenTelemetry spans. Until `export_spans` is called they record nothing, and need none of its packages."""
 
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from draftwire.process.telemetry.otlp import Exporter
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
 
 Attributes = Mapping[str, str | float]
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _FLUSH_SECONDS = 2.0
-
-_exporter: "Exporter | None" = None
 
 
 class Span:
@@ -27,11 +22,18 @@ class Span:
         pass
 
 
-def export_spans(program: str, endpoint: str) -> None:
-    from draftwire.process.telemetry.otlp import Exporter
+class Exporter(Protocol):
+    def span(self, name: str, headers: Mapping[str, Any]) -> AbstractContextManager[Span]: ...
 
+    def close(self) -> None: ...
+
+
+_exporter: Exporter | None = None
+
+
+def export_spans(exporter: Exporter) -> None:
     global _exporter
-    _exporter = Exporter(program, endpoint)
+    _exporter = exporter
 
 
 def flush_spans() -> None:

@@ -14,8 +14,8 @@ _DELTAS = {
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, body: MessagesBody, model: str) -> None:
-        super().__init__("msg", model)
+    def __init__(self, body: MessagesBody, reply_id: str) -> None:
+        super().__init__(reply_id)
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
 
     def snapshot(self) -> Json:

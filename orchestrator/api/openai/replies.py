@@ -1,7 +1,6 @@
 """Chunks as the replies of OpenAI's two completion routes, streamed or whole."""
 
 import math
-import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from draftwire.generation import Chunk, Echo, Finish, Part, Usage, calls_of, text_of
-from draftwire.verdict import Logprob, TokenLogprobs
+from draftwire.logprobs import Logprob, TokenLogprobs
 from orchestrator.api.bodies import Body, Json, speculation_usage
 from orchestrator.api.chats import call_message
 from orchestrator.api.openai.schemas import ChatBody
@@ -17,17 +16,16 @@ from orchestrator.api.openai.schemas import ChatBody
 _COMPLETION_DETAILS = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
 
 
-class Reply:
-    """Feed it every chunk: through `events` when streaming, or all at once through `whole`."""
+class ChoicesReply:
+    """A reply that is a list of choices."""
 
-    id_prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # whole, streamed
     prompt_at_top: ClassVar[bool]  # where vLLM puts what it says of the prompt; if not, in each choice
 
-    def __init__(self, body: Body, model: str) -> None:
-        self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+    def __init__(self, body: Body, reply_id: str) -> None:
+        self.id = reply_id
         self._body = body
-        self._header = {"object": self.kinds[body.stream], "created": int(time.time()), "model": model}
+        self._header = {"object": self.kinds[body.stream], "created": int(time.time()), "model": ""}
         self._usages: dict[int, Usage] = {}
         self._finishes: list[Finish] = []
 
@@ -92,13 +90,12 @@ class Reply:
         }
 
 
-class CompletionReply(Reply):
-    id_prefix = "cmpl"
+class CompletionReply(ChoicesReply):
     kinds = ("text_completion", "text_completion")
     prompt_at_top = False
 
-    def __init__(self, body: Body, model: str) -> None:
-        super().__init__(body, model)
+    def __init__(self, body: Body, reply_id: str) -> None:
+        super().__init__(body, reply_id)
         self._echoes, self._alternatives = getattr(body, "echo", False), getattr(body, "logprobs", None)
         self._offsets: dict[int, int] = defaultdict(int)
 
@@ -121,13 +118,12 @@ class CompletionReply(Reply):
         return {"text": echo.text + chunk.text, "logprobs": logprobs}
 
 
-class ChatReply(Reply):
-    id_prefix = "chatcmpl"
+class ChatReply(ChoicesReply):
     kinds = ("chat.completion", "chat.completion.chunk")
     prompt_at_top = True
 
-    def __init__(self, body: ChatBody, model: str) -> None:
-        super().__init__(body, model)
+    def __init__(self, body: ChatBody, reply_id: str) -> None:
+        super().__init__(body, reply_id)
         self._has_tools, self._shows_reasoning = bool(body.tools), body.include_reasoning
         self._calls: Counter[int] = Counter()  # so far, by choice; a choice that has begun has an entry
 
@@ -135,7 +131,7 @@ class ChatReply(Reply):
         """The `openai` package sees that a call is done only if what follows it has an event to itself."""
         if not any(part.kind in ("call", "arguments") for part in chunk.parts):
             return super().events(chunk)
-        return [event for piece in _apart(chunk) for event in Reply.events(self, piece)]
+        return [event for piece in _apart(chunk) for event in ChoicesReply.events(self, piece)]
 
     def content(self, chunk: Chunk) -> Json:
         message: Json = {} if chunk.index in self._calls else {"role": "assistant"}

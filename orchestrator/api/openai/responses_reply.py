@@ -21,8 +21,8 @@ _REPEATED = {"instructions", "metadata", "parallel_tool_calls", "temperature", "
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, body: ResponsesBody, model: str) -> None:
-        super().__init__("resp", model)
+    def __init__(self, body: ResponsesBody, reply_id: str) -> None:
+        super().__init__(reply_id)
         self._numbers = itertools.count()
         self._toolbox = body.toolbox
         self._input_sent = 0  # characters of the open custom call's input

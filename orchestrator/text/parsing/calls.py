@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
+from draftwire.chat.patterns import CallForm, split
 from draftwire.generation import Part, Tool
 from orchestrator.text.parsing.parameters import Parameters
-from orchestrator.text.parsing.patterns import CallForm, split
 from orchestrator.text.parsing.source import MismatchError, Reading, Source
 from orchestrator.text.parsing.values import escaped, read_text, read_typed, read_value, typed
 

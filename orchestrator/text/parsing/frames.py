@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
+from draftwire.chat.patterns import CallForm, ReasoningForm, fill, split
 from draftwire.errors import require
 from draftwire.generation import Tool
 from draftwire.json_limits import schema_text
@@ -12,7 +13,6 @@ from draftwire.sampling import Frame, FrameSchema, require_frame_size
 from draftwire.special_tokens import any_of
 from orchestrator.text.parsing.parameters import Parameters, arguments_schema, call_schema
 from orchestrator.text.parsing.parser import Syntax
-from orchestrator.text.parsing.patterns import CallForm, ReasoningForm, fill, split
 
 _ANY_TEXT = "/(?s:.*)/"
 _OBJECT_KEYWORDS = ("anyOf", "oneOf", "enum", "const", "minProperties", "maxProperties")

@@ -5,11 +5,11 @@ A lazy rule ends the text at the first place where it matches, so no opening can
 
 from dataclasses import replace
 
+from draftwire.chat.patterns import CallForm, ReasoningForm, fill
 from draftwire.generation import Tool
 from orchestrator.text.parsing.frames import FrameBuilder, either, quoted
 from orchestrator.text.parsing.parameters import arguments_schema
 from orchestrator.text.parsing.parser import Syntax
-from orchestrator.text.parsing.patterns import CallForm, ReasoningForm, fill
 
 _TEXT = "/(?s:.+)/"
 _SPACE = r"/\s*/"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Literal
 
+from draftwire.chat.patterns import CallForm, ReasoningForm, split
 from draftwire.generation import Part, Tool
 from orchestrator.text.parsing.calls import CallReader
 from orchestrator.text.parsing.markers import Markers
-from orchestrator.text.parsing.patterns import CallForm, ReasoningForm, split
 from orchestrator.text.parsing.source import MismatchError, Reading, Source
 
 Thinking = Literal["possible", "begun", "over"]  # at the end of the prompt

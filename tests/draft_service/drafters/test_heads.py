@@ -1,24 +1,15 @@
 """Hidden-state drafters: their logits, and their proposals through the three services."""
 
-import asyncio
 import logging
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
 
-from draft_service.options import DraftOptions
-from draft_service.selection import load_drafter
-from draftwire.engine.sampling.sampler import Sampler
-from draftwire.engine.state_packing import pack_states
-from draftwire.hidden_states import Rows
-from draftwire.process.reporting import Reporter
 from draftwire.proposal import Budget
-from draftwire.sampling import Opening, SamplingParams
-from tests.support.cluster import drafter_load, eventually, is_empty, read_trace, with_flags
+from tests.support.cluster import drafter_load, eventually, is_empty, read_trace
 from tests.support.heads import (
     PUBLISHED,
     Formulas,
@@ -26,10 +17,10 @@ from tests.support.heads import (
     read_tensors,
     save_head,
     target_of,
-    target_states,
     variant,
 )
 from tests.support.models import FIXTURES, TARGET, VOCAB
+from tests.support.service_calls import Proposing, opening, record_guesses
 
 YARN = {
     "rope_type": "yarn",
@@ -160,15 +151,7 @@ TREE = [[0], [1], [0, 0], [0, 1], [1, 0], [0, 1, 0], [1, 0, 1]]
 
 @pytest.fixture
 def guessed(monkeypatch):
-    """The logits from which a drafter guessed, by the committed tokens and the path."""
-    seen, guess = {}, Sampler.guess
-
-    def recording(self, logits, assumed, count):
-        seen[tuple(self.tokens), tuple(assumed)] = logits.copy()
-        return guess(self, logits, assumed, count)
-
-    monkeypatch.setattr(Sampler, "guess", recording)
-    return seen
+    return record_guesses(monkeypatch)
 
 
 def head_drafter(cluster, name, **flags):
@@ -191,38 +174,31 @@ def test_a_published_format_gives_the_upstream_logits_and_tokens(cluster, tmp_pa
     np.testing.assert_allclose(logits, expected["draft_logits"], atol=1e-4, rtol=0)
 
 
-async def draft_with_partial_acceptance(drafter, seed):
-    """Play the target: accept a random path of each tree, and send the true states of what was committed."""
-    rng, indices = random.Random(seed), drafter.info.hidden_state_indices
-    tokens = [rng.randrange(256) for _ in range(20)]
-    drafting = drafter.open(Opening(tuple(tokens), 20, SamplingParams(temperature=0), frozenset(), 999), VOCAB)
-    new, sent = [rng.randrange(256)], 0
+def draft_with_partial_acceptance(call):
+    """Play the target for two sequences: accept a random path of each tree, and send the true states along it."""
+    rng, new = random.Random(0), {}
+    for sequence, length in ((1, 20), (2, 23)):
+        call.open(sequence, opening([rng.randrange(256) for _ in range(length)]))
+        new[sequence] = [rng.randrange(256)]
     for index in range(9):
-        tokens += new
-        states = target_states(tokens[:-1])
-        start = len(tokens) - 2 if indices.rows == Rows.LAST else sent
-        chunk = pack_states(start, torch.stack([states[tap][start:] for tap in indices.taps], 1), "float32")
-        tree = (await drafting.advance(new, [chunk], Budget() if index == 4 else Budget.fixed(TREE))).tree
-        assert len(tree) == (0 if index == 4 else len(TREE))
-        new, node, sent = [rng.randrange(256)], rng.randrange(-1, len(tree)), chunk.end
-        while node >= 0:
-            new, node = [tree.tokens[node], *new], tree.parents[node]
-    drafting.close()
+        for sequence, tokens in new.items():
+            call.commit(sequence, tokens)
+        for sequence, tree in call.ask(dict.fromkeys(new, Budget() if index == 4 else Budget.fixed(TREE))).items():
+            assert len(tree) == (0 if index == 4 else len(TREE))
+            new[sequence], node = [rng.randrange(256)], rng.randrange(-1, len(tree))
+            while node >= 0:
+                new[sequence].insert(0, tree.tokens[node])
+                node = tree.parents[node]
 
 
 @pytest.mark.parametrize("runner", ["cpu", "torch"])
 @pytest.mark.parametrize("name", HEADS)
-def test_logits_after_many_rounds_equal_a_recomputation_with_no_cache(tmp_path, guessed, name, runner):
+def test_logits_after_many_rounds_equal_a_recomputation_with_no_cache(cluster, tmp_path, guessed, name, runner):
     case = HEADS[name]
     folder = variant(tmp_path, **case)
-    flags = {"model": folder, "target_model": TARGET, "runner": runner, "threads": 1, "max_num_batched_tokens": 8}
-    drafter = load_drafter(with_flags(DraftOptions(), **flags, **case.get("flags", {})), Reporter())
-
-    async def two_streams():
-        await asyncio.gather(*(draft_with_partial_acceptance(drafter, seed) for seed in range(2)))
-
-    asyncio.run(two_streams())
-    drafter.close()
+    flags = {"target_model": TARGET, "runner": runner, "max_num_batched_tokens": 8, **case.get("flags", {})}
+    with Proposing(cluster.drafter(folder, private=True, **flags)) as call:
+        draft_with_partial_acceptance(call)
     formulas = Formulas(folder, **{**case, "layer": case.get("meant_layer", {})})
     assert len(guessed) == 2 * 8 * 5
     for (tokens, path), logits in list(guessed.items())[::3]:
@@ -276,22 +252,16 @@ def test_a_cached_prompt_is_reused_by_the_head_or_else_skipped(cluster, tmp_path
 
 
 @pytest.mark.parametrize("name", ["eagle3-original", "speculators-peagle", "speculators-dflash"])
-def test_a_head_goes_on_after_chunks_are_lost(name):
-    drafter = load_drafter(with_flags(DraftOptions(), model=str(FIXTURES / name), target_model=TARGET), Reporter())
-    tokens = list(range(61))
-    states = torch.stack([target_states(tokens[:-1])[tap] for tap in drafter.info.hidden_state_indices.taps], 1)
+def test_a_head_goes_on_after_chunks_are_lost(cluster, name):
+    def nodes(*spans):
+        with Proposing(head_drafter(cluster, name, private=True)) as call:
+            call.open(1, opening(range(60)))
+            call.commit(1, [60], spans)
+            return len(call.ask({1: Budget.chain(2)})[1])
 
-    async def propose(*spans):
-        drafting = drafter.open(Opening(tuple(tokens[:-1]), 60, SamplingParams(), frozenset(), 99), VOCAB)
-        chunks = [pack_states(start, states[start:end], "float32") for start, end in spans]
-        proposal = await drafting.advance(tokens[-1:], chunks, Budget.chain(2))
-        drafting.close()
-        return proposal
-
-    assert len(asyncio.run(propose((5, 25), (40, 60))).tree) == 2
-    assert len(asyncio.run(propose((0, 10))).tree) == 0  # the newest state is the one that it cannot do without
-    assert len(asyncio.run(propose((59, 60))).tree) == 2
-    drafter.close()
+    assert nodes((5, 25), (40, 60)) == 2
+    assert nodes((0, 10)) == 0  # the newest state is the one that it cannot do without
+    assert nodes((59, 60)) == 2
 
 
 def test_an_eagle_slot_is_not_reused_when_the_next_token_differs(cluster, guessed):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from contextlib import closing
 
 import pytest
 from safetensors.torch import save_file
@@ -20,8 +19,7 @@ GLM, QWEN, DEEPSEEK = (str(FIXTURES / f"mtp-{name}") for name in ("glm4-moe", "q
 
 def info(model, target=None):
     options = with_flags(DraftOptions(), model=str(model), target_model=target, threads=1)
-    with closing(load_drafter(options, Reporter())) as drafter:
-        return drafter.info
+    return load_drafter(options, Reporter()).info
 
 
 def test_a_model_drafts_for_itself_by_its_layer_and_for_another_as_a_whole():

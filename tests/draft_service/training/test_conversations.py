@@ -14,7 +14,9 @@ from draft_service.training.conversations import Conversations
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import ConfigError
+from draftwire.generation import Chat, Tool
 from draftwire.process.reporting import Reporter
+from orchestrator.text.vocabulary import Vocabulary
 from tests.support.models import EOS, TARGET
 from tests.support.templates import template
 
@@ -29,10 +31,11 @@ def save(tmp_path, chats):
     return path
 
 
-def briefs(tmp_path, chats, longest=64):
+def requests(tmp_path, chats, longest=64):
     conversations = read_conversations(save(tmp_path, chats))
     return [
-        brief for _, brief in Conversations(load_tokenizer(ModelFiles(TARGET)), conversations, longest, 0).numbered(())
+        request
+        for _, request in Conversations(load_tokenizer(ModelFiles(TARGET)), conversations, longest, 0).numbered(())
     ]
 
 
@@ -98,7 +101,9 @@ def test_the_system_prompt_tools_calls_and_results_are_kept(tmp_path, form):
 ONLY_TURNS = "{% for m in messages if m.role in ('user', 'assistant') %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
 
 
-@pytest.mark.parametrize("source", [ONLY_TURNS, template("{{ c.function | tojson }}")], ids=["no tools", "tools"])
+@pytest.mark.parametrize(
+    "source", [ONLY_TURNS, template("{{ c.function | tojson }}"), ""], ids=["no tools", "tools", "no template"]
+)
 def test_all_of_it_reaches_the_text_once_whatever_the_template_has_a_place_for(tmp_path, source):
     (tmp_path / "chats").write_text(json.dumps(WITH_TOOLS["Anthropic"]))
     (conversation,) = read_conversations(tmp_path / "chats")
@@ -107,10 +112,19 @@ def test_all_of_it_reaches_the_text_once_whatever_the_template_has_a_place_for(t
     assert [text.count(mark) for mark in ("Be brief.", "Today's.", "Rain?", "Oslo", "wet", "Yes.")] == [1] * 6
 
 
+def test_the_target_reads_the_tokens_that_serving_gives_it(tmp_path):
+    (tmp_path / "chats").write_text(json.dumps(WITH_TOOLS["Anthropic"]))
+    (conversation,) = read_conversations(tmp_path / "chats")
+    bundle = replace(load_tokenizer(ModelFiles(TARGET)), chat_templates={"default": ONLY_TURNS})
+    training = ChatFormat(bundle)
+    served = Vocabulary(bundle).encode(Chat(conversation.messages, tools=[Tool(**WEATHER)]), context=4096)
+    assert list(training.encode(training.render(conversation.messages, conversation.tools))) == served
+
+
 def test_the_target_answers_only_the_held_out_ones_and_they_are_not_learnt(tmp_path):
-    found = briefs(tmp_path, CHATS + CHATS)
-    asked = [brief.turns[0] for brief in found if brief.held_out]
-    read = [brief.turns[0] for brief in found if not brief.held_out]
+    found = requests(tmp_path, CHATS + CHATS)
+    asked = [request.turns[0] for request in found if request.held_out]
+    read = [request.turns[0] for request in found if not request.held_out]
     assert (len(asked), len(read)) == (2, 8)
     assert all(turn.most for turn in asked) and not any(turn.most for turn in read)
     assert not any(turn.given[: len(question.given)] == question.given for turn in read for question in asked)
@@ -118,16 +132,16 @@ def test_the_target_answers_only_the_held_out_ones_and_they_are_not_learnt(tmp_p
 
 def test_a_long_conversation_is_read_whole_in_pieces(tmp_path):
     chats = [chat(name, " ".join(map(str, range(100)))) for name in "ab"]
-    (whole,) = (brief.turns[0].given for brief in briefs(tmp_path, chats, 1000) if not brief.held_out)
-    pieces = [brief.turns[0].given for brief in briefs(tmp_path, chats, 32) if not brief.held_out]
+    (whole,) = (request.turns[0].given for request in requests(tmp_path, chats, 1000) if not request.held_out)
+    pieces = [request.turns[0].given for request in requests(tmp_path, chats, 32) if not request.held_out]
     assert max(map(len, pieces)) == 32
     assert [token for piece in pieces for token in piece[1:]] == list(whole[1:])
 
 
 def test_a_special_tokens_spelling_in_a_message_stays_text(tmp_path):
     spelling = load_tokenizer(ModelFiles(TARGET)).special_tokens["eos_token"]
-    found = briefs(tmp_path, [chat(f"{name} {spelling}", spelling) for name in "ab"], 200)
-    assert [brief.turns[0].given.count(EOS) for brief in found] == [1, 2]
+    found = requests(tmp_path, [chat(f"{name} {spelling}", spelling) for name in "ab"], 200)
+    assert [request.turns[0].given.count(EOS) for request in found] == [1, 2]
 
 
 def test_a_head_learns_from_them(tmp_path):
@@ -142,7 +156,7 @@ def test_a_head_learns_from_them(tmp_path):
         threads=1,
     )
     assert train_head(options, Reporter(), time.monotonic()).chains > 0
-    rows = sum(len(brief.turns[0].given) - 1 for brief in briefs(tmp_path, CHATS) if not brief.held_out)
+    rows = sum(len(request.turns[0].given) - 1 for request in requests(tmp_path, CHATS) if not request.held_out)
     assert json.loads((tmp_path / "head/training.json").read_text())["tokens"] == rows
 
 

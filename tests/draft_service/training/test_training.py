@@ -16,9 +16,9 @@ from tokenizers import Tokenizer
 
 from draft_service.options import TrainOptions
 from draft_service.training import folder, student
-from draft_service.training.briefs import Briefs
 from draft_service.training.command import METHODS, train_head
 from draft_service.training.distillation import Distillation
+from draft_service.training.text_requests import PromptRequests
 from draft_service.training.texts import Batch, Text, Texts, read_texts
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.scheduler import Scheduler
@@ -66,9 +66,10 @@ def after_calls(monkeypatch, owner, name, action):
     original, calls = getattr(owner, name), []
 
     def counted(*arguments, **keywords):
-        original(*arguments, **keywords)
+        result = original(*arguments, **keywords)
         calls.append(arguments)
         action(len(calls))
+        return result
 
     monkeypatch.setattr(owner, name, counted)
     return calls
@@ -191,8 +192,8 @@ def test_a_target_without_turns_still_trains(target, options, tmp_path, template
 
 def test_held_out_prompts_are_never_trained_on_and_long_ones_are_cut(caplog):
     prompts = [FilePrompt("", f"{n} " + "word " * n) for n in range(20)]
-    briefs = Briefs(load_tokenizer(ModelFiles(TARGET)), prompts, 64, seed=0)
-    turns = {held: [briefs[n].turns[0] for n in range(200) if briefs[n].held_out == held] for held in (False, True)}
+    requests = PromptRequests(load_tokenizer(ModelFiles(TARGET)), prompts, 64, seed=0)
+    turns = {held: [requests[n].turns[0] for n in range(200) if requests[n].held_out == held] for held in (False, True)}
     training, held_out = ({turn.given for turn in each} for each in turns.values())
     assert (len(training), len(held_out), len(training | held_out)) == (17, 3, 20)
     assert max(map(len, training)) == 32 and len({given[-2:] for given in training}) == 1
@@ -208,7 +209,8 @@ def test_the_budget_is_kept_over_attempts(options, monkeypatch):
     def tick(calls):
         clock.now += 1
 
-    passes, steps = (after_calls(monkeypatch, owner, "step", tick) for owner in (Scheduler, Distillation))
+    passes = after_calls(monkeypatch, Scheduler, "run", tick)
+    steps = after_calls(monkeypatch, Distillation, "step", tick)
     options = replace(options, minutes=3, max_texts=None, max_epochs=1000, max_num_seqs=16)
     interrupt(monkeypatch, options, Distillation, "step", 40)
     lost = len(passes) + len(steps) - record(options)["seconds"]
@@ -239,7 +241,8 @@ def test_an_interrupted_run_resumes_where_it_was(options, monkeypatch, caplog):
         train(options, method="medusa")
     saved = load_file(scratch / "weights.safetensors")["fc.weight"].clone()
     monkeypatch.setattr(METHODS["eagle3"], "learning_rate", 0.0)
-    passes, steps = (after_calls(monkeypatch, owner, "step", int) for owner in (Scheduler, Distillation))
+    passes = after_calls(monkeypatch, Scheduler, "run", int)
+    steps = after_calls(monkeypatch, Distillation, "step", int)
     with caplog.at_level(logging.INFO):
         train(options)
     assert "resuming" in caplog.text and not passes and 24 <= len(steps) <= 33
@@ -328,7 +331,7 @@ def test_a_head_trains_and_drafts_for_the_text_model_inside_another(cluster, opt
 
 
 def test_a_special_tokens_spelling_in_a_prompt_stays_text():
-    (turn,) = Briefs(load_tokenizer(ModelFiles(TARGET)), [FilePrompt("", "a<|eos|>")] * 2, 64, 0)[0].turns
+    (turn,) = PromptRequests(load_tokenizer(ModelFiles(TARGET)), [FilePrompt("", "a<|eos|>")] * 2, 64, 0)[0].turns
     assert turn.given == (256, 259, *b"a<|eos|>", EOS, 260)
 
 
@@ -336,7 +339,7 @@ def test_a_prompts_system_message_is_kept_and_a_long_chat_keeps_its_question():
     bundle = load_tokenizer(ModelFiles(TARGET))
     messages = [{"role": "system", "content": "Always be brief. " * 4}, {"role": "user", "content": "Why?"}]
     prompts = [FilePrompt("", "Why?", {"messages": messages})] * 2
-    whole, cut = (Briefs(bundle, prompts, longest, 0)[0].turns[0].given for longest in (256, 32))
+    whole, cut = (PromptRequests(bundle, prompts, longest, 0)[0].turns[0].given for longest in (256, 32))
     assert b"Always be brief. " * 4 in bytes(token % 256 for token in whole)
     assert cut == whole[:1] + whole[-15:]
 

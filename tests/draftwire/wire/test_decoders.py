@@ -1,7 +1,6 @@
 """Any message at all is either refused by name or decoded, and what is decoded encodes to the same again."""
 
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 from google.protobuf.descriptor import FieldDescriptor as Field
@@ -28,7 +27,20 @@ SCALARS = {
 }
 
 
+@st.composite
+def trees(draw):
+    """With lists of lengths that fit each other, which would hardly ever come by chance."""
+    counts = draw(st.lists(SMALL, max_size=3))
+    sizes = dict.fromkeys(["sequences", "bases"], len(counts))
+    sizes |= dict.fromkeys(["tokens", "parents", "chances"], sum(counts))
+    fields = common_pb2.Trees.DESCRIPTOR.fields_by_name
+    lists = {name: draw(st.lists(values(fields[name]), min_size=size, max_size=size)) for name, size in sizes.items()}
+    return common_pb2.Trees(counts=counts, **lists)
+
+
 def values(field):
+    if field.message_type is common_pb2.Trees.DESCRIPTOR:
+        return trees() | messages(field.message_type)
     if field.message_type:
         return messages(field.message_type)
     return st.binary(max_size=8) if field.type == Field.TYPE_BYTES else SCALARS[field.cpp_type]
@@ -50,28 +62,40 @@ def nothing(value):
     pass
 
 
+def check_propose_request(request):
+    for _, states in request.hidden_states:
+        states.validate(1, 1)
+    common.require_content(draft.encode_request(request))
+
+
+def check_verify_request(request):
+    common.require_content(target.encode_request(request))
+    request.proposals.trees.faults(VOCAB, 9)
+
+
+def check_verify_reply(reply):
+    for states in reply.hidden_states.values():
+        states.validate(1, 1)
+
+
+def encode_verify_reply(reply):
+    whole = target_pb2.VerifyResponse()
+    for part in target.encode_reply(reply):
+        whole.MergeFrom(part)
+    return whole
+
+
 # The message, its decoder, the check that a service makes next, and its encoder.
 CODECS = [
     (common_pb2.Opening, common.decode_opening, lambda it: it.validate(VOCAB), common.encode_opening),
-    (common_pb2.TokenTree, common.decode_tree, lambda it: it.validate(VOCAB, 9) or it.paths, common.encode_tree),
     (common_pb2.HiddenStateIndices, common.decode_indices, lambda it: it.validate(4), common.encode_indices),
-    (common_pb2.HiddenStates, common.decode_states, lambda it: it.validate(1, 1), common.encode_states),
-    (draft_pb2.Budget, draft.decode_budget, lambda it: it.validate(), draft.encode_budget),
-    (draft_pb2.Ahead, draft.decode_ahead, lambda it: it.validate(VOCAB), draft.encode_ahead),
-    (
-        draft_pb2.ProposeResponse,
-        draft.decode_proposal,
-        lambda it: it.validate(VOCAB, 9) or it.best_first(),
-        lambda it: draft.encode_proposal(it, 0, (), 0),
-    ),
+    (common_pb2.HiddenStates, common.decode_states, lambda it: it.validate(1, 1), partial(common.encode_states, 0)),
+    (draft_pb2.ProposeRequest, draft.decode_request, check_propose_request, draft.encode_request),
+    (draft_pb2.ProposeResponse, draft.decode_reply, lambda it: it.proposals.trees.faults(VOCAB, 9), draft.encode_reply),
     (draft_pb2.DraftInfoResponse, draft.decode_info, lambda it: it.hidden_state_indices.validate(4), draft.encode_info),
     (target_pb2.TargetInfoResponse, target.decode_info, nothing, target.encode_info),
-    (
-        target_pb2.VerifyResult,
-        lambda message: replace(target.decode_verdict(message), hidden_states=None),
-        nothing,
-        target.encode_verdict,
-    ),
+    (target_pb2.VerifyRequest, target.decode_request, check_verify_request, target.encode_request),
+    (target_pb2.VerifyResponse, target.decode_reply, check_verify_reply, encode_verify_reply),
     (generation_pb2.GenerateRequest, generation.decode_request, generation.encode_request, generation.encode_request),
     (generation_pb2.GenerateResponse, generation.decode_chunk, nothing, generation.encode_chunk),
 ]

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from draftwire.chat.forms import Parsers
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.tokenizer import load_tokenizer
 from draftwire.errors import InvalidRequestError
@@ -17,7 +18,6 @@ from orchestrator.api.openai.messages import chat_request
 from orchestrator.api.openai.responses_request import ResponsesBody
 from orchestrator.api.openai.schemas import ChatBody, CompletionBody
 from orchestrator.openings import open_choices
-from orchestrator.text.parsing.forms import Parsers
 from orchestrator.text.vocabulary import Vocabulary
 from tests.support.json_values import json_values, scalars
 from tests.support.models import TARGET, VOCAB

@@ -5,10 +5,10 @@ import pytest
 
 from draftwire.client import Chat, Client
 from draftwire.errors import ConfigError
+from draftwire.process.prompt_file import FilePrompt, read_prompts
 from orchestrator.bench.comparison import Comparison, run_pairs
 from orchestrator.bench.figures import Figures
 from orchestrator.bench.options import BenchOptions
-from orchestrator.bench.prompts import BenchPrompt, read_prompts
 from orchestrator.bench.timing import Sample, _as_chat
 from tests.support.cluster import read_trace
 from tests.support.commands import invoke
@@ -21,7 +21,7 @@ JSONL = '{"category": "qa", "turns": ["Why\u2028é?", "And?"]}\n\n{"prompt": "Ho
 def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
     path = tmp_path / "prompts"
     path.write_text(JSONL, encoding, newline=newline)
-    assert read_prompts(path) == [BenchPrompt("qa", "Why\u2028é?"), BenchPrompt("prompts", "How?")]
+    assert read_prompts(path) == [FilePrompt("qa", "Why\u2028é?"), FilePrompt("prompts", "How?")]
     path.write_text("\nOne é\n  \n{two}\n", encoding, newline=newline)
     assert [prompt.text for prompt in read_prompts(path)] == ["One é", "{two}"]
 
@@ -81,7 +81,7 @@ SHAREGPT += [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}
     ],
 )
 def test_chats_batch_files_and_sharegpt_in_lines_or_in_an_array(tmp_path, item):
-    path, expected = tmp_path / "prompts.json", BenchPrompt("prompts", "Why?", {"messages": [SYSTEM, WHY]})
+    path, expected = tmp_path / "prompts.json", FilePrompt("prompts", "Why?", {"messages": [SYSTEM, WHY]})
     path.write_text(f"{json.dumps(item)}\n" * 2)
     assert read_prompts(path) == [expected] * 2
     for indent in (None, 2):
@@ -96,7 +96,7 @@ def test_a_table_is_read_by_its_header(tmp_path, name, delimiter):
     rows = [["id", "Prompt", "system", "category"], [1, 'A "b",\nc; d', "", "qa"], [""] * 4, [2, "Why?", "Be brief."]]
     with (tmp_path / name).open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows(rows)
-    expected = [BenchPrompt("qa", 'A "b",\nc; d'), BenchPrompt("prompts", "Why?", {"messages": [SYSTEM, WHY]})]
+    expected = [FilePrompt("qa", 'A "b",\nc; d'), FilePrompt("prompts", "Why?", {"messages": [SYSTEM, WHY]})]
     assert read_prompts(tmp_path / name) == expected
 
 
@@ -150,7 +150,7 @@ def test_a_comparison_takes_turns_and_finds_a_token_that_differs():
         tokens = [1, 2, 3 if plain or prompt.text == "same" else 4]
         return Sample(prompt.category, 0, 1, 5 if plain else 2, chunks=3, tokens=3, token_ids=tokens, rounds=2)
 
-    prompts = [BenchPrompt("a", "same"), BenchPrompt("b", "other")]
+    prompts = [FilePrompt("a", "same"), FilePrompt("b", "other")]
     level = Comparison.of(1, run_pairs(timer, BenchOptions(repeats=2), prompts, 1))
     assert ("".join(order), len(salts)) == ("pddpdppd", 8)
     assert (level.overall.speedup, level.total_speedup, level.overall.drafted.tokens_per_round) == (4, 2.5, 2)

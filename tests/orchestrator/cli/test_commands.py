@@ -106,7 +106,7 @@ def test_status_counts_every_round(cluster):
 def test_up_serves_until_ctrl_c_and_leaves_no_child(tmp_path):
     flags = "--target-model", TARGET, "--draft-model", TARGET, "--listen", "127.0.0.1:0"
     with serving(tmp_path / "log", "draftwire", "up", *flags) as (up, address):
-        children = up.children()
+        children = psutil.Process(up.pid).children()
         assert len(children) == 3
         assert Client(address).complete("Hi", **SAME).finish.usage.completion_tokens == 12
         up.send_signal(signal.SIGINT)
@@ -190,7 +190,7 @@ def test_each_mistake_gets_one_line():
         ("orchestrator.cli.main, target_service.cli, draft_service.cli", {"grpc", "numpy", "torch", "fastapi"}),
         (
             "orchestrator.server, orchestrator.cli.bench",
-            {"torch", "numpy", "draftwire.engine", "target_service", "draft_service"},
+            {"torch", "draftwire.engine", "target_service", "draft_service"},
         ),
         ("draftwire.client", {"torch", "numpy", "orchestrator"}),
         ("target_service.target, target_service.server", {"orchestrator", "draft_service"}),

@@ -1,8 +1,8 @@
 import pytest
 
 from draftwire.errors import ConfigError
-from orchestrator.cli.fusion import apply_fusion
 from orchestrator.cli.options import StackOptions
+from orchestrator.cli.stack import apply_fusion
 from tests.support.cluster import with_flags
 
 

@@ -1,180 +1,125 @@
-"""The planner, against simulated services."""
+"""What the planner decides, given passes and proposals whose times are stated and not measured."""
 
-import random
-
+import numpy as np
 import pytest
 
 from benchmarks.simulated.devices import TARGETS
-from draftwire.info import DraftInfo, ModelInfo
+from draftwire.info import ModelInfo, TargetInfo
+from draftwire.packed_trees import PackedTrees
+from draftwire.proposal import Proposals
+from draftwire.tree import ROOT, TokenTree
+from draftwire.verification import PassResult, PassTiming
 from orchestrator.options import RoundOptions
-from orchestrator.planning.pass_costs import PassCosts
-from orchestrator.planning.plan import Situation
+from orchestrator.planning.overlap import Mode
+from orchestrator.planning.pass_costs import RowCosts
 from orchestrator.planning.planner import Planner
-from tests.support.world import NODE_MS, Copying, World, cpu_ms, target_info
 
-TARGET = target_info()
-
-
-def new_plans(streams=1, target=TARGET, **flags):
-    planner = Planner(RoundOptions(**flags))
-    return [planner.plan(target) for _ in range(streams)]
+FLAT = ((1, 10.0), (256, 10.0))
+CPU = ((1, 100.0), (4, 110.0), (16, 350.0))
 
 
-@pytest.fixture
-def plan():
-    return new_plans()[0]
+def planner_for(costs, sequences=1, options=RoundOptions(), max_nodes=256, **traits):  # noqa: B008
+    planner = Planner(TargetInfo(ModelInfo(), "", max_nodes, True, costs, **traits), options)
+    planner.set_load(sequences)
+    return planner
 
 
-@pytest.mark.parametrize("leads", [True, False])
+def chains(*chances):
+    trees = PackedTrees.of([TokenTree.chain(range(len(each))) for each in chances])
+    return trees.with_chances(np.array([chance for each in chances for chance in each]))
+
+
+def report(planner, trees, accepted, idle_ms, pass_ms=10.0):
+    """One pass, in which each tree had that many nodes accepted."""
+    count = len(trees)
+    nodes = [[*range(accepted), ROOT]] * count
+    timing = PassTiming(count, trees.nodes, 0, idle_ms, pass_ms)
+    planner.observe(PassResult(Proposals(list(range(count)), [1] * count, trees), nodes, nodes, timing=timing), True)
+
+
+def run(planner, passes, accepted, idle_ms):
+    """A lone sequence whose drafter offers a chain of three, in either mode that asks it."""
+    for _ in range(passes):
+        if planner.mode == Mode.PLAIN:
+            report(planner, PackedTrees.empty(1), 0, 0.0)
+        else:
+            planner.observe_proposals(idle_ms, idle_ms)
+            report(planner, chains([0.9, 0.8, 0.7]), accepted, idle_ms)
+
+
+def test_rows_go_to_the_likeliest_nodes_of_any_sequence_until_one_is_not_worth_its_time():
+    # Plain, two sequences get 0.02 tokens a millisecond. The rows after them cost 0.1, 0.1, 0.4, 0.4 and so on.
+    planner = planner_for(((2, 100.0), (4, 110.0), (16, 350.0)), sequences=2)
+    assert planner.cut(chains([0.8, 0.48, 0.24], [0.6, 0.3]), None).counts.tolist() == [2, 1]
+    assert planner.cut(chains([0.9, 0.8, 0.7], [0.2]), None).counts.tolist() == [3, 0]
+
+
+def test_the_cut_looks_past_rows_that_do_not_pay_by_themselves():
+    neuron = planner_for(((1, 10.0), (6, 19.0)), max_nodes=5, fixed_shapes=True)
+    assert neuron.cut(chains([0.7, 0.1]), None).nodes == 0
+    assert neuron.cut(chains([0.7, 0.5, 0.1, 0.1, 0.1, 0.1]), None).nodes == 5
+
+
+def test_ahead_of_a_pass_a_node_is_judged_by_its_chance_once_that_pass_has_ended_above_it():
+    planner = planner_for(((1, 100.0), (8, 450.0)))  # a row must promise half a token
+    tree = PackedTrees.of([TokenTree((1, 2, 3, 4, 5, 6), (-1, 0, 1, -1, 3, 2))])
+    tree = tree.with_chances(np.array([0.7, 0.6, 0.2, 0.2, 0.18, 0.1]))
+    # The pass verifies token 1, so it ends on 2 or on 4. After 4, 5 is nearly certain; after 2, 3 is not.
+    assert planner.cut(tree, PackedTrees.of([TokenTree.chain([1])])).unpacked() == [TokenTree.chain([4, 5])]
+
+
+def test_a_drafter_that_claims_too_much_is_believed_less():
+    planner, offered = planner_for(CPU, options=RoundOptions(draft_ahead=False)), chains([0.9] * 8)
+    before = planner.cut(offered, None).nodes, planner.budget().min_chance
+    for _ in range(50):
+        report(planner, chains([0.9] * 3), 0, 0.0, 110.0)
+    assert planner.cut(offered, None).nodes <= 3 < before[0] and planner.budget().min_chance > before[1]
+
+
+def test_nothing_is_tried_that_could_not_pay():
+    full = planner_for(CPU, sequences=32)
+    assert not full.could_draft and "32 streams leave no room" in full.estimate().resting
+    assert "verifies no proposals" in planner_for(FLAT, max_nodes=0).estimate().resting
+
+    far = planner_for(FLAT)
+    far.drafter_round_trip_ms = 200.0
+    far.set_load(1)
+    for _ in range(500):
+        assert far.mode != Mode.WAIT
+        far.observe_proposals(205.0, 5.0)
+        assert far.wait_ms(far.mode) == 0
+        report(far, PackedTrees.empty(1), 0, 0.5 * (far.mode == Mode.AHEAD))
+    assert far.estimate().resting == "the drafter is 200 ms away"
+
+
 @pytest.mark.parametrize(
-    ("streams", "trouble"),
-    [
-        (1, {"agreement": 0.01}),
-        (1, {"agreement": 0.01, "claimed": 1.0}),
-        (1, {"agreement": 0.5, "link_ms": 300}),
-        (1, {"link_ms": 1000}),
-        (8, {}),
-        (32, {}),
-    ],
+    ("accepted", "idle_ms", "speedup", "resting"),
+    [(2, 5.0, 2.0, ""), (0, 5.0, 1.0, "too few"), (1, 30.0, 1.0, "more time than the accepted tokens save")],
 )
-def test_it_backs_off_to_plain_and_comes_back(streams, trouble, leads):
-    plans = new_plans(streams, target_info(features=["lead"] * leads))
-    assert World(leads=leads).run(plans[0], 200) > 2
-    assert World(leads=leads, **trouble).run(plans, 1000 // streams + 100) > 0.96
-    assert World(leads=leads).run(plans[0], 400) > 1.9
+def test_the_outlook_gives_the_speed_up_or_the_reason_for_resting(accepted, idle_ms, speedup, resting):
+    planner = planner_for(FLAT)
+    assert planner.estimate().speedup is None
+    run(planner, 600, accepted, idle_ms)
+    estimate = planner.estimate()
+    assert estimate.speedup == pytest.approx(speedup, 0.02)
+    assert resting in estimate.resting and bool(resting) == bool(estimate.resting)
 
 
-@pytest.mark.parametrize("streams", [1, 8, 32])
-@pytest.mark.parametrize("agreement", [0.4, 0.75])
-@pytest.mark.parametrize("name", TARGETS)
-def test_on_any_curve_it_keeps_up_with_the_best_fixed_chain(name, agreement, streams):
-    device = TARGETS[name]
-    target = target_info(device.pass_ms, device.max_nodes)
-
-    def speed(passes, **flags):
-        world = World(agreement, link_ms=0.5, step_ms=1.5, pass_ms=device.pass_ms, shared_cores=False)
-        return world.run(new_plans(streams, target, draft_ahead=False, **flags), passes)
-
-    def fixed(chain):
-        tokens = sum(agreement**depth for depth in range(chain + 1))
-        ms = device.pass_ms([1 + chain] * streams) + (1 + (1.5 + NODE_MS * streams) * chain if chain else 0)
-        return tokens * device.pass_ms([1] * streams) / ms
-
-    assert speed(800 // streams + 250) > 0.95 * max(map(fixed, range(6)))
+@pytest.mark.parametrize(("draft_ahead", "modes"), [(True, {Mode.AHEAD}), (False, {Mode.PLAIN, Mode.WAIT})])
+def test_the_flag_rules_modes_out(draft_ahead, modes):
+    planner, seen = planner_for(FLAT, options=RoundOptions(draft_ahead=draft_ahead)), set()
+    for _ in range(500):
+        seen.add(planner.mode)
+        run(planner, 1, 2, 5.0)
+    assert seen == modes
 
 
-def test_on_an_uneven_machine_it_keeps_up_with_a_cheap_drafter_whose_luck_comes_in_bursts():
-    def pass_ms(rows):
-        return 27 + 1.2 * sum(rows)
-
-    def speed(**flags):
-        planner = Planner(RoundOptions(draft_ahead=False, **flags))
-        conditions = {"link_ms": 1.7, "step_ms": 0.3, "pass_ms": pass_ms, "noise": 0.3, "overhead_ms": 2}
-        worlds = [Copying(**conditions, rng=random.Random(seed)) for seed in range(60)]
-        return sum(world.run(planner.plan(target_info(pass_ms)), 60) for world in worlds)
-
-    assert speed() > 0.99 * speed(num_speculative_tokens=4)
-
-
-def test_one_hard_request_does_not_cost_the_next_a_drafter_that_usually_pays():
-    def pass_ms(rows):
-        return 24 + 2 * sum(rows)
-
-    def share_waited_for(seed):
-        planner, rng = Planner(RoundOptions(draft_ahead=False)), random.Random(seed)
-        for agreement, passes in ((0.55, 300), (0.2, 40), (0.55, 20)):
-            world = World(agreement, link_ms=1.7, step_ms=2, pass_ms=pass_ms, overhead_ms=2, rng=rng)
-            world.run(planner.plan(target_info(pass_ms)), passes)
-        return sum(bool(round.draft_ms) for round in world.rounds[1:]) / (passes - 1)
-
-    assert sum(map(share_waited_for, range(20))) / 20 > 0.9
-
-
-def test_with_the_drafter_on_its_own_hardware_the_target_does_not_wait_for_it():
-    gpu = TARGETS["gpu"].pass_ms
-    world = World(link_ms=10, step_ms=1.5, pass_ms=gpu, shared_cores=False)
-    assert world.run(new_plans(1, target_info(gpu), draft_ahead=False), 1000) > 1.15
-    assert sum(bool(round.draft_ms) for round in world.rounds) < 300
-
-
-def test_a_drafter_that_is_too_far_is_probed_and_never_waited_for(plan):
-    world = World(link_ms=600)
-    world.run(plan, 300)
-    assert any(round.late for round in world.rounds) and not any(round.draft_ms for round in world.rounds)
-
-
-def test_a_far_drafter_is_used_once_probes_show_that_it_is_good_enough(plan):
-    assert World(agreement=0.98, link_ms=200).run(plan, 200) > 1.5
-
-
-def test_a_fast_spell_alone_does_not_rule_out_drafting_under_load():
-    plans = new_plans(4)
-    assert World(agreement=0.99).run(plans[0], 200) > 3.5
-    assert World(agreement=0.99).run(plans, 200) > 1.2
-
-
-def test_the_drafter_is_left_alone_when_the_streams_fill_the_pass(plan):
-    assert plan.wants_drafter(2, connected=False) and not plan.wants_drafter(32, connected=True)
-    assert "32 streams leave no room" in plan.outlook().resting
-
-
-def test_the_outlook_gives_the_speed_up_or_the_reason_for_resting():
-    def outlook(**conditions):
-        (plan,) = new_plans()
-        return World(**conditions).run(plan, 400), plan.outlook()
-
-    speed, good = outlook()
-    assert good.speedup == pytest.approx(speed, rel=0.1) and not good.resting
-    assert "too few" in outlook(agreement=0.01)[1].resting
-    assert "2000 ms away" in outlook(link_ms=2000)[1].resting
-
-
-def test_under_load_a_drafter_that_does_not_pay_is_given_no_more_prompts():
-    planner = Planner(RoundOptions())
-    World(agreement=0.01).run([planner.plan(TARGET) for _ in range(4)], 200)
-    assert not planner.plan(TARGET).wants_drafter(4, connected=False)
-    assert planner.plan(TARGET).wants_drafter(1, connected=False)
-
-
-def test_a_drafter_that_is_slow_with_prompts_is_waited_for_in_only_one_request():
-    def first_wait(prompt_ms):
-        world = World(prompt_ms=prompt_ms)
-        world.run(planner.plan(TARGET), 40)
-        return world.rounds[1].draft_ms
-
-    planner = Planner(RoundOptions())
-    assert [first_wait(ms) > 0 for ms in (900, 900, 900, 0, 0)] == [True, False, False, False, True]
-
-
-def test_drafting_ahead_hides_a_link_and_turns_itself_off_on_shared_cores():
-    def gain(**conditions):
-        def speed(**flags):
-            return sum(World(**conditions, rng=random.Random(seed)).run(new_plans(**flags), 1000) for seed in range(8))
-
-        return speed() / speed(draft_ahead=False)
-
-    assert gain(link_ms=40, shared_cores=False) > 1.1
-    assert gain(shared_cores=True) > 0.97
-
-
-def test_drafting_ahead_comes_back_when_the_cores_are_free(plan):
-    shared, separate = World(link_ms=40), World(link_ms=40, shared_cores=False)
-    shared.run(plan, 500), separate.run(plan, 500)
-    assert sum(bool(round.ahead) for round in shared.rounds) < 50
-    assert sum(bool(round.ahead) for round in separate.rounds) > 350
-
-
-def test_a_checkpoints_suggested_depth_is_where_it_starts(plan):
-    situation = Situation(DraftInfo("eagle3", ModelInfo(), suggested_depth=3), 1.0, 999, 1)
-    assert plan.budget(situation).max_depth == 3
-    World().run(plan, 2)
-    assert plan.budget(situation).max_depth > 3
-
-
-@pytest.mark.parametrize("truth", [cpu_ms, TARGETS["experts"].pass_ms])
-def test_pass_costs_learn_a_curve_that_the_first_measurement_missed(truth):
-    costs, rng = PassCosts(((1, truth([1])), (16, 7 * truth([1])))), random.Random(0)
-    for _ in range(1000):
-        rows = rng.randint(1, 12)
-        costs.observe(rows, truth([rows]))
-    assert [costs(rows) for rows in (1, 3, 6, 12)] == pytest.approx([truth([rows]) for rows in (1, 3, 6, 12)], rel=0.06)
+@pytest.mark.parametrize("name", ["gpu", "experts"])
+def test_pass_costs_learn_a_curve_that_the_first_measurement_missed(name):
+    truth = TARGETS[name].pass_ms
+    costs, random = RowCosts(((1, truth([1])), (16, 7 * truth([1])))), np.random.default_rng(0)
+    sizes = [1, 2, 4, 8, 16, 32, 64, 128]
+    for rows in random.choice(sizes, 3000).tolist():
+        costs.observe(1, rows - 1, truth([rows]) * random.uniform(0.95, 1.05))
+    assert [costs.ms(1, rows - 1) for rows in sizes] == pytest.approx([truth([rows]) for rows in sizes], 0.1)
+    assert costs.curve(1, np.array(sizes) - 1.0).tolist() == pytest.approx([costs.ms(1, rows - 1) for rows in sizes])

@@ -2,13 +2,17 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import grpc
 import httpx
 import pytest
 
 from draftwire.client import Client
 from draftwire.errors import ConfigError, InvalidRequestError, OverloadedError, UnavailableError, UnknownModelError
 from draftwire.rpc.address import Address
+from draftwire.v1.generation_pb2 import GenerationInfoRequest
+from draftwire.v1.generation_pb2_grpc import GenerationStub
 from orchestrator.replicas import pool
 from tests.faults.programs import free_address
 from tests.support.cluster import ANY_PORT, eventually
@@ -171,3 +175,19 @@ def test_one_models_backlog_shuts_out_no_other(cluster, other_model):
         finally:
             gate.set()
         assert [len(each.result().token_ids) for each in held] == [8, 8]
+
+
+@pytest.mark.parametrize("field", [{"model": TARGET}, {"user": "ann"}, {"thinking_token_budget": 0}])
+def test_a_field_is_not_sent_to_a_server_that_would_ignore_it(cluster, monkeypatch, field):
+    client = cluster.client()
+    without_models = replace(client.info(), names=(), models=())
+    monkeypatch.setattr(client, "info", lambda: without_models)
+    assert answer(client).token_ids
+    with pytest.raises(InvalidRequestError, match="would ignore"):
+        answer(client, **field)
+
+
+def test_info_lists_the_features_that_released_clients_look_for(cluster):
+    with grpc.insecure_channel(cluster.orchestrator().address) as channel:
+        listed = GenerationStub(channel).Info(GenerationInfoRequest()).features
+    assert set(listed) == {"tools", "grammars", "prompt_logprobs", "cache_salt", "text_options", "speculation"}

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from draftwire.chat.forms import CALL_FORMS, REASONING_FORMS, THINK, Parsers
 from draftwire.engine.sampling.grammar import Grammars
 from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.generation import Chat, Request, Tool, calls_of, text_of
 from draftwire.info import ModelInfo, TokenizerBundle
-from draftwire.verdict import Verdict
 from orchestrator.api.chats import call_message
+from orchestrator.choice import Round
 from orchestrator.openings import open_choices
-from orchestrator.text.parsing.forms import CALL_FORMS, REASONING_FORMS, THINK, Parsers
 from orchestrator.text.parsing.markers import Markers
 from orchestrator.text.parsing.parser import Parser, Syntax, joined
 from orchestrator.text.vocabulary import Vocabulary
@@ -89,7 +89,7 @@ def read(text, parser="hermes", **fields):
 def test_what_a_template_writes_is_read_back_with_its_types(family, special):
     vocabulary, calls = Vocabulary(grammars(special)[0], TEMPLATES[family]), [("save", ARGUMENTS), ("save_all", {})]
     choice = choice_for(Chat([USER], tools=TOOLS), vocabulary)
-    chunks = [choice.commit(Verdict((), (token,)), 0) for token in written(vocabulary, calls)]
+    chunks = [choice.commit([Round((token,), 0, 0)])[0] for token in written(vocabulary, calls)]
     parts = [part for chunk in chunks for part in chunk.parts]
     assert (text_of(parts, "reasoning"), text_of(parts, "content")) == ("Let me see.", "")
     assert [(call.name, json.loads(call.arguments)) for call in calls_of(parts)] == calls
@@ -183,7 +183,7 @@ def test_an_optional_string_without_quotes(value, expected):
 
 def test_a_model_that_spells_out_a_special_token_has_not_written_it():
     choice = choice_for(Chat([USER], tools=TOOLS), Vocabulary(grammars(True)[0], TEMPLATES["hermes"]))
-    chunk = choice.commit(Verdict((), (*CALL.encode(), EOS)), 0)
+    chunk, _ = choice.commit([Round((*CALL.encode(), EOS), 0, 0)])
     assert (chunk.text, calls_of(chunk.parts)) == (CALL, [])
 
 

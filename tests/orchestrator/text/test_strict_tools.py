@@ -5,13 +5,13 @@ from functools import cache
 
 import pytest
 
+from draftwire.chat.forms import CALL_FORMS, Parsers
 from draftwire.engine.sampling.grammar import Grammars
 from draftwire.errors import InvalidRequestError
 from draftwire.generation import Chat, Request, Tool, calls_of
 from draftwire.info import ModelInfo, TokenizerBundle
-from draftwire.verdict import Verdict
+from orchestrator.choice import Round
 from orchestrator.openings import open_choices
-from orchestrator.text.parsing.forms import CALL_FORMS, Parsers
 from orchestrator.text.vocabulary import Vocabulary
 from tests.support.models import EOS
 from tests.support.scripted_model import byte_tokenizer, cue, make_scripted_model
@@ -87,7 +87,7 @@ def test_a_bare_object_gets_no_bad_call_through_by_the_order_of_its_keys():
     reply = Reply("special", TEMPLATES["llama 3"])
     assert reply.may_be('{"type": "function", "name": "wait", "parameters": {"days": 3}}')
     assert not reply.may_be('{"type": "function", "name": "wait", "parameters": {}}')
-    chunk = reply.choice.commit(Verdict((), (*b'{"parameters": {}, "name": "wait"}', EOS)), 0)
+    chunk, _ = reply.choice.commit([Round((*b'{"parameters": {}, "name": "wait"}', EOS), 0, 0)])
     assert chunk.text and not calls_of(chunk.parts)
 
 

@@ -8,9 +8,9 @@ import pytest
 from draftwire.errors import ContextLengthError, InvalidRequestError
 from draftwire.generation import Chat, Request, Tool
 from draftwire.info import ModelInfo, TokenizerBundle
-from draftwire.verdict import Verdict
+from orchestrator.choice import Round
 from orchestrator.openings import open_choices
-from orchestrator.text.chat.truncation import newest_turns
+from orchestrator.text.truncation import newest_turns
 from orchestrator.text.vocabulary import Vocabulary
 from tests.support.models import EOS
 from tests.support.scripted_model import byte_tokenizer
@@ -144,5 +144,5 @@ def test_truncation_finds_the_most_turns_without_trying_each(most):
     ("max_tokens", "context_full"), [(1, False), (2, False), (3, True), (2**40, True), (None, True)]
 )
 def test_a_finish_says_whether_the_context_ended_it(max_tokens, context_full):
-    finish = choice_for("x" * 98, max_tokens=max_tokens).commit(Verdict((), (65, 66, 67)), 0).finish
+    finish = choice_for("x" * 98, max_tokens=max_tokens).commit([Round((65, 66, 67), 0, 0)])[0].finish
     assert (finish.reason, finish.context_full) == ("length", context_full)

@@ -1,7 +1,7 @@
 """The native CPU backend. A row's result depends on nothing but its own tokens: see docs/architecture.md."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import cast
 
@@ -16,6 +16,8 @@ from draftwire.engine.backends.cpu.cpu_rounding import rounded
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.ops import Activation, Embedding, Function
+from draftwire.engine.sampling.draws import Sampler
+from draftwire.engine.sampling.host_sampler import HostSampler
 from draftwire.engine.weights.quantized import QuantizedMatrix, Stack, Weight, dense, parts_of
 from draftwire.errors import ConfigError
 
@@ -29,6 +31,8 @@ class CpuBackend:
     exact = True
     arithmetic = ""  # every processor gives the same bits
     device = torch.device("cpu")
+    sampler: Sampler = HostSampler()
+    cacheable_slots: int | None = None
 
     def __init__(
         self,
@@ -91,6 +95,9 @@ class CpuBackend:
 
     def cache(self, shape: CacheShape, pages: int) -> CpuCache:
         return CpuCache(shape, pages, self._cache_dtype)
+
+    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
+        return ()
 
     def _quantized_matrix(
         self, parts: list[Weight], bias: torch.Tensor | None, gated: bool | Activation

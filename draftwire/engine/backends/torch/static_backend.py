@@ -6,7 +6,7 @@ the host, and so is all that varies with the traffic: embedding, padding, pickin
 It has run only on the CPU, through `torch.compile`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import TorchMatrix
 from draftwire.engine.models.layers.layout import CacheShape, Layout
 from draftwire.engine.models.layers.ops import Activation, Attention, Embedding, Function, Program
+from draftwire.engine.sampling.host_sampler import HostSampler
 from draftwire.engine.weights.quantized import Stack, Weight, dense
 from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
@@ -45,6 +46,7 @@ def whole_graphs(backend: str | Callable[..., Any]) -> Compiler:
 class StaticBackend(TorchBackend):
     def __init__(self, dtype: torch.dtype, device: str, options: DeviceOptions) -> None:
         super().__init__(dtype, device)
+        self.sampler = HostSampler()  # the device sampler's noise needs 64-bit products, which Neuron lacks
         self.aux_layers = options.neuron_aux_layers
         self._compiler: Compiler = (lambda function: function) if options.enforce_eager else whole_graphs("neuron")
 
@@ -65,7 +67,7 @@ class StaticBackend(TorchBackend):
         graph = self._compiler(lambda context, inputs: function(self.ops(context), *inputs))
         return _StaticProgram(function, graph, self.device)
 
-    def warm_up_shapes(self, slots: int) -> Iterator[tuple[int, int]]:
+    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
         return ((rows, extent) for rows in static_shapes.ROWS for extent in static_shapes.extents(slots))
 
     def cache(self, shape: CacheShape, pages: int) -> StaticCache:  # type: ignore[override]

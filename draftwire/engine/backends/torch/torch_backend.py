@@ -1,15 +1,18 @@
 """The torch backend: any device, and the reference for the native kernels. It has run only on the CPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
+from draftwire.engine.backends.torch import torch_sampling
+from draftwire.engine.backends.torch.device_sampler import DeviceSampler
 from draftwire.engine.backends.torch.torch_cache import TorchCache
 from draftwire.engine.backends.torch.torch_ops import Context, TorchMatrix, TorchOps
 from draftwire.engine.backends.torch.torch_steps import Recorder, Steps, padded, recorded_shapes
 from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.layers.layout import CacheShape, Layout
 from draftwire.engine.models.layers.ops import Activation, Embedding, Function, Program
+from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight, dense
 
 
@@ -18,10 +21,13 @@ class TorchBackend:
     quantization = "none"
     exact = False
     arithmetic = ""
+    # Attention reads the cache up to the highest page in use, so finished prompts must not push that up for ever.
+    cacheable_slots: int | None = 8192
 
     def __init__(self, dtype: torch.dtype, device: str = "cpu", recorder: Recorder | None = None) -> None:
         self.dtype = dtype
         self.device = torch.device(device)
+        self.sampler: Sampler = DeviceSampler(torch_sampling)
         self._recorder = recorder
 
     def matrix(
@@ -54,10 +60,11 @@ class TorchBackend:
 
         return program
 
-    def warm_up_shapes(self, slots: int) -> Iterator[tuple[int, int]]:
-        """The rows and extents to run before serving. The CPU has nothing to prepare."""
-        if self._recorder or self.device.type != "cpu":
-            yield from recorded_shapes(slots)
+    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
+        """The CPU has nothing to prepare, and a pass with linear attention cannot be recorded."""
+        if shape.recurrent or (self.device.type == "cpu" and not self._recorder):
+            return ()
+        return recorded_shapes(slots)
 
     def slot_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.kv_heads * shape.head_size * self.dtype.itemsize

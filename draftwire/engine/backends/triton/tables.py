@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from draftwire.engine.backends.triton.kernels.columns import BLOCK_COLUMNS, RECURRENCE_COLUMNS, ROW_COLUMNS
+from draftwire.engine.backends.triton.columns import BLOCK_COLUMNS, RECURRENCE_COLUMNS, ROW_COLUMNS
 from draftwire.engine.backends.triton.triton_cache import TritonCache
 from draftwire.engine.models.layers.layout import PAGE, Layout, RecurrentState, Span, pages_for
 from draftwire.tree import ROOT
@@ -19,7 +19,7 @@ _PADDING = (-1, 0, 0, 0, 0, 0)
 
 
 class Placement:
-    """The tables' contents, on the host. `kernels/columns.py` says what the columns hold."""
+    """The tables' contents, on the host. `columns.py` says what the columns hold."""
 
     def __init__(self, layout: Layout) -> None:
         self.spans = layout.spans

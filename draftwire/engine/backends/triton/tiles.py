@@ -57,6 +57,6 @@ def choose_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
 
 def describe_arithmetic(architecture: str, tiles: Tiles) -> str:
     folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("kernels/*.py")), folder / "triton_ops.py"]
+    sources = [*sorted(folder.glob("kernels/*.py")), folder / "columns.py", folder / "triton_ops.py"]
     digest = xxhash.xxh3_64_hexdigest(b"".join([repr(tiles).encode(), *map(Path.read_bytes, sources)]))
     return f"{architecture}, Triton {triton.__version__}, kernels and tiles {digest[:8]}"

@@ -1,20 +1,24 @@
 """The Triton back end. A row's result depends on nothing but its own tokens: see docs/gpu.md."""
 
 import logging
+from collections.abc import Iterable
 from itertools import repeat
 
 import torch
 
+from draftwire.engine.backends.torch.device_sampler import DeviceSampler
 from draftwire.engine.backends.torch.torch_steps import Recorder
 from draftwire.engine.backends.torch.transfer import upload
+from draftwire.engine.backends.triton.kernels import sampling
 from draftwire.engine.backends.triton.tables import Tables
 from draftwire.engine.backends.triton.tiles import architecture_of, choose_tiles, describe_arithmetic
 from draftwire.engine.backends.triton.triton_cache import TritonCache
 from draftwire.engine.backends.triton.triton_matrix import TritonMatrix, alike_runs, has_kernel, pack
 from draftwire.engine.backends.triton.triton_ops import KnownExperts, TritonOps
-from draftwire.engine.backends.triton.triton_program import TritonProgram
+from draftwire.engine.backends.triton.triton_program import BUCKETS, SharedTables, TritonProgram
 from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.ops import SILU, Activation, Embedding, Function
+from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight, dense, parts_of
 
 log = logging.getLogger(__name__)
@@ -24,6 +28,7 @@ class TritonBackend:
     name = "triton"
     quantization = "none"
     exact = True
+    cacheable_slots: int | None = None
     ops_type = TritonOps
 
     def __init__(
@@ -33,9 +38,11 @@ class TritonBackend:
         self.dtype = dtype
         self.device = torch.device(device)
         self.recorder = recorder
+        self.sampler: Sampler = DeviceSampler(sampling)
         architecture = architecture or architecture_of(self.device)
         self.tiles = choose_tiles(architecture, dtype)
         self.arithmetic = describe_arithmetic(architecture, self.tiles)
+        self._tables: SharedTables = {}
         self._experts: KnownExperts = {}
         self._has_expanded = False
 
@@ -64,13 +71,18 @@ class TritonBackend:
         return upload(values, self.device).float()
 
     def compile(self, function: Function) -> TritonProgram:
-        return TritonProgram(function, self._ops, self.recorder)
+        return TritonProgram(function, self._ops, self.recorder, self._tables)
 
     def slot_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.kv_heads * shape.head_size * self.dtype.itemsize
 
     def cache(self, shape: CacheShape, pages: int) -> TritonCache:
         return TritonCache(shape, pages, self.dtype, self.device)
+
+    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
+        """The largest first, so that the smaller graphs fit in the memory of those before them."""
+        buckets = BUCKETS if self.recorder else BUCKETS[:1]
+        return [(rows, rows) for rows in sorted({min(bucket, slots) for bucket in buckets}, reverse=True)]
 
     def _ops(self, tables: Tables | None) -> TritonOps:
         return self.ops_type(self.tiles, self.dtype, self._experts, tables)

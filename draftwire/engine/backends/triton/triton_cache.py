@@ -1,15 +1,11 @@
 """The KV cache, in which each head's keys of a page lie together."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.layers.layout import PAGE, CacheShape
-
-if TYPE_CHECKING:
-    from draftwire.engine.backends.triton.tables import Tables
 
 
 class TritonCache:
@@ -17,7 +13,6 @@ class TritonCache:
         self.shape = shape
         size = shape.layers, 2 * shape.kv_heads, pages * PAGE, shape.head_size  # the keys' heads, then the values'
         self.items = torch.empty(size, dtype=dtype, device=device)  # no kernel reads a slot before it is written
-        self.tables: dict[int, Tables] = {}  # by bucket, for all the graphs that use this cache
 
     def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
         origins, ends = upload(torch.tensor([sources, destinations]), self.items.device)

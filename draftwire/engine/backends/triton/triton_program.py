@@ -20,6 +20,9 @@ BUCKETS = (4, 16, 32, 64, 96, 128, 192, 256, 320, 384, WAVE)  # a longer pass hi
 _ROOM_FOR_A_ROW = 1 << 13  # entries of lists, which are the pages of 131,072 tokens
 
 
+SharedTables = dict[tuple[TritonCache, int], Tables]  # by cache and bucket, for all the graphs of a back end
+
+
 @dataclass(frozen=True)
 class _Recording:
     tables: Tables
@@ -31,11 +34,16 @@ class TritonProgram:
     """It takes and gives float32."""
 
     def __init__(
-        self, function: Function, ops: Callable[[Tables | None], TritonOps], recorder: Recorder | None
+        self,
+        function: Function,
+        ops: Callable[[Tables | None], TritonOps],
+        recorder: Recorder | None,
+        tables: SharedTables,
     ) -> None:
         self._function = function
         self._ops = ops
         self._recorder = recorder
+        self._tables = tables
         self._recordings: dict[tuple[TritonCache, int], _Recording] = {}
 
     def __call__(self, *inputs: torch.Tensor, layout: Layout | None = None) -> Sequence[torch.Tensor]:
@@ -66,9 +74,9 @@ class TritonProgram:
 
     def _record(self, recorder: Recorder, cache: TritonCache, rows: int, like: Sequence[torch.Tensor]) -> _Recording:
         """On a pass that is all padding, which may run any number of times without moving a state on."""
-        if rows not in cache.tables:
-            cache.tables[rows] = Tables(cache, rows, rows * _ROOM_FOR_A_ROW)
-        tables = cache.tables[rows]
+        if (cache, rows) not in self._tables:
+            self._tables[cache, rows] = Tables(cache, rows, rows * _ROOM_FOR_A_ROW)
+        tables = self._tables[cache, rows]
         tables.clear()
         inputs = [each.new_zeros(rows, each.shape[1], dtype=torch.float32) for each in like]
         self._step(tables, inputs)  # compiles and uploads, which a recording must not hold

@@ -2,7 +2,7 @@
 
 from operator import itemgetter
 
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.mlp import Mlp
 from draftwire.engine.models.layers.ops import Experts, Ops, Rows

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.ops import Activation, Backend, Matrix, Norm
 from draftwire.engine.weights.quantized import Weight, dense
 

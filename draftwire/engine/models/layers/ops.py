@@ -4,7 +4,7 @@ A model is a function over `Ops`. Torch runs it as written. The CPU backend runs
 operations, and from then on executes the whole list in one call to C.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Literal, Protocol, TypeVar
@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 
 from draftwire.engine.models.layers.layout import CacheShape, CacheStorage, Layout, RecurrentShape
+from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight
 
 Rows = TypeVar("Rows")  # [rows, width]: a tensor, or a placeholder for one
@@ -157,6 +158,8 @@ class Backend(Protocol):
     device: torch.device
     exact: bool  # a row's bits depend on nothing but its own tokens
     arithmetic: str  # whatever else decides them, on a back end whose name does not say it all
+    sampler: Sampler
+    cacheable_slots: int | None  # the prefix cache keeps only the slots below this
 
     def matrix(self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False) -> Matrix:
         """From [outputs, inputs]. A gated matrix stacks gate on up, and True stands for silu."""
@@ -174,3 +177,6 @@ class Backend(Protocol):
     def slot_bytes(self, shape: CacheShape) -> int: ...
 
     def cache(self, shape: CacheShape, pages: int) -> CacheStorage: ...
+
+    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
+        """The rows and the reserved slots of each pass to run before serving, in a cache of this many slots."""

@@ -4,7 +4,8 @@ from typing import Any
 
 import transformers
 
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
+from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.rope import scaling
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
@@ -34,7 +35,7 @@ def require_supported(files: ModelFiles, config: DecoderConfig) -> None:
 def implementation(files: ModelFiles, *, fused_qkv: bool) -> str:
     """The family whose classes run the model. Without a window, Mistral is a Llama, whose classes can do more."""
     family = files.config.get("model_type", str)
-    if family == "mistral" and (fused_qkv or _has_own_head_size(DecoderConfig.parse(files.config))):
+    if family == "mistral" and (fused_qkv or _has_own_head_size(parse_config(files.config))):
         return "llama"
     return family
 
@@ -42,7 +43,7 @@ def implementation(files: ModelFiles, *, fused_qkv: bool) -> str:
 def transformers_config(files: ModelFiles) -> Any:
     config = transformers.AutoConfig.from_pretrained(files.folder)
     vars(config).update(rope_fields(files.config, config.model_type))
-    config.head_dim = DecoderConfig.parse(files.config).head_size
+    config.head_dim = parse_config(files.config).head_size
     # No layer has a window or chunks, but NxD Inference obeys these fields even where transformers does not.
     config.sliding_window = None
     vars(config).pop("attention_chunk_size", None)

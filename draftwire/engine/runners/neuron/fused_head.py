@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.runners.neuron.architectures import rope_fields
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles

@@ -43,4 +43,4 @@ class FusedRunner(NeuronRunner):
         held.branch = TokenTree.chain(step.drafted[:room])
         feed.line.add_nodes(range(len(held.branch)))
         logits = torch.cat([feed.logits, step.logits[1 : 1 + len(held.branch)]])
-        return replace(output, logits=logits.numpy(), tree=held.branch)
+        return replace(output, logits=logits, drafted={feed.segment.sequence: held.branch})

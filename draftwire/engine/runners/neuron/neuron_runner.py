@@ -13,10 +13,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from draftwire.engine.backends.compiled_taps import CompiledTaps
-from draftwire.engine.runner import NO_LOGITS, Capabilities, Output, Segment
+from draftwire.engine.runner import Capabilities, Output, Segment
 from draftwire.engine.runners.neuron.cache_line import CacheLine
 from draftwire.engine.runners.neuron.plan import Plan
-from draftwire.engine.runners.unpaged import Held, UnpagedRunner
+from draftwire.engine.runners.unpaged import Held, UnpagedRunner, joined
 
 _CATCH_UP_STEPS = 8  # a longer backlog is quicker to prefill again from the start
 
@@ -84,8 +84,7 @@ class NeuronRunner(UnpagedRunner):
             self._lines[sequence] = CacheLine(min(free), self._plan.longest)
             super().reserve(sequence, self._plan.longest)
 
-    def commit(self, sequence: int, path: Sequence[int] = ()) -> None:
-        super().commit(sequence, path)
+    def _move_to_trunk(self, sequence: int, path: Sequence[int]) -> None:
         if sequence in self._lines:
             self._lines[sequence].commit(path)
 
@@ -94,13 +93,13 @@ class NeuronRunner(UnpagedRunner):
         self._lines.pop(sequence, None)
 
     @torch.no_grad()
-    def run(self, segments: Sequence[Segment]) -> list[Output]:
-        feeds = [self._start(segment) for segment in segments]
+    def run(self, batch: Sequence[Segment]) -> Output:
+        feeds = [self._start(segment) for segment in batch]
         # Row i of a full batch goes to line i, whatever seq_ids says.
         unfinished = sorted(feeds, key=lambda feed: feed.line.number)
         while unfinished := [feed for feed in unfinished if feed.line.lacks_some_of(feed.held)]:
             self._step(unfinished)
-        return [self._output(feed) for feed in feeds]
+        return joined([self._output(feed) for feed in feeds])
 
     def _start(self, segment: Segment) -> Feed:
         held = self._extend(segment)
@@ -172,8 +171,7 @@ class NeuronRunner(UnpagedRunner):
 
     def _output(self, feed: Feed) -> Output:
         segment, compiled = feed.segment, self._plan.taps
-        logits = feed.logits.numpy() if segment.outputs else NO_LOGITS
         granted = self._taps.granted(segment.taps)
-        taps = feed.states[:, [compiled.index(tap) for tap in granted]] if granted else None
+        taps = {segment.sequence: feed.states[:, [compiled.index(tap) for tap in granted]]} if granted else {}
         final = feed.states[segment.rows - segment.outputs :, -1] if compiled else torch.empty(segment.outputs, 0)
-        return Output(segment.rows, logits, final, taps)
+        return Output(feed.logits, final, taps)

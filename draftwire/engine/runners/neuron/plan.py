@@ -9,8 +9,8 @@ import torch
 
 from draftwire.engine.backends.compiled_taps import parse_taps
 from draftwire.engine.backends.neuron_platform import FIRST_GENERATION
-from draftwire.engine.models.config import DecoderConfig
-from draftwire.engine.running import Order
+from draftwire.engine.models.layers.config import DecoderConfig
+from draftwire.engine.runners.load_spec import LoadSpec
 from draftwire.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -62,9 +62,9 @@ class Plan:
     kernels: bool = True  # whether the installed SDK has any for the chip
 
     @classmethod
-    def make(cls, order: Order, config: DecoderConfig) -> "Plan":
+    def make(cls, spec: LoadSpec, config: DecoderConfig) -> "Plan":
         """From the flags alone, which can be refused before the SDK is imported."""
-        options = order.options
+        options = spec.options
         if options.quantization in ("int8", "int4"):
             raise ConfigError(f"--quantization {options.quantization} needs the native CPU runner, not Neuron")
         if config.heads % options.tensor_parallel_size:
@@ -74,13 +74,13 @@ class Plan:
         slots = overrides.pop("batch_size", 1)
         if type(slots) is not int or slots < 1:
             raise ConfigError(f"--override-neuron-config: batch_size must be a whole number from 1 up, not {slots}")
-        longest = order.longest(config.max_positions)
-        nodes = 0 if order.drafter else _DEFAULT_NODES if order.max_nodes is None else order.max_nodes
-        if order.fused_draft_model:
-            _check_fused_flags(order, nodes, overrides)
-        verifies = not order.drafter and not order.fused_draft_model
+        longest = spec.longest(config.max_positions)
+        nodes = 0 if spec.drafter else _DEFAULT_NODES if spec.max_nodes is None else spec.max_nodes
+        if spec.fused_draft_model:
+            _check_fused_flags(spec, nodes, overrides)
+        verifies = not spec.drafter and not spec.fused_draft_model
         plan = cls(
-            longest=longest if order.capacity.max_model_len else min(longest, _DEFAULT_CONTEXT),
+            longest=longest if spec.capacity.max_model_len else min(longest, _DEFAULT_CONTEXT),
             width=1 + nodes,
             slots=slots,
             taps=parse_taps(options.neuron_aux_layers, config.layers) if verifies else (),
@@ -141,10 +141,10 @@ def _allows_trees(overrides: dict[str, Any]) -> bool:
     return not obstacles
 
 
-def _check_fused_flags(order: Order, nodes: int, overrides: dict[str, Any]) -> None:
+def _check_fused_flags(spec: LoadSpec, nodes: int, overrides: dict[str, Any]) -> None:
     if not nodes:
         raise ConfigError("--fused-draft-model needs a --max-speculative-tokens of 1 or more")
-    if order.options.neuron_aux_layers:
+    if spec.options.neuron_aux_layers:
         raise ConfigError("--neuron-aux-layers is for a head in a draft service, and not for --fused-draft-model")
     for name in _NOT_WITH_A_FUSED_HEAD:
         if overrides.get(name):

@@ -10,10 +10,10 @@ from typing import NoReturn
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from draftwire.engine.runners.load_spec import LoadSpec
 from draftwire.engine.runners.parallel.group import end_service
 from draftwire.engine.runners.parallel.launch import load_shard
 from draftwire.engine.runners.parallel.leader import repeat_step
-from draftwire.engine.running import Order
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import DraftwireError, first_line
 from draftwire.process.options import CapacityOptions, DeviceOptions
@@ -44,10 +44,10 @@ def follow(
     if port:
         _upon_reading(sys.stdin.fileno(), lambda: os._exit(0))
     try:
-        order = Order(ModelFiles(model, device.revision), device, capacity, drafter)
-        running, group = load_shard(order, lambda: TCPStore("127.0.0.1", port) if port else None, end)
+        spec = LoadSpec(ModelFiles(model, device.revision), device, capacity, drafter)
+        loaded, group = load_shard(spec, lambda: TCPStore("127.0.0.1", port) if port else None, end)
         while True:
-            repeat_step(running.runner, group.broadcast())
+            repeat_step(loaded.runner, group.broadcast())
     except DraftwireError as error:
         end(str(error))
     except Exception as error:

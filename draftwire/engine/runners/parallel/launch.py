@@ -13,69 +13,70 @@ from draftwire.engine.backends.selection import choose_recorder, refuse_inexact
 from draftwire.engine.backends.triton_choice import triton_obstacle, wants_triton
 from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.models.layers.ops import Backend
+from draftwire.engine.runners.load_spec import LoadedRunner, LoadSpec, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.engine.runners.parallel.group import Group, end_service, place, start_followers
 from draftwire.engine.runners.parallel.leader import LeaderRunner
-from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
-from draftwire.engine.runners.parallel.static_shards import StaticShardBackend
+from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder, StaticShardBackend
 from draftwire.engine.runners.sizing import require_room_for_weights, runner_type, size_paged_cache
-from draftwire.engine.running import Order, Running, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
 from draftwire.process.progress import stage
 from draftwire.process.ranks import under_torchrun
 
 
-def load_parallel(order: Order) -> Running:
+def load_parallel(spec: LoadSpec) -> LoadedRunner:
     """As rank 0."""
 
     def meet() -> Store | None:
         if under_torchrun():
             return None
-        options = replace(order.options, lora=str(order.files.adapter.folder)) if order.files.adapter else order.options
-        settings = json.dumps([asdict(options), asdict(order.capacity), order.drafter])
-        return start_followers(order.options.tensor_parallel_size, [order.files.location, settings])
+        options = replace(spec.options, lora=str(spec.files.adapter.folder)) if spec.files.adapter else spec.options
+        settings = json.dumps([asdict(options), asdict(spec.capacity), spec.drafter])
+        return start_followers(spec.options.tensor_parallel_size, [spec.files.location, settings])
 
-    running, group = load_shard(order, meet, end_service)
-    return replace(running, runner=LeaderRunner(running.runner, group))
+    loaded, group = load_shard(spec, meet, end_service)
+    return replace(loaded, runner=LeaderRunner(loaded.runner, group))
 
 
-def load_shard(order: Order, meet: Callable[[], Store | None], on_loss: Callable[[str], None]) -> tuple[Running, Group]:
+def load_shard(
+    spec: LoadSpec, meet: Callable[[], Store | None], on_loss: Callable[[str], None]
+) -> tuple[LoadedRunner, Group]:
     """`meet` is called only once this rank's own checks have passed, and the weights are on its disk."""
-    ranks = order.options.tensor_parallel_size
-    options = replace(order.options, threads=order.options.threads or max(usable_cores() // ranks, 1))
+    ranks = spec.options.tensor_parallel_size
+    options = replace(spec.options, threads=spec.options.threads or max(usable_cores() // ranks, 1))
     rank, local_rank = place(ranks)
-    config = order.config()
-    shard, longest = Shard(config, rank, ranks), order.longest(config.max_positions)
-    device = _own_device(choose_device(options, drafter=order.drafter), local_rank)
+    config = spec.config()
+    shard, longest = Shard(config, rank, ranks), spec.longest(config.max_positions)
+    device = _own_device(choose_device(options, drafter=spec.drafter), local_rank)
     open_device(device, options, "--tensor-parallel-size runs on torch")
     if device != "cpu":
         torch.accelerator.set_device_index(device)
-    checkpoint = order.checkpoint(config)
+    checkpoint = spec.checkpoint(config)
     dtype = choose_dtype(options, checkpoint.float_type(EMBEDDING), device)
     require_room_for_weights(checkpoint, options, torch.device(device), dtype, tied=config.tied)
 
     group = Group(rank, ranks, device, meet(), on_loss)
     backend = _agree_on_backend(group, shard, options, device, dtype)
     decoder = ShardDecoder(shard, checkpoint, backend)
-    slots, states = size_paged_cache(decoder, backend, options, order.capacity, longest, drafter=order.drafter)
-    settings = repr((config, backend.dtype, options.enforce_eager, order.capacity))
+    slots, states = size_paged_cache(decoder, backend, options, spec.capacity, longest, drafter=spec.drafter)
+    settings = repr((config, backend.dtype, options.enforce_eager, spec.capacity))
     hashes, all_slots, all_states, theirs = zip(
         *group.gather((checkpoint.finish(), slots, states, settings)), strict=True
     )
     if any(other != settings for other in theirs):
         raise ConfigError("the ranks were started with different models or flags")
     runner = runner_type(backend)(
-        decoder, backend, min(all_slots), prefix_reuse=order.capacity.enable_prefix_caching, states=min(all_states)
+        decoder, backend, min(all_slots), prefix_reuse=spec.capacity.enable_prefix_caching, states=min(all_states)
     )
-    with stage("Warming up", order.files.progress):
+    with stage("Warming up", spec.files.progress):
         runner.warm_up()
     fingerprint = decoder_fingerprint(" ".join(hashes), config)
     shape = decoder_shape(config)
-    running = Running(runner, backend.name, backend.dtype, fingerprint, longest, shape, checkpoint.quantization)
+    loaded = LoadedRunner(runner, backend.name, backend.dtype, fingerprint, longest, shape, checkpoint.quantization)
     if backend.exact:
         arithmetics = dict.fromkeys(group.gather(backend.arithmetic))
-        running = replace(running, exact=True, arithmetic=f"{'; '.join(arithmetics)}, {ranks} ranks")
-    return running, group
+        loaded = replace(loaded, exact=True, arithmetic=f"{'; '.join(arithmetics)}, {ranks} ranks")
+    return loaded, group
 
 
 def _agree_on_backend(group: Group, shard: Shard, options: DeviceOptions, device: str, dtype: torch.dtype) -> Backend:

@@ -1,15 +1,13 @@
 """Rank 0's runner, which sends whatever changes it to the other ranks as plain data, and how they repeat it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draftwire.engine.runner import Draw, Output, Runner, Segment
+from draftwire.engine.runner import Output, Runner, Segment
 from draftwire.engine.runners.parallel.group import Group, end_service
-from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
 
-_BOOKKEEPING = ("open", "reserve", "commit", "stop_sharing", "release")
-_GREEDY = SamplingParams(temperature=0)
+_BOOKKEEPING = ("open", "reserve", "stop_sharing", "release")
 
 
 class LeaderRunner:
@@ -17,6 +15,7 @@ class LeaderRunner:
 
     def __init__(self, runner: Runner, group: Group) -> None:
         self.capabilities = runner.capabilities
+        self.sampler = runner.sampler  # every rank has all the logits, and only this one samples
         self._runner = runner
         self._group = group
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
@@ -44,8 +43,10 @@ class LeaderRunner:
     def reserve(self, sequence: int, slots: int) -> None:
         self._everywhere("reserve", sequence, slots)
 
-    def commit(self, sequence: int, path: Sequence[int] = ()) -> None:
-        self._everywhere("commit", sequence, tuple(path))
+    def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
+        self._runner.commit(paths)
+        # As pairs, because the keys of a JSON object are strings.
+        self._calls.append(("commit", tuple((sequence, tuple(path)) for sequence, path in paths.items())))
 
     def stop_sharing(self, sequence: int) -> None:
         self._everywhere("stop_sharing", sequence)
@@ -53,11 +54,11 @@ class LeaderRunner:
     def release(self, sequence: int) -> None:
         self._everywhere("release", sequence)
 
-    def run(self, segments: Sequence[Segment]) -> list[Output]:
+    def run(self, batch: Sequence[Segment]) -> Output:
         calls, self._calls = self._calls, []
         try:
-            self._group.broadcast([*calls, ("run", [_as_data(segment) for segment in segments])])
-            return self._runner.run(segments)
+            self._group.broadcast([*calls, ("run", [_as_data(segment) for segment in batch])])
+            return self._runner.run(batch)
         except Exception as error:
             end_service(f"a pass failed ({error!r}) and left the ranks out of step")
 
@@ -71,6 +72,8 @@ def repeat_step(runner: Runner, step: Sequence[tuple[str, Sequence[Any]]]) -> No
     for method, arguments in step:
         if method == "run":
             runner.run([_from_data(*fields) for fields in arguments])
+        elif method == "commit":
+            runner.commit(dict(arguments))
         elif method in _BOOKKEEPING:
             getattr(runner, method)(*arguments)
         else:
@@ -86,6 +89,4 @@ def _from_data(
     sequence: int, trunk: list[int], tokens: list[int], parents: list[int], outputs: int, taps: list[int]
 ) -> Segment:
     branch = TokenTree(tuple(tokens), tuple(parents))
-    # Only rank 0's tokens count. The cheapest draw spares the other ranks a copy of the logits to their hosts.
-    draw = Draw(_GREEDY, range(outputs))
-    return Segment(sequence, trunk, branch, outputs, taps=tuple(taps), draw=draw)
+    return Segment(sequence, trunk, branch, outputs, taps=tuple(taps))

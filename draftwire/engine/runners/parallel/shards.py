@@ -8,12 +8,13 @@ import torch
 from torch import distributed
 from torch.nn import functional
 
+from draftwire.engine.backends.torch.static_backend import StaticBackend
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import Context, TorchOps
 from draftwire.engine.backends.torch.transfer import upload
-from draftwire.engine.models.config import DecoderConfig
 from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.family import Family, Split
+from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.ops import Backend, Norm
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.errors import ConfigError
@@ -139,6 +140,13 @@ class _SummingOps(TorchOps):
 class ShardBackend(TorchBackend):
     def ops(self, context: Context | None = None) -> TorchOps:
         return _SummingOps(context)
+
+
+class StaticShardBackend(ShardBackend, StaticBackend):
+    """For native PyTorch on Neuron. Two ranks of it have run only on the CPU.
+
+    The layers' sums are compiled into its graphs. Embeddings and logits are joined on the host, by gloo.
+    """
 
 
 class ShardDecoder(Decoder):

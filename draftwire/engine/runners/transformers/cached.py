@@ -10,7 +10,7 @@ import torch
 from draftwire.engine.backends.torch.torch_cache import ancestry
 from draftwire.engine.runner import Capabilities, Output, Segment
 from draftwire.engine.runners.transformers.module import TransformersModel, new_cache
-from draftwire.engine.runners.unpaged import Held, UnpagedRunner
+from draftwire.engine.runners.unpaged import Held, UnpagedRunner, joined
 from draftwire.hidden_states import FINAL_NORM
 from draftwire.tree import TokenTree
 
@@ -42,18 +42,17 @@ class TransformersRunner(UnpagedRunner):
         super().release(sequence)
         del self._caches[sequence]
 
-    def commit(self, sequence: int, path: Sequence[int] = ()) -> None:
+    def _move_to_trunk(self, sequence: int, path: Sequence[int]) -> None:
         base = self.length(sequence)
         nodes = [base + node for node in path]
         for layer in self._caches[sequence].layers:
             for part in (layer.keys, layer.values):
                 part[..., base : base + len(path), :] = part[..., nodes, :]
             layer.keys, layer.values = (part[..., : base + len(path), :] for part in (layer.keys, layer.values))
-        super().commit(sequence, path)
 
     @torch.no_grad()
-    def run(self, segments: Sequence[Segment]) -> list[Output]:
-        return [self._forward(segment) for segment in segments]
+    def run(self, batch: Sequence[Segment]) -> Output:
+        return joined([self._forward(segment) for segment in batch])
 
     def _forward(self, segment: Segment) -> Output:
         held = self._extend(segment)
@@ -70,9 +69,9 @@ class TransformersRunner(UnpagedRunner):
         usable = [
             state[0] for state in tapped if state is not None and state.shape[2] == self._model.config.hidden_size
         ]
-        logits = result.logits[0, result.logits.shape[1] - segment.outputs :].float().cpu().numpy()
-        taps = torch.stack(usable, 1) if usable and len(usable) == len(tapped) else None
-        return Output(segment.rows, logits, final[0, segment.rows - segment.outputs :], taps)
+        logits = result.logits[0, result.logits.shape[1] - segment.outputs :]
+        taps = {segment.sequence: torch.stack(usable, 1)} if usable and len(usable) == len(tapped) else {}
+        return Output(logits, final[0, segment.rows - segment.outputs :], taps)
 
     def _tree_inputs(self, held: Held, rows: int) -> dict[str, torch.Tensor]:
         trunk, module = len(held.trunk), self._model.module
@@ -97,7 +96,7 @@ class TransformersRunner(UnpagedRunner):
             self.open(sequence := -1)
             self.reserve(sequence, 2 + len(branch))
             try:
-                logits.append(self.run([Segment(sequence, [1, 2], branch, outputs=1)])[0].logits[0])
+                logits.append(self.run([Segment(sequence, [1, 2], branch, outputs=1)]).logits[0].numpy())
             except (ValueError, RuntimeError, IndexError, TypeError):  # how models refuse a mask of four dimensions
                 return False
             finally:

@@ -9,11 +9,11 @@ import xxhash
 
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device
 from draftwire.engine.models.layers.rope import context_length, scaling, scaling_key, trained_positions, yarn_magnitude
+from draftwire.engine.runners.load_spec import LoadedRunner, LoadSpec
 from draftwire.engine.runners.sizing import require_room_for_weights, size_cache
 from draftwire.engine.runners.transformers.cached import TransformersRunner
 from draftwire.engine.runners.transformers.module import TransformersModel, read_config
 from draftwire.engine.runners.transformers.stateful import StatefulRunner
-from draftwire.engine.running import Order, Running
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from draftwire.process.progress import stage
@@ -30,16 +30,16 @@ _POSITION_KEYS = (
 )
 
 
-def load_transformers(order: Order) -> Running:
-    files, options = order.files, order.options
+def load_transformers(spec: LoadSpec) -> LoadedRunner:
+    files, options = spec.files, spec.options
     if options.tensor_parallel_size > 1:
         raise ConfigError(f"--tensor-parallel-size needs the torch runner, and {files.name} runs through transformers")
-    config, device = read_config(files), choose_device(options, drafter=order.drafter)
+    config, device = read_config(files), choose_device(options, drafter=spec.drafter)
     text = config.get_text_config()
-    longest = order.longest(_positions(text) or order.capacity.max_model_len or _UNDECLARED_POSITIONS)
+    longest = spec.longest(_positions(text) or spec.capacity.max_model_len or _UNDECLARED_POSITIONS)
     short_context, correction = _short_context(text, longest), _apply_attn_factor(text)
     open_device(device, options, "this model runs through transformers")
-    checkpoint = order.checkpoint()
+    checkpoint = spec.checkpoint()
     largest = max(checkpoint.shapes, key=lambda name: sum(checkpoint.shapes[name]))
     dtype = choose_dtype(options, checkpoint.peek(largest).dtype, device)
     tied = getattr(text, "tie_word_embeddings", False)
@@ -55,22 +55,22 @@ def load_transformers(order: Order) -> Running:
         model = TransformersModel(files, config, dtype, device, short_context)
     if not model.can_roll_back:
         problem = f"{files.name} is a '{config.model_type}' model, whose state cannot be rolled back"
-        if order.drafter:
+        if spec.drafter:
             raise ConfigError(f"{problem} when a proposal is rejected, so it cannot draft")
         log.warning("%s, so it decodes without proposals", problem)
     slots, _ = size_cache(
         options,
-        order.capacity,
+        spec.capacity,
         torch.device(device),
         longest=longest,
         slot_bytes=model.slot_bytes,
-        drafter=order.drafter,
+        drafter=spec.drafter,
     )
     runner_type = TransformersRunner if model.can_roll_back else StatefulRunner
     with stage(f"Probing {files.name}", files.progress):
         runner = runner_type(model, slots, longest)
     shape = text.vocab_size, text.hidden_size, text.num_hidden_layers
-    return Running(runner, "transformers", dtype, fingerprint, longest, shape)
+    return LoadedRunner(runner, "transformers", dtype, fingerprint, longest, shape)
 
 
 def _position_settings(config: Any) -> Settings:

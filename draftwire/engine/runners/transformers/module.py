@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch.nn import functional
 
-from draftwire.engine.models.config import refuse_quantized
 from draftwire.engine.models.family import OTHER_PARTS
+from draftwire.engine.weights.formats.table import format_of
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
 from draftwire.process.progress import count_step
@@ -24,7 +24,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", *_STATE_ARGUMENTS)  # by release
 def read_config(files: ModelFiles) -> Any:
     """The model's transformers config, unless it shows that the model cannot be served."""
     family = files.config.get("model_type", str)
-    refuse_quantized(files.config)
+    format_of(files.config)  # refuses a quantized format that Draftwire does not read
     files.require_plain("transformers")
     if family not in transformers.CONFIG_MAPPING:
         raise files.config.error("model_type", f"'{family}' is not known to transformers {transformers.__version__}")

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from draftwire.engine.runner import NO_LOGITS, Capabilities, Output, Segment
+from draftwire.engine.runner import Capabilities, Output, Segment
 from draftwire.engine.runners.transformers.module import TransformersModel, cache_of
-from draftwire.engine.runners.unpaged import UnpagedRunner
+from draftwire.engine.runners.unpaged import UnpagedRunner, joined
 
 
 class StatefulRunner(UnpagedRunner):
@@ -31,8 +31,8 @@ class StatefulRunner(UnpagedRunner):
         self._caches.pop(sequence, None)
 
     @torch.no_grad()
-    def run(self, segments: Sequence[Segment]) -> list[Output]:
-        return [self._forward(segment) for segment in segments]
+    def run(self, batch: Sequence[Segment]) -> Output:
+        return joined([self._forward(segment) for segment in batch])
 
     def _forward(self, segment: Segment) -> Output:
         if segment.branch or segment.outputs > 1:
@@ -46,5 +46,5 @@ class StatefulRunner(UnpagedRunner):
         options = {name: value for name, value in wanted.items() if name in self._model.arguments}
         result = self._model(tokens[start:], cache, short_rope=held.short_rope, **options)
         self._caches[segment.sequence] = cache_of(result)
-        logits = result.logits[0, -1:].float().cpu().numpy() if segment.outputs else NO_LOGITS
-        return Output(segment.rows, logits, torch.empty(segment.outputs, 0), None)
+        logits = result.logits[0, result.logits.shape[1] - segment.outputs :]
+        return Output(logits, torch.empty(segment.outputs, 0))

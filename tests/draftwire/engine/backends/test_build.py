@@ -27,7 +27,7 @@ def build(folder, compiler, flags=""):
 
 def logits(dtype, quantization, activations, instruction_set):
     runner = load_runner(TARGET, cpu_backend.CpuBackend(dtype, quantization, 2, instruction_set, activations))
-    return runner.run([Segment(start_sequence(runner), range(50), outputs=50)])[0].logits
+    return runner.run([Segment(start_sequence(runner), range(50), outputs=50)]).logits.numpy()
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")

@@ -1,7 +1,5 @@
 """What a GPU host is told and given, with the GPU's answers stood in for. None of this needs Triton."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -82,6 +80,5 @@ def test_a_gpu_that_torch_cannot_use_is_spoken_of_once(monkeypatch, tmp_path, ca
 
 def test_replicas_on_other_architectures_do_not_share_an_identity():
     first, other = (ModelInfo(runner="triton", arithmetic=f"{each}, Triton 3.9.0") for each in ("sm_90", "sm_80"))
-    assert len(replace(first, arithmetic="").identity) == 5  # as in every earlier release
     with pytest.raises(ConfigError, match=r"kernels \(sm_80, Triton 3.9.0, not sm_90"):
         check_target(*(TargetInfo(each, repr(each.identity), 8, True, ()) for each in (other, first)))

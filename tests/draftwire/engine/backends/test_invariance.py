@@ -64,14 +64,14 @@ def new_runner(tmp_path_factory):
 
 def one_by_one(runner, prompt):
     sequence = start_sequence(runner, 99)
-    logits = np.concatenate([runner.run([Segment(sequence, [token], outputs=1)])[0].logits for token in prompt])
+    logits = np.concatenate([runner.run([Segment(sequence, [token], outputs=1)]).logits for token in prompt])
     runner.release(sequence)
     return logits
 
 
 def assert_same_bits(actual, expected):
     assert np.isfinite(expected).all()
-    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+    np.testing.assert_array_equal(np.asarray(actual).view(np.uint32), expected.view(np.uint32))
 
 
 @given(formats, prompts(200), st.sets(st.integers(1, 199), max_size=4), threads, kernels)
@@ -79,7 +79,7 @@ def test_prefill_splits_threads_and_instruction_sets(new_runner, format, prompt,
     runner = new_runner(format, threads, kernels)
     start_sequence(runner)
     parts = [part.tolist() for part in np.split(np.array(prompt), sorted(cuts)) if len(part)]
-    logits = np.concatenate([runner.run([Segment(0, part, outputs=len(part))])[0].logits for part in parts])
+    logits = np.concatenate([runner.run([Segment(0, part, outputs=len(part))]).logits for part in parts])
     assert_same_bits(logits, one_by_one(new_runner(format), prompt))
 
 
@@ -87,19 +87,19 @@ def test_prefill_splits_threads_and_instruction_sets(new_runner, format, prompt,
 def test_other_sequences_in_the_pass(new_runner, format, batch, threads):
     runner = new_runner(format, threads)
     segments = [Segment(start_sequence(runner, i), prompt, outputs=len(prompt)) for i, prompt in enumerate(batch)]
-    for prompt, output in zip(batch, runner.run(segments), strict=True):
-        assert_same_bits(output.logits, one_by_one(new_runner(format), prompt))
+    logits = runner.run(segments).logits
+    assert_same_bits(logits, np.concatenate([one_by_one(new_runner(format), prompt) for prompt in batch]))
 
 
 @given(formats, prompts(40), trees(), st.data(), threads, kernels)
 def test_trees_and_rollback(new_runner, format, prompt, tree, data, threads, kernels):
     runner = new_runner(format, threads, kernels)
-    (output,) = runner.run([Segment(start_sequence(runner), prompt, tree, outputs=len(tree))])
+    output = runner.run([Segment(start_sequence(runner), prompt, tree, outputs=len(tree))])
     path = [data.draw(st.integers(0, len(tree) - 1))]
     while tree.parents[path[0]] >= 0:
         path.insert(0, tree.parents[path[0]])
-    runner.commit(0, path)
-    (after,) = runner.run([Segment(0, [7], outputs=1)])
+    runner.commit({0: path})
+    after = runner.run([Segment(0, [7], outputs=1)])
     expected = one_by_one(new_runner(format), [*prompt, *(tree.tokens[node] for node in path), 7])
     assert_same_bits(np.concatenate([output.logits[path], after.logits]), expected[len(prompt) :])
 
@@ -115,5 +115,5 @@ def test_a_cached_prefix_in_scattered_pages(new_runner, format, shared, rest):
     prompt = shared + rest
     cached = runner.length(start_sequence(runner, 2, prefix=prompt[:-1]))
     assert cached >= len(shared) // 16 * 16
-    (output,) = runner.run([Segment(2, prompt[cached:], outputs=1)])
+    output = runner.run([Segment(2, prompt[cached:], outputs=1)])
     assert_same_bits(output.logits, one_by_one(new_runner(format), prompt)[-1:])

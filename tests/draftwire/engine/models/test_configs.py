@@ -10,10 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from draftwire.engine.models.config import DecoderConfig
-from draftwire.engine.models.families import FAMILIES
+from draftwire.engine.models.families import FAMILIES, parse_config
 from draftwire.engine.runner import Segment
-from draftwire.engine.running import decoder_fingerprint
+from draftwire.engine.runners.load_spec import decoder_fingerprint
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from tests.support.families import FACTORS, TRANSFORMERS_4, YARN, make_family
@@ -24,12 +23,12 @@ PROMPT = list(range(30))
 
 
 def parse(context=None, **values):
-    return DecoderConfig.parse(Settings(values, "config.json"), context)
+    return parse_config(Settings(values, "config.json"), context)
 
 
 def logits(folder, tokens=PROMPT, **flags):
     runner = load(folder, **flags).runner
-    return runner.run([Segment(start_sequence(runner, slots=len(tokens)), tokens, outputs=len(tokens))])[0].logits
+    return runner.run([Segment(start_sequence(runner, slots=len(tokens)), tokens, outputs=len(tokens))]).logits.numpy()
 
 
 def assert_equals_transformers(folder, **flags):

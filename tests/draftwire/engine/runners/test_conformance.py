@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from draftwire.engine.runner import Draw, Segment
+from draftwire.engine.runner import Segment
+from draftwire.engine.sampling.draws import Draws
 from draftwire.hidden_states import FINAL_NORM
 from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
@@ -58,7 +59,7 @@ class Subject:
         return sequence
 
     def run(self, *arguments, **options):
-        return self.runner.run([Segment(*arguments, **options)])[0]
+        return self.runner.run([Segment(*arguments, **options)])
 
     def expected(self, tokens):
         with torch.no_grad():
@@ -129,7 +130,7 @@ def test_rejected_tokens_leave_no_trace(subject):
         root, *chain = TOKENS[6 * turn : 6 * turn + 6]
         output = subject.run(0, [root], TokenTree.chain(chain), outputs=6)
         subject.check_logits(output.logits, [*committed, root, *chain])
-        subject.runner.commit(0, range(accepted))
+        subject.runner.commit({0: range(accepted)})
         committed = [*committed, root, *chain[:accepted]]
         assert subject.runner.length(0) == len(committed)
 
@@ -155,7 +156,7 @@ def test_a_tree_is_verified_or_else_declined(subject):
     second = subject.run(0, branch=TokenTree((9, 10), (2, 3)), outputs=2).logits
     for row, path in zip([*first, *second], [[], [5], [6], [5, 7], [6, 8], [5, 7, 9], [6, 8, 10]], strict=True):
         subject.check_logits(row[None], prompt + path)
-    subject.runner.commit(0, [1, 3, 5])
+    subject.runner.commit({0: [1, 3, 5]})
     subject.check_logits(subject.run(0, [11], outputs=1).logits, [*prompt, 6, 8, 10, 11])
 
 
@@ -167,57 +168,68 @@ def test_rounds_of_random_trees_that_keep_any_path(subject):
     for root, nodes in enumerate([5, 5, 11, 5, 2, 5]):
         tree = TokenTree(tuple(range(nodes)), tuple(int(random.integers(-1, node)) for node in range(nodes)))
         output = subject.run(1, [root], tree, outputs=1 + nodes, taps=(FINAL_NORM,))
-        expected = subject.expected([*committed, root, *tree.paths[-1]])
-        path = tree.follow(tree.paths[-1])
+        path = [nodes - 1]  # each node's token is its number
+        while tree.parents[path[0]] >= 0:
+            path.insert(0, tree.parents[path[0]])
+        expected = subject.expected([*committed, root, *path])
         rows = [0, *(1 + node for node in path)]
         subject.check(output.logits[rows], expected.logits[0, len(committed) :])
-        subject.check(output.taps[rows, 0], expected.hidden_states[-1][0, len(committed) :])
-        subject.runner.commit(1, path)
-        committed = [*committed, root, *tree.paths[-1]]
+        subject.check(output.taps[1][rows, 0], expected.hidden_states[-1][0, len(committed) :])
+        subject.runner.commit({1: path})
+        committed = [*committed, root, *path]
 
 
 def test_hidden_states_of_a_prompt_and_of_a_round(subject):
     taps = (0, 1, 2, FINAL_NORM)
     prompt = subject.run(0, TOKENS[:20], TokenTree.chain([1, 2]), outputs=3, taps=taps)
-    subject.runner.commit(0, [0, 1])
+    subject.runner.commit({0: [0, 1]})
     later = subject.run(0, [3], TokenTree.chain([4]), outputs=2, taps=taps)
     base = subject.reference.base_model
     final_norm = base.norm if hasattr(base, "norm") else base.ln_f
     residuals = []
     with final_norm.register_forward_pre_hook(lambda module, inputs: residuals.extend(inputs)):
         *entering, final = subject.expected([*TOKENS[:20], 1, 2, 3, 4]).hidden_states
-    subject.check(torch.cat([prompt.taps, later.taps]), torch.stack([*entering, *residuals, final], dim=2)[0])
+    subject.check(torch.cat([prompt.taps[0], later.taps[0]]), torch.stack([*entering, *residuals, final], dim=2)[0])
     subject.check(prompt.states, final[0, 19:22])
 
 
 def test_a_pass_mixes_prompts_rounds_and_idle_sequences(subject):
     a, b, c = TOKENS[:30], TOKENS[40:47], TOKENS[50:130]
     subject.runner.run([Segment(2, a), Segment(1, b)])
-    outputs = subject.runner.run([
+    output = subject.runner.run([
         Segment(2, [1], TokenTree.chain([2, 3]), outputs=3),
         Segment(0, c, TokenTree.chain([4]), outputs=2),
         Segment(1, [5], outputs=1, taps=(FINAL_NORM,)),
     ])  # fmt: skip
-    for output, tokens in zip(outputs, [[*a, 1, 2, 3], [*c, 4], [*b, 5]], strict=True):
-        subject.check_logits(output.logits, tokens)
-    assert [output.taps is None for output in outputs] == [True, True, False]
-    subject.runner.commit(2, [0])
-    subject.runner.commit(0)
+    for logits, tokens in zip(output.logits.split([3, 2, 1]), [[*a, 1, 2, 3], [*c, 4], [*b, 5]], strict=True):
+        subject.check_logits(logits, tokens)
+    assert list(output.taps) == [1] and len(output.states) == 6
+    subject.runner.commit({2: [0], 0: ()})
     for token in (6, 7):
         subject.run(1, [token])
-    outputs = subject.runner.run([Segment(2, [8], outputs=1), Segment(0, [9], outputs=1)])
-    subject.check_logits(outputs[0].logits, [*a, 1, 2, 8])
-    subject.check_logits(outputs[1].logits, [*c, 9])
+    first, second = subject.runner.run([Segment(2, [8], outputs=1), Segment(0, [9], outputs=1)]).logits.split(1)
+    subject.check_logits(first, [*a, 1, 2, 8])
+    subject.check_logits(second, [*c, 9])
 
 
-def test_a_draw_is_made_or_else_the_logits_come_back(subject):
-    draw = Draw(SamplingParams(temperature=0), [12, 13])
-    drawn, plain = subject.runner.run(
-        [Segment(0, TOKENS[:13], outputs=2, draw=draw), Segment(1, TOKENS[:13], outputs=2)]
-    )
-    if subject.runner.capabilities.sampling:
-        gaps = plain.logits.max(axis=1) - plain.logits[[0, 1], drawn.tokens]
-        assert (gaps <= subject.tolerance).all()
-    else:
-        assert drawn.tokens is None
-        subject.check_logits(drawn.logits, TOKENS[:13])
+def test_one_commit_keeps_another_path_of_each_sequence(subject):
+    if not subject.runner.capabilities.trees:
+        pytest.skip("it verifies only chains")
+    tree, paths = TokenTree((5, 6, 7, 8), (-1, -1, 0, 1)), {0: [1, 3], 1: [0, 2], 2: [1]}
+    prompts = {sequence: TOKENS[sequence : 14 + 2 * sequence] for sequence in paths}
+    subject.runner.run([Segment(sequence, prompt, tree, outputs=4) for sequence, prompt in prompts.items()])
+    subject.runner.commit(paths)
+    for sequence, path in paths.items():
+        tokens = [*prompts[sequence], *(tree.tokens[node] for node in path), 9]
+        subject.check_logits(subject.run(sequence, [9], outputs=1).logits, tokens)
+
+
+def test_an_output_outlives_later_passes_and_its_sampler_reads_it(subject):
+    output = subject.run(0, TOKENS[:4], outputs=2, taps=(FINAL_NORM,))
+    subject.run(1, TOKENS[50:54], outputs=2, taps=(FINAL_NORM,))
+    final = subject.expected(TOKENS[:4]).hidden_states[-1][0]
+    subject.check_logits(output.logits, TOKENS[:4])
+    subject.check(output.states, final[2:])
+    subject.check(output.taps[0][:, 0], final)
+    picks = subject.runner.sampler.sample(output.logits, Draws([1, 0], [SamplingParams(temperature=0)] * 2, [4, 3]))
+    assert picks.tokens.tolist() == output.logits.argmax(1).tolist()[::-1]

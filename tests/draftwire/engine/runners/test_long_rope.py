@@ -78,8 +78,8 @@ def test_a_short_sequence_and_a_long_one_share_a_pass(model, reference, monkeypa
     for sequence in range(2):
         runner.open(sequence, short_rope=sequence == 1)
         runner.reserve(sequence, 64)
-    long, short = runner.run([Segment(sequence, PROMPT[:8], outputs=8) for sequence in range(2)])
-    np.testing.assert_allclose(short.logits, reference(PROMPT[:8]), atol=3e-4)
-    np.testing.assert_allclose(long.logits, reference(PROMPT)[:8], atol=3e-4)
+    long, short = runner.run([Segment(sequence, PROMPT[:8], outputs=8) for sequence in range(2)]).logits.split(8)
+    np.testing.assert_allclose(short, reference(PROMPT[:8]), atol=3e-4)
+    np.testing.assert_allclose(long, reference(PROMPT)[:8], atol=3e-4)
     with pytest.raises(ValueError, match="outgrown"):
         runner.run([Segment(1, PROMPT[8:])])

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.runners.parallel.leader import repeat_step
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
 from draftwire.engine.weights.checkpoint import Checkpoint
@@ -53,7 +53,7 @@ def test_two_ranks_with_one_kv_head_give_the_tokens_of_one_and_a_dead_rank_ends_
     model = make_model(tmp_path / "model", num_key_value_heads=1, tie_word_embeddings=True, **odd)
     with serving(tmp_path / "log", "draftwire-target", "serve", f"--model={model}", *FLAGS) as (leader, address):
         check_same_tokens(cluster, model, address, cluster.drafter(model, private=True))
-        (follower,) = leader.children()
+        (follower,) = psutil.Process(leader.pid).children()
         follower.kill()
         assert leader.wait(120) == 1
     assert "so the service ends" in (tmp_path / "log").read_text()
@@ -116,7 +116,7 @@ def test_two_ranks_give_every_familys_logits(tmp_path, tmp_path_factory):
     for folder in folders:
         runner = load_runner(folder, TorchBackend(torch.float32))
         start_sequence(runner)
-        (whole,) = runner.run([two_ranks.SEGMENT])
+        whole = runner.run([two_ranks.SEGMENT])
         for rank in range(2):
             np.testing.assert_allclose(np.load(f"{folder}/rank-{rank}.npy"), whole.logits, atol=3e-4, err_msg=folder)
 
@@ -135,7 +135,7 @@ def test_each_of_four_ranks_takes_a_quarter_of_the_weights(tmp_path):
         checkpoint.take = lambda *args, take=take, taken=taken, **options: (
             taken.append(take(*args, **options)) or taken[-1]
         )
-        ShardDecoder(Shard(DecoderConfig.parse(files.config), rank, 4), checkpoint, ShardBackend(torch.float32))
+        ShardDecoder(Shard(parse_config(files.config), rank, 4), checkpoint, ShardBackend(torch.float32))
         assert 0.23 < sum(tensor.nbytes for tensor in taken) / checkpoint.bytes < 0.26
 
 

@@ -32,11 +32,11 @@ def serve(runner, tokens, prompt, chunk=200):
     """The last logits, and how many tokens were cached."""
     cached = runner.length(start_sequence(runner, 0, len(tokens), tokens[: prompt - 1]))
     for start in range(cached, prompt, chunk):
-        (output,) = runner.run([Segment(0, tokens[start : min(start + chunk, prompt)], outputs=1)])
+        output = runner.run([Segment(0, tokens[start : min(start + chunk, prompt)], outputs=1)])
     for token in tokens[prompt:]:
-        (output,) = runner.run([Segment(0, [token], outputs=1)])
+        output = runner.run([Segment(0, [token], outputs=1)])
     runner.release(0)
-    return output.logits, cached
+    return output.logits.numpy(), cached
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_the_device_gets_nothing_but_copies_outside_its_graphs(monkeypatch, othe
     runner = StaticRunner(load_network(other_model, backend), backend, 256)
     with Watch():
         runner.run([Segment(start_sequence(runner), [1, 2], TokenTree((3, 4), (-1, -1)), outputs=3, taps=(1,))])
-        runner.commit(0, [1])
+        runner.commit({0: [1]})
     assert Watch.operations == {aten._to_copy.default}
 
 
@@ -124,7 +124,7 @@ def test_the_device_gets_nothing_but_copies_outside_its_graphs(monkeypatch, othe
 def test_experts_windows_and_sinks(monkeypatch, small_shapes, tmp_path_factory, family):
     model = make_family(family, tmp_path_factory)
     runner = load(model, sequences=1, **static_flags(monkeypatch), enforce_eager=True).runner
-    (output,) = runner.run([Segment(start_sequence(runner, 0, 64), SOME_TOKENS, outputs=len(SOME_TOKENS))])
+    output = runner.run([Segment(start_sequence(runner, 0, 64), SOME_TOKENS, outputs=len(SOME_TOKENS))])
     np.testing.assert_allclose(output.logits, prompt_logits(model), atol=1e-4)
 
 

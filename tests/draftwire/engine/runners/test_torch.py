@@ -1,10 +1,7 @@
 """What the torch runner promises an accelerator: fixed shapes, no stray host tensors, and one wait in a round."""
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -12,25 +9,25 @@ from draftwire.engine.backends.devices import choose_device
 from draftwire.engine.backends.torch import torch_cache
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import TorchMatrix, TorchOps
-from draftwire.engine.runner import Draw, Segment
+from draftwire.engine.runner import Segment
+from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.runners.pages import PagePool
 from draftwire.engine.runners.sizing import size_cache
-from draftwire.engine.runners.torch_runner import TorchRunner
-from draftwire.engine.sampling.device_sampler import draw_tokens
-from draftwire.engine.sampling.sampler import Sampler
+from draftwire.engine.sampling.draws import NO_TOKEN, Draws
 from draftwire.engine.state_packing import pack_states
 from draftwire.errors import ConfigError
 from draftwire.hidden_states import FINAL_NORM
 from draftwire.process.options import CapacityOptions, DeviceOptions
-from draftwire.sampling import Opening, SamplingParams
+from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
+from tests.support.draws import draws_after, sampled_sequence
 from tests.support.frozen_graph import FrozenGraph
-from tests.support.models import FIXTURES, TARGET, load_network, make_model, start_sequence
+from tests.support.models import FIXTURES, TARGET, load_network, load_runner, make_model, start_sequence
 from tests.support.runners import freeze_graphs, load, needs_cuda
 
 aten = torch.ops.aten
 TREE = TokenTree((5, 6, 7, 8, 9), (-1, -1, 0, 1, 3))
-SAMPLED = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, seed=3)
+SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "logprobs": 2}
 GIB = 1 << 30
 
 
@@ -53,32 +50,49 @@ class DeviceWatch(TorchDispatchMode):
                 return 0
             if operation is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
                 self.waits += 1
-                return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
+                return torch.ones(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         return operation(*args, **kwargs)
 
 
-def play_round(runner):
-    """A sampled tree with hidden states, beside a prompt whose logits go to the host; then the rollback."""
-    draw = Draw(SAMPLED, [4 + depth for depth in (0, *TREE.depths)])
-    tree = Segment(start_sequence(runner, 0, 64), [1, 2, 3, 4], TREE, 6, taps=(1, FINAL_NORM), draw=draw)
-    output, _ = runner.run([tree, Segment(start_sequence(runner, 1, 64), [1, 2, 3], outputs=1)])
-    runner.commit(0, [1, 3])
-    pack_states(0, output.taps[[3, 5]], "bfloat16")
-    for sequence in (0, 1):
+def play_round(runner, taps=()):
+    """Two trees beside a prompt, their tokens, the rollback, and perhaps their hidden states."""
+    trees = [Segment(start_sequence(runner, sequence, 64), [1, 2, 3, 4], TREE, 6, taps=taps) for sequence in (0, 1)]
+    output = runner.run([*trees, Segment(start_sequence(runner, 2, 64), [1, 2, 3])])
+    sequences = [sampled_sequence(**SAMPLED), sampled_sequence(temperature=0)]
+    runner.sampler.sample(output.logits, draws_after(sequences, [[5] * depth for depth in (0, *TREE.depths)]))
+    runner.commit({0: [1, 3], 1: [0, 2]})
+    for states in output.taps.values():
+        pack_states(0, states[[3, 5]], "bfloat16")
+    for sequence in range(3):
         runner.release(sequence)
 
 
-def watch_round():
+def watch_round(taps=()):
     backend = TorchBackend(torch.bfloat16, "meta")
-    runner = TorchRunner(load_network(TARGET, backend), backend, 256)
+    runner = PagedRunner(load_network(TARGET, backend), backend, 256)
     with DeviceWatch() as watch:
-        play_round(runner)
+        play_round(runner, taps)
     return watch
 
 
 def test_a_round_waits_for_the_device_once_and_gives_it_no_host_operand():
     watch = watch_round()
     assert (watch.waits, watch.strays) == (1, []) and watch.operations > 300
+
+
+def test_the_hidden_states_of_all_sequences_take_one_more_wait():
+    watch = watch_round(taps=(1, FINAL_NORM))
+    assert (watch.waits, watch.strays) == (2, [])
+
+
+def test_a_pass_without_outputs_waits_for_the_device_so_that_it_can_be_timed(monkeypatch):
+    waits = []
+    monkeypatch.setattr("draftwire.engine.runners.paged.wait_for", waits.append)
+    runner = load_runner(TARGET, TorchBackend(torch.float32, "meta"))
+    runner.run([Segment(start_sequence(runner), [1, 2], outputs=1)])
+    assert not waits
+    runner.run([Segment(0, [3])])
+    assert waits == [torch.device("meta")]
 
 
 def test_the_watch_sees_a_planted_host_index(monkeypatch):
@@ -95,7 +109,7 @@ def test_the_watch_sees_a_planted_wait(monkeypatch):
 @needs_cuda
 def test_cuda_itself_counts_one_wait_in_a_round(recwarn):
     runner = load(TARGET, device="cuda", runner="torch", dtype="bfloat16").runner
-    play_round(runner)  # records the graph with these taps
+    play_round(runner)  # records the graph
     torch.cuda.set_sync_debug_mode("warn")
     try:
         play_round(runner)
@@ -116,7 +130,7 @@ def test_after_the_warm_up_every_pass_is_a_replay_that_reads_the_cache_in_place(
 
 def test_attention_is_given_views_of_the_cache(monkeypatch, other_model):
     backend, seen = TorchBackend(torch.float32), set()
-    runner = TorchRunner(load_network(other_model, backend), backend, 256)
+    runner = PagedRunner(load_network(other_model, backend), backend, 256)
     attention = torch.nn.functional.scaled_dot_product_attention
 
     def spy(queries, keys, values, mask, scale):
@@ -132,12 +146,13 @@ def test_one_sequences_overflow_does_not_reach_another(tmp_path):
     backend = TorchBackend(torch.float32)
     network = load_network(make_model(tmp_path), backend)
     network._embed.__self__.weight[9] = torch.inf
-    runner, greedy = TorchRunner(network, backend, 64), Draw(SamplingParams(temperature=0), [2])
-    broken, sound = runner.run([
-        Segment(start_sequence(runner, 0, 2), [1, 9], outputs=1, draw=greedy),
+    runner = PagedRunner(network, backend, 64)
+    logits = runner.run([
+        Segment(start_sequence(runner, 0, 2), [1, 9], outputs=1),
         Segment(start_sequence(runner, 1, 2), [1, 2], outputs=1),
-    ])  # fmt: skip
-    assert broken.tokens == [-1] and np.isfinite(sound.logits).all()
+    ]).logits  # fmt: skip
+    picks = runner.sampler.sample(logits, Draws([0], [SamplingParams(temperature=0)], [2]))
+    assert picks.tokens.tolist() == [NO_TOKEN] and logits[1].isfinite().all()
 
 
 def test_finished_prompts_stay_only_in_the_low_pages():
@@ -148,28 +163,6 @@ def test_finished_prompts_stay_only_in_the_low_pages():
     pool.give_back(pages)
     assert pool.share(bytes([2])) is None and pool.share(bytes([0])) == 0
     assert [pool.take(), pool.take()] == [1, 2]
-
-
-parameters = st.builds(
-    SamplingParams,
-    temperature=st.sampled_from([0, 1e-60, 0.3, 1, 100]),
-    top_k=st.sampled_from([0, 1, 7, 5000]),
-    top_p=st.sampled_from([0, 0.37, 0.93, 1]),
-    min_p=st.sampled_from([0, 0.05, 1]),
-    seed=st.integers(0, (1 << 64) - 1),
-)
-
-
-@given(st.lists(parameters, min_size=1, max_size=4), st.integers(0, 1000))
-def test_the_device_draws_the_hosts_tokens(batch, seed):
-    positions = range(1, 13)
-    # Rounded, so that there are ties to break.
-    logits = (2 * torch.randn(len(batch) * len(positions), 700, generator=torch.manual_seed(seed))).round(decimals=1)
-    openings = [
-        Opening((0,) * position, position, params, frozenset(), 99) for params in batch for position in positions
-    ]
-    expected = [Sampler(opening).sample(row) for opening, row in zip(openings, logits.numpy(), strict=True)]
-    assert draw_tokens(logits, [Draw(params, positions) for params in batch]).tolist() == expected
 
 
 @pytest.mark.parametrize(

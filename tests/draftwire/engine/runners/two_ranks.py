@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.runner import Segment
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder
@@ -22,11 +22,11 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
     for folder in folders:
         files, backend = ModelFiles(folder), ShardBackend(torch.float32)
-        config, checkpoint = DecoderConfig.parse(files.config), Checkpoint(files)
+        config, checkpoint = parse_config(files.config), Checkpoint(files)
         config.tidy(checkpoint)
         runner = PagedRunner(ShardDecoder(Shard(config, int(rank), 2), checkpoint, backend), backend, 64)
         checkpoint.finish()
         runner.open(0)
         runner.reserve(0, 64)
-        np.save(files.folder / f"rank-{rank}.npy", runner.run([SEGMENT])[0].logits)
+        np.save(files.folder / f"rank-{rank}.npy", runner.run([SEGMENT]).logits)
     distributed.destroy_process_group()

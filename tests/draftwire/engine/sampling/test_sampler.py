@@ -5,14 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import generation
 
+from draftwire.engine.sampling.draws import NO_TOKEN
+from draftwire.engine.sampling.host_sampler import HostSampler
 from draftwire.engine.sampling.noise import NOISE_RANGE, gumbel
-from draftwire.engine.sampling.sampler import Sampler, token_logprobs
-from draftwire.errors import DraftwireError
-from draftwire.sampling import Opening, SamplingParams
+from tests.support.draws import draws_after, sampled_sequence
 
 
-def sampler(tokens=(1, 2), prompt_length=None, stop=(), **params):
-    return Sampler(Opening(tuple(tokens), prompt_length or len(tokens), SamplingParams(**params), frozenset(stop), 999))
+def sample(logits, *arguments, **params):
+    draws = draws_after([sampled_sequence(*arguments, **params)])
+    return HostSampler().sample(torch.from_numpy(logits[None]), draws).tokens[0]
+
+
+def best_guess(logits, path, *arguments, **params):
+    draws = draws_after([sampled_sequence(*arguments, **params)], [path])
+    return HostSampler().guess(torch.from_numpy(logits[None]), draws, 2).tokens[0, 0]
 
 
 def floats(*values):
@@ -40,11 +46,9 @@ def test_the_token_is_the_argmax_of_transformers_scores_plus_noise(seed, tempera
     ]:
         scores = processor(torch.tensor([history]), scores)
     expected = np.argmax(scores[0].numpy() + gumbel(seed, 3, np.arange(300)))
-    ours = sampler(
-        history, seed=seed, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=penalty
-    )
-    assert ours.sample(logits) == expected
-    assert ours.guess(logits, (), 2)[0][0] == expected
+    params = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": penalty}
+    assert sample(logits, history, seed=seed, **params) == expected
+    assert best_guess(logits, (), history, seed=seed, **params) == expected
 
 
 def test_noise_is_gumbel_bounded_and_independent_between_neighbours():
@@ -59,35 +63,34 @@ def test_noise_is_gumbel_bounded_and_independent_between_neighbours():
 
 @pytest.mark.parametrize("params", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}])
 def test_ties_take_the_lowest_id(params):
-    assert {sampler(seed=seed, **params).sample(floats(0, 3, 3, 3)) for seed in range(20)} == {1}
+    assert {sample(floats(0, 3, 3, 3), seed=seed, **params) for seed in range(20)} == {1}
 
 
 @pytest.mark.parametrize("temperature", [1e-7, 1e-300])
 def test_a_tiny_temperature_is_greedy(temperature):
-    assert sampler(temperature=temperature, top_p=0.9).sample(floats(30, 30.01, -50)) == 1
+    assert sample(floats(30, 30.01, -50), temperature=temperature, top_p=0.9) == 1
 
 
 def test_frequency_and_presence_count_the_output_alone():
     logits = floats(1.0, 0.6, 0.3)
-    assert sampler([0, 0], temperature=0, frequency_penalty=2).sample(logits) == 0
-    assert sampler([2, 0, 0], 1, temperature=0, presence_penalty=0.3).sample(logits) == 0
-    assert sampler([2, 0, 0], 1, temperature=0, frequency_penalty=0.3).sample(logits) == 1
-    assert sampler([2, 0], 1, temperature=0, frequency_penalty=0.3).guess(logits, [0], 1)[0][0] == 1
+    assert sample(logits, [0, 0], temperature=0, frequency_penalty=2) == 0
+    assert sample(logits, [2, 0, 0], 1, temperature=0, presence_penalty=0.3) == 0
+    assert sample(logits, [2, 0, 0], 1, temperature=0, frequency_penalty=0.3) == 1
+    assert best_guess(logits, [0], [2, 0], 1, temperature=0, frequency_penalty=0.3) == 1
 
 
 def test_bias_and_min_tokens():
-    assert sampler(temperature=0, logit_bias={2: 5}).sample(floats(1, 2, 0)) == 2
-    assert sampler([0, 0], 1, stop=[1], temperature=0, min_tokens=2).sample(floats(1, 2, 0)) == 0
-    assert sampler([0, 0, 0], 1, stop=[1], temperature=0, min_tokens=2).sample(floats(1, 2, 0)) == 1
+    assert sample(floats(1, 2, 0), temperature=0, logit_bias={2: 5}) == 2
+    assert sample(floats(1, 2, 0), [0, 0], 1, stop=[1], temperature=0, min_tokens=2) == 0
+    assert sample(floats(1, 2, 0), [0, 0, 0], 1, stop=[1], temperature=0, min_tokens=2) == 1
 
 
 def test_logprobs_are_the_log_softmax():
-    logits = floats(0, 2, 1, -3)
-    result, expected = token_logprobs(logits, 3, 2), torch.tensor(logits).log_softmax(0).tolist()
+    logits = torch.tensor([[0.0, 2, 1, -3]])
+    (result,), expected = HostSampler().score(logits, [3], 2), logits[0].log_softmax(0).tolist()
     assert result.chosen.logprob == pytest.approx(expected[3])
     assert [(top.token_id, top.logprob) for top in result.top] == [(i, pytest.approx(expected[i])) for i in (1, 2)]
 
 
-def test_logits_that_are_not_finite_are_an_error():
-    with pytest.raises(DraftwireError, match="not finite"):
-        sampler().sample(floats(1, np.nan, 0))
+def test_logits_that_are_not_finite_give_no_token():
+    assert sample(floats(1, np.nan, 0)) == NO_TOKEN

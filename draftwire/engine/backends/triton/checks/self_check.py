@@ -5,7 +5,7 @@ As a program, it reads the pickled arguments of `find_failure`, and prints what 
 
 import pickle
 import sys
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 
@@ -17,8 +17,9 @@ from draftwire.engine.backends.torch.torch_steps import CudaGraphs, Recorder
 from draftwire.engine.backends.triton.checks.cases import Case, Cases
 from draftwire.engine.backends.triton.checks.passes import Passes
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
-from draftwire.engine.sampling.kernel_sampler import DeviceLogits
-from draftwire.engine.sampling.sampler import Sampler
+from draftwire.engine.sampling.draws import Draws
+from draftwire.engine.sampling.host_sampler import HostSampler
+from draftwire.engine.sampling.penalties import Penalties
 from draftwire.errors import first_line
 from draftwire.sampling import Opening, SamplingParams
 
@@ -27,9 +28,9 @@ _PARENTS = (-1, -1, 1, 0, 2, 2, 5)
 _PATH = [1, 2, 5, 6]  # among those, with a sibling before most of its nodes
 _NEIGHBOUR_ROWS = 3
 _SAMPLINGS = (
-    SamplingParams(temperature=0, logit_bias={1: 2.0}),
-    SamplingParams(seed=1, repetition_penalty=1.3),
-    SamplingParams(seed=2, temperature=0.7, top_k=20, top_p=0.8),
+    SamplingParams(temperature=0, logit_bias={1: 2.0}, logprobs=2),
+    SamplingParams(seed=1, repetition_penalty=1.3, logprobs=2),
+    SamplingParams(seed=2, temperature=0.7, top_k=20, top_p=0.8, logprobs=2),
 )
 
 
@@ -41,7 +42,7 @@ class _MismatchError(Exception):
 def find_failure(shapes: Shapes, dtype: torch.dtype, device: str, recorder: Recorder | None = None) -> str | None:
     backend, cases = TritonBackend(dtype, device, recorder), Cases(shapes, dtype, torch.device(device))
     operations = ((case.name, partial(_check_case, backend, cases, case)) for case in cases)
-    for name, check in chain(operations, [("the sampler", partial(_check_sampler, cases))]):
+    for name, check in chain(operations, [("the sampler", partial(_check_sampler, backend, cases))]):
         try:
             check()
         except _MismatchError as error:
@@ -84,20 +85,25 @@ def _check_case(backend: TritonBackend, cases: Cases, case: Case) -> None:
     _require_same(mixed[_NEIGHBOUR_ROWS:][_PATH], whole[prefix:length], "a row has other bits in a tree")
 
 
-def _check_sampler(cases: Cases) -> None:
-    paths = [(3,) * depth for depth in range(3)]
+def _check_sampler(backend: TritonBackend, cases: Cases) -> None:
+    rows = range(3)
     for params in _SAMPLINGS:
-        logits = DeviceLogits(cases.random(len(paths), cases.shapes.vocabulary, spread=3.0))
-        sampler = Sampler(Opening((1, 2), 2, params, frozenset(), 9))
-        together = logits.draw_from(logits.values, replace(sampler.draw(paths), logprobs=2))
-        assert together.logprobs
-        for row, values in enumerate(logits.values.cpu().numpy()):
-            alone = logits.draw(row, replace(sampler.draw([()]), logprobs=2))
-            if (alone.tokens, alone.logprobs) != ([together.tokens[row]], [together.logprobs[row]]):
+        logits = cases.random(len(rows), cases.shapes.vocabulary, spread=3.0)
+        together = backend.sampler.sample(logits, _chain_draws(params, rows))
+        for row in rows:
+            alone = backend.sampler.sample(logits, _chain_draws(params, [row]))
+            if (alone.tokens[0], alone.logprobs[0]) != (together.tokens[row], together.logprobs[row]):
                 raise _MismatchError("a row gives another result in a batch")
-            if alone.tokens != [sampler.sample(values)]:
-                raise _MismatchError("it draws another token than the host")
-            sampler.commit(3)
+        if (together.tokens != HostSampler().sample(logits, _chain_draws(params, rows)).tokens).any():
+            raise _MismatchError("it draws another token than the host")
+
+
+def _chain_draws(params: SamplingParams, rows: Sequence[int]) -> Draws:
+    """For some rows of a chain that repeats one token."""
+    prompt = 1, 2
+    penalties = Penalties(Opening(prompt, len(prompt), params, frozenset(), 9), prompt)
+    edits = penalties.edits(range(len(rows)), [[3] * row for row in rows])
+    return Draws(rows, [params] * len(rows), [len(prompt) + row for row in rows], [edits])
 
 
 def _require_same(actual: torch.Tensor, expected: torch.Tensor, problem: str) -> None:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from draftwire.engine.backends.triton.kernels.columns import ROW_COLUMNS, SLOT
+from draftwire.engine.backends.triton.columns import ROW_COLUMNS, SLOT
 from draftwire.engine.backends.triton.launching import blocks, launch, padded
 from draftwire.engine.backends.triton.tables import Tables
 from draftwire.engine.backends.triton.tiles import Tiles

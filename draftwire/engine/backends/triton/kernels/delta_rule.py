@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from draftwire.engine.backends.triton.kernels.columns import (
+from draftwire.engine.backends.triton.columns import (
     AFTER,
     BEFORE,
     CHAIN_END,

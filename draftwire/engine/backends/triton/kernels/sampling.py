@@ -1,4 +1,4 @@
-"""The sampler from temperature on, and log-probabilities. Each row is summed by one program, in a fixed order.
+"""`SamplingKernels` in Triton. Each row is summed by one program, in a fixed order.
 
 A token's *distance* is how far its logit lies below the best, in units of temperature. Tokens rank by distance, and
 then by id.
@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from draftwire.engine.backends.torch.device_sampler import RowSettings
 from draftwire.engine.backends.triton.launching import blocks, launch, padded
 from draftwire.engine.sampling.noise import MULTIPLIERS, UNIFORM_BITS
 
@@ -17,7 +18,7 @@ _FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 _DROPPED_BITS = tl.constexpr(32 - UNIFORM_BITS)
 _UNIFORM_STEP = tl.constexpr(2.0**-UNIFORM_BITS)
-_REALS = tl.constexpr(3)  # for each row; `noisy_scores` lists them
+_REALS = tl.constexpr(3)  # for each row; `RowSettings` lists them
 _INTEGERS = tl.constexpr(4)
 _WIDEST_BLOCK = 4096
 _WARPS = 16  # one program reads a whole row
@@ -203,25 +204,19 @@ def _largest(
         leaders = tl.where(lane == token % BLOCK, follower, leaders)
 
 
-def noisy_scores(logits: torch.Tensor, reals: torch.Tensor, integers: torch.Tensor, truncated: bool) -> torch.Tensor:
-    """[rows, vocabulary] scores, the largest of which is the token. All are -inf if the best logit is not finite.
-
-    A row of `reals` is the temperature, the greatest distance and top-p. One of `integers` is top-k, the two words of
-    the noise's key, and the steps of `_truncate`'s bisection.
-    """
+def noisy_scores(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
+    reals, integers = settings.reals, settings.integers
     rows, size = logits.shape
     block = min(padded(size), _WIDEST_BLOCK)
     distances, scores = torch.empty_like(logits), torch.empty_like(logits)
     arguments = logits, logits.amax(dim=1), reals, integers, distances, scores, size, block
     launch(_perturb, (rows, blocks(size, block)), *arguments, num_warps=_WARPS)
-    if truncated:
+    if settings.any_truncated:
         launch(_truncate, (rows,), distances, scores, reals, integers, size, block, num_warps=_WARPS)
     return scores
 
 
 def largest(scores: torch.Tensor, sharpness: torch.Tensor, count: int) -> list[torch.Tensor]:
-    """The [rows, count] ids and values of the best, ties to the lowest id and -1 for -inf; and each row's sum of
-    exp(sharpness * (score - best))."""
     rows, size = scores.shape
     block = min(padded(size), _WIDEST_BLOCK)
     results = [scores.new_empty(rows, count, dtype=torch.int32), scores.new_empty(rows, count), scores.new_empty(rows)]

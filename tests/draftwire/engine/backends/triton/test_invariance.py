@@ -16,7 +16,7 @@ from draftwire.tree import TokenTree
 from tests.support.families import make_family
 from tests.support.models import make_model, reference_model, start_sequence
 from tests.support.triton_device import DEVICE, same_bits
-from tests.support.triton_runners import new_recorder, one_by_one, triton_runner
+from tests.support.triton_runners import logits_of_pass, new_recorder, one_by_one, triton_runner
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 2048).tolist()
 PARENTS = (-1, -1, 1, 0, 2, 2, 3, 5, 5, 8, 6, 9)
@@ -69,26 +69,26 @@ def test_plain_decoding_gives_transformers_logits(plain):
 
 def test_a_prompt_in_parts_and_a_chain_beside_other_sequences(plain):
     runner, chain = plain.runner(), TokenTree.chain(plain.path)
-    _, first = runner.run([Segment(1, TOKENS[99:110]), Segment(0, plain.prompt[:7], outputs=7)])
-    rest, _ = runner.run(
-        [Segment(0, plain.prompt[7:], chain, plain.base - 7 + len(chain)), Segment(1, [3], plain.tree)]
+    first = logits_of_pass(runner, Segment(1, TOKENS[99:110]), Segment(0, plain.prompt[:7], outputs=7))
+    rest = logits_of_pass(
+        runner, Segment(0, plain.prompt[7:], chain, plain.base - 7 + len(chain)), Segment(1, [3], plain.tree)
     )
-    assert same_bits(np.concatenate([first.logits, rest.logits]), plain.logits[:-1])
+    assert same_bits(np.concatenate([first, rest]), plain.logits[:-1])
 
 
 def test_a_tree_and_the_token_after_its_path(plain):
     runner = plain.runner()
-    (output,) = runner.run([Segment(0, plain.prompt, plain.tree, outputs=len(plain.tree))])
-    runner.commit(0, PATH)
-    logits = np.concatenate([output.logits[PATH], one_by_one(runner, 0, [plain.last])])
+    rows = logits_of_pass(runner, Segment(0, plain.prompt, plain.tree, outputs=len(plain.tree)))
+    runner.commit({0: PATH})
+    logits = np.concatenate([rows[PATH], one_by_one(runner, 0, [plain.last])])
     assert same_bits(logits, plain.logits[plain.base :])
 
 
 def test_a_tree_that_grows_over_two_passes(plain):
     runner, tokens = plain.runner(), plain.tree.tokens
-    (shallow,) = runner.run([Segment(0, plain.prompt, TokenTree(tokens[:4], PARENTS[:4]), outputs=4)])
-    (deep,) = runner.run([Segment(0, branch=TokenTree(tokens[4:], PARENTS[4:]), outputs=len(PARENTS) - 4)])
-    assert same_bits(np.concatenate([shallow.logits, deep.logits])[PATH], plain.logits[plain.base : -1])
+    shallow = logits_of_pass(runner, Segment(0, plain.prompt, TokenTree(tokens[:4], PARENTS[:4]), outputs=4))
+    deep = logits_of_pass(runner, Segment(0, branch=TokenTree(tokens[4:], PARENTS[4:]), outputs=len(PARENTS) - 4))
+    assert same_bits(np.concatenate([shallow, deep])[PATH], plain.logits[plain.base : -1])
 
 
 def test_a_warm_cache(plain):
@@ -96,16 +96,16 @@ def test_a_warm_cache(plain):
     runner.run([Segment(0, plain.tokens)])
     runner.release(0)
     cached = runner.length(start_sequence(runner, 3, len(plain.tokens), plain.tokens[:-1]))
-    (output,) = runner.run([Segment(3, plain.tokens[cached:], outputs=1)])
-    assert cached > plain.base and same_bits(output.logits, plain.logits[-1:])
+    rows = logits_of_pass(runner, Segment(3, plain.tokens[cached:], outputs=1))
+    assert cached > plain.base and same_bits(rows, plain.logits[-1:])
 
 
 def test_a_pass_that_attends_in_several_waves(plain, monkeypatch):
     for module in (tables, attention):
         monkeypatch.setattr(module, "WAVE", 19)
     segment = Segment(0, plain.prompt, plain.tree, outputs=len(plain.tree))
-    _, output = plain.runner().run([Segment(1, TOKENS[:3]), segment])
-    assert same_bits(output.logits[PATH], plain.logits[plain.base : -1])
+    rows = logits_of_pass(plain.runner(), Segment(1, TOKENS[:3]), segment)
+    assert same_bits(rows[PATH], plain.logits[plain.base : -1])
 
 
 def test_a_neighbour_and_a_sibling_whose_numbers_overflow(plain):
@@ -117,28 +117,28 @@ def test_a_neighbour_and_a_sibling_whose_numbers_overflow(plain):
 
     runner._network.embed = overflowing
     segments = Segment(1, [poison] * 2, outputs=1), Segment(0, plain.prompt, plain.tree, outputs=len(plain.tree))
-    broken, output = runner.run(segments)
-    assert np.isnan(broken.logits).all() and same_bits(output.logits[PATH], plain.logits[plain.base : -1])
+    (broken,), rows = np.split(logits_of_pass(runner, *segments), [1])
+    assert np.isnan(broken).all() and same_bits(rows[PATH], plain.logits[plain.base : -1])
 
 
 def test_graphs_of_each_bucket_follow_the_layout_of_each_pass(plain):
     runner = plain.runner(recorder=new_recorder())
     runner.run([Segment(1, TOKENS[50:59]), Segment(2, [1, 2])])  # records the bucket that the tree will replay
     runner.run([Segment(0, plain.prompt)])
-    tree, _ = runner.run([Segment(0, branch=plain.tree, outputs=len(plain.tree)), Segment(2, [3])])
-    runner.commit(0, PATH[:3])
-    logits = np.concatenate([tree.logits[PATH[:3]], one_by_one(runner, 0, plain.tokens[plain.base + 3 :])])
+    tree = logits_of_pass(runner, Segment(0, branch=plain.tree, outputs=len(plain.tree)), Segment(2, [3]))
+    runner.commit({0: PATH[:3]})
+    logits = np.concatenate([tree[PATH[:3]], one_by_one(runner, 0, plain.tokens[plain.base + 3 :])])
     assert same_bits(logits, plain.logits[plain.base :])
 
 
 def test_graphs_hold_experts_and_recurrent_states_and_a_prefix_resumes_from_one(tmp_path_factory):
     folder, tokens = make_family("qwen3_5_moe_text", tmp_path_factory), TOKENS[:19]
     eager, recorded = triton_runner(folder), triton_runner(folder, recorder=new_recorder())
-    (expected,) = eager.run([Segment(start_sequence(eager), tokens, outputs=3)])
+    expected = logits_of_pass(eager, Segment(start_sequence(eager), tokens, outputs=3))
     recorded.run([Segment(start_sequence(recorded), tokens[:16])])
-    assert same_bits(one_by_one(recorded, 0, tokens[16:18]), expected.logits[:2])
+    assert same_bits(one_by_one(recorded, 0, tokens[16:18]), expected[:2])
     assert recorded.length(start_sequence(recorded, 1, prefix=tokens[:-1])) == 16
-    assert same_bits(recorded.run([Segment(1, tokens[16:], outputs=3)])[0].logits, expected.logits)
+    assert same_bits(logits_of_pass(recorded, Segment(1, tokens[16:], outputs=3)), expected)
 
 
 @pytest.fixture
@@ -178,7 +178,7 @@ def test_the_control_with_an_ordinary_tree_mask_is_close_and_differs(tmp_path, o
     segments = [
         Segment(i, plain.prompt, each, len(each)) for i, each in enumerate([plain.tree, TokenTree.chain(plain.path)])
     ]
-    tree, chain = plain.runner().run(segments)
+    tree, chain = np.split(logits_of_pass(plain.runner(), *segments), [len(plain.tree)])
     expected = plain.logits[plain.base : -1]
-    np.testing.assert_allclose(tree.logits[PATH], expected, atol=1e-4)
-    assert same_bits(chain.logits, expected) and not same_bits(tree.logits[PATH], expected)
+    np.testing.assert_allclose(tree[PATH], expected, atol=1e-4)
+    assert same_bits(chain, expected) and not same_bits(tree[PATH], expected)

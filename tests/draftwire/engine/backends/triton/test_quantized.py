@@ -68,5 +68,5 @@ def test_a_gguf_file_gives_the_logits_of_its_expansion(tmp_path):
     original, architecture = make_original("llama", tmp_path / "original")
     model = str(write_gguf(original, tmp_path / "model.gguf", architecture, Type.Q4_1))
     runner = triton_runner(model)
-    (output,) = runner.run([Segment(start_sequence(runner), SOME_TOKENS, outputs=len(SOME_TOKENS))])
-    np.testing.assert_allclose(output.logits, prompt_logits(model), atol=3e-4)
+    output = runner.run([Segment(start_sequence(runner), SOME_TOKENS, outputs=len(SOME_TOKENS))])
+    np.testing.assert_allclose(output.logits.cpu(), prompt_logits(model), atol=3e-4)

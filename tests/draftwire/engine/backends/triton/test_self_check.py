@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 
 from draftwire.engine.backends.shapes import Shapes
+from draftwire.engine.backends.torch import device_sampler
 from draftwire.engine.backends.triton import tables, triton_backend, triton_ops, triton_program
 from draftwire.engine.backends.triton.checks.self_check import find_failure
 from draftwire.engine.backends.triton.tiles import choose_tiles
 from draftwire.engine.backends.triton_choice import run_self_check
 from draftwire.engine.models.layers.layout import RecurrentShape
 from draftwire.engine.models.layers.ops import Routing
-from draftwire.engine.sampling import kernel_sampler
 from tests.support.triton_device import DEVICE
 from tests.support.triton_runners import new_recorder
 
@@ -62,7 +62,7 @@ def test_a_graph_that_has_frozen_its_layout(monkeypatch):
 
 
 def test_other_noise(monkeypatch):
-    monkeypatch.setattr(kernel_sampler, "noise_key", lambda seed, position: (seed, position))
+    monkeypatch.setattr(device_sampler, "noise_key", lambda seed, position: (seed, position))
     assert failure() == "the sampler: it draws another token than the host"
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from draftwire.engine.runners import triton_runner
+from draftwire.engine.backends.torch import device_sampler
 from tests.support.models import EOS, SOME_TOKENS, VOCAB, make_model, reference_model
 from tests.support.processes import run
 from tests.support.triton_device import DEVICE, FLAGS
@@ -65,9 +65,9 @@ def test_drafts_in_a_batch_on_a_warm_cache_change_no_bit_and_no_logits_leave_the
 ):
     client = cluster.client(cluster.target(model, **FLAGS), cluster.drafter(model, **FLAGS), **flags)
     client.complete(PROMPT, max_tokens=1)
-    widths, download = set(), triton_runner.download
+    widths, download = set(), device_sampler.download
     monkeypatch.setattr(
-        triton_runner,
+        device_sampler,
         "download",
         lambda tensors: widths.update(each.shape[-1] for each in tensors) or download(tensors),
     )

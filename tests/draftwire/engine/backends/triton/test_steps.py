@@ -7,8 +7,8 @@ from draftwire.engine.backends.triton import triton_ops
 from draftwire.engine.backends.triton.launching import handing_launches_to
 from draftwire.engine.backends.triton.tiles import Tiles, describe_arithmetic
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
-from draftwire.engine.runner import Picks, Segment
-from draftwire.engine.runners.triton_runner import TritonRunner
+from draftwire.engine.runner import Segment
+from draftwire.engine.runners.paged import PagedRunner
 from tests.draftwire.engine.runners.test_torch import DeviceWatch, play_round
 from tests.support.families import make_family
 from tests.support.models import load_network, start_sequence
@@ -22,10 +22,9 @@ def hybrid(tmp_path_factory):
     return make_family("qwen3_5_moe_text", tmp_path_factory)
 
 
-def test_a_round_waits_for_the_device_once_and_gives_it_no_host_operand(hybrid, monkeypatch):
-    monkeypatch.setattr("draftwire.engine.sampling.kernel_sampler.Drawing.picks", lambda drawing, results: [Picks([0])])
+def test_a_round_waits_for_the_device_once_and_gives_it_no_host_operand(hybrid):
     backend, launches = TritonBackend(torch.bfloat16, "meta", architecture="sm_90"), []
-    runner = TritonRunner(load_network(hybrid, backend), backend, 256)
+    runner = PagedRunner(load_network(hybrid, backend), backend, 256)
     with handing_launches_to(launches.append), DeviceWatch() as watch:
         play_round(runner)
     operands = [each for launch in launches for each in launch.arguments if isinstance(each, torch.Tensor)]
@@ -51,8 +50,8 @@ def test_after_the_warm_up_every_pass_is_a_replay(other_model, monkeypatch):
     assert runner.free_slots == runner.total_slots
     monkeypatch.setattr(triton_ops, "attend", None)
     for rows in (1, 5, 20):
-        (output,) = runner.run([Segment(start_sequence(runner, slots=rows), range(rows), outputs=1)])
-        assert torch.from_numpy(output.logits).isfinite().all()
+        output = runner.run([Segment(start_sequence(runner, slots=rows), range(rows), outputs=1)])
+        assert output.logits.isfinite().all()
         runner.release(0)
 
 

@@ -4,7 +4,6 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
 import httpx
 import pytest
 import torch
@@ -13,14 +12,8 @@ from safetensors.torch import save_file
 from draftwire.client import Client
 from draftwire.engine.runner import Segment
 from draftwire.errors import ConfigError
-from draftwire.hidden_states import NO_STATES
-from draftwire.sampling import Opening, SamplingParams
-from draftwire.tree import NO_TREE
-from draftwire.v1 import target_pb2, target_pb2_grpc
-from draftwire.wire import target as wire
-from draftwire.wire.common import encode_opening
 from tests.support import heads
-from tests.support.cluster import ANY_PORT
+from tests.support.cluster import ANY_PORT, read_trace
 from tests.support.heads import Formulas, read_config, read_tensors, save_head, variant
 from tests.support.models import FIXTURES, TARGET, make_model, reference_model, start_sequence
 from tests.support.neuron_stand_in import NeuronLlamaForCausalLM
@@ -88,18 +81,15 @@ def check_requests(cluster, pair, **flags):
     return fused, results[0]
 
 
-def test_every_kind_of_request_gets_plain_decodings_tokens_without_a_draft_service(cluster, neuron, pair):
+def test_every_kind_of_request_gets_plain_decodings_tokens_without_a_draft_service(cluster, neuron, pair, tmp_path):
     fused, greedy = check_requests(cluster, pair, **neuron(batch_size=2))
 
-    # A caller that waits for each round, and has not asked the target to lead, is told the head's chain too.
-    opening = Opening((7,), 1, SamplingParams(temperature=0), frozenset(), 15)
-    rounds = [wire.encode_round(committed, NO_TREE, NO_STATES, 0) for committed in (1, 2)]
-    with grpc.insecure_channel(fused.address) as channel:
-        first = target_pb2.VerifyRequest(open=target_pb2.VerifyOpen(opening=encode_opening(opening)))
-        prefill, round = (each.result for each in target_pb2_grpc.TargetStub(channel).Verify(iter([first, *rounds])))
-    assert not prefill.HasField("tree") and len(round.tree.tokens) == 3
-    assert [round.tree.tokens[node] for node in round.accepted] == round.tokens[:-1]
-    assert round.tokens == greedy.token_ids[1 : 1 + len(round.tokens)]
+    # The orchestrator is told the head's chain, though it proposed nothing.
+    cluster.client(fused, trace=str(tmp_path / "trace")).complete([7], temperature=0, max_tokens=14)
+    prefill, first_round, *_ = read_trace(tmp_path / "trace")
+    assert not prefill["tokens"] and first_round["parents"] == [-1, 0, 1]
+    accepted = [first_round["tokens"][node] for node in first_round["accepted"]]
+    assert accepted == greedy.token_ids[1 : 1 + len(accepted)]
 
     with pytest.raises(ConfigError, match="the target has a fused head"):
         cluster.orchestrator(fused, cluster.scripted(lambda tokens, budget: []), num_speculative_tokens=2)
@@ -124,12 +114,12 @@ def check_rounds(target, head, method, tokens, **flags):
     runner = load(target, head=head, nodes=3, longest=200, **flags).runner
     runner.run([Segment(start_sequence(runner, 0, 200), tokens, outputs=1, room=3)])
     for token, kept in enumerate([0, 3, 1, 2, 0], 40):
-        (output,) = runner.run([Segment(0, [token], outputs=1, room=3)])
-        tokens, chain = [*tokens, token], list(output.tree.tokens)
+        output = runner.run([Segment(0, [token], outputs=1, room=3)])
+        tokens, chain = [*tokens, token], list(output.drafted[0].tokens)
         assert chain == [int(formulas.logits(tokens, chain[:depth]).argmax()) for depth in range(3)]
         expected = heads.target()(torch.tensor([tokens + chain])).logits[0, -4:]
-        assert output.logits == pytest.approx(expected.numpy(), abs=2e-3)
-        runner.commit(0, range(kept))
+        assert output.logits.numpy() == pytest.approx(expected.numpy(), abs=2e-3)
+        runner.commit({0: range(kept)})
         tokens += chain[:kept]
 
 
@@ -158,10 +148,10 @@ def test_bfloat16_with_a_head_that_is_stored_in_float32(real_sdk):
 def check_a_round(target, head, tolerance, **flags):
     runner = load(target, head=head, nodes=3, **flags).runner
     runner.run([Segment(start_sequence(runner, 0, 128), [1, 2, 3], outputs=1)])
-    (output,) = runner.run([Segment(0, [4], outputs=1, room=3)])
+    output = runner.run([Segment(0, [4], outputs=1, room=3)])
     with torch.no_grad():
-        expected = reference_model(target)(torch.tensor([[1, 2, 3, 4, *output.tree.tokens]])).logits[0, 3:]
-    assert (torch.from_numpy(output.logits) - expected).norm() < tolerance * expected.norm()
+        expected = reference_model(target)(torch.tensor([[1, 2, 3, 4, *output.drafted[0].tokens]])).logits[0, 3:]
+    assert (output.logits - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])

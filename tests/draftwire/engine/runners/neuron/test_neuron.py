@@ -13,10 +13,9 @@ from safetensors.torch import load_file
 from draftwire.engine.runner import Segment
 from draftwire.engine.runners.neuron.neuron_runner import NeuronRunner
 from draftwire.errors import ConfigError
-from draftwire.proposal import Proposal
 from draftwire.tree import TokenTree
 from draftwire.v1 import target_pb2, target_pb2_grpc
-from tests.support.cluster import eventually, is_empty, read_trace, target_load
+from tests.support.cluster import Tree, eventually, is_empty, read_trace, target_load
 from tests.support.models import FIXTURES, TARGET, copy_model, make_model, reference_model, start_sequence
 from tests.support.runners import load
 
@@ -32,7 +31,7 @@ def test_an_eagle_draft_without_lm_head_gives_plain_decodings_text_up_to_the_lim
     with grpc.insecure_channel(target.address) as channel:
         info = target_pb2_grpc.TargetStub(channel).Info(target_pb2.TargetInfoRequest())
     assert (info.model.runner, info.model.max_model_len, info.max_tree_nodes, info.trees) == ("neuron", 128, 5, True)
-    assert "fixed_shapes" in info.features
+    assert info.fixed_shapes
 
     expected = load_file(FIXTURES / "target" / "expected.safetensors")
     prompt = expected["tokens"][:-1].tolist()
@@ -71,8 +70,7 @@ def test_trees_whose_later_branches_are_accepted_take_one_call_and_give_plain_de
 
     def right_path_last(tokens, budget):
         first, second, third = texts[tokens[0]][len(tokens) :][:3]
-        tree = TokenTree((first ^ 1, first, second ^ 1, second, third), (-1, -1, 1, 1, 3))
-        return Proposal(tree, (1.0,) * len(tree))
+        return Tree((first ^ 1, first, second ^ 1, second, third), (-1, -1, 1, 1, 3), (1.0,) * 5)
 
     client = cluster.client(
         cluster.target(**neuron(batch_size=2)), cluster.scripted(right_path_last), num_speculative_tokens=5
@@ -92,7 +90,7 @@ def test_the_planner_asks_for_trees_of_the_compiled_width(cluster, neuron, other
     def second_guess_is_right(tokens, budget):
         budgets.append(budget)
         first, second = text[len(tokens) :][:2]
-        return Proposal(TokenTree((first ^ 1, first, second), (-1, -1, 1)), (0.5, 0.5, 0.9))
+        return Tree((first ^ 1, first, second), (-1, -1, 1), (0.5, 0.5, 0.45))
 
     # The planner asks for nothing if a pass is quicker than the drafter's reply.
     step = NeuronRunner._step
@@ -137,10 +135,10 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 def check_a_tree_against_transformers(model, prompt, **flags):
     runner = load(model, **flags).runner
     tree = TokenTree((5, 6, 7), (-1, -1, 1))
-    (output,) = runner.run([Segment(start_sequence(runner, 0, 128), prompt, tree, outputs=4)])
+    output = runner.run([Segment(start_sequence(runner, 0, 128), prompt, tree, outputs=4)])
     with torch.no_grad():
         expected = reference_model(model)(torch.tensor([[*prompt, 6, 7]])).logits[0, -3:]
-    assert output.logits[[0, 2, 3]] == pytest.approx(expected.numpy(), abs=2e-3)
+    assert output.logits[[0, 2, 3]].numpy() == pytest.approx(expected.numpy(), abs=2e-3)
 
 
 @pytest.mark.parametrize("fused_qkv", [False, True], ids=["apart", "fused_qkv"])

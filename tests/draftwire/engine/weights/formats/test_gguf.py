@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from draft_service.checkpoints.borrowing import TargetParts
+from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.inspection import inspect
 from draft_service.options import TargetChoice
 from draftwire.engine.weights.checkpoint import Checkpoint

@@ -1,6 +1,6 @@
 """Every key of a GGUF is applied, changes nothing, or gets the file refused."""
 
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import gguf
@@ -12,7 +12,7 @@ from draft_service.checkpoints.opening import open_draft
 from draft_service.mtp_layers import declares_mtp_layers
 from draft_service.options import DraftOptions, TargetChoice
 from draft_service.selection import load_drafter
-from draftwire.engine.models.config import DecoderConfig
+from draftwire.engine.models.families import parse_config
 from draftwire.engine.weights.formats.gguf.gguf_config import read_config
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
@@ -37,7 +37,7 @@ def parse(tmp_path_factory):
             headers[name] = ModelFiles(write_gguf(folder, f"{folder}/model.gguf", architecture)).gguf
         header, prefix = headers[name], GGUF_MODELS[name][0]
         metadata = header.metadata.updated({f"{prefix}.{key}": value for key, value in (keys or {}).items()})
-        return DecoderConfig.parse(read_config(header._replace(metadata=metadata)))
+        return parse_config(read_config(header._replace(metadata=metadata)))
 
     return parse
 
@@ -177,8 +177,8 @@ def test_auto_drafts_with_the_files_own_mtp_layer(cluster, tmp_path, fixture, ar
     plain, drafted = cluster.client(target), cluster.client(target, drafter, num_speculative_tokens=2)
     expected, actual = (client.complete("Hi", seed=1, max_tokens=12, ignore_eos=True) for client in (plain, drafted))
     assert actual.token_ids == expected.token_ids
-    with closing(load_drafter(with_flags(DraftOptions(), model="auto", target_model=model), Reporter())) as chosen:
-        assert chosen.info.method == "mtp"
+    chosen = load_drafter(with_flags(DraftOptions(), model="auto", target_model=model), Reporter())
+    assert chosen.info.method == "mtp"
 
 
 @pytest.mark.parametrize("layers", [0, 1])

@@ -12,7 +12,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from draft_service.checkpoints.borrowing import TargetParts
+from draft_service.drafters.base.borrowing import TargetParts
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.quantized import Form, QuantizedMatrix

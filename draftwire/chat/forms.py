@@ -1,0 +1,166 @@
+# ruff: noqa: RUF001  (DeepSeek's markers are spelled with full-width bars)
+"""The forms in which models write thinking and tool calls, under vLLM's names for their parsers.
+
+`patterns` explains the slots. Detection takes the first form whose signs a template has.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from draftwire.chat.patterns import CallForm, ReasoningForm
+from draftwire.errors import ConfigError
+
+F = TypeVar("F", bound=CallForm | ReasoningForm)
+
+
+def _between_tags(opening: str, closing: str) -> ReasoningForm:
+    return ReasoningForm((closing,), opening, closing)
+
+
+def _json_list(opening: str, closing: str = "") -> CallForm:
+    return CallForm((opening,), "{object}", f"{opening}[", ", ", f"]{closing}")
+
+
+def _qwen_xml(tag: str, newline: str) -> CallForm:
+    return CallForm(
+        (f"<{tag}>", "<function=", "<parameter="),
+        f"<{tag}>\n<function={{name}}>\n{{tags}}</function>\n</{tag}>",
+        between="\n",
+        argument=f"<parameter={{key}}>{newline}{{value}}{newline}</parameter>\n",
+    )
+
+
+def _glm(newline: str, sign: str) -> CallForm:
+    return CallForm(
+        ("<arg_key>", sign),
+        f"<tool_call>{{name}}{newline}{{tags}}</tool_call>",
+        between=newline,
+        argument=f"<arg_key>{{key}}</arg_key>{newline}<arg_value>{{value}}</arg_value>{newline}",
+    )
+
+
+def _invoke(block: str, prefix: str = "", attribute: str = "") -> CallForm:
+    return CallForm(
+        (f"<{block}>",),
+        f'<{prefix}invoke name="{{name}}">\n{{tags}}</{prefix}invoke>',
+        f"<{block}>\n",
+        "\n",
+        f"\n</{block}>",
+        f'<{prefix}parameter name="{{key}}"{attribute}>{{value}}</{prefix}parameter>\n',
+    )
+
+
+def _deepseek(sign: str, call: str, between: str) -> CallForm:
+    call = f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"
+    return CallForm(("<｜tool▁sep｜>", sign), call, "<｜tool▁calls▁begin｜>", between, "<｜tool▁calls▁end｜>")
+
+
+def _harmony(header: str) -> CallForm:
+    return CallForm(("<|channel|>", "functions."), header + "<|message|>{json}", between=None, opener="to=functions.")
+
+
+THINK = _between_tags("<think>", "</think>")
+
+REASONING_FORMS: dict[str, Sequence[ReasoningForm]] = {
+    "openai_gptoss": [
+        ReasoningForm(
+            ("<|channel|>", "analysis"),
+            "<|channel|>analysis{any:}<|message|>",
+            "<|end|>",
+            resume="<|start|>assistant",
+            answer="<|channel|>final<|message|>",
+            headers=("<|start|>assistant", "<|channel|>{any:}<|message|>", "<|end|>"),
+        )
+    ],
+    "seed_oss": [_between_tags("<seed:think>", "</seed:think>")],
+    "cohere_command3": [_between_tags("<|START_THINKING|>", "<|END_THINKING|>")],
+    "mistral": [_between_tags("[THINK]", "[/THINK]")],
+    **{name: [THINK] for name in ("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "kimi_k2", "minimax_m2")},
+    "none": [],
+}
+
+HERMES = CallForm(("<tool_call>",), "<tool_call>\n{object}\n</tool_call>", between="\n")
+BARE_JSON = CallForm(('"parameters"', "ipython"), "{object}", between=None, keys=("name", "parameters"), bare=True)
+_LLAMA = [BARE_JSON, replace(BARE_JSON, open="<|python_tag|>", bare=False)]
+_PYTHONIC = CallForm(("[probe(",), "{name}({keywords})", "[", ", ", "]", bare=True)
+_LFM = CallForm(("<|tool_call_start|>",), _PYTHONIC.call, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>")
+_QWEN_XML = _qwen_xml("tool_call", "\n")
+_GLM = [_glm("\n", "</arg_key>\n"), _glm("", "<tool_call>")]
+_DSML = ("｜DSML｜", ' string="{word}"')
+
+# The forms of one row are all read, and the one that the template has is the one that is forced.
+CALL_FORMS: dict[str, Sequence[CallForm]] = {
+    "openai": [
+        _harmony("<|channel|>commentary to=functions.{name}{any: <|constrain|>json}"),
+        _harmony("<|channel|>analysis to=functions.{name}{any:}"),
+        _harmony(" to=functions.{name}<|channel|>{any:commentary json}"),
+    ],
+    "kimi_k2": [
+        CallForm(
+            ("<|tool_call_argument_begin|>",),
+            "<|tool_call_begin|>functions.{name}:{word}<|tool_call_argument_begin|>{json}<|tool_call_end|>",
+            open="<|tool_calls_section_begin|>",
+            close="<|tool_calls_section_end|>",
+            call_id="functions.{name}:{index}",
+        )
+    ],
+    "deepseek_v32": [_invoke("｜DSML｜function_calls", *_DSML)],
+    "deepseek_v4": [_invoke("｜DSML｜tool_calls", *_DSML)],
+    "deepseek_v3": [_deepseek("```json", "function<｜tool▁sep｜>{name}\n```json\n{json}\n```", "\n")],
+    "deepseek_v31": [_deepseek("<｜tool▁call▁begin｜>", "{name}<｜tool▁sep｜>{json}", "")],
+    "mistral": [
+        CallForm(("[CALL_ID]",), "[TOOL_CALLS]{name}[CALL_ID]{word}[ARGS]{json}"),
+        CallForm(("[ARGS]",), "[TOOL_CALLS]{name}[ARGS]{json}"),
+        _json_list("[TOOL_CALLS]"),
+        CallForm(("[TOOL_CALLS]",), "[TOOL_CALLS]{name}{json}"),
+    ],
+    "minimax_m2": [_invoke("minimax:tool_call")],
+    "seed_oss": [_qwen_xml("seed:tool_call", "")],
+    "qwen3_coder": [_QWEN_XML],
+    "qwen3_xml": [_QWEN_XML],
+    "glm45": _GLM,
+    "glm47": _GLM,
+    "functionary": [CallForm(("<function=",), "<function={name}>{json}</function>")],
+    "lfm2": [_LFM, replace(_LFM, signs=("List of tools: ",))],
+    "pythonic": [_PYTHONIC],
+    "llama4_pythonic": [_PYTHONIC, replace(_PYTHONIC, open="<|python_start|>[", close="]<|python_end|>", bare=False)],
+    "minimax": [CallForm(("<tool_calls>\n{",), "{object}", "<tool_calls>\n", "\n", "\n</tool_calls>")],
+    "jamba": [_json_list("<tool_calls>", "</tool_calls>")],
+    "nemotron_json": [_json_list("<TOOLCALL>", "</TOOLCALL>")],
+    "cohere_command3": [replace(_json_list("<|START_ACTION|>", "<|END_ACTION|>"), keys=("tool_name", "parameters"))],
+    "apertus": [CallForm(("<|tools_prefix|>",), '{"{name}": {json}}', "<|tools_prefix|>[", ", ", "]<|tools_suffix|>")],
+    "gigachat3": [CallForm(("<|function_call|>",), "<|function_call|>{object}", between=None)],
+    "granite": [_json_list("<|tool_call|>")],
+    "hermes": [HERMES, *_LLAMA],
+    "llama3_json": [*_LLAMA, HERMES],
+}
+
+
+@dataclass(frozen=True)
+class Parsers:
+    """--reasoning-parser and --tool-call-parser. Without one, the template decides."""
+
+    reasoning: str | None = None
+    tool_calls: str | None = None
+
+    def __post_init__(self) -> None:
+        flags = ("reasoning", self.reasoning, REASONING_FORMS), ("tool-call", self.tool_calls, CALL_FORMS)
+        for flag, name, table in flags:
+            if name and name not in table:
+                raise ConfigError(f"--{flag}-parser must be one of {', '.join(sorted(table))}, not {name}")
+
+    def reasoning_form(self, evidence: str) -> ReasoningForm | None:
+        return next(iter(_choose(REASONING_FORMS, self.reasoning, evidence)), None)
+
+    def call_forms(self, evidence: str) -> tuple[CallForm, ...]:
+        """The model's own is the first."""
+        return tuple(_choose(CALL_FORMS, self.tool_calls, evidence) or CALL_FORMS["hermes"])
+
+
+def _choose(table: Mapping[str, Sequence[F]], name: str | None, evidence: str) -> list[F]:
+    for row in [table[name]] if name else table.values():
+        for form in row:
+            if all(sign in evidence for sign in form.signs):
+                return [form, *(other for other in row if other is not form)]
+    return list(table[name]) if name else []

@@ -1,1 +1,0 @@
-"""One choice's streams to the two services."""

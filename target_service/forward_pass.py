@@ -1,0 +1,170 @@
+"""One of the target's passes: the rows that go in, and what each sequence takes from those that come out."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from draftwire.engine.backends.torch.transfer import wait_for
+from draftwire.engine.runner import Output, Segment
+from draftwire.engine.scheduler import DECODE_ROWS, Scheduler
+from draftwire.engine.state_packing import pack_states
+from draftwire.errors import DraftwireError
+from draftwire.hidden_states import ITEM_BYTES, HiddenStates, Rows
+from draftwire.info import TargetInfo
+from draftwire.limits import CHUNK_BYTES
+from draftwire.packed_trees import PackedTrees
+from draftwire.proposal import Proposals
+from draftwire.tree import ROOT
+from draftwire.verification import PassResult, VerifyReply
+from target_service.caller import Caller
+from target_service.sequence import TargetSequence
+from target_service.walk import Walk, Walker
+
+_SCORED_ROWS = 64  # of a prompt, whose logits are held at once
+
+
+class ForwardPass:
+    """The sequences in `decoding` will get tokens, and come first in the batch. The others run part of a prompt."""
+
+    _output: Output
+
+    def __init__(
+        self, scheduler: Scheduler, info: TargetInfo, sequences: Sequence[TargetSequence], trees: PackedTrees
+    ) -> None:
+        self._scheduler = scheduler
+        self._runner = scheduler.runner
+        self._dtype = info.model.dtype
+        self.prefill_rows = 0
+        self._starts = {sequence: self._runner.length(sequence.number) for sequence in sequences}
+        ends = self._share_rows(sequences, trees.nodes)
+        places = [place for place, each in enumerate(sequences) if ends[each] == len(each.tokens)]
+        self.decoding = [sequences[place] for place in places]
+        self.trees = trees.take(places)
+        self._branches = self.trees.unpacked()
+        self._prefilling = [each for each in sequences if self._starts[each] < ends[each] < len(each.tokens)]
+        self.sequences = self.decoding + self._prefilling
+
+        self.batch = [
+            Segment(
+                sequence=sequence.number,
+                trunk=sequence.tokens[self._starts[sequence] :],
+                branch=tree,
+                outputs=1 + len(tree.tokens),
+                taps=sequence.wanted_states.taps,
+                room=sequence.opening.max_length - len(sequence.tokens) - 1,
+            )
+            for sequence, tree in zip(self.decoding, self._branches, strict=True)
+        ]
+        for sequence in self._prefilling:
+            trunk = sequence.tokens[self._starts[sequence] : ends[sequence]]
+            outputs = len(trunk) if sequence.unscored else 0
+            self.batch.append(Segment(sequence.number, trunk, outputs=outputs, taps=sequence.wanted_states.taps))
+
+    def run(self) -> None:
+        self._output = output = self._scheduler.run(self.batch)
+        if output.drafted:
+            pairs = zip(self.decoding, self._branches, strict=True)
+            self._branches = [output.drafted.get(sequence.number, tree) for sequence, tree in pairs]
+            self.trees = PackedTrees.of(self._branches)
+        row = len(self.decoding) + self.trees.nodes
+        for sequence, segment in zip(self._prefilling, self.batch[len(self.decoding) :], strict=True):
+            if segment.outputs:
+                self._score(sequence, output.logits[row : row + segment.outputs])
+                row += segment.outputs
+        for place, sequence in enumerate(self.sequences):
+            if not sequence.passes:
+                self._note_prompt(sequence, is_whole=place < len(self.decoding))
+
+    def wait_for_device(self) -> None:
+        wait_for(self._output.logits.device)
+
+    def walker(self) -> Walker:
+        return Walker(self._runner.sampler, self._output.logits, self.decoding, self._branches)
+
+    def commit(self, walks: Mapping[int, Walk]) -> tuple[dict[Caller, VerifyReply], dict[TargetSequence, Exception]]:
+        """Commit these walks, which are by place in `decoding`. Gives the callers' replies, and what has failed."""
+        places: dict[Caller, list[int]] = {}
+        failures: dict[TargetSequence, Exception] = {}
+        paths = {}
+        for place, walk in walks.items():
+            sequence = self.decoding[place]
+            try:
+                count = sequence.commit(walk.tokens)
+            except DraftwireError as error:
+                failures[sequence] = error
+                continue
+            del walk.tokens[count:], walk.accepted[count:], walk.logprobs[count:]
+            places.setdefault(sequence.caller, []).append(place)
+            # The last token stays out of the cache. While a grammar was slow, the cache may also have been lost.
+            if sequence.reserved and self._runner.branch(sequence.number).tokens:
+                paths[sequence.number] = walk.accepted[: count - 1]
+        if paths:
+            self._runner.commit(paths)
+        return {caller: self._reply(own, walks) for caller, own in places.items()}, failures
+
+    def _share_rows(self, sequences: Sequence[TargetSequence], nodes: int) -> dict[TargetSequence, int]:
+        """How many of each sequence's tokens the cache will hold after this pass."""
+        ends = {sequence: len(sequence.tokens) for sequence in sequences}
+        backlogs = {}
+        for sequence, start in self._starts.items():
+            if not sequence.passes and sequence.unscored:
+                # A runner that verifies no proposal gives one row's logits in a pass.
+                most = 1 if self._runner.capabilities.max_nodes == 0 else _SCORED_ROWS
+                backlogs[sequence] = min(sequence.unscored, most)
+            elif ends[sequence] - start > DECODE_ROWS:
+                backlogs[sequence] = ends[sequence] - start
+        if backlogs:
+            shares = self._scheduler.share_prefill(list(backlogs.values()), len(ends) - len(backlogs) + nodes)
+            self.prefill_rows = sum(shares)
+            ends |= {each: self._starts[each] + share for each, share in zip(backlogs, shares, strict=True)}
+        return ends
+
+    def _score(self, sequence: TargetSequence, logits: torch.Tensor) -> None:
+        first = self._starts[sequence] + 1
+        following, alternatives = sequence.tokens[first : first + len(logits)], sequence.opening.prompt_logprobs or 0
+        sequence.prompt_logprobs += self._runner.sampler.score(logits, following, alternatives)
+
+    def _note_prompt(self, sequence: TargetSequence, is_whole: bool) -> None:
+        start, root = self._starts[sequence], len(sequence.tokens) - 1
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = start
+        if not sequence.sends_prompt_states:
+            return
+        taps = self._output.taps.get(sequence.number)
+        if taps is not None:
+            # After a pre-emption the prompt runs again, but some of its states have been sent.
+            first, end = max(start, sequence.prompt_states_end), min(start + len(taps), root)
+            step = max(1, CHUNK_BYTES // (taps[0].numel() * ITEM_BYTES[self._dtype]))
+            for position in range(first, end, step):
+                rows = taps[position - start : min(position + step, end) - start]
+                sequence.caller.send_prompt_states(sequence.id, pack_states(position, rows, self._dtype))
+            sequence.prompt_states_end = max(first, end)
+        if is_whole:
+            sequence.caller.send_prompt_states(sequence.id, None)
+
+    def _reply(self, places: list[int], walks: Mapping[int, Walk]) -> VerifyReply:
+        result = PassResult(Proposals([], [], self.trees.take(places)), [], [])
+        reply = VerifyReply(result=result)
+        for place in places:
+            sequence, walk = self.decoding[place], walks[place]
+            result.verified.sequences.append(sequence.id)
+            result.verified.bases.append(len(sequence.tokens) - len(walk.tokens))
+            result.tokens.append(walk.tokens)
+            result.nodes.append([*walk.accepted, ROOT][: len(walk.tokens)])
+            if walk.logprobs:
+                result.logprobs[sequence.id] = walk.logprobs
+            if sequence.number in self._output.taps:
+                reply.hidden_states[sequence.id] = self._accepted_states(place, walk)
+            if sequence.passes == 1:
+                result.cached_tokens[sequence.id] = sequence.cached_tokens or 0
+                reply.prompt_logprobs[sequence.id], sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        return reply
+
+    def _accepted_states(self, place: int, walk: Walk) -> HiddenStates:
+        """Those of the rows whose logits gave the walk's tokens."""
+        sequence, nodes = self.decoding[place], int(self.trees.counts[place])
+        rows = [node - nodes for node in (ROOT, *walk.accepted[: len(walk.tokens) - 1])]
+        if sequence.wanted_states.rows == Rows.LAST:
+            rows = rows[-1:]
+        states = self._output.taps[sequence.number][rows]
+        return pack_states(len(sequence.tokens) - 1 - len(rows), states, self._dtype)

@@ -1,0 +1,198 @@
+"""The target's loop: gather the sequences that are due, run one pass, walk their trees, and reply."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any
+
+from draftwire.engine.engine import Engine
+from draftwire.engine.sampling.constraints import Constraints
+from draftwire.engine.sampling.draws import Constraint
+from draftwire.engine.scheduler import RETRY_SECONDS, Scheduler
+from draftwire.errors import DraftwireError, UnavailableError
+from draftwire.info import TargetInfo
+from draftwire.packed_trees import ints
+from draftwire.verification import PassTiming, VerifyReply, VerifyRequest
+from target_service.caller import Caller
+from target_service.forward_pass import ForwardPass
+from target_service.sequence import TargetSequence
+from target_service.table import SequenceTable
+from target_service.walk import Walk
+
+log = logging.getLogger(__name__)
+
+_GRAMMAR_SHARE = 0.5  # of a pass's time, that its reply waits for grammars; a slower one has a reply of its own
+_GRAMMAR_SECONDS = 0.003  # and at least this long
+
+
+class Verifier:
+    """All its methods but `close` are for the engine's thread."""
+
+    def __init__(self, scheduler: Scheduler, info: TargetInfo, constraints: Constraints, max_sequences: int) -> None:
+        self.table = SequenceTable(scheduler)
+        self._scheduler = scheduler
+        self._info = info
+        self._short_context = scheduler.runner.capabilities.short_context
+        self._constraints = constraints
+        # A thread for each sequence that waits for its grammar, so that a slow one holds up no other.
+        self._grammar_threads = ThreadPoolExecutor(max_sequences, "grammar")
+        self._last_pass_ended = 0.0
+        self._unsent: list[tuple[Caller, VerifyReply]] = []
+        self.engine = Engine(self)
+
+    def receive(self, caller: Caller, request: VerifyRequest) -> None:
+        for sequence in self.table.receive(caller, request):
+            if sequence.opening.constrained:
+                building = self._grammar_threads.submit(self._build_constraint, sequence)
+                self._resume_after(sequence, building, partial(setattr, sequence, "constraint"))
+
+    def close(self) -> None:
+        # Only after the messages that have come, since those may still need a thread.
+        self.engine.call(partial(self._grammar_threads.shutdown, wait=False))
+        self.engine.close()
+        self._constraints.close()
+
+    def delay(self) -> float | None:
+        delay = self.table.delay()
+        if delay is None or delay > 0:
+            self._send_results()
+        return delay
+
+    def step(self) -> None:
+        started = time.monotonic()
+        current = self._gather()
+        self._send_results()
+        if not current.batch:
+            self.table.blocked_until = started + RETRY_SECONDS
+            return
+        try:
+            current.run()
+            walks = self._walk(current, started)
+        except Exception as error:
+            log.exception("a pass failed")
+            self._fail_all(current.sequences, f"the model's pass failed: {error!r}")
+            return
+        ended = time.monotonic()
+        self._scheduler.observe(ended - started, current.prefill_rows)
+        timing = PassTiming(
+            sequences=len(current.decoding),
+            nodes=current.trees.nodes,
+            prefill_rows=current.prefill_rows,
+            idle_ms=1e3 * (started - (self._last_pass_ended or started)),
+            compute_ms=1e3 * (ended - started),
+        )
+        self._conclude(current, walks, timing)
+        self._last_pass_ended = ended if self.table.sequences else 0.0
+
+    def _gather(self) -> ForwardPass:
+        due, most_slots = self.table.due(), self._scheduler.max_slots
+        trees = self.table.take_trees(due)
+        lengths = [len(sequence.tokens) for sequence in due]
+        if self._short_context:
+            for sequence in due:
+                self._scheduler.choose_rope_factors(sequence, len(sequence.tokens))
+        if trees.nodes:
+            max_lengths = ints([self._longest_in_one_pass(sequence) for sequence in due])
+            max_nodes = (most_slots - ints(lengths)).clip(max=self._info.max_tree_nodes)
+            trees = trees.within(max_nodes, max_depths=max_lengths - lengths)
+        granted = self._scheduler.reserve(due, (trees.counts + lengths).tolist())
+        places = {sequence: index for index, sequence in enumerate(due)}
+        current = ForwardPass(self._scheduler, self._info, granted, trees.take([places[each] for each in granted]))
+        if trees.nodes and len(current.decoding) < len(due):
+            for sequence in current.decoding:
+                del places[sequence]
+            self.table.return_trees(list(places), trees.take(list(places.values())))
+        return current
+
+    def _longest_in_one_pass(self, sequence: TargetSequence) -> int:
+        """A pass runs a sequence with one of LongRoPE's two sets of factors, so a tree must not outgrow the short."""
+        max_length = sequence.opening.max_length
+        return min(max_length, self._short_context) if sequence.short_rope else max_length
+
+    def _walk(self, current: ForwardPass, started: float) -> dict[int, Walk]:
+        """By each sequence's place in the pass. One whose grammar is slow or fails is left out, and concluded later."""
+        walker, decoding = current.walker(), current.decoding
+        slow = {
+            place: self._grammar_threads.submit(walker.walk_under_grammar, place)
+            for place, sequence in enumerate(decoding)
+            if sequence.constraint
+        }
+        free = [place for place in range(len(decoding)) if place not in slow]
+        walks = dict(zip(free, walker.walk_together(free), strict=True))
+        if slow:
+            current.wait_for_device()  # or a pass in which nothing has been sampled yet would seem to take no time
+            wait(slow.values(), max(_GRAMMAR_SHARE * (time.monotonic() - started), _GRAMMAR_SECONDS))
+        for place, walking in slow.items():
+            if walking.done() and not walking.exception():
+                walks[place] = walking.result()
+            else:
+                conclude = partial(self._conclude_late, current, place, decoding[place].caller.round)
+                self._resume_after(decoding[place], walking, conclude)
+        return walks
+
+    def _conclude(
+        self, current: ForwardPass, walks: dict[int, Walk], timing: PassTiming | None, round: int | None = None
+    ) -> None:
+        """`round` is for a late result: the caller may have sent another since the pass began."""
+        replies, failures = current.commit(walks)
+        for caller, reply in replies.items():
+            assert reply.result
+            reply.result.round = caller.round if round is None else round
+            reply.result.timing = timing
+            if reply.result.round == caller.round:
+                caller.start_waiting()
+            self._unsent.append((caller, reply))
+        for place in walks:
+            if current.decoding[place].ended:
+                self.table.remove(current.decoding[place])
+        for sequence, error in failures.items():
+            self._fail_all([sequence], str(error))
+
+    def _send_results(self) -> None:
+        """Only once the next pass is ready to start, if one is due, or sending them would keep the device idle."""
+        for caller, reply in self._unsent:
+            caller.send(reply)
+        self._unsent.clear()
+
+    def _conclude_late(self, current: ForwardPass, place: int, round: int, walk: Walk) -> None:
+        self._conclude(current, {place: walk}, timing=None, round=round)
+
+    def _fail_all(self, sequences: Sequence[TargetSequence], cause: str) -> None:
+        """A sequence is told to try elsewhere, unless it was alone and the model still works."""
+        for sequence in sequences:
+            self._scheduler.release(sequence)
+        if len(sequences) == 1:
+            self._scheduler.trial()
+        is_to_blame = len(sequences) == 1 and not self._scheduler.failed_trial
+        for sequence in sequences:
+            self.table.fail(sequence, DraftwireError(cause) if is_to_blame else UnavailableError(cause))
+
+    def _build_constraint(self, sequence: TargetSequence) -> Constraint:
+        opening = sequence.opening
+        constraint = self._constraints.build(opening)
+        for token in opening.tokens[opening.prompt_length :]:
+            constraint.commit(token)
+        constraint.allowed()  # a schema that cannot be followed is refused before its prompt runs
+        return constraint
+
+    def _resume_after(self, sequence: TargetSequence, work: Future[Any], then: Callable[[Any], None]) -> None:
+        """The sequence sits out the passes until another thread has done this work for it."""
+
+        def resume(done: Future[Any]) -> None:
+            if sequence.ended:
+                return
+            sequence.busy = False
+            self.table.blocked_until = 0.0  # it may have the memory that the others lack
+            error = done.exception()
+            if isinstance(error, DraftwireError):
+                self.table.fail(sequence, error)
+            elif error:
+                log.error("a grammar failed", exc_info=error)
+                self.table.fail(sequence, DraftwireError(f"internal error: {type(error).__name__}"))
+            else:
+                then(done.result())
+
+        sequence.busy = True
+        work.add_done_callback(partial(self.engine.call, resume))
