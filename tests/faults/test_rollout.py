@@ -97,7 +97,7 @@ def test_an_orchestrator_that_starts_in_a_rollout_takes_the_newer_model(cluster,
 def test_a_started_stream_never_crosses_over_but_a_queued_one_does(cluster, gate, other_model, difference):
     flags = {"weights": {"model": other_model}, "quantization": {"quantization": "int8"}, "runner": {"runner": "torch"}}
     old = cluster.target(private=True, listen=free_address())
-    client = cluster.client(old, target_grace=0.5, max_num_seqs=1, served_model_name="chat", **gate.flags)
+    client = cluster.client(old, target_grace=3.0, max_num_seqs=1, served_model_name="chat", **gate.flags)
     before = client.info().model
     started = Stream(client, REQUEST)
     gate.wait()

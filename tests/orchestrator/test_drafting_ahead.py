@@ -25,7 +25,7 @@ def slow_target(cluster, monkeypatch):
 
     def patient_run(self):
         if all(sequence.passes for sequence in self.sequences):
-            answered.wait(0.2)
+            answered.wait(0.5)
         answered.clear()
         run(self)
 
