@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -16,8 +17,11 @@ from draftwire.rpc.outbox import Outbox
 log = logging.getLogger(__name__)
 
 Request = TypeVar("Request")
+T = TypeVar("T")
 
 _FAREWELL_SECONDS = 5.0  # that a closed stream has to end in, before it is cancelled
+_FAILED_WRITE = "Internal error from Core"  # the status that gRPC makes up when a stream ends under a write
+_CAUSE_SECONDS = 1.0  # in which the true status follows that one
 
 _running: set[asyncio.Task[None]] = set()  # the loop holds only weak references to tasks
 
@@ -62,9 +66,11 @@ class Call(Generic[Request]):
         self._requests = Outbox[Request | Message]()
         self._call = method()
         self._ending = CANCELLED
+        self._knows_cause = asyncio.Event()
         self._writer = asyncio.create_task(self._write())
         self._reader = asyncio.create_task(self._read())
         self._reader.add_done_callback(self._ended)
+        self._call.add_done_callback(self._note_status)
         _running.add(self._reader)
 
     @property
@@ -128,11 +134,30 @@ class Call(Generic[Request]):
                 log.exception("a reply cannot be used")
             self._ending = Ending("INTERNAL", f"its reply cannot be used: {error}")
             return
-        trailers = tuple(await self._call.trailing_metadata() or ())
-        self._ending = Ending((await self._call.code()).name, await self._call.details() or "", OWN_STATUS in trailers)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._knows_cause.wait(), _CAUSE_SECONDS)
+
+    def _note_status(self, call: Any) -> None:
+        """gRPC calls this for each status, and a made-up one may replace the true one before any task can read it."""
+        if self._knows_cause.is_set() or self._reader.done() or self._reader.cancelling():
+            return
+        is_chosen = OWN_STATUS in tuple(_at_once(call.trailing_metadata()) or ())
+        self._ending = Ending(_at_once(call.code()).name, _at_once(call.details()) or "", is_chosen)
+        if self._ending.details != _FAILED_WRITE:
+            self._knows_cause.set()
 
     def _ended(self, reader: asyncio.Task[None]) -> None:
         _running.discard(reader)
         self._writer.cancel()
         self._call.cancel()
         self._on_end(self._ending)
+
+
+def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that has nothing to wait for."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    raise RuntimeError("the call has no status yet")
