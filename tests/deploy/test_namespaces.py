@@ -56,17 +56,19 @@ def test_the_compose_services_ride_out_a_partition(network, cluster, tmp_path):
     wait_until_in_use(orchestrator, [target, draft])
     assert "0.0.0.0:8000 can be reached from other hosts" in orchestrator.log.read_text()
 
-    prompt, options = request = seeded_request(1, 20, 400)
+    prompt, options = seeded_request(1, 20, 400)
+    request = prompt, options | {"num_speculative_tokens": 2}  # the planner might do without the drafter
     brake.stop_at(60)
     with orchestrator.threads() as threads:
         streaming = threads.submit(stream_into, tokens := [], "http://127.0.0.1:8000", request)
         eventually(lambda: tokens)
         draft.cut_off()
         brake.stop_at(250)
+        eventually(lambda: "lost drafter" in orchestrator.log.read_text())
         eventually(lambda: len(tokens) > 200)
         target.cut_off()
         brake.release()
-        eventually(lambda: all(f"lost {role}" in orchestrator.log.read_text() for role in ("target", "drafter")))
+        eventually(lambda: "lost target" in orchestrator.log.read_text())
         eventually(lambda: not orchestrator.is_healthy())
         assert not streaming.done()
         target.reconnect()

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from benchmarks.link import link
+from orchestrator.planning.pass_costs import RowCosts
 from orchestrator.rounds.loop import RoundLoop
 from orchestrator.rounds.propose_stream import ProposeStream
 from target_service import target as target_module
@@ -32,6 +33,7 @@ def slow_target(cluster, monkeypatch):
     monkeypatch.setattr(ForwardPass, "run", patient_run)
     monkeypatch.setattr(RoundLoop, "_verify", lambda self, answer: verify(self, answer) or answered.set())
     monkeypatch.setattr(target_module, "_measure_passes", lambda *arguments: ((1, 200.0), (256, 210.0)))
+    monkeypatch.setattr(RowCosts, "observe", lambda *arguments: None)  # or the plans would follow this machine's speed
     return cluster.target(private=True)
 
 
