@@ -119,6 +119,7 @@ class ServerOptions:
     tls: TlsOptions = field(default_factory=TlsOptions)
     health_listen: str | None = flag(None, "A second address, with gRPC health alone and no TLS, for probes.")
     drain_seconds: float = flag(20.0, "How long SIGTERM waits for open streams.", min=0)
+    linger_seconds: float = flag(0.0, "How long a service that cannot load its model says why, before it exits.", min=0)
     log_level: LogLevel = flag("info", "The least severe messages to log.")
     supervised: bool = flag(False, "Report to the parent on stdout, and exit when stdin closes.", hidden=True)
     otlp_traces_endpoint: str | None = flag(None, "Send OpenTelemetry spans here, such as http://127.0.0.1:4317.")
