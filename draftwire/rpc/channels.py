@@ -21,6 +21,8 @@ KEEPALIVE = (
 OWN_STATUS = ("draftwire-status", "1")
 
 DRAINING = "it is shutting down"
+LOADING = "it is loading its model"
+FAILED_TO_START = "it failed to start: "  # and then the reason
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -37,6 +39,7 @@ _CAUSES = {
     "CERTIFICATE_VERIFY_FAILED": "its TLS certificate has expired or is not from a trusted authority",
     "Hostname Verification": "its TLS certificate is for another name",
     "WRONG_VERSION_NUMBER": "it does not use TLS",
+    "handshaker shutdown": "it does not answer",
     "Socket closed": "it closed the connection, as it would if it wanted TLS or a client certificate",
 }
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 from google.protobuf.message import Message
 from prometheus_client import make_asgi_app
 
-from draftwire.errors import OutOfStepError, UnavailableError, require
+from draftwire.errors import DraftwireError, OutOfStepError, UnavailableError, first_line, require
 from draftwire.info import Load
 from draftwire.limits import MAX_MESSAGE_BYTES, MAX_METRICS_CONNECTIONS
 from draftwire.process.open_files import share_of_open_files
@@ -20,7 +20,7 @@ from draftwire.process.reporting import Reporter
 from draftwire.process.service_metrics import ServiceMetrics
 from draftwire.process.telemetry.request_ids import observed_sequence
 from draftwire.rpc.address import Address
-from draftwire.rpc.channels import KEEPALIVE
+from draftwire.rpc.channels import FAILED_TO_START, KEEPALIVE, LOADING
 from draftwire.rpc.outbox import Outbox
 from draftwire.rpc.security import warn_if_exposed
 from draftwire.rpc.serving import Context, GrpcServer
@@ -85,7 +85,7 @@ class ModelServicer(Generic[M, S]):
     @property
     def model(self) -> M:
         if self.loaded is None:
-            raise UnavailableError("it is loading its model")
+            raise UnavailableError(self.problem or LOADING)
         if self.problem:
             raise UnavailableError(self.problem)
         return self.loaded
@@ -136,6 +136,14 @@ class ModelServicer(Generic[M, S]):
             await asyncio.sleep(_POLL_SECONDS)
         raise OutOfStepError(f"sequence {sequence} is not open")
 
+    async def tell_of_failure(self, error: Exception, seconds: float) -> None:
+        """Stay up for a while, so that the orchestrators hear why the model did not load."""
+        reason = str(error) if isinstance(error, DraftwireError) else first_line(error)
+        self.problem = FAILED_TO_START + reason
+        if seconds:
+            log.error("%s; exiting in %g seconds", self.problem, seconds)
+            await asyncio.sleep(seconds)
+
     async def report_health(self, server: GrpcServer, model: M) -> None:
         """Run until cancelled."""
         if problems := model.problems():
@@ -171,7 +179,11 @@ async def serve_model(
         await server.start()
         try:
             reporter.listening(str(server.address))
-            servicer.loaded = await in_background(load)
+            try:
+                servicer.loaded = await in_background(load)
+            except Exception as error:
+                await servicer.tell_of_failure(error, options.linger_seconds)
+                raise
             cleanup.callback(servicer.loaded.close)
             await server.set_serving(True)
             reporter.ready(f"serving {name} on {server.address}")

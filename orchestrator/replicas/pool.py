@@ -18,7 +18,7 @@ from draftwire.generation import ReplicaInfo
 from draftwire.info import DraftInfo, Load, ModelInfo, TargetInfo
 from draftwire.rpc.address import Address
 from draftwire.rpc.calls import Call
-from draftwire.rpc.channels import KEEPALIVE, error_from_rpc, open_channel
+from draftwire.rpc.channels import FAILED_TO_START, KEEPALIVE, LOADING, error_from_rpc, open_channel
 from draftwire.rpc.security import ClientTls
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ _RESOLVE_SECONDS = 3.0
 _REMINDER_SECONDS = 30.0
 _ANSWERS_KEPT = 8
 _NOT_ASKED = "it has not answered yet"
+_LOST_WHILE_LOADING = "it went away while it loaded its model (see its log; out of memory?)"
 _SILENCES = 3  # in a row, after which a replica that still answers keepalives loses its streams
 
 
@@ -49,6 +50,7 @@ class Replica(Generic[InfoT]):
         self.info: InfoT | None = None
         self.vocabularies = frozenset[str]()  # other tokenizers that a drafter has mapped, by fingerprint
         self.problem = _NOT_ASKED
+        self.start_failure = ""  # the last one, until it serves
         self.refused = False
         self.listed = True  # a name still resolves to it
         self.sequences = 0  # ours
@@ -81,6 +83,17 @@ class Replica(Generic[InfoT]):
         """Stop using it until it has answered again."""
         self.problem = problem
         self.suspected.set()
+
+    def is_unavailable(self, cause: str) -> None:
+        """A service that cannot start is restarted over and over, and can say why for only a part of that time."""
+        if cause.startswith(FAILED_TO_START):
+            self.problem = self.start_failure = cause
+            return
+        if self.problem.startswith(LOADING) and cause != LOADING:
+            self.start_failure = _LOST_WHILE_LOADING
+        self.problem = cause
+        if self.start_failure:
+            self.problem += f"; before that, {self.start_failure}"
 
     def answered_in(self, ms: float) -> None:
         """A busy moment on either side only ever adds time, so the link's is the least of the latest."""
@@ -159,8 +172,12 @@ class Pool(Generic[InfoT]):
                 # The replicas that it had stay, since a failing resolver says nothing about them.
                 reminder.log(logging.WARNING, f"{self.role} {name} does not resolve, retrying: {error}")
             else:
+                # A container may come back from a restart at another address.
+                gone = [self.replicas[each] for each in self._records[name] - addresses]
+                start_failure = next((each.start_failure for each in gone if each.start_failure), "")
                 for address in addresses - self.replicas.keys():
                     self.replicas[address] = Replica(name, address, self._tls, self._stub)
+                    self.replicas[address].start_failure = start_failure
                     tasks.create_task(self._watch_replica(address))
                 self._records[name] = addresses
                 for address, replica in self.replicas.items():
@@ -179,7 +196,7 @@ class Pool(Generic[InfoT]):
                 if self.starting and (replica.refused or self._supervised):
                     pass  # start-up fails with a refusal as its error, and a parent reports on its own children
                 elif replica.problem:
-                    level = logging.INFO if "loading" in replica.problem else logging.WARNING
+                    level = logging.INFO if replica.problem == LOADING else logging.WARNING
                     action = "is refused" if replica.refused else "is not available, retrying"
                     reminder.log(level, f"{self.role} {address} {action}: {replica.problem}")
                 elif not was_usable:
@@ -209,7 +226,12 @@ class Pool(Generic[InfoT]):
         except grpc.RpcError as error:
             replica.refused = error.code() == grpc.StatusCode.UNIMPLEMENTED
             cause = str(error_from_rpc(error, replica.address)).removeprefix(f"cannot reach {replica.address}: ")
-            replica.problem = f"it is not a Draftwire {self.role} service" if replica.refused else cause
+            if replica.refused:
+                replica.problem = f"it is not a Draftwire {self.role} service"
+            elif error.code() == grpc.StatusCode.UNAVAILABLE:
+                replica.is_unavailable(cause)
+            else:
+                replica.problem = cause
             silences = replica.silences + 1 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else 0
         except Exception as error:
             # What one replica sends must not stop the watch over the others.
@@ -217,6 +239,7 @@ class Pool(Generic[InfoT]):
             replica.problem, replica.refused = f"its answer cannot be used: {first_line(error)}", True
         else:
             replica.info, replica.problem, replica.refused = info, "", False
+            replica.start_failure = ""
             self.departed.pop(replica.name, None)
             replica.other_sequences = max(info.load.open_sequences - max(ours, replica.sequences), 0)
         replica.silences = silences

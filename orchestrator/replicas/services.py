@@ -62,7 +62,11 @@ class Services:
 
     def require_models(self) -> dict[str, tuple[str, ...]]:
         if not (models := self.identities.models()):
-            raise UnavailableError(f"no target has answered yet ({self.targets.problems()})")
+            cause = self.targets.problems()
+            # A target may be waiting to hear from a head which model it is for.
+            if any(each.start_failure for each in self.drafters.replicas.values()):
+                cause += f"; draft {self.drafters.problems()}"
+            raise UnavailableError(f"no target has answered yet ({cause})")
         return models
 
     def model(self, name: str | None) -> ServedModel:
@@ -147,6 +151,9 @@ class Services:
             for each in self.targets.replicas.values()
             if each.info and model.name in self.identities.names_of(each.info)
         ]
+        # One that has never started could be this model's.
+        unknown = (each for each in self.targets.replicas.values() if not each.info)
+        problems += [f"{each.address}: {each.problem}" for each in unknown if each.start_failure]
         cause = "; ".join(problems) or "none has that name any more"
         return UnavailableError(f"no target is available for {model.name} ({cause})")
 
