@@ -11,7 +11,7 @@ from draftwire.engine.weights.formats.gguf.gguf_files import choose_file, gguf_m
 from draftwire.engine.weights.formats.gguf.header import Header
 from draftwire.engine.weights.formats.lora import ADAPTER_CONFIG, Adapter
 from draftwire.engine.weights.formats.table import quantization_config
-from draftwire.engine.weights.repository import Repository, place_and_file
+from draftwire.engine.weights.repository import Repository, place_and_file, require_readable
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
 from draftwire.process.progress import Progress, no_progress
@@ -64,6 +64,7 @@ class ModelFiles:
         if not name:
             return self
         path = Path(name).expanduser()
+        require_readable(path)
         if path.is_file() and not path.name.startswith("adapter_"):
             raise ConfigError(f"{name} is a file; --lora takes the folder or the hub name of a PEFT adapter")
         place = str(path.parent) if path.is_file() else name

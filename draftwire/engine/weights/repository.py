@@ -34,6 +34,7 @@ class Repository:
         self.progress = progress
         self.folder = Path(name).expanduser()  # for one on the Hub, it is known from the first download on
         self._revision = revision
+        require_readable(self.folder)
         self._is_local = self.folder.is_dir()
         self._on_hub: list[str] = []  # the files that can be downloaded
         self._pinned = False  # to a commit
@@ -51,7 +52,10 @@ class Repository:
         return [str(path.relative_to(self.folder)) for path in paths if os.path.isfile(path)]  # noqa: PTH113
 
     def has(self, filename: str) -> bool:
-        return (self.folder / filename).is_file() if self._is_local else filename in self._on_hub
+        if not self._is_local:
+            return filename in self._on_hub
+        require_readable(self.folder / filename)
+        return (self.folder / filename).is_file()
 
     def lacks(self, what: str) -> ConfigError:
         if self._unreachable:
@@ -131,9 +135,22 @@ class Repository:
         return ""
 
 
+def require_readable(path: Path) -> None:
+    """If it exists. Libraries report a file that may not be read as missing, which misleads in a container."""
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except PermissionError:
+        remedy = "make it and the folders above it readable, as with chmod -R a+rX"
+        raise ConfigError(f"user {os.geteuid()} may not read {path}: {remedy}") from None
+    except OSError:
+        if os.path.islink(path):  # noqa: PTH114, since Path's raises for a name that is too long
+            raise ConfigError(f"{path} is a link to {path.readlink()}, which does not exist here") from None
+
+
 def place_and_file(name: str) -> tuple[str, str]:
     """A folder or a repository, and what the name says about which GGUF in it is meant."""
     path = Path(name).expanduser()
+    require_readable(path)
     if path.is_file():
         return str(path.parent), path.name
     if path.is_dir():

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import os
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -17,7 +20,7 @@ from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
 from tests.support.gguf_files import Type, write_gguf
-from tests.support.models import TARGET, VOCAB
+from tests.support.models import TARGET, VOCAB, copy_model
 
 COMMIT = "c" * 40
 FILES = {
@@ -237,3 +240,44 @@ def test_one_gguf_is_downloaded_alone_and_then_opens_offline(gguf_hub, monkeypat
 def test_a_repository_with_several_gguf_files_lists_them(gguf_hub):
     with pytest.raises(ConfigError, match=r"name one, as in acme/model:Q8_0: .*m-Q4_0, m-Q4_0_4_4$"):
         ModelFiles("acme/model")
+
+
+@contextmanager
+def as_a_user_other_than_root():
+    own = os.geteuid()
+    os.seteuid(own or 10001)
+    try:
+        yield
+    finally:
+        os.seteuid(own)
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter", "closed"),
+    [
+        ("models/folder", None, "models/folder"),
+        ("models/folder", None, "models/folder/config.json"),
+        ("models/folder", None, "models/folder/tokenizer.json"),
+        ("models/folder", None, "models/folder/model.safetensors"),
+        ("models/x.gguf", None, "models/x.gguf"),
+        ("models/x.gguf", None, "models"),
+        ("models/folder", "models/adapter", "models/adapter"),
+    ],
+)
+def test_a_file_that_the_user_may_not_read_is_named(tmp_path, monkeypatch, model, adapter, closed):
+    monkeypatch.chdir(tmp_path)
+    copy_model(TARGET, "models/folder")
+    Path("models/adapter").mkdir()
+    Path("models/x.gguf").touch()
+    for path in (tmp_path, *tmp_path.rglob("*")):
+        path.chmod(0o755)
+    Path(closed).chmod(0)
+    with as_a_user_other_than_root(), pytest.raises(ConfigError, match=f"user {os.geteuid()} may not read {closed}"):
+        Checkpoint(ModelFiles(model).with_adapter(adapter))
+    Path(closed).chmod(0o755)
+
+
+def test_a_link_out_of_a_mounted_folder_is_named(tmp_path):
+    (tmp_path / "x.gguf").symlink_to("/elsewhere/x")
+    with pytest.raises(ConfigError, match="is a link to /elsewhere/x, which does not exist here"):
+        ModelFiles(str(tmp_path / "x.gguf"))
