@@ -26,6 +26,10 @@ def flag(default: T, help: str, **options: Any) -> T:
     return dataclasses.field(default=default, metadata={"help": help, **options})
 
 
+def variable_for(flag_name: str) -> str:
+    return ENVIRONMENT_PREFIX + flag_name.replace("-", "_").upper()
+
+
 def commas_in_environment(
     context: typer.Context, parameter: typer.CallbackParam, values: list[str] | None
 ) -> list[str] | None:
@@ -108,7 +112,7 @@ _CONFIG = Annotated[
         "--config",
         help="A YAML file of flags, such as max-model-len: 8k.",
         metavar="FILE",
-        envvar=f"{ENVIRONMENT_PREFIX}CONFIG",
+        envvar=variable_for("config"),
         show_envvar=False,
         is_eager=True,
         callback=_apply_config,
@@ -132,7 +136,7 @@ def _parameters(group: Any, prefix: str, heading: str | None = None) -> Iterator
         name = prefix + field.name
         dashed = name.replace("_", "-")
         spelling = f"--{dashed}/--no-{dashed}" if field.default is True or field.type == bool | None else f"--{dashed}"
-        variable = ENVIRONMENT_PREFIX + name.upper()
+        variable = variable_for(name)
         option = typer.Option(spelling, envvar=variable, show_envvar=False, rich_help_panel=heading, **field.metadata)
         annotation = Annotated[field.type, option]  # type: ignore[name-defined]
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -83,10 +83,23 @@ def chat(output: OutputFlags, options: ChatOptions, server: ServerChoice, stack:
 
 @app.command(cls=showing_first(*_FIRST_OF_UP), short_help="Run the three programs on this host.")
 @with_groups
-def up(stack: StackOptions, front: FrontOptions, server: ServerOptions) -> None:
+def up(
+    stack: StackOptions,
+    front: FrontOptions,
+    server: ServerOptions,
+    only: Annotated[
+        Literal["orchestrator", "target", "draft"] | None,
+        typer.Option(help="Become this one program, as each of Compose's containers does."),
+    ] = None,
+) -> None:
     """Run the draft service, the target service and the orchestrator on this host."""
+    from orchestrator.cli.container import become
+    from orchestrator.cli.programs import Programs
     from orchestrator.cli.stack import Stack
 
+    if only:
+        with _command(server.log_level, quiet_seconds=0) as reporter:
+            become(only, Programs(stack, front, server), reporter)
     with (
         _command(server.log_level, quiet_seconds=0, supervised=server.supervised) as reporter,
         suppress(KeyboardInterrupt),

@@ -6,20 +6,20 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from importlib.util import find_spec
 from typing import Self
 
 from draftwire.errors import ConfigError
-from draftwire.process.flags import ENVIRONMENT_PREFIX, flag_names, to_arguments
-from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, ServerOptions, TlsOptions
+from draftwire.process.flags import flag_names
+from draftwire.process.options import ORCHESTRATOR_ADDRESS, ServerOptions
 from draftwire.process.reporting import Reporter
 from draftwire.process.supervisor import ChildEndedError, ChildError, Supervisor
 from orchestrator.cli.neuron_cores import divide_cores
 from orchestrator.cli.options import StackOptions
+from orchestrator.cli.programs import ANY_PORT, Programs
 from orchestrator.options import FrontOptions, ServiceOptions
 
-_ANY_PORT = "--listen=127.0.0.1:0"
-_MODULES = {"orchestrator": "orchestrator", "target": "target_service", "draft": "draft_service"}
+_PRIVATE = ANY_PORT, "--drain-seconds=0"  # for a service that only our orchestrator uses
 
 
 class Stack:
@@ -30,8 +30,7 @@ class Stack:
         self.announcement = ""
         self._supervisor = Supervisor(reporter)
         self.children = self._supervisor.children
-        self._options = apply_fusion(options)
-        self._front = front
+        self._programs = Programs(options, front, server)
         self._server = server
         self._reporter = reporter
 
@@ -48,7 +47,7 @@ class Stack:
     def __exit__(self, *exception: object) -> None:
         try:
             # The orchestrator drains first, while it still has its services.
-            for role in _MODULES:
+            for role in ("orchestrator", "target", "draft"):
                 if child := self.children.get(role):
                     child.terminate()
                     with suppress(subprocess.TimeoutExpired):
@@ -68,43 +67,30 @@ class Stack:
                 print(f"warning: {ended}; going on without a drafter", file=sys.stderr)
 
     def _start(self) -> None:
-        options = self._options
+        programs, options = self._programs, self._programs.options
         options.rounds.fixed_budget()
+        if not find_spec("torch"):
+            raise ConfigError(
+                "this installation has no torch, so it cannot run a model: give --server ADDR, "
+                f"such as {ORCHESTRATOR_ADDRESS}, or start an orchestrator alone with draftwire serve"
+            )
         self._reporter.waiting("Starting the services")
-        target = replace(options.target, revision=options.target.revision or options.revision)
-        target = replace(target, lora=target.lora or options.lora)
-        target_model = options.target_model
-        draft_model = options.draft_model or (DEFAULT_DRAFT if target_model in (None, DEFAULT_TARGET) else "auto")
-        inner = replace(self._server, tls=TlsOptions(), health_listen=None, drain_seconds=0)
         target_cores, draft_cores = divide_cores(options.target, options.draft, os.environ)
-        if draft_model != "none":
-            named = {"--target-model": target_model, "--target-revision": target.revision}
-            arguments = [f"{flag}={value}" for flag, value in named.items() if value]
-            arguments += to_arguments(options.draft, options.capacity, options.drafter, inner)
-            self._spawn("draft", [f"--model={draft_model}", _ANY_PORT, *arguments], draft_cores)
-        if not target_model and options.draft_model not in (None, "none", "suffix", "auto"):
+        if programs.has_drafter:
+            self._supervisor.start("draft", [*programs.draft(), *_PRIVATE], draft_cores)
+        target_model = options.target_model
+        if programs.drafter_names_target:
             target_model = self._await("draft", "names_target")
-        arguments = to_arguments(target, options.capacity, options.verify, inner)
-        self._spawn("target", [f"--model={target_model or DEFAULT_TARGET}", _ANY_PORT, *arguments], target_cores)
+        self._supervisor.start("target", [*programs.target(target_model), *_PRIVATE], target_cores)
 
         services = ServiceOptions(
             target=[self._await("target", "listening")],
-            draft=[self._await("draft", "listening")] if draft_model != "none" else None,
-            max_num_seqs=options.capacity.max_num_seqs,
+            draft=[self._await("draft", "listening")] if programs.has_drafter else None,
             startup_timeout=float("inf"),  # a download takes as long as it takes, and a failure is reported
         )
-        # The keys go by environment, which other users cannot read as they can a command line.
-        keys = {f"{ENVIRONMENT_PREFIX}API_KEY": " ".join(self._front.api_keys())}
-        self._spawn(
-            "orchestrator",
-            to_arguments(services, replace(self._front, api_key=None), options.rounds, self._server),
-            keys,
-        )
+        self._supervisor.start("orchestrator", programs.orchestrator(services), programs.orchestrator_variables())
         self.address = self._await("orchestrator", "listening")
         self.announcement = self._await("orchestrator", "ready")
-
-    def _spawn(self, role: str, arguments: list[str], variables: dict[str, str] | None = None) -> None:
-        self._supervisor.start(role, [sys.executable, "-P", "-m", _MODULES[role], "serve", *arguments], variables)
 
     def _await(self, role: str, kind: str) -> str:
         with self._naming_our_flags():
@@ -115,7 +101,7 @@ class Stack:
         try:
             yield
         except ChildError as error:
-            error.args = (_with_our_flags(str(error), error.role, self._options),)
+            error.args = (_with_our_flags(str(error), error.role, self._programs.options),)
             raise
 
 
@@ -129,23 +115,3 @@ def _with_our_flags(message: str, role: str, options: StackOptions) -> str:
         return f"--{negation}{role}-{name}" if f"{role}-{name}" in ours and not typed_bare else flag[0]
 
     return re.sub(r"(?<![\w-])--(no-)?([a-z][a-z0-9-]*)", rename, message)
-
-
-def apply_fusion(options: StackOptions) -> StackOptions:
-    """With --fused-draft-model there is no draft service, and a chain's length is compiled into the target."""
-    verify, rounds = options.verify, options.rounds
-    if not verify.fused_draft_model:
-        return options
-    if options.draft_model not in (None, "none"):
-        raise ConfigError("give --draft-model or --fused-draft-model, not both")
-    if rounds.speculative_token_tree:
-        raise ConfigError("a fused head drafts a chain; for --speculative-token-tree, give the head as --draft-model")
-    lengths = {verify.max_speculative_tokens, rounds.num_speculative_tokens} - {None}
-    if len(lengths) > 1:
-        raise ConfigError("for a fused head, --num-speculative-tokens and --max-speculative-tokens mean the same")
-    return replace(
-        options,
-        draft_model="none",
-        verify=replace(verify, max_speculative_tokens=next(iter(lengths), None)),
-        rounds=replace(rounds, num_speculative_tokens=None),
-    )

@@ -5,6 +5,7 @@
 runs one of the installed commands. While FILE exists, no sequence joins a pass once its cache is as long as FILE says.
 """
 
+import os
 import runpy
 import shutil
 import sys
@@ -53,9 +54,18 @@ class Brake:
         patch(NeuralDrafter, "catch_up", catch_up_without_the_stopped)
 
 
+def run_in_this_process(executable, command, environment):
+    """In place of the exec of `draftwire up --only`, which would leave the brake behind."""
+    sys.argv = command[command.index("-m") + 1 :]
+    os.environ.clear()
+    os.environ.update(environment)
+    runpy.run_module(sys.argv[0], run_name="__main__")
+
+
 def main():
     _, path, *sys.argv = sys.argv
     Brake(path).fit()
+    os.execve = run_in_this_process
     runpy.run_path(shutil.which(sys.argv[0]), run_name="__main__")
 
 

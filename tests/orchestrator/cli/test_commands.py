@@ -162,6 +162,12 @@ def test_a_services_complaint_names_the_flag_that_was_typed():
     assert _with_our_flags(message, "target", StackOptions(lora="a")).startswith("--lora needs --target-dtype")
 
 
+def test_the_orchestrators_image_says_to_give_a_server(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    result = invoke("generate", "Hi")
+    assert result.exit_code == 1 and "give --server ADDR" in result.stderr
+
+
 def test_each_mistake_gets_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -2,7 +2,7 @@ import pytest
 
 from draftwire.errors import ConfigError
 from orchestrator.cli.options import StackOptions
-from orchestrator.cli.stack import apply_fusion
+from orchestrator.cli.programs import apply_fusion
 from tests.support.cluster import with_flags
 
 
