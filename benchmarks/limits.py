@@ -22,12 +22,11 @@ from draftwire.engine.models.layers.ops import Attention
 from draftwire.engine.runner import Segment
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
-from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, CapacityOptions, DeviceOptions
+from draftwire.process.options import DEFAULT_DRAFT, DEFAULT_TARGET, PREFILL_ROWS, CapacityOptions, DeviceOptions
 from draftwire.tree import TokenTree
 
 LONG_CONTEXT = 8000
 SECONDS_EACH = 2
-PREFILL_ROWS = DeviceOptions().max_num_batched_tokens
 WEIGHT_BYTES = {"none": 2, "int8": 1 + 2 / 64, "int4": 0.5 + 2 / 64}
 
 

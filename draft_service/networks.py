@@ -73,8 +73,13 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
 
     longest, cached = options.capacity.max_model_len or _LONGEST, network.cache_shape.layers > 0
     slots = min(longest, 1 << 14) if cached else 1
-    runner = build_runner(network, backend, options.device, options.capacity, slots, drafter=True)
-    runner.warm_up(lambda rows: network.project(torch.zeros(rows, len(spec.indices.taps) * spec.width)))
+
+    def features(rows: int) -> torch.Tensor:
+        projected: torch.Tensor = network.project(torch.zeros(rows, len(spec.indices.taps) * spec.width))
+        return projected
+
+    runner = build_runner(network, backend, options.device, options.capacity, slots, drafter=True, features=features)
+    runner.warm_up(features)
     if method.runs_without_features:
         runner.warm_up()
     model = ModelInfo(

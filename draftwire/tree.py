@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 
 from draftwire.errors import require
 
@@ -23,17 +23,13 @@ class TokenTree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    @cached_property
-    def depths(self) -> list[int]:
-        """How many tokens are on the path to each node, its own included."""
-        depths: list[int] = []
-        for parent in self.parents:
-            depths.append(1 if parent == ROOT else depths[parent] + 1)
-        return depths
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return depths_of(self.parents)
 
     @property
     def is_chain(self) -> bool:
-        return all(parent == node - 1 for node, parent in enumerate(self.parents))
+        return is_chain(self.parents)
 
     def child(self, parent: int, token: int) -> int | None:
         if token in self.tokens:
@@ -54,6 +50,21 @@ class TokenTree:
 
 
 NO_TREE = TokenTree()
+
+
+@lru_cache(1024)  # small trees come in few shapes
+def depths_of(parents: tuple[int, ...]) -> tuple[int, ...]:
+    """How many tokens are on the path to each node, its own included."""
+    depths: list[int] = []
+    for parent in parents:
+        if not ROOT <= parent < len(depths):
+            raise ValueError("a branch node must come after its parent")
+        depths.append(1 if parent == ROOT else depths[parent] + 1)
+    return tuple(depths)
+
+
+def is_chain(parents: tuple[int, ...]) -> bool:
+    return not parents or depths_of(parents)[-1] == len(parents)
 
 
 def validate_tokens(tokens: Iterable[int], vocab_size: int, where: str) -> None:

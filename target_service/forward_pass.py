@@ -1,7 +1,9 @@
 """One of the target's passes: the rows that go in, and what each sequence takes from those that come out."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from draftwire.engine.backends.torch.transfer import wait_for
@@ -35,28 +37,27 @@ class ForwardPass:
         self._runner = scheduler.runner
         self._dtype = info.model.dtype
         self.prefill_rows = 0
-        self._starts = {sequence: self._runner.length(sequence.number) for sequence in sequences}
-        ends = self._share_rows(sequences, trees.nodes)
-        places = [place for place, each in enumerate(sequences) if ends[each] == len(each.tokens)]
-        self.decoding = [sequences[place] for place in places]
-        self.trees = trees.take(places)
+        starts = [self._runner.length(sequence.number) for sequence in sequences]
+        self._starts = dict(zip(sequences, starts, strict=True))
+        unfinished = self._share_rows(trees.nodes)
+        self.decoding, self.trees = list(sequences), trees
+        if unfinished:
+            places = [place for place, each in enumerate(sequences) if each not in unfinished]
+            self.decoding, starts = [sequences[place] for place in places], [starts[place] for place in places]
+            self.trees = trees.take(places)
+        self._keep_to_memory()
         self._branches = self.trees.unpacked()
-        self._prefilling = [each for each in sequences if self._starts[each] < ends[each] < len(each.tokens)]
+        self._prefilling = [each for each, end in unfinished.items() if self._starts[each] < end]
         self.sequences = self.decoding + self._prefilling
 
-        self.batch = [
-            Segment(
-                sequence=sequence.number,
-                trunk=sequence.tokens[self._starts[sequence] :],
-                branch=tree,
-                outputs=1 + len(tree.tokens),
-                taps=sequence.wanted_states.taps,
-                room=sequence.opening.max_length - len(sequence.tokens) - 1,
-            )
-            for sequence, tree in zip(self.decoding, self._branches, strict=True)
-        ]
+        self.batch = []
+        for sequence, start, tree in zip(self.decoding, starts, self._branches, strict=True):
+            segment = Segment(sequence.number, sequence.tokens[start:], tree, 1 + len(tree.tokens))
+            segment.taps = sequence.wanted_states.taps
+            segment.room = sequence.opening.max_length - len(sequence.tokens) - 1
+            self.batch.append(segment)
         for sequence in self._prefilling:
-            trunk = sequence.tokens[self._starts[sequence] : ends[sequence]]
+            trunk = sequence.tokens[self._starts[sequence] : unfinished[sequence]]
             outputs = len(trunk) if sequence.unscored else 0
             self.batch.append(Segment(sequence.number, trunk, outputs=outputs, taps=sequence.wanted_states.taps))
 
@@ -83,7 +84,7 @@ class ForwardPass:
 
     def commit(self, walks: Mapping[int, Walk]) -> tuple[dict[Caller, VerifyReply], dict[TargetSequence, Exception]]:
         """Commit these walks, which are by place in `decoding`. Gives the callers' replies, and what has failed."""
-        places: dict[Caller, list[int]] = {}
+        places: defaultdict[Caller, list[int]] = defaultdict(list)
         failures: dict[TargetSequence, Exception] = {}
         paths = {}
         for place, walk in walks.items():
@@ -93,31 +94,40 @@ class ForwardPass:
             except DraftwireError as error:
                 failures[sequence] = error
                 continue
-            del walk.tokens[count:], walk.accepted[count:], walk.logprobs[count:]
-            places.setdefault(sequence.caller, []).append(place)
+            if count < len(walk.tokens):
+                del walk.tokens[count:], walk.accepted[count:], walk.logprobs[count:]
+            places[sequence.caller].append(place)
             # The last token stays out of the cache. While a grammar was slow, the cache may also have been lost.
-            if sequence.reserved and self._runner.branch(sequence.number).tokens:
+            if self._branches[place].tokens and sequence.reserved and self._runner.branch(sequence.number).tokens:
                 paths[sequence.number] = walk.accepted[: count - 1]
         if paths:
             self._runner.commit(paths)
         return {caller: self._reply(own, walks) for caller, own in places.items()}, failures
 
-    def _share_rows(self, sequences: Sequence[TargetSequence], nodes: int) -> dict[TargetSequence, int]:
-        """How many of each sequence's tokens the cache will hold after this pass."""
-        ends = {sequence: len(sequence.tokens) for sequence in sequences}
+    def _keep_to_memory(self) -> None:
+        """Trees with more rows of logits than there is memory for share those out equally."""
+        most, trees = self._runner.capabilities.max_outputs, self.trees
+        if most and len(trees) + trees.nodes > most:
+            self.trees = trees.within(np.full(len(trees), most // len(trees) - 1), max_depths=trees.counts)
+
+    def _share_rows(self, nodes: int) -> dict[TargetSequence, int]:
+        """The sequences that this pass does not bring to their last token, and how many the cache will then hold."""
         backlogs = {}
+        scored = self._runner.capabilities.max_outputs or _SCORED_ROWS * len(self._starts)  # rows that are left
         for sequence, start in self._starts.items():
             if not sequence.passes and sequence.unscored:
                 # A runner that verifies no proposal gives one row's logits in a pass.
                 most = 1 if self._runner.capabilities.max_nodes == 0 else _SCORED_ROWS
-                backlogs[sequence] = min(sequence.unscored, most)
-            elif ends[sequence] - start > DECODE_ROWS:
-                backlogs[sequence] = ends[sequence] - start
-        if backlogs:
-            shares = self._scheduler.share_prefill(list(backlogs.values()), len(ends) - len(backlogs) + nodes)
-            self.prefill_rows = sum(shares)
-            ends |= {each: self._starts[each] + share for each, share in zip(backlogs, shares, strict=True)}
-        return ends
+                backlogs[sequence] = min(sequence.unscored, most, scored)
+                scored -= backlogs[sequence]
+            elif len(sequence.tokens) - start > DECODE_ROWS:
+                backlogs[sequence] = len(sequence.tokens) - start
+        if not backlogs:
+            return {}
+        shares = self._scheduler.share_prefill(list(backlogs.values()), len(self._starts) - len(backlogs) + nodes)
+        self.prefill_rows = sum(shares)
+        ends = {each: self._starts[each] + share for each, share in zip(backlogs, shares, strict=True)}
+        return {each: end for each, end in ends.items() if end < len(each.tokens)}
 
     def _score(self, sequence: TargetSequence, logits: torch.Tensor) -> None:
         first = self._starts[sequence] + 1
@@ -144,16 +154,16 @@ class ForwardPass:
 
     def _reply(self, places: list[int], walks: Mapping[int, Walk]) -> VerifyReply:
         result = PassResult(Proposals([], [], self.trees.take(places)), [], [])
-        reply = VerifyReply(result=result)
+        reply, verified, taps = VerifyReply(result=result), result.verified, self._output.taps
         for place in places:
             sequence, walk = self.decoding[place], walks[place]
-            result.verified.sequences.append(sequence.id)
-            result.verified.bases.append(len(sequence.tokens) - len(walk.tokens))
+            verified.sequences.append(sequence.id)
+            verified.bases.append(len(sequence.tokens) - len(walk.tokens))
             result.tokens.append(walk.tokens)
             result.nodes.append([*walk.accepted, ROOT][: len(walk.tokens)])
             if walk.logprobs:
                 result.logprobs[sequence.id] = walk.logprobs
-            if sequence.number in self._output.taps:
+            if sequence.number in taps:
                 reply.hidden_states[sequence.id] = self._accepted_states(place, walk)
             if sequence.passes == 1:
                 result.cached_tokens[sequence.id] = sequence.cached_tokens or 0

@@ -9,7 +9,8 @@ import torch
 from draftwire.engine.sampling.draws import NO_TOKEN, Draws, Sampler
 from draftwire.engine.sampling.penalties import draws_for
 from draftwire.logprobs import TokenLogprobs
-from draftwire.tree import ROOT, TokenTree
+from draftwire.sampling import SamplingParams
+from draftwire.tree import ROOT, TokenTree, depths_of
 from target_service.sequence import TargetSequence
 
 Place = tuple[int, int]  # where a token can be drawn: a tree, and one of its nodes or ROOT
@@ -39,13 +40,12 @@ class Walker:
         self._logprobs: dict[Place, TokenLogprobs] = {}
 
     def walk_together(self, roots: list[int]) -> list[Walk]:
-        """For sequences that have no grammar."""
-        has_nodes = self._root_rows[-1] > len(self._trees)
-        if not (roots and has_nodes and self._sampler.on_device):
-            return self._walk(roots, self._sample)
-        places = [(tree, node) for tree in roots for node in range(ROOT, len(self._trees[tree].tokens))]
-        drawn = dict(zip(places, self._sample(places), strict=True))
-        return self._walk(roots, lambda level: [drawn[place] for place in level])
+        """For sequences that have no grammar. The roots are in ascending order."""
+        if not roots:
+            return []
+        if self._sampler.on_device or self._root_rows[-1] == len(self._trees):
+            return self._walk_at_once(roots)
+        return self._walk(roots, self._sample)
 
     def walk_under_grammar(self, root: int) -> Walk:
         """A mask is worth working out only for the nodes that are reached. It can take seconds, so use a thread."""
@@ -66,6 +66,44 @@ class Walker:
             return [token]
 
         return self._walk([root], sample)[0]
+
+    def _walk_at_once(self, roots: list[int]) -> list[Walk]:
+        """Sample at every node in one call, and then follow each tree through those tokens."""
+        picks = self._sampler.sample(self._logits, self._draws_everywhere(roots))
+        drawn, logprobs = picks.tokens.tolist(), picks.logprobs
+        walks, first = [], 0  # a tree's first draw is its root's
+        for root in roots:
+            tree, last = self._trees[root], ROOT
+            tokens, accepted = [drawn[first]], []
+            for node, token in enumerate(tree.tokens):
+                if token == tokens[-1] and tree.parents[node] == last:
+                    accepted.append(last := node)
+                    tokens.append(drawn[first + 1 + node])
+            walk = Walk(tokens, accepted, [])
+            if first in logprobs:
+                draws = [first + 1 + node for node in (ROOT, *accepted)]
+                walk.logprobs = [logprobs[draw] for draw in draws if draw in logprobs]
+            walks.append(walk)
+            first += 1 + len(tree.tokens)
+        return walks
+
+    def _draws_everywhere(self, roots: list[int]) -> Draws:
+        params: list[SamplingParams] = []
+        positions: list[int] = []
+        edits = []
+        for root in roots:
+            sequence, parents = self._sequences[root], self._trees[root].parents
+            if sequence.penalties:
+                paths = [self._path_to(root, node) for node in range(ROOT, len(parents))]
+                edits.append(sequence.penalties.edits(range(len(params), len(params) + len(paths)), paths))
+            params += [sequence.opening.sampling] * (1 + len(parents))
+            positions.append(length := len(sequence.tokens))
+            for depth in depths_of(parents):
+                positions.append(length + depth)
+        rows: Sequence[int] = range(len(params))
+        if len(roots) < len(self._trees):
+            rows = [row for root in roots for row in range(self._root_rows[root], self._root_rows[root + 1])]
+        return Draws(rows, params, positions, edits)
 
     def _walk(self, roots: list[int], sample: Callable[[list[Place]], list[int]]) -> list[Walk]:
         """Sample at each root, go on to the child that holds that token, and so on, one level of all trees at a time.

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from draftwire.engine.sampling.draws import Sampler
+from draftwire.process.options import PREFILL_ROWS
 from draftwire.tree import NO_TREE, TokenTree
 
 if TYPE_CHECKING:  # the suffix drafter does without it
@@ -55,6 +56,8 @@ class Capabilities:
     fixed_shapes: bool = False  # a pass is padded to a compiled shape, which costs the same whether full or not
     fused_head: bool = False  # it drafts by itself, and gives `Output.drafted`
     short_context: int = 0  # under LongRoPE, the length up to which a sequence has the short factors
+    prefill_rows: int = PREFILL_ROWS  # the most prompt tokens in a pass, unless a flag says otherwise
+    max_outputs: int | None = None  # the most rows of logits that memory has been set aside for
 
 
 class Runner(Protocol):

@@ -49,7 +49,8 @@ S = TypeVar("S", bound=CachedSequence)
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, max_sequences: int, max_rows: int) -> None:
+    def __init__(self, runner: Runner, max_sequences: int, max_rows: int | None) -> None:
+        max_rows = max_rows or runner.capabilities.prefill_rows
         self.runner = runner
         self.max_slots = runner.capabilities.sequence_slots or runner.total_slots  # of one sequence
         self.pass_rows = 0  # of the latest pass, or of the one that is running

@@ -14,6 +14,8 @@ ORCHESTRATOR_ADDRESS = "127.0.0.1:50050"
 TARGET_ADDRESS = "127.0.0.1:50051"
 DRAFT_ADDRESS = "127.0.0.1:50052"
 
+PREFILL_ROWS, GPU_PREFILL_ROWS = 264, 2048
+
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
@@ -41,13 +43,17 @@ class DeviceOptions:
     )
     gpu_memory_utilization: float | None = flag(
         None,
-        "The share of a CUDA device for weights and cache. Default: 0.85; for a drafter, its weights and 0.05.",
+        "The share of a CUDA device for weights, a pass and cache. Default: 0.85; a drafter's cache has 0.05.",
         min=0,
         max=1,
     )
     enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
     tensor_parallel_size: int = flag(1, "Split the model over this many devices.", min=1)
-    max_num_batched_tokens: int = flag(264, "The most prompt tokens in one pass.", parser=size_parser(1, 65536))
+    max_num_batched_tokens: int | None = flag(
+        None,
+        f"The most prompt tokens in one pass. Default: {PREFILL_ROWS}, or {GPU_PREFILL_ROWS} with triton on a GPU.",
+        parser=size_parser(1, 65536),
+    )
     override_neuron_config: str | None = flag(None, 'Fields of NeuronConfig as JSON, such as {"fused_qkv": true}.')
     neuron_aux_layers: str | None = flag(None, "The layers whose inputs a Neuron target returns, such as 2,16,29.")
     neuron_cache_dir: str = flag("~/.cache/draftwire/neuron", "Where compiled Neuron models are kept.")

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,9 +19,9 @@ log = logging.getLogger(__name__)
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _LEAST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 _PLUGINS = {"npu": "torch_npu", "neuron": "torch_neuronx"}  # importing one teaches torch its device
-_TARGET_SHARE = 0.85  # of a GPU, for weights and cache
+_TARGET_SHARE = 0.85  # of a GPU, for weights, the largest pass and cache
 _DRAFT_CACHE_SHARE = 0.05  # small, because the drafter may have the target beside it
-_FREE_SHARE = 0.9  # of the memory that is free, at most: passes need the rest
+_FREE_SHARE = 0.9  # of the memory that is free, at most: graphs and kernels need the rest
 
 
 def choose_device(options: DeviceOptions, *, drafter: bool) -> str:
@@ -91,16 +92,29 @@ def uses_host_memory(device: torch.device) -> bool:
     return device.type in ("cpu", "mps")
 
 
-def gpu_cache_bytes(options: DeviceOptions, device: torch.device, *, drafter: bool) -> int:
-    """Now that the weights are loaded."""
+def gpu_cache_bytes(
+    options: DeviceOptions, device: torch.device, measure_pass: Callable[[], int], *, drafter: bool
+) -> int:
+    """Now that the weights are loaded. `measure_pass` gives the memory that the largest pass takes beside them."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
+    weights = torch.cuda.memory_reserved(device)
+    working = measure_pass()
+    torch.cuda.empty_cache()
     if drafter and options.gpu_memory_utilization is None:
         allowed = total * _DRAFT_CACHE_SHARE
     else:
         share = _TARGET_SHARE if options.gpu_memory_utilization is None else options.gpu_memory_utilization
-        allowed = total * share - torch.cuda.memory_reserved(device)
-    return int(min(allowed, free * _FREE_SHARE))
+        allowed = total * share - weights - working
+    return int(min(allowed, free * _FREE_SHARE - working))
+
+
+def peak_gpu_bytes(device: torch.device, work: Callable[[], object]) -> int:
+    """The most that torch takes from the device for this work, with what its allocator loses between tensors."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    work()
+    return torch.cuda.max_memory_reserved(device) - before
 
 
 def usable_cores() -> int:

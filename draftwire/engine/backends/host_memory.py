@@ -10,7 +10,7 @@ import proclimits
 import psutil
 
 from draftwire.errors import ConfigError
-from draftwire.process.options import DeviceOptions
+from draftwire.process.options import PREFILL_ROWS, DeviceOptions
 
 # A target and a drafter that share a host see the same free memory, so their shares add up to one.
 _TARGET_SHARE = 0.75
@@ -65,7 +65,7 @@ class HostMemory:
 
     def __init__(self, options: DeviceOptions, *, drafter: bool) -> None:
         self._share = (_DRAFT_SHARE if drafter else _TARGET_SHARE) / options.tensor_parallel_size
-        self._working = _WORKING_BYTES + options.max_num_batched_tokens * _ROW_BYTES
+        self._working = _WORKING_BYTES + (options.max_num_batched_tokens or PREFILL_ROWS) * _ROW_BYTES
         self._ceiling = 0
         self._read_at = -math.inf
 

@@ -1,15 +1,16 @@
 """The runner for any backend with a paged KV cache: it keeps the books, and the backend does the arithmetic."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
 from draftwire.engine.backends.torch.device_sampler import DeviceSampler
 from draftwire.engine.backends.torch.transfer import Downloads, select_rows, wait_for
 from draftwire.engine.models.layers.layout import PAGE, Layout, Span, pages_for
-from draftwire.engine.models.layers.ops import Backend
+from draftwire.engine.models.layers.ops import Backend, UploadsWholePasses
 from draftwire.engine.models.layers.rope import LongRope
 from draftwire.engine.models.network import Network
 from draftwire.engine.runner import Capabilities, Output, Segment
@@ -17,39 +18,66 @@ from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.engine.runners.recurrent_states import RecurrentStates
 from draftwire.engine.sampling.draws import Draws
 from draftwire.sampling import SamplingParams
-from draftwire.tree import NO_TREE, TokenTree
+from draftwire.tree import NO_TREE, TokenTree, depths_of
 
 _WARM_UP = -1  # its sequence
 _WARM_UP_OUTPUTS = 64  # enough for every shape in which an output head is compiled
 _WARM_UP_SAMPLING = SamplingParams(top_k=2, logprobs=1)  # which needs every kernel of a sampler
 
+Features = Callable[[int], torch.Tensor | None]  # a draft head's, for so many rows
 
-@dataclass
+
+def no_features(rows: int) -> None:
+    return None
+
+
+class LargestPass(NamedTuple):
+    """On a device whose memory is shared out at the start."""
+
+    prefill_rows: int
+    outputs: int  # rows that need logits
+
+    @property
+    def rows(self) -> int:
+        return self.prefill_rows + self.outputs
+
+
+@dataclass(slots=True)
 class _Cached:
     """What one sequence has in the cache. Its slots are the trunk's, then the branch's."""
 
     key: bytes | None  # of the last full page; None once its pages are not to be shared
     keys: list[bytes] = field(default_factory=list)  # of all the full pages that it shares
-    pages: list[int] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # which a table takes in by one copy
     trunk: list[int] = field(default_factory=list)
     branch: TokenTree = NO_TREE
     short_rope: bool = False
-
-    def slot(self, index: int) -> int:
-        return self.pages[index // PAGE] * PAGE + index % PAGE
+    written: int = 0  # slots, in whole pages, of which the pool knows that they take up memory
 
 
 class PagedRunner:
     def __init__(
-        self, network: Network, backend: Backend, slots: int, *, prefix_reuse: bool = True, states: int = 64
+        self,
+        network: Network,
+        backend: Backend,
+        slots: int,
+        *,
+        prefix_reuse: bool = True,
+        states: int = 64,
+        largest: LargestPass | None = None,
     ) -> None:
         """`states` is how many recurrent states there is room for, if the network has linear attention."""
         rope = network.cache_shape.rope
         short_context = rope.short_context if isinstance(rope, LongRope) else 0
-        self.capabilities = Capabilities(prefix_reuse=prefix_reuse, short_context=short_context)
+        able = Capabilities(prefix_reuse=prefix_reuse, short_context=short_context)
+        if largest:
+            able = replace(able, prefill_rows=largest.prefill_rows, max_outputs=largest.outputs)
+        self.capabilities = able
+        self._largest = largest
         self.sampler = backend.sampler
         self._backend = backend
         self._network = network
+        self._upload_pass = backend.upload_pass if isinstance(backend, UploadsWholePasses) else None
         self._pool = PagePool(pages_for(slots), pages_for(backend.cacheable_slots or slots))
         self._storage = backend.cache(network.cache_shape, self._pool.total)
         self._page_bytes = PAGE * backend.slot_bytes(network.cache_shape)
@@ -69,16 +97,24 @@ class PagedRunner:
         """`ceiling` is given the bytes that the cache has filled, and says to how many it may grow for now."""
         self._pool.ceiling = lambda written: ceiling(written * self._page_bytes) // self._page_bytes
 
-    def warm_up(self, features: Callable[[int], torch.Tensor | None] = lambda rows: None) -> None:
-        """Prepare what the first passes would, before any sequence is open. `features` gives a head's for some rows."""
-        for wanted_rows, slots in self._backend.warm_up_passes(self._network.cache_shape, self.total_slots):
-            rows = min(wanted_rows, slots)
-            self.open(_WARM_UP)
-            self.stop_sharing(_WARM_UP)
-            self.reserve(_WARM_UP, slots)
-            segment = Segment(_WARM_UP, [0] * rows, outputs=min(rows, _WARM_UP_OUTPUTS), features=features(rows))
-            self.sampler.sample(self.run([segment]).logits, Draws([0], [_WARM_UP_SAMPLING], [0]))
-            self.release(_WARM_UP)
+    def warm_up(self, features: Features = no_features) -> None:
+        """Prepare what the first passes would, before any sequence is open."""
+        for rows, slots in self._backend.warm_up_passes(self._network.cache_shape, self.total_slots):
+            self.try_pass(min(rows, slots), slots, features)
+        if self._largest:  # last, since recording a graph gives the memory of earlier passes back to the device
+            rows = min(self._largest.rows, self.total_slots)
+            self.try_pass(rows, rows, features)
+
+    def try_pass(self, rows: int, slots: int, features: Features) -> None:
+        """One that needs all the kernels and all the memory that any pass of so many rows does."""
+        self.open(_WARM_UP)
+        self.stop_sharing(_WARM_UP)
+        self.reserve(_WARM_UP, slots)
+        outputs = min(rows, self.capabilities.max_outputs or _WARM_UP_OUTPUTS)
+        logits = self.run([Segment(_WARM_UP, [0] * rows, outputs=outputs, features=features(rows))]).logits
+        self.sampler.sample(logits, Draws(range(outputs), [_WARM_UP_SAMPLING] * outputs, range(outputs)))
+        self._storage.copy([0], [0])
+        self.release(_WARM_UP)
 
     def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
         # The two sets of factors give the same tokens other keys and values, so neither finds the other's pages.
@@ -86,7 +122,7 @@ class PagedRunner:
         keys = self._pool.published_keys(key, prefix) if key else []
         if self._states:
             keys = keys[: self._states.open(sequence, keys)]
-        pages = [page for page in map(self._pool.share, keys) if page is not None]
+        pages = array("i", [page for page in map(self._pool.share, keys) if page is not None])
         trunk = list(prefix[: len(keys) * PAGE])
         self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, pages, trunk, short_rope=short_rope)
 
@@ -110,18 +146,24 @@ class PagedRunner:
         return self._sequences[sequence].branch
 
     def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
-        moves = []
+        if self._states:
+            self._states.commit({each: (len(self.branch(each)), path) for each, path in paths.items()})
+        sources, destinations = [], []
         for sequence, path in paths.items():
             cached = self._sequences[sequence]
-            base = len(cached.trunk)
-            moves += [(cached.slot(base + node), cached.slot(base + i)) for i, node in enumerate(path) if node != i]
-            if self._states:
-                self._states.commit(sequence, len(cached.branch), path)
-            cached.trunk.extend(cached.branch.tokens[node] for node in path)
+            trunk, pages, tokens = cached.trunk, cached.pages, cached.branch.tokens
+            base = len(trunk)
+            for node in path:
+                source, destination = base + node, len(trunk)
+                if source != destination:
+                    sources.append(pages[source // PAGE] * PAGE + source % PAGE)
+                    destinations.append(pages[destination // PAGE] * PAGE + destination % PAGE)
+                trunk.append(tokens[node])
             cached.branch = NO_TREE
-            self._publish(cached)
-        if moves:
-            self._storage.copy(*zip(*moves, strict=True))
+            if len(trunk) // PAGE > base // PAGE:
+                self._publish(cached)
+        if sources:
+            self._storage.copy(sources, destinations)
 
     def stop_sharing(self, sequence: int) -> None:
         self._sequences[sequence].key = None
@@ -133,27 +175,30 @@ class PagedRunner:
 
     @torch.no_grad()
     def run(self, batch: Sequence[Segment]) -> Output:
+        tokens: list[int] = []
         positions: list[int] = []
-        layout = Layout(self._storage, [self._place(segment, positions) for segment in batch], positions)
-        tokens = [token for segment in batch for token in (*segment.trunk, *segment.branch.tokens)]
+        wanted: list[int] = []
+        spans = []
+        for segment in batch:
+            spans.append(self._place(segment, positions))
+            tokens += segment.trunk
+            tokens += segment.branch.tokens
+            wanted += range(len(tokens) - segment.outputs, len(tokens))
+        layout = Layout(self._storage, spans, positions)
+        if self._upload_pass:
+            tokens, wanted = self._upload_pass(layout, tokens, wanted)
         features = [segment.features for segment in batch if segment.features is not None]
         taps = tuple(sorted({tap for segment in batch for tap in segment.taps}))
         states, tapped = self._network.forward(tokens, torch.cat(features) if features else None, layout, taps)
 
-        wanted: list[int] = []
-        own_taps = {}
-        for segment, end in zip(batch, accumulate(span.rows for span in layout.spans), strict=True):
-            cached = self._sequences[segment.sequence]
-            self._publish(cached)
+        for segment, span in zip(batch, spans, strict=True):
+            if span.trunk // PAGE > span.first_slot // PAGE:
+                self._publish(self._sequences[segment.sequence])
             if self._states:
-                self._states.publish(segment.sequence, cached.keys)
-            wanted += range(end - segment.outputs, end)
-            if segment.taps:
-                rows = slice(end - segment.rows, end)
-                own_taps[segment.sequence] = torch.stack([tapped[tap][rows] for tap in segment.taps], 1)
+                self._states.publish(segment.sequence, self._sequences[segment.sequence].keys)
         if len(wanted) < len(tokens):
             states = select_rows(states, wanted)
-        return Output(self._logits(states), states, Downloads(own_taps))
+        return Output(self._logits(states), states, _own_taps(batch, taps, tapped))
 
     def _logits(self, states: torch.Tensor) -> torch.Tensor:
         if not len(states):
@@ -168,30 +213,29 @@ class PagedRunner:
     def _place(self, segment: Segment, positions: list[int]) -> Span:
         """Add a segment to its sequence, and its rows' positions to `positions`."""
         cached = self._sequences[segment.sequence]
-        old = cached.branch
-        first_slot = len(cached.trunk) + len(old)
+        trunk, branch, old_nodes = cached.trunk, segment.branch, len(cached.branch.tokens)
+        first_slot, rows = len(trunk) + old_nodes, len(segment.trunk) + len(branch.tokens)
+        end = first_slot + rows
+        if old_nodes:
+            branch = TokenTree(cached.branch.tokens + branch.tokens, cached.branch.parents + branch.parents)
         # The kernels trust these, so they are checked here.
-        if (segment.trunk and old) or not segment.rows or first_slot + segment.rows > len(cached.pages) * PAGE:
+        depths = depths_of(branch.parents)
+        if (old_nodes and segment.trunk) or not rows or end > len(cached.pages) * PAGE:
             raise ValueError("a segment must have rows, fit its reservation, and not extend a trunk that has a branch")
-        if not all(-1 <= parent < node for node, parent in enumerate(segment.branch.parents, len(old))):
-            raise ValueError("a branch node must come after its parent")
-        if cached.short_rope and len(cached.trunk) + len(segment.trunk) > self.capabilities.short_context:
+        if cached.short_rope and len(trunk) + len(segment.trunk) > self.capabilities.short_context:
             raise ValueError("a sequence with LongRoPE's short factors has outgrown them")
-        self._pool.mark_written(cached.pages[first_slot // PAGE : pages_for(first_slot + segment.rows)])
-        positions.extend(range(first_slot, first_slot + len(segment.trunk)))
-        cached.trunk.extend(segment.trunk)
-        cached.branch = TokenTree(old.tokens + segment.branch.tokens, old.parents + segment.branch.parents)
-        positions.extend(len(cached.trunk) - 1 + depth for depth in cached.branch.depths[len(old) :])
-        span = Span(
-            segment.rows,
-            first_slot,
-            len(cached.trunk),
-            cached.branch.parents,
-            cached.pages,
-            short_rope=cached.short_rope,
-        )
+        if end > cached.written:
+            self._pool.mark_written(cached.pages[first_slot // PAGE : pages_for(end)])
+            cached.written = pages_for(end) * PAGE
+
+        trunk += segment.trunk
+        cached.branch, length = branch, len(trunk)
+        positions += range(first_slot, length)
+        for depth in depths[old_nodes:]:
+            positions.append(length - 1 + depth)
+        span = Span(rows, first_slot, length, branch.parents, cached.pages, None, cached.short_rope)
         if self._states:
-            return replace(span, recurrence=self._states.advance(segment.sequence, span, store=bool(cached.key)))
+            span.recurrence = self._states.advance(segment.sequence, span, store=bool(cached.key))
         return span
 
     def _publish(self, cached: _Cached) -> None:
@@ -199,3 +243,20 @@ class PagedRunner:
             cached.key = page_key(cached.key, cached.trunk[start : start + PAGE])
             self._pool.publish(cached.pages[len(cached.keys)], cached.key)
             cached.keys.append(cached.key)
+
+
+def _own_taps(
+    batch: Sequence[Segment], taps: tuple[int, ...], tapped: Mapping[int, torch.Tensor]
+) -> Mapping[int, torch.Tensor]:
+    """Each sequence's hidden states, which leave the device together."""
+    if not taps:
+        return {}
+    rows: list[int] = []
+    parts, first = {}, 0
+    for segment in batch:
+        if segment.taps:
+            parts[segment.sequence] = slice(len(rows), len(rows) + segment.rows), list(map(taps.index, segment.taps))
+            rows += range(first, first + segment.rows)
+        first += segment.rows
+    whole = torch.stack([tapped[tap] for tap in taps], 1)
+    return Downloads(whole if len(rows) == first else select_rows(whole, rows), parts)

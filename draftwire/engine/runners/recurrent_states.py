@@ -5,13 +5,12 @@ page: near the end of a prompt, at the last page of an output, and once in each 
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
 import torch
 
-from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.layers.layout import PAGE, Recurrence, RecurrentShape, RecurrentState, Span
 
 _KEPT_EVERY = 512
@@ -99,13 +98,21 @@ class RecurrentStates:
         own.latest = None if key in self._stored else (new.position, new.in_prompt)  # another's is not ours to replace
         self._stored.setdefault(key, new.state)
 
-    def commit(self, sequence: int, nodes: int, path: Sequence[int]) -> None:
-        """Keep the inputs of a path among the branch's `nodes`, for the next pass to take in."""
-        own = self._sequences[sequence]
-        if own.state and nodes:
-            chain = len(own.state.recent) - nodes
-            kept = torch.tensor([*range(chain), *(chain + node for node in path)], dtype=torch.int64)
-            own.state = RecurrentState(own.state.matrices, own.state.recent.index_select(0, upload(kept, self._device)))
+    def commit(self, paths: Mapping[int, tuple[int, Sequence[int]]]) -> None:
+        """Keep the inputs of each sequence's path among that many nodes, for the next pass to take in."""
+        pieces, counts = [], {}
+        for sequence, (nodes, path) in paths.items():
+            state = self._sequences[sequence].state
+            if state and nodes:
+                chain = len(state.recent) - nodes
+                pieces += [state.recent[:chain], *(state.recent[chain + node, None] for node in path)]
+                counts[sequence] = chain + len(path)
+        if not pieces:
+            return
+        for sequence, recent in zip(counts, torch.cat(pieces).split(list(counts.values())), strict=True):
+            own = self._sequences[sequence]
+            assert own.state
+            own.state = RecurrentState(own.state.matrices, recent)
 
     def _held(self) -> int:
         return sum(own.reserved + (own.unpublished is not None) for own in self._sequences.values())

@@ -7,19 +7,20 @@ from typing import NamedTuple
 
 import torch
 
-from draftwire.engine.backends.devices import gpu_cache_bytes, uses_host_memory
+from draftwire.engine.backends.devices import gpu_cache_bytes, peak_gpu_bytes, uses_host_memory
 from draftwire.engine.backends.host_memory import HostMemory, in_words
 from draftwire.engine.backends.torch.static_backend import StaticBackend
 from draftwire.engine.models.layers.layout import PAGE
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.models.network import Network
-from draftwire.engine.runners.paged import PagedRunner
+from draftwire.engine.runners.paged import Features, LargestPass, PagedRunner, no_features
 from draftwire.engine.runners.recurrent_states import state_bytes
 from draftwire.engine.runners.static_runner import StaticRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.names import HEAD
 from draftwire.errors import ConfigError
-from draftwire.process.options import CapacityOptions, DeviceOptions
+from draftwire.limits import MAX_TREE_NODES
+from draftwire.process.options import GPU_PREFILL_ROWS, PREFILL_ROWS, CapacityOptions, DeviceOptions
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _CACHE_BYTES = 4 << 30  # the most by default, except on CUDA
 _LEAST_CONTEXT = 2048  # a model that has no room for this many tokens does not fit, unless a flag asks for fewer
 _STATES_SHARE = 0.5  # of the cache's memory, at most
 _STORED_STATES = 3  # for each sequence that may run
+_TARGET_OUTPUTS, _DRAFT_OUTPUTS = 8, 4  # rows of logits in a pass on a GPU, for each sequence that may run
 _ROUNDED_BYTES = {"int8": 1.0, "int4": 0.5}  # of a weight
 
 
@@ -69,6 +71,7 @@ def size_cache(
     slot_bytes: int,
     state_bytes: int = 0,
     drafter: bool,
+    measure_pass: Callable[[], int] = lambda: 0,
 ) -> CacheSize:
     """What the memory allows now that the weights are loaded, and no more than the most sequences could fill."""
     slot_bytes = max(slot_bytes, 1)  # a head may have no cache at all
@@ -77,7 +80,8 @@ def size_cache(
     if options.kv_cache_memory_bytes:
         budget, source = options.kv_cache_memory_bytes, "as --kv-cache-memory-bytes allows"
     elif device.type == "cuda":
-        budget, source = gpu_cache_bytes(options, device, drafter=drafter), f"of what is left on {device}"
+        budget = gpu_cache_bytes(options, device, measure_pass, drafter=drafter)
+        source = f"of what is left on {device}"
     elif uses_host_memory(device):
         context = longest if capacity.max_model_len and not drafter else min(longest, _LEAST_CONTEXT)
         promised = (context + PAGE) * slot_bytes
@@ -97,16 +101,46 @@ def size_cache(
     if budget < (needed := taken + PAGE * slot_bytes):
         if options.kv_cache_memory_bytes:
             raise ConfigError(f"--kv-cache-memory-bytes must be at least {needed}, which holds {PAGE} tokens")
-        raise ConfigError(f"the weights leave no room for a cache on {device}: raise --gpu-memory-utilization")
+        remedy = "raise --gpu-memory-utilization, or lower --max-num-seqs or --max-num-batched-tokens"
+        raise ConfigError(f"the weights and a pass leave no room for a cache on {device}: {remedy}")
     affordable = (budget - taken) // slot_bytes // PAGE * PAGE
     slots = min(affordable, capacity.max_num_seqs * (longest + PAGE))
     log.info("the cache holds up to %d tokens in %s, %s", slots, in_words(taken + slots * slot_bytes), source)
     return CacheSize(slots, states)
 
 
+def largest_pass(
+    network: Network, backend: Backend, device: DeviceOptions, capacity: CapacityOptions, *, drafter: bool
+) -> LargestPass | None:
+    """On a GPU, where a cache takes all the memory that is not set aside."""
+    if backend.device.type != "cuda" or not network.cache_shape.layers:
+        return None
+    # The torch runner's masks grow with the rows times the whole cache.
+    usual_rows = GPU_PREFILL_ROWS if backend.name == "triton" else PREFILL_ROWS
+    outputs = capacity.max_num_seqs * (_DRAFT_OUTPUTS if drafter else _TARGET_OUTPUTS)
+    return LargestPass(device.max_num_batched_tokens or usual_rows, max(outputs, 1 + MAX_TREE_NODES))
+
+
 def size_paged_cache(
-    network: Network, backend: Backend, device: DeviceOptions, capacity: CapacityOptions, longest: int, *, drafter: bool
+    network: Network,
+    backend: Backend,
+    device: DeviceOptions,
+    capacity: CapacityOptions,
+    longest: int,
+    *,
+    drafter: bool,
+    features: Features = no_features,
 ) -> CacheSize:
+    def measure_pass() -> int:
+        """By running the largest, in a cache that holds no more than that."""
+        largest = largest_pass(network, backend, device, capacity, drafter=drafter)
+        if not largest:
+            return 0
+        trial = PagedRunner(network, backend, largest.rows, states=1, largest=largest)
+        size = peak_gpu_bytes(backend.device, lambda: trial.try_pass(largest.rows, largest.rows, features))
+        log.info("a pass of %d rows, %d of them sampled, takes %s", largest.rows, largest.outputs, in_words(size))
+        return size
+
     shape = network.cache_shape
     return size_cache(
         device,
@@ -116,6 +150,7 @@ def size_paged_cache(
         slot_bytes=backend.slot_bytes(shape),
         state_bytes=state_bytes(shape.recurrent) if shape.recurrent else 0,
         drafter=drafter,
+        measure_pass=measure_pass,
     )
 
 
@@ -127,9 +162,13 @@ def build_runner(
     longest: int,
     *,
     drafter: bool = False,
+    features: Features = no_features,
 ) -> PagedRunner:
-    slots, states = size_paged_cache(network, backend, device, capacity, longest, drafter=drafter)
-    runner = runner_type(backend)(network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states)
+    slots, states = size_paged_cache(network, backend, device, capacity, longest, drafter=drafter, features=features)
+    largest = largest_pass(network, backend, device, capacity, drafter=drafter)
+    runner = runner_type(backend)(
+        network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states, largest=largest
+    )
     # On the CPU a cache takes memory only as it fills, by which time another program may have taken it.
     if backend.device.type == "cpu" and network.cache_shape.layers:
         runner.limit_growth(HostMemory(device, drafter=drafter).cache_ceiling)

@@ -1,5 +1,7 @@
 """Gumbel noise as a function of seed, position and token id, so that target and drafter draw the same."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,7 +14,7 @@ UNIFORM_BITS = 23  # with the added half, a uniform is exact in float32 and stri
 NOISE_RANGE = 19.5
 
 
-def _mix64(value: int) -> int:
+def _mix64(value: Any) -> Any:
     """SplitMix64's output function."""
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
@@ -26,8 +28,8 @@ def _mix32(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return values ^ values >> np.uint32(16)
 
 
-def noise_key(seed: int, position: int) -> tuple[int, int]:
-    """The two 32-bit words that are mixed with each id."""
+def noise_key(seed: Any, position: Any) -> tuple[Any, Any]:
+    """The two 32-bit words that are mixed with each id. It takes integers, or arrays of uint64."""
     key = _mix64(_mix64(seed + _GOLDEN & _MASK) + position * _GOLDEN & _MASK)
     return key & 0xFFFFFFFF, key >> 32
 

@@ -1,25 +1,30 @@
 """The sampler for logits on a device. It makes all its draws at once, and only ids and a few floats reach the host."""
 
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import log
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import NDArray
 from torch.utils.weak import WeakIdKeyDictionary
 
-from draftwire.engine.backends.torch.transfer import download, select_rows, upload
+from draftwire.engine.backends.torch.transfer import download, select_rows, upload_all, upload_ids
 from draftwire.engine.sampling.draws import DRAFTED_GAP, NEGLIGIBLE, NO_TOKEN, SHARPNESS, Draws, Guesses, Picks
 from draftwire.engine.sampling.noise import noise_key
 from draftwire.logprobs import Logprob, TokenLogprobs
-from draftwire.sampling import SamplingParams
+from draftwire.sampling import SEEDS, SamplingParams
 
 _COLDEST = 1e-30  # a temperature that float32 can still divide by
 _FARTHEST = 3e38
 _BISECTIONS = 12  # for guesses, which then keep to top-k and top-p within 0.003 of a temperature
+
+# One draw's parameters, packed by `struct` and read by numpy, which is the quickest way from objects to arrays.
+_PACKING = struct.Struct("=4f2qQ")
+_PACKED = np.dtype([("reals", "f4", 3), ("sharpness", "f4"), ("top_k", "i8"), ("bisections", "i8"), ("seed", "u8")])
 
 
 class RowSettings(NamedTuple):
@@ -84,7 +89,7 @@ class DeviceSampler:
 
     def score(self, logits: torch.Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenLogprobs]:
         with self._stream_for(logits):
-            given = _upload(tokens, np.int64, logits.device)[:, None]
+            given = upload_ids(tokens, logits.device)[:, None]
             # A copy, because a view might be aligned otherwise, and so get a kernel that sums in another order.
             measures = download(self._measure(logits.clone(), given, alternatives))
         return _reports(tokens, [alternatives] * len(tokens), measures)
@@ -102,10 +107,23 @@ class DeviceSampler:
 
     def _choose(self, logits: torch.Tensor, draws: Draws, count: int, *, guessing: bool) -> list[torch.Tensor]:
         """What `largest` gives for the scores of each draw."""
-        edited = select_rows(logits, draws.rows).float()
-        _edit(edited, draws)
-        scores = self._kernels.noisy_scores(edited, _settings(draws, edited, guessing=guessing))
-        sharpness = _upload([_sharpness(params) for params in draws.params], np.float32, logits.device)
+        size = logits.shape[1]
+        packed = _pack(draws.params, size, guessing=guessing)
+        is_noisy, top_p = packed["reals"][:, 0] > 0, packed["reals"][:, 2]
+        integers = np.zeros((len(packed), 4), np.int64)
+        integers[:, 0], integers[:, 3] = packed["top_k"], packed["bisections"]
+        if any_noisy := bool(is_noisy.any()):
+            integers[:, 1], integers[:, 2] = noise_key(packed["seed"], np.array(draws.positions, np.uint64))
+        any_truncated = any_noisy and bool(top_p.min() < 1 or packed["top_k"].min() < size)
+
+        arrays = np.array(draws.rows, np.int64), packed["reals"], integers, packed["sharpness"], *_edits(draws, size)
+        rows, reals, on_device, sharpness, *edits = upload_all(arrays, logits.device)
+        edited = logits.index_select(0, rows).float()
+        if edits:
+            _edit(edited, *edits)
+        for draw, allowed in draws.allowed.items():
+            edited[draw].masked_fill_(upload_all([~allowed], logits.device)[0], -torch.inf)
+        scores = self._kernels.noisy_scores(edited, RowSettings(reals, on_device, any_noisy, any_truncated))
         return self._kernels.largest(scores, sharpness, count)
 
     def _measure(self, logits: torch.Tensor, tokens: torch.Tensor, alternatives: int) -> list[torch.Tensor]:
@@ -115,47 +133,40 @@ class DeviceSampler:
         return [chosen, *self._kernels.largest(logits, logits.new_ones(len(logits)), max(alternatives, 1))]
 
 
-def _upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> torch.Tensor:
-    return upload(torch.from_numpy(np.array(values, dtype)), device)
-
-
-def _edit(logits: torch.Tensor, draws: Draws) -> None:
-    """Bias, penalties and grammar, in place. Each operation rounds once, and so alike wherever an element lies."""
-    size, places, changes = logits.shape[1], [], []
+def _edits(draws: Draws, size: int) -> list[NDArray[Any]]:
+    """Where in the flattened logits a bias or a penalty applies, and their [3, places] terms. Nothing, if none does."""
+    places, changes = [], []
     for edits in draws.edits:
         known = edits.ids < size
         places.append((np.array(edits.draws)[:, None] * size + edits.ids[known]).ravel())
         terms = np.stack(np.broadcast_arrays(edits.bias, edits.repetition, edits.penalty))
         changes.append(terms[:, :, known].reshape(3, -1))
-    if places:
-        index = _upload(np.concatenate(places), np.int64, logits.device)
-        bias, repetition, penalty = _upload(np.concatenate(changes, axis=1), np.float32, logits.device)
-        values = logits.view(-1).index_select(0, index) + bias
-        values = torch.where(values > 0, values / repetition, values * repetition) - penalty
-        logits.view(-1).index_copy_(0, index, values)
-    for draw, allowed in draws.allowed.items():
-        logits[draw].masked_fill_(_upload(~allowed, np.bool_, logits.device), -torch.inf)
+    return [np.concatenate(places), np.concatenate(changes, axis=1, dtype=np.float32)] if places else []
 
 
-def _settings(draws: Draws, logits: torch.Tensor, *, guessing: bool) -> RowSettings:
-    size = logits.shape[1]
+def _edit(logits: torch.Tensor, places: torch.Tensor, terms: torch.Tensor) -> None:
+    """In place. Each operation rounds once, and so alike wherever an element lies."""
+    bias, repetition, penalty = terms
+    values = logits.view(-1).index_select(0, places) + bias
+    values = torch.where(values > 0, values / repetition, values * repetition) - penalty
+    logits.view(-1).index_copy_(0, places, values)
+
+
+def _pack(all_params: Sequence[SamplingParams], size: int, *, guessing: bool) -> NDArray[Any]:
     gap, bisections = (DRAFTED_GAP, _BISECTIONS) if guessing else (NEGLIGIBLE, 0)
-    reals, integers = [], []
-    for params, position in zip(draws.params, draws.positions, strict=True):
-        if params.temperature:
-            farthest = min(gap, -log(params.min_p)) if params.min_p else gap
-            reals.append((max(params.temperature, _COLDEST), farthest, params.top_p))
-            integers.append((params.top_k or size, *noise_key(params.seed, position), bisections))
-        else:
-            reals.append((0.0, _FARTHEST, 1.0))
-            integers.append((size, 0, 0, 0))
-    noisy = [params for params in draws.params if params.temperature]
-    return RowSettings(
-        reals=_upload(reals, np.float32, logits.device),
-        integers=_upload(integers, np.int64, logits.device),
-        any_noisy=bool(noisy),
-        any_truncated=any(params.top_k or params.top_p < 1 for params in noisy),
-    )
+    greedy = _PACKING.pack(0.0, _FARTHEST, 1.0, SHARPNESS, size, 0, 0)
+    records, previous, record = [], None, greedy
+    for params in all_params:
+        if params is not previous:  # a sequence's draws come together
+            previous, record = params, greedy
+            if params.temperature:
+                temperature = max(params.temperature, _COLDEST)
+                farthest = min(gap, -log(params.min_p)) if params.min_p else gap
+                top_k, seed = params.top_k or size, params.seed % SEEDS
+                sharpness = SHARPNESS * temperature
+                record = _PACKING.pack(temperature, farthest, params.top_p, sharpness, top_k, bisections, seed)
+        records.append(record)
+    return np.frombuffer(b"".join(records), _PACKED)
 
 
 def _sharpness(params: SamplingParams) -> float:

@@ -3,7 +3,10 @@
 `CudaGraphs` has never run on a GPU. The rest is tested on the CPU, with a recorder that freezes what a graph does.
 """
 
+import gc
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +24,8 @@ _RECORDED_ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _ROW_STEP = 32  # of the passes larger than those
 _LEAST_EXTENT = 256
 _RECORDED_CELLS = 1 << 22  # of a mask; a larger pass has enough work to hide the cost of launching it
+
+_capturing = threading.Lock()
 
 
 def row_bucket(rows: int) -> int:
@@ -90,6 +95,19 @@ class Steps:
             context.end_pass()
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector might free another graph or an event, and the call to CUDA that does so ends a capture."""
+    with _capturing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
 class CudaGraphs:
     """A recorder. Its graphs share their working memory, since only one runs at a time."""
 
@@ -105,7 +123,7 @@ class CudaGraphs:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 step()
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = step()
 
         def replay() -> Tensors:

@@ -1,22 +1,22 @@
 """The Triton back end. A row's result depends on nothing but its own tokens: see docs/gpu.md."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 
 import torch
 
 from draftwire.engine.backends.torch.device_sampler import DeviceSampler
 from draftwire.engine.backends.torch.torch_steps import Recorder
-from draftwire.engine.backends.torch.transfer import upload
+from draftwire.engine.backends.torch.transfer import Uploaded, upload
 from draftwire.engine.backends.triton.kernels import sampling
-from draftwire.engine.backends.triton.tables import Tables
+from draftwire.engine.backends.triton.tables import BUCKETS, TablePool, Tables
 from draftwire.engine.backends.triton.tiles import architecture_of, choose_tiles, describe_arithmetic
 from draftwire.engine.backends.triton.triton_cache import TritonCache
 from draftwire.engine.backends.triton.triton_matrix import TritonMatrix, alike_runs, has_kernel, pack
 from draftwire.engine.backends.triton.triton_ops import KnownExperts, TritonOps
-from draftwire.engine.backends.triton.triton_program import BUCKETS, SharedTables, TritonProgram
-from draftwire.engine.models.layers.layout import CacheShape
+from draftwire.engine.backends.triton.triton_program import TritonProgram
+from draftwire.engine.models.layers.layout import CacheShape, Layout
 from draftwire.engine.models.layers.ops import SILU, Activation, Embedding, Function
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight, dense, parts_of
@@ -42,7 +42,7 @@ class TritonBackend:
         architecture = architecture or architecture_of(self.device)
         self.tiles = choose_tiles(architecture, dtype)
         self.arithmetic = describe_arithmetic(architecture, self.tiles)
-        self._tables: SharedTables = {}
+        self._tables = TablePool(for_graphs=recorder is not None)
         self._experts: KnownExperts = {}
         self._has_expanded = False
 
@@ -72,6 +72,9 @@ class TritonBackend:
 
     def compile(self, function: Function) -> TritonProgram:
         return TritonProgram(function, self._ops, self.recorder, self._tables)
+
+    def upload_pass(self, layout: Layout, tokens: Sequence[int], outputs: Sequence[int]) -> tuple[Uploaded, Uploaded]:
+        return self._tables.upload(layout, tokens, outputs)
 
     def slot_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.kv_heads * shape.head_size * self.dtype.itemsize

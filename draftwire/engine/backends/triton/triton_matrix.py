@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch.nn import functional
 
-from draftwire.engine.backends.torch.transfer import upload
+from draftwire.engine.backends.torch.transfer import upload_ids
 from draftwire.engine.backends.triton.kernels.weights import Arrays, Packed, bit_planes, look_up
 from draftwire.engine.backends.triton.tiles import Tiles
 from draftwire.engine.models.layers.ops import Activation
@@ -25,7 +25,7 @@ class TritonMatrix:
     def rows(self, ids: Sequence[int]) -> torch.Tensor:
         (matrix,) = self.parts
         with torch.cuda.device_of(matrix.arrays.weights):
-            return look_up(self.tiles, matrix, upload(torch.tensor(ids), matrix.arrays.weights.device))
+            return look_up(self.tiles, matrix, upload_ids(ids, matrix.arrays.weights.device))
 
 
 def alike_runs(parts: Sequence[Weight]) -> list[list[Weight]]:

@@ -94,14 +94,14 @@ class CacheShape:
         return np.concatenate(parts, axis=1)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Span:
     """One sequence's rows in a pass. They fill consecutive slots of its pages."""
 
     rows: int
     first_slot: int
     trunk: int  # the slots below this are a chain, each at the position of its number
-    parents: Sequence[int]  # of the slots from `trunk` up, counted from there; -1 is the trunk's last
+    parents: tuple[int, ...]  # of the slots from `trunk` up, counted from there; -1 is the trunk's last
     pages: Sequence[int]
     recurrence: Recurrence | None = None
     short_rope: bool = False  # its sequence has LongRoPE's short factors
@@ -118,4 +118,7 @@ class Layout:
 
 class CacheStorage(Protocol):
     def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        """Copy slots in every layer. A slot is numbered across pages: page * PAGE + offset."""
+        """Copy slots in every layer. A slot is numbered across pages: page * PAGE + offset.
+
+        A slot that is both a source and a destination is listed as a source first.
+        """

@@ -7,7 +7,7 @@ operations, and from then on executes the whole list in one call to C.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 import torch
 
@@ -180,3 +180,11 @@ class Backend(Protocol):
 
     def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
         """The rows and the reserved slots of each pass to run before serving, in a cache of this many slots."""
+
+
+@runtime_checkable
+class UploadsWholePasses(Protocol):
+    """A back end that takes all of a pass's inputs to its device in one copy."""
+
+    def upload_pass(self, layout: Layout, tokens: Sequence[int], outputs: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Gives the tokens, and the rows that need logits, in a form that needs no upload of its own."""

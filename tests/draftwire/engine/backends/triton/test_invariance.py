@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from draftwire.engine.backends.triton import tables, triton_ops
+from draftwire.engine.backends.triton import placement, tables, triton_ops
 from draftwire.engine.backends.triton.kernels import attention
 from draftwire.engine.backends.triton.tiles import architecture_of, choose_tiles
 from draftwire.engine.models.layers.layout import PAGE
@@ -101,7 +101,7 @@ def test_a_warm_cache(plain):
 
 
 def test_a_pass_that_attends_in_several_waves(plain, monkeypatch):
-    for module in (tables, attention):
+    for module in (placement, tables, attention):
         monkeypatch.setattr(module, "WAVE", 19)
     segment = Segment(0, plain.prompt, plain.tree, outputs=len(plain.tree))
     rows = logits_of_pass(plain.runner(), Segment(1, TOKENS[:3]), segment)
@@ -154,20 +154,21 @@ def ordinary_tree_mask(monkeypatch, tmp_path):
     (tmp_path / "masked.py").write_text(source)
     specification = importlib.util.spec_from_file_location("masked", tmp_path / "masked.py")
     specification.loader.exec_module(masked := importlib.util.module_from_spec(specification))
-    add_rows = tables.Placement._add_rows
 
-    def add_masked_rows(placement, span):
-        add_rows(placement, span)
-        slots = [row[0] for row in placement.rows[len(placement.rows) - len(span.parents) :]]
-        for node in range(len(slots)):
-            row, seen = node - len(slots), tables._path_to(node, span.parents)
-            slot, _, *others, _ = placement.rows[row]
-            placement.rows[row] = slot, span.trunk + node + 1, *others, len(placement.lists)
-            placement.lists.extend(slots[each] if each in seen else -1 for each in range(node + 1))
+    def add_masked_paths(placed, trunks, offsets):
+        """A node keeps the length that it would have in a chain."""
+        end = 0
+        for span in placed.layout.spans:
+            end, nodes = end + span.rows, len(span.parents)
+            indices = range(span.trunk, span.trunk + nodes)
+            slots = [span.pages[index // PAGE] * PAGE + index % PAGE for index in indices]
+            for node in range(nodes):
+                placed._path[end - nodes + node], seen = len(placed.lists), placement.path_to(node, span.parents)
+                placed.lists.extend(slots[each] if each in seen else -1 for each in range(node + 1))
 
     def install():
         monkeypatch.setattr(triton_ops, "attend", masked.attend)
-        monkeypatch.setattr(tables.Placement, "_add_rows", add_masked_rows)
+        monkeypatch.setattr(placement.Placement, "_add_paths", add_masked_paths)
 
     return install
 
