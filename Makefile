@@ -5,9 +5,11 @@ BIN := $(VENV)/bin
 PEERS := .venv-peers
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard draftwire/engine/backends/cpu/kernels/*.[ch])
 
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
 TRITON_TESTS := tests/draftwire/engine/backends/triton
 
-.PHONY: run test test-triton compile-triton check-gpu lint stubs benchmark install dev
+.PHONY: run test test-triton compile-triton check-gpu gpu-wheels lint stubs benchmark install dev
 
 run: install
 	@$(BIN)/draftwire generate "$(PROMPT)" --temperature 0 --max-tokens 256 $(FLAGS)
@@ -22,9 +24,15 @@ test-triton: $(VENV)/.triton
 compile-triton: $(VENV)/.triton
 	for each in sm_80 sm_86 sm_90 gfx942; do $(BIN)/python scripts/compile_kernels.py $$each --variants || exit; done
 
-check-gpu: $(VENV)/.triton
-	$(BIN)/pytest $(TRITON_TESTS)
-	$(BIN)/python -m benchmarks.gpu report $(FLAGS)
+# It downloads nothing. Its packages are those of .venv if there is one, or else the machine's, and the carried wheels.
+check-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(FLAGS)
+
+# On a machine with a network, for one without.
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .gpu-wheels -r benchmarks/gpu/wheels.txt \
+		--python-version $(GPU_PYTHON) $(foreach each,_2_31 _2_28 _2_17 2014,--platform manylinux$(each)_$(GPU_MACHINE))
 
 lint: dev
 	$(BIN)/ruff check .

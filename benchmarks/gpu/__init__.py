@@ -1,1 +1,1 @@
-"""The Triton runner on a GPU: `make check-gpu`, or `python -m benchmarks.gpu report`."""
+"""The Triton runner on a GPU: `make check-gpu`."""

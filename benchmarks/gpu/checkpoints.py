@@ -36,7 +36,7 @@ TINY = Sizes(128, 128, 1, num_attention_heads=4, num_key_value_heads=1, vocab_si
 def write_checkpoint(folder: Path, sizes: Sizes, *, four_bits: bool = False) -> None:
     """All its layers hold the same numbers, since drawing billions takes longer than writing them."""
     torch.manual_seed(0)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     table = _random(sizes.vocab_size, sizes.hidden_size)
     shards = [{"model.embed_tokens.weight": table, "model.norm.weight": _ones(sizes.hidden_size)}]
     if not sizes.tie_word_embeddings:

@@ -7,7 +7,8 @@ launch do nothing, so what the driver and Triton take to start them is not count
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from draftwire.engine.backends.triton.launching import handing_launches_to
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
 from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.families import parse_config
+from draftwire.engine.runner import Runner
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.sampling.constraints import Constraints
 from draftwire.engine.scheduler import Scheduler
@@ -34,12 +36,12 @@ from draftwire.packed_trees import PackedTrees
 from draftwire.proposal import Proposals
 from draftwire.sampling import OpenedSequence, Opening, SamplingParams
 from draftwire.tree import ROOT, TokenTree
-from draftwire.verification import VerifyOpen, VerifyRequest
+from draftwire.verification import VerifyOpen, VerifyReply, VerifyRequest
 from target_service.caller import Caller
 from target_service.verifier import Verifier
 
 _SIZES = replace(TINY, hidden_size=8, intermediate_size=8, vocab_size=260)
-_PROMPT_TOKENS = 1000
+_PROMPT_TOKENS, _LONGEST = 1000, 2048
 _ROUNDS = 150
 _DRAWN = 0  # the token that every row gives
 
@@ -61,20 +63,44 @@ class _StubbedSampling:
         return results
 
 
+class Rounds:
+    """The target's own loop, turned by hand. Its sequences sample with top-k and top-p."""
+
+    def __init__(self, runner: Runner, sequences: int, prompt_tokens: int) -> None:
+        info = TargetInfo(ModelInfo(dtype="bfloat16"), "", MAX_TREE_NODES, trees=True, pass_costs=())
+        constraints = Constraints(TokenizerBundle("", {}, {}, (), {}, None), _SIZES.vocab_size)
+        self.replies: deque[VerifyReply] = deque(maxlen=1)
+        self._verifier = Verifier(Scheduler(runner, sequences, None), info, constraints, sequences)
+        self._caller = Caller(self.replies.append, lambda id, states: None)
+        self._ids, opened = list(range(sequences)), []
+        for id in self._ids:
+            prompt = tuple(np.random.default_rng(id).integers(256, size=prompt_tokens).tolist())
+            params = SamplingParams(temperature=0.7, top_k=20, top_p=0.8, seed=id)
+            opened.append(VerifyOpen(OpenedSequence(id, Opening(prompt, len(prompt), params, frozenset(), _LONGEST))))
+        self.play(VerifyRequest(opened, limits=dict.fromkeys(self._ids, prompt_tokens)))
+
+    def request(self, trees: Sequence[TokenTree]) -> VerifyRequest:
+        """For one pass, with a tree for each sequence."""
+        lengths = [len(sequence.tokens) for sequence in self._verifier.table.sequences.values()]
+        proposals = Proposals(self._ids, lengths, PackedTrees.of(trees))
+        return VerifyRequest(limits=dict(zip(self._ids, lengths, strict=True)), proposals=proposals)
+
+    def play(self, request: VerifyRequest) -> None:
+        self._verifier.receive(self._caller, request)
+        while self._verifier.delay() is not None:
+            self._verifier.step()
+
+
 def _record_nothing(step: Replay) -> Replay:
     outputs = step()
     return lambda: outputs
 
 
-def _verifier(folder: Path, sequences: int) -> Verifier:
+def _stubbed_runner(folder: Path, sequences: int) -> PagedRunner:
     files = ModelFiles(str(folder))
     backend = TritonBackend(torch.bfloat16, "cpu", _record_nothing, architecture="sm_90")
     backend.sampler = DeviceSampler(_StubbedSampling())
-    decoder = Decoder(parse_config(files.config), Checkpoint(files), backend)
-    scheduler = Scheduler(PagedRunner(decoder, backend, sequences * 2048), sequences, _PROMPT_TOKENS)
-    info = TargetInfo(ModelInfo(dtype="bfloat16"), "", MAX_TREE_NODES, trees=True, pass_costs=())
-    constraints = Constraints(TokenizerBundle("", {}, {}, (), {}, None), _SIZES.vocab_size)
-    return Verifier(scheduler, info, constraints, sequences)
+    return PagedRunner(Decoder(parse_config(files.config), Checkpoint(files), backend), backend, sequences * _LONGEST)
 
 
 def _tree(parents: tuple[int, ...], random: np.random.Generator) -> TokenTree:
@@ -84,27 +110,13 @@ def _tree(parents: tuple[int, ...], random: np.random.Generator) -> TokenTree:
     return TokenTree(tuple(tokens), parents)
 
 
-def rounds(folder: Path, sequences: int, proposal: str) -> Iterator[float]:
-    """The seconds of one round after another, of sequences that sample with top-k and top-p."""
-    verifier, random = _verifier(folder, sequences), np.random.default_rng(0)
-    caller, ids = Caller(lambda reply: None, lambda id, states: None), list(range(sequences))
-    opened = []
-    for id in ids:
-        prompt = tuple(random.integers(256, size=_PROMPT_TOKENS).tolist())
-        params = SamplingParams(temperature=0.7, top_k=20, top_p=0.8, seed=id)
-        opened.append(VerifyOpen(OpenedSequence(id, Opening(prompt, len(prompt), params, frozenset(), 2048))))
-    verifier.receive(caller, VerifyRequest(opened, limits=dict.fromkeys(ids, _PROMPT_TOKENS)))
-    while verifier.delay() is not None:
-        verifier.step()
+def round_seconds(folder: Path, sequences: int, proposal: str) -> Iterator[float]:
+    rounds, random = Rounds(_stubbed_runner(folder, sequences), sequences, _PROMPT_TOKENS), np.random.default_rng(0)
     while True:
-        lengths = [len(sequence.tokens) for sequence in verifier.table.sequences.values()]
-        trees = PackedTrees.of([_tree(PROPOSALS[proposal](random), random) for _ in ids])
-        request = VerifyRequest(limits=dict(enumerate(lengths)), proposals=Proposals(ids, lengths, trees))
+        request = rounds.request([_tree(PROPOSALS[proposal](random), random) for _ in range(sequences)])
         started = time.perf_counter()
-        verifier.receive(caller, request)
-        verifier.step()
+        rounds.play(request)
         yield time.perf_counter() - started
-        assert verifier.delay() is None and len(verifier.table.sequences) == sequences
 
 
 def main() -> None:
@@ -114,7 +126,7 @@ def main() -> None:
         write_checkpoint(folder := Path(name, "model"), _SIZES)
         rows = []
         for proposal in PROPOSALS:
-            runs = [rounds(folder, count, proposal) for count in counts]
+            runs = [round_seconds(folder, count, proposal) for count in counts]
             medians = [statistics.median(next(run) for _ in range(_ROUNDS)) for run in runs]
             rows.append([proposal, *(f"{1e3 * seconds:.2f}" for seconds in medians)])
     print(table(["The host's time for a pass, ms", "1 sequence", "64 sequences"], rows))

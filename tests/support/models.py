@@ -80,7 +80,11 @@ def reference_model(name):
         if hasattr(transformers.PreTrainedModel, "set_experts_implementation")
         else {}
     )
-    return loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager", **eager)
+    model = loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager", **eager)
+    for module in model.modules():
+        if type(module).__name__ == "GptOssExperts":  # transformers 5.17 does not read the config's limit
+            module.limit = getattr(model.config, "swiglu_limit", module.limit)
+    return model
 
 
 def load_network(folder, backend):

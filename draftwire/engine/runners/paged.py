@@ -219,11 +219,11 @@ class PagedRunner:
         if old_nodes:
             branch = TokenTree(cached.branch.tokens + branch.tokens, cached.branch.parents + branch.parents)
         # The kernels trust these, so they are checked here.
-        depths = depths_of(branch.parents)
         if (old_nodes and segment.trunk) or not rows or end > len(cached.pages) * PAGE:
             raise ValueError("a segment must have rows, fit its reservation, and not extend a trunk that has a branch")
         if cached.short_rope and len(trunk) + len(segment.trunk) > self.capabilities.short_context:
             raise ValueError("a sequence with LongRoPE's short factors has outgrown them")
+        depths = depths_of(branch.parents)  # which refuses a node that comes before its parent
         if end > cached.written:
             self._pool.mark_written(cached.pages[first_slot // PAGE : pages_for(end)])
             cached.written = pages_for(end) * PAGE

@@ -13,6 +13,7 @@ from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
 from tests.support.models import make_model, reference_model
 from tests.support.runners import NEURONS, freeze_graphs, load, needs_cuda, needs_native, neuron_flags, static_flags
+from tests.support.triton_device import CAN_RUN, DEVICE
 
 LONGEST = 160
 TOKENS = np.random.default_rng(1).integers(0, 256, LONGEST).tolist()
@@ -35,7 +36,7 @@ CASES = {
     "transformers-llama": ("llama", {"runner": "transformers", "device": "cpu"}),
     "transformers-window": ("gemma2", {"runner": "transformers", "device": "cpu"}),
     "transformers-alibi": ("bloom", {"device": "cpu"}),
-    "cuda-triton": ("qwen3", {"device": "cuda", "runner": "triton"}),
+    "cuda-triton": ("qwen3", {"device": DEVICE, "runner": "triton"}),
     "cuda": ("qwen3", {"device": "cuda", "runner": "torch"}),
     "cuda-eager": ("llama", {"device": "cuda", "runner": "torch", "enforce_eager": True, "dtype": "float16"}),
     "cuda-bfloat16": ("llama", {"device": "cuda", "runner": "torch", "dtype": "bfloat16"}),
@@ -77,6 +78,8 @@ class Subject:
 
 
 def needs(name):
+    if name == "cuda-triton":
+        return [pytest.mark.skipif(not CAN_RUN, reason="there is no CUDA device, and no TRITON_INTERPRET=1")]
     return [needs_cuda] * name.startswith("cuda") + [needs_native] * (name == "torch-native")
 
 

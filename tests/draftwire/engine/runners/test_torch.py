@@ -1,5 +1,9 @@
 """What the torch runner promises an accelerator: fixed shapes, no stray host tensors, and one wait in a round."""
 
+import gc
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,10 +13,11 @@ from draftwire.engine.backends.devices import choose_device
 from draftwire.engine.backends.torch import torch_cache
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import TorchMatrix, TorchOps
+from draftwire.engine.backends.torch.torch_steps import CudaGraphs
 from draftwire.engine.runner import Segment
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.runners.pages import PagePool
-from draftwire.engine.runners.sizing import size_cache
+from draftwire.engine.runners.sizing import build_runner, largest_pass, size_cache
 from draftwire.engine.sampling.draws import NO_TOKEN, Draws
 from draftwire.engine.state_packing import pack_states
 from draftwire.errors import ConfigError
@@ -203,6 +208,49 @@ def test_the_cache_of_an_80_gib_gpu_with_16_of_weights(monkeypatch, flags, draft
     else:
         with pytest.raises(ConfigError, match="raise --gpu-memory-utilization"):
             size_cache(*arguments, **model)
+
+
+@pytest.mark.parametrize(("drafter", "free", "gibibytes"), [(False, 64, 50), (False, 10, 7), (True, 5, 2.5)])
+def test_the_largest_pass_runs_first_and_its_memory_is_set_aside(monkeypatch, other_model, drafter, free, gibibytes):
+    """The CPU stands in for a GPU, on which that pass is said to take 2 GiB."""
+    backend, passes, run = TorchBackend(torch.float32), [], PagedRunner.run
+    network, backend.device = load_network(other_model, backend), torch.device("cuda")
+    monkeypatch.setattr(backend, "cache", TorchBackend(torch.float32).cache)
+    monkeypatch.setattr(backend, "slot_bytes", lambda shape: 1 << 20)
+    monkeypatch.setattr(PagedRunner, "run", lambda runner, batch: passes.extend(batch) or run(runner, batch))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 * GIB)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: (16 + 2 * len(passes)) * GIB)
+    runner = build_runner(network, backend, DeviceOptions(), CapacityOptions(max_num_seqs=80), 4096, drafter=drafter)
+    outputs = runner.capabilities.max_outputs
+    assert [(each.rows, each.outputs) for each in passes] == [(264 + outputs, 320 if drafter else 640)]
+    assert runner.total_slots == gibibytes * 1024
+
+
+def test_only_the_triton_runner_on_a_gpu_takes_longer_chunks_of_a_prompt_by_default():
+    def chunk(name, device, rows=None):
+        backend = SimpleNamespace(name=name, device=torch.device(device))
+        network = SimpleNamespace(cache_shape=SimpleNamespace(layers=1))
+        options = DeviceOptions(max_num_batched_tokens=rows)
+        largest = largest_pass(network, backend, options, CapacityOptions(), drafter=False)
+        return largest and largest.prefill_rows
+
+    assert [chunk("triton", "cuda"), chunk("triton", "cuda", 99), chunk("torch", "cuda")] == [2048, 99, 264]
+    assert chunk("triton", "cpu") is None
+
+
+def test_the_collector_is_off_during_a_capture_and_on_again_after_one_that_fails(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", MagicMock())
+    collecting = []
+
+    def step():
+        collecting.append(gc.isenabled())
+        assert len(collecting) < 2
+
+    with pytest.raises(AssertionError):
+        CudaGraphs(torch.device("cuda"))(step)
+    assert collecting == [True, False] and gc.isenabled()
 
 
 def test_the_default_context_shrinks_to_the_cache():

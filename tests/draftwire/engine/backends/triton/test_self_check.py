@@ -51,11 +51,12 @@ def test_a_rounding_that_depends_on_the_number_of_rows(monkeypatch):
 
 
 def test_a_graph_that_has_frozen_its_layout(monkeypatch):
-    record = triton_program.TritonProgram._record
+    record, kept = triton_program.TritonProgram._record, []
 
-    def with_other_tables(program, recorder, cache, rows, like):
-        recording = record(program, recorder, cache, rows, like)
-        return replace(recording, tables=tables.Tables(cache, rows, len(recording.tables.lists)))
+    def with_other_tables(program, shared, like):
+        kept.append(own := tables.Tables(shared.cache, len(shared.rows), len(shared.lists)))
+        own.place(shared.placement)
+        return record(program, own, like)
 
     monkeypatch.setattr(triton_program.TritonProgram, "_record", with_other_tables)
     assert failure() == "attention: a row has other bits alone in a graph than in a prompt"

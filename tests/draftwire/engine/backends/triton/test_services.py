@@ -88,9 +88,9 @@ def test_info_and_status_say_which_targets_are_exact(cluster, model):
 
 
 def test_the_command_line_starts_all_three(model, plain):
-    flags = "--target-runner=triton", f"--target-device={DEVICE}", "--draft-model=suffix", "--max-model-len=64"
-    options = "--temperature=0", "--max-tokens=4"
+    runners = ("--target-runner=triton", f"--target-device={DEVICE}"), ("--target-runner=cpu",)
+    options = "--draft-model=suffix", "--max-model-len=64", "--temperature=0", "--max-tokens=4"
     ours, native = (
-        run("draftwire", "generate", "abab", f"--target-model={model}", *options, *each) for each in (flags, flags[2:])
+        run("draftwire", "generate", "abab", f"--target-model={model}", *options, *each) for each in runners
     )
     assert ours.returncode == 0 and ours.stdout == native.stdout != "", ours.stderr

@@ -3,16 +3,23 @@
 import pytest
 import torch
 
+from benchmarks.gpu.host import Rounds
 from draftwire.engine.backends.triton import triton_ops
 from draftwire.engine.backends.triton.launching import handing_launches_to
 from draftwire.engine.backends.triton.tiles import Tiles, describe_arithmetic
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
+from draftwire.engine.backends.triton.triton_cache import TritonCache
+from draftwire.engine.models.layers.layout import CacheShape
+from draftwire.engine.models.layers.rope import NO_ROPE
 from draftwire.engine.runner import Segment
-from draftwire.engine.runners.paged import PagedRunner
+from draftwire.engine.runners.paged import LargestPass, PagedRunner
+from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices
+from draftwire.tree import TokenTree
 from tests.draftwire.engine.runners.test_torch import DeviceWatch, play_round
 from tests.support.families import make_family
 from tests.support.models import load_network, start_sequence
 from tests.support.runners import needs_cuda
+from tests.support.triton_device import DEVICE
 from tests.support.triton_runners import new_recorder, triton_runner
 
 
@@ -30,6 +37,67 @@ def test_a_round_waits_for_the_device_once_and_gives_it_no_host_operand(hybrid):
     operands = [each for launch in launches for each in launch.arguments if isinstance(each, torch.Tensor)]
     assert watch.waits == 1 and set(watch.strays) == {torch.ops.aten.copy_.default}  # which fills the tables
     assert len(launches) > 50 and all(each.is_meta and each.is_contiguous() for each in operands)
+
+
+class Traffic(DeviceWatch):
+    """Also lists what the device is asked to do: copies from the host, kernels, and a graph's replays."""
+
+    def __init__(self):
+        super().__init__()
+        self.asked = []
+
+    def record(self, step):
+        outputs = step()
+        return lambda: self.asked.append("replay") or outputs
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(operation, types, args, kwargs)
+        if getattr(result, "is_meta", False) and not operation.is_view and "empty" not in operation.__name__:
+            from_host = any(getattr(each, "is_cpu", False) for each in args)
+            self.asked.append("upload" if from_host else operation.__name__)
+        return result
+
+
+def traffic_of_a_round(folder, sequences, taps=()):
+    """The watch gives every row the token 1, so each walk takes a path that has to be moved."""
+    traffic = Traffic()
+    backend = TritonBackend(torch.bfloat16, "meta", traffic.record, architecture="sm_90")
+    runner = PagedRunner(load_network(folder, backend), backend, 4096, prefix_reuse=False)
+    with handing_launches_to(lambda launch: traffic.asked.append(launch.kernel.__name__)), traffic:
+        rounds = Rounds(runner, sequences, prompt_tokens=3)
+        for _ in range(2):  # the first records the graph
+            request = rounds.request([TokenTree((5, 1, 1), (-1, -1, 1))] * sequences)
+            request.wanted_states = dict.fromkeys(range(sequences), HiddenStateIndices(taps))
+            traffic.asked, traffic.waits = [], 0
+            rounds.play(request)
+    assert rounds.replies[0].result.tokens == [[1, 1, 1]] * sequences
+    return traffic.asked, traffic.waits
+
+
+@pytest.mark.parametrize(("model", "taps"), [("other_model", ()), ("other_model", (1, FINAL_NORM)), ("hybrid", ())])
+def test_launches_uploads_and_waits_do_not_grow_with_the_sequences(request, model, taps):
+    few, (asked, waits) = (traffic_of_a_round(request.getfixturevalue(model), count, taps) for count in (2, 24))
+    assert few == (asked, waits) and waits == 1 + bool(taps)
+    assert asked[: asked.index("replay")].count("upload") == 1
+    assert asked.count("upload") == 3  # the others are the sampler's and the commit's
+    assert asked.count("replay") == asked.count("_move_slots") == 1
+
+
+def test_trees_are_cut_to_the_logits_that_there_is_memory_for(other_model):
+    backend = TritonBackend(torch.bfloat16, "meta", architecture="sm_90")
+    runner = PagedRunner(load_network(other_model, backend), backend, 256, largest=LargestPass(64, outputs=7))
+    with handing_launches_to(lambda launch: None), DeviceWatch():
+        rounds = Rounds(runner, 2, prompt_tokens=3)
+        rounds.play(rounds.request([TokenTree.chain([1] * 5)] * 2))
+    assert rounds.replies[0].result.tokens == [[1, 1, 1]] * 2
+
+
+def test_a_commit_of_many_turns_reads_each_slot_before_it_is_overwritten():
+    cache = TritonCache(CacheShape(2, 1, 200, NO_ROPE), 4, torch.bfloat16, torch.device(DEVICE))
+    expected = cache.items.normal_().clone()
+    expected[:, :, 2:42] = cache.items[:, :, 3:43]
+    cache.copy(range(3, 43), range(2, 42))
+    assert torch.equal(cache.items, expected)
 
 
 @needs_cuda
