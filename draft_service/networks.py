@@ -99,7 +99,7 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     log.info("%s is a %s head in the %s format, and reads %s", checkpoint.name, spec.method, spec.format, reads)
     for note in spec.notes:
         log.info("%s", note)
-    info = DraftInfo(spec.method, model, spec.indices, spec.trained_for, spec.suggested_depth)
+    info = DraftInfo(spec.method, model, spec.indices, spec.trained_for)
     drafter: Drafter = method.drafter(info, _scheduler(runner, options), network)
     return drafter
 

@@ -169,6 +169,8 @@ class Proposer:
         require(vocab_size <= MAX_VOCABULARY, f"vocab_size must be from 1 to {MAX_VOCABULARY}")
         opened.sequence.opening.validate(vocab_size)
         caller.sequences[id] = sequence = self.drafter.open(opened.sequence.opening, vocab_size)
+        if opened.max_read_tokens:
+            sequence.shorten(opened.max_read_tokens)
         self._names[sequence] = caller, id
         self._unprepared.add(sequence)
 

@@ -22,6 +22,10 @@ class ModelInfo:
     layers: int = 0
     exact: bool = False
     arithmetic: str = ""
+    cpu_host: str = ""
+
+    def shares_cores_with(self, other: "ModelInfo") -> bool:
+        return bool(self.cpu_host) and self.cpu_host == other.cpu_host
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -61,7 +65,6 @@ class DraftInfo:
     model: ModelInfo
     hidden_state_indices: HiddenStateIndices = field(default_factory=HiddenStateIndices)
     trained_for: str = ""
-    suggested_depth: int = 0
     load: Load = field(default_factory=Load)
     drafts_ahead: bool = False
     protocol: int = PROTOCOL

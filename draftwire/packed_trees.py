@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,14 @@ class PackedTrees:
         nodes = np.arange(counts.sum()) + (self.starts[wanted] - counts.cumsum() + counts).repeat(counts)
         return PackedTrees(counts, self.tokens[nodes], self.parents[nodes], self.chances[nodes])
 
+    def replaced(self, places: Sequence[int], others: "PackedTrees") -> "PackedTrees":
+        """With `others` in these places, which ascend."""
+        if len(places) == len(self):
+            return others
+        order = np.arange(len(self))
+        order[places] = len(self) + np.arange(len(places))
+        return PackedTrees.joined([self, others]).take(order.tolist())
+
     def select(self, kept: Bools) -> "PackedTrees":
         """A node whose parent is left out hangs from the root."""
         if kept.all():
@@ -194,26 +202,16 @@ class PackedTrees:
 
     def faults(self, vocab_size: int, max_nodes: int, chains_only: bool = False) -> dict[int, str]:
         """What is wrong with the trees that a peer has sent, by their indices."""
-        if not self.nodes:
-            return {}
-        places = np.arange(self.nodes) - self.starts[self.owners]
-        misplaced = (self.parents < ROOT) | (self.parents >= places)
-        links = np.where(misplaced, ROOT, self.links)
-        above = np.where(links == ROOT, ROOT - self.owners, links)  # no two trees share one, whatever their parents say
-        edges = (above << 32) + self.tokens
-        order = edges.argsort()
-        twins = np.zeros(self.nodes, bool)
-        twins[order[1:]] = edges[order[1:]] == edges[order[:-1]]
-        plausible = (self.chances >= 0) & (self.chances <= _with_root(self.chances, 1)[links])
-        checks = [
-            (~plausible, "a node's chance is not from 0 to its parent's"),
-            (twins, "two siblings in the tree hold the same token"),
-            ((self.parents != places - 1) & chains_only, "the target verifies only chains"),
-            (self.tokens >= vocab_size, f"a token id in the tree is outside the vocabulary of {vocab_size}"),
-            (misplaced, "a node's parent is not -1 or an earlier node"),
-            (places >= max_nodes, f"the tree has too many nodes; the limit is {max_nodes}"),
-        ]
-        return {tree: fault for wrong, fault in checks for tree in self.owners[wrong].tolist()}
+        # A loop, since most of these checks would each cost numpy more than a whole small tree costs Python.
+        nodes = zip(self.tokens.tolist(), self.parents.tolist(), self.chances.tolist(), strict=True)
+        faults = {}
+        for tree, count in enumerate(self.counts.tolist() if self.nodes else ()):
+            own = list(islice(nodes, count))
+            if count > max_nodes:
+                faults[tree] = f"the tree has too many nodes; the limit is {max_nodes}"
+            elif count and (fault := _fault(own, vocab_size, chains_only)):
+                faults[tree] = fault
+        return faults
 
     @cached_property
     def _ancestors(self) -> list[Ints]:
@@ -232,6 +230,22 @@ class PackedTrees:
         mixed = ((self.owners << 10) + self.depths << 32) + self.tokens + 1
         mixed = mixed * first
         return self.along_paths((mixed ^ mixed >> 29) * second)
+
+
+def _fault(nodes: list[tuple[int, int, float]], vocab_size: int, chains_only: bool) -> str:
+    """Of one tree's tokens, parents and chances. Empty for a sound one."""
+    edges = set()
+    for place, (token, parent, chance) in enumerate(nodes):
+        if not ROOT <= parent < place:
+            return "a node's parent is not -1 or an earlier node"
+        if token >= vocab_size:
+            return f"a token id in the tree is outside the vocabulary of {vocab_size}"
+        if chains_only and parent != place - 1:
+            return "the target verifies only chains"
+        if not 0 <= chance <= (1 if parent == ROOT else nodes[parent][2]):
+            return "a node's chance is not from 0 to its parent's"
+        edges.add((parent, token))
+    return "two siblings in the tree hold the same token" if len(edges) < len(nodes) else ""
 
 
 def _with_root(values: NDArray[Any], at_root: Any) -> NDArray[Any]:

@@ -98,6 +98,7 @@ class Ask:
 class ProposeOpen:
     sequence: OpenedSequence
     vocab_size: int  # the target's
+    max_read_tokens: int = 0
 
 
 @dataclass

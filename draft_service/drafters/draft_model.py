@@ -13,6 +13,7 @@ from draftwire.proposal import Budget
 from draftwire.sampling import Opening
 
 _WORTH_A_ROW = 0.3  # the least chance of reaching a copied token at which it joins a step
+_SHARE_OF_START = 4  # one in so many tokens of a shortened prompt
 
 
 class ModelSequence(DraftSequence):
@@ -26,6 +27,12 @@ class ModelSequence(DraftSequence):
     def extend(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
         self.own += self.to_own(tokens)
+
+    def shorten(self, most: int) -> None:
+        """The start has the task, and the end the question. Suffix matches still see what lies between."""
+        start = most // _SHARE_OF_START
+        if len(self.own) > most:
+            del self.own[start : len(self.own) - most + start]
 
     def reusable_prefix(self) -> Sequence[int]:
         return self.own[:-1]

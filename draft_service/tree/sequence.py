@@ -24,6 +24,9 @@ class DraftSequence(CachedSequence):
     def extend(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
 
+    def shorten(self, most: int) -> None:
+        """For a drafter that could do without part of the prompt, before it has read any."""
+
     def receive(self, states: HiddenStates) -> None:
         """For a drafter that reads the target's hidden states."""
 

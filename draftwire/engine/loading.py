@@ -1,7 +1,11 @@
 """From flags to a running model: the choice of runner."""
 
+import hashlib
 import logging
+import platform
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -45,11 +49,13 @@ def load_decoder(
 ) -> LoadedModel:
     spec = LoadSpec(files, device, capacity, drafter, max_nodes, checkpoint, fused_draft_model)
     native = _runs_natively(spec)  # it names a bad field, which the tokenizer's loader would only trip over
-    if wants_neuron(device, choose_device(device, drafter=drafter)):
+    chosen = choose_device(device, drafter=drafter)
+    is_on_cpu = chosen == "cpu" and not wants_neuron(device, chosen)
+    if wants_neuron(device, chosen):
         from draftwire.engine.runners.neuron.compilation import load_neuron
 
         load = load_neuron
-    elif problem := misplaced_flags(device, choose_device(device, drafter=drafter), fused_draft_model):
+    elif problem := misplaced_flags(device, chosen, fused_draft_model):
         raise ConfigError(problem)
     elif not native:
         # Importing transformers' models takes seconds, which the other runners do without.
@@ -83,12 +89,19 @@ def load_decoder(
         layers=layers,
         exact=loaded.exact,
         arithmetic=loaded.arithmetic,
+        cpu_host=_host_mark() if is_on_cpu else "",
     )
     return LoadedModel(runner, info, tokenizer)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _host_mark() -> str:
+    """Containers have host names of their own, but share their kernel."""
+    name = Path("/proc/sys/kernel/random/boot_id").read_text() if sys.platform == "linux" else platform.node()
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
 def _runs_natively(spec: LoadSpec) -> bool:

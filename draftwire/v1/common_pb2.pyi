@@ -706,6 +706,7 @@ class ModelInfo(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     EXACT_FIELD_NUMBER: _builtins.int
     ARITHMETIC_FIELD_NUMBER: _builtins.int
+    CPU_HOST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub name or folder that it was started with."""
     weights_fingerprint: _builtins.str
@@ -732,6 +733,8 @@ class ModelInfo(_message.Message):
     """What else decides those bits: for the "triton" runner, the GPU's architecture, Triton's version, a hash of the
     kernels and their tiles, and the number of ranks. Empty for the other runners.
     """
+    cpu_host: _builtins.str
+    """If it runs on a machine's CPU, a mark that is the same for all the models on that machine."""
     def __init__(
         self,
         *,
@@ -747,10 +750,11 @@ class ModelInfo(_message.Message):
         layers: _builtins.int = ...,
         exact: _builtins.bool = ...,
         arithmetic: _builtins.str = ...,
+        cpu_host: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "dtype", b"dtype", "exact", b"exact", "hidden_size", b"hidden_size", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "runner", b"runner", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cpu_host", b"cpu_host", "dtype", b"dtype", "exact", b"exact", "hidden_size", b"hidden_size", "layers", b"layers", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "runner", b"runner", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftwire/v1/draft.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\xdd\x01\n\x0eProposeRequest\x12)\n\x06opened\x18\x04 \x03(\x0b\x32\x19.draftwire.v1.ProposeOpen\x12\x10\n\x08\x61\x64vanced\x18\x05 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x06 \x03(\r\x12\x0e\n\x06tokens\x18\x07 \x03(\r\x12\x31\n\rhidden_states\x18\x08 \x03(\x0b\x32\x1a.draftwire.v1.HiddenStates\x12\x1f\n\x04\x61sks\x18\t \x03(\x0b\x32\x11.draftwire.v1.Ask\x12\x0e\n\x06\x63losed\x18\n \x03(\x04J\x04\x08\x01\x10\x04\"Q\n\x0bProposeOpen\x12.\n\x08sequence\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.OpenedSequence\x12\x12\n\nvocab_size\x18\x02 \x01(\r\"f\n\x03\x41sk\x12\x11\n\tsequences\x18\x01 \x03(\x04\x12$\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.Budget\x12&\n\tverifying\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Trees\"\x19\n\x08RankPath\x12\r\n\x05ranks\x18\x01 \x03(\r\"\xbf\x01\n\x06\x42udget\x12\x11\n\tmax_nodes\x18\x01 \x01(\r\x12\x11\n\tmax_depth\x18\x02 \x01(\r\x12\x14\n\x0cmax_children\x18\x03 \x01(\r\x12%\n\x05shape\x18\x04 \x03(\x0b\x32\x16.draftwire.v1.RankPath\x12\x12\n\nmin_chance\x18\x05 \x01(\x01\x12\x15\n\rtokens_per_ms\x18\x06 \x01(\x01\x12\x0f\n\x07\x66ree_ms\x18\x07 \x01(\x01\x12\x16\n\x0esuffix_matches\x18\x08 \x01(\x08\"|\n\x0fProposeResponse\x12\"\n\x05trees\x18\x07 \x01(\x0b\x32\x13.draftwire.v1.Trees\x12\x12\n\ncompute_ms\x18\x08 \x01(\x01\x12+\n\x06\x65rrors\x18\t \x03(\x0b\x32\x1b.draftwire.v1.SequenceErrorJ\x04\x08\x01\x10\x07\"K\n\x16PutPromptStatesRequest\x12\x31\n\rhidden_states\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStates\"\x19\n\x17PutPromptStatesResponse\"\x12\n\x10\x44raftInfoRequest\"\x89\x02\n\x11\x44raftInfoResponse\x12\x0e\n\x06method\x18\x01 \x01(\t\x12&\n\x05model\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x13\n\x0btrained_for\x18\x04 \x01(\t\x12\x17\n\x0fsuggested_depth\x18\x05 \x01(\r\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x14\n\x0c\x64rafts_ahead\x18\x07 \x01(\x08\x12\x10\n\x08protocol\x18\t \x01(\rJ\x04\x08\x08\x10\t2\xfe\x01\n\x05\x44raft\x12J\n\x07Propose\x12\x1c.draftwire.v1.ProposeRequest\x1a\x1d.draftwire.v1.ProposeResponse(\x01\x30\x01\x12`\n\x0fPutPromptStates\x12$.draftwire.v1.PutPromptStatesRequest\x1a%.draftwire.v1.PutPromptStatesResponse(\x01\x12G\n\x04Info\x12\x1e.draftwire.v1.DraftInfoRequest\x1a\x1f.draftwire.v1.DraftInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftwire/v1/draft.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\xdd\x01\n\x0eProposeRequest\x12)\n\x06opened\x18\x04 \x03(\x0b\x32\x19.draftwire.v1.ProposeOpen\x12\x10\n\x08\x61\x64vanced\x18\x05 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x06 \x03(\r\x12\x0e\n\x06tokens\x18\x07 \x03(\r\x12\x31\n\rhidden_states\x18\x08 \x03(\x0b\x32\x1a.draftwire.v1.HiddenStates\x12\x1f\n\x04\x61sks\x18\t \x03(\x0b\x32\x11.draftwire.v1.Ask\x12\x0e\n\x06\x63losed\x18\n \x03(\x04J\x04\x08\x01\x10\x04\"j\n\x0bProposeOpen\x12.\n\x08sequence\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.OpenedSequence\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x17\n\x0fmax_read_tokens\x18\x03 \x01(\r\"f\n\x03\x41sk\x12\x11\n\tsequences\x18\x01 \x03(\x04\x12$\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.Budget\x12&\n\tverifying\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Trees\"\x19\n\x08RankPath\x12\r\n\x05ranks\x18\x01 \x03(\r\"\xbf\x01\n\x06\x42udget\x12\x11\n\tmax_nodes\x18\x01 \x01(\r\x12\x11\n\tmax_depth\x18\x02 \x01(\r\x12\x14\n\x0cmax_children\x18\x03 \x01(\r\x12%\n\x05shape\x18\x04 \x03(\x0b\x32\x16.draftwire.v1.RankPath\x12\x12\n\nmin_chance\x18\x05 \x01(\x01\x12\x15\n\rtokens_per_ms\x18\x06 \x01(\x01\x12\x0f\n\x07\x66ree_ms\x18\x07 \x01(\x01\x12\x16\n\x0esuffix_matches\x18\x08 \x01(\x08\"|\n\x0fProposeResponse\x12\"\n\x05trees\x18\x07 \x01(\x0b\x32\x13.draftwire.v1.Trees\x12\x12\n\ncompute_ms\x18\x08 \x01(\x01\x12+\n\x06\x65rrors\x18\t \x03(\x0b\x32\x1b.draftwire.v1.SequenceErrorJ\x04\x08\x01\x10\x07\"K\n\x16PutPromptStatesRequest\x12\x31\n\rhidden_states\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.HiddenStates\"\x19\n\x17PutPromptStatesResponse\"\x12\n\x10\x44raftInfoRequest\"\xf6\x01\n\x11\x44raftInfoResponse\x12\x0e\n\x06method\x18\x01 \x01(\t\x12&\n\x05model\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.ModelInfo\x12>\n\x14hidden_state_indices\x18\x03 \x01(\x0b\x32 .draftwire.v1.HiddenStateIndices\x12\x13\n\x0btrained_for\x18\x04 \x01(\t\x12 \n\x04load\x18\x06 \x01(\x0b\x32\x12.draftwire.v1.Load\x12\x14\n\x0c\x64rafts_ahead\x18\x07 \x01(\x08\x12\x10\n\x08protocol\x18\t \x01(\rJ\x04\x08\x05\x10\x06J\x04\x08\x08\x10\t2\xfe\x01\n\x05\x44raft\x12J\n\x07Propose\x12\x1c.draftwire.v1.ProposeRequest\x1a\x1d.draftwire.v1.ProposeResponse(\x01\x30\x01\x12`\n\x0fPutPromptStates\x12$.draftwire.v1.PutPromptStatesRequest\x1a%.draftwire.v1.PutPromptStatesResponse(\x01\x12G\n\x04Info\x12\x1e.draftwire.v1.DraftInfoRequest\x1a\x1f.draftwire.v1.DraftInfoResponseB\x1aZ\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,23 +36,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROPOSEREQUEST']._serialized_start=70
   _globals['_PROPOSEREQUEST']._serialized_end=291
   _globals['_PROPOSEOPEN']._serialized_start=293
-  _globals['_PROPOSEOPEN']._serialized_end=374
-  _globals['_ASK']._serialized_start=376
-  _globals['_ASK']._serialized_end=478
-  _globals['_RANKPATH']._serialized_start=480
-  _globals['_RANKPATH']._serialized_end=505
-  _globals['_BUDGET']._serialized_start=508
-  _globals['_BUDGET']._serialized_end=699
-  _globals['_PROPOSERESPONSE']._serialized_start=701
-  _globals['_PROPOSERESPONSE']._serialized_end=825
-  _globals['_PUTPROMPTSTATESREQUEST']._serialized_start=827
-  _globals['_PUTPROMPTSTATESREQUEST']._serialized_end=902
-  _globals['_PUTPROMPTSTATESRESPONSE']._serialized_start=904
-  _globals['_PUTPROMPTSTATESRESPONSE']._serialized_end=929
-  _globals['_DRAFTINFOREQUEST']._serialized_start=931
-  _globals['_DRAFTINFOREQUEST']._serialized_end=949
-  _globals['_DRAFTINFORESPONSE']._serialized_start=952
-  _globals['_DRAFTINFORESPONSE']._serialized_end=1217
-  _globals['_DRAFT']._serialized_start=1220
-  _globals['_DRAFT']._serialized_end=1474
+  _globals['_PROPOSEOPEN']._serialized_end=399
+  _globals['_ASK']._serialized_start=401
+  _globals['_ASK']._serialized_end=503
+  _globals['_RANKPATH']._serialized_start=505
+  _globals['_RANKPATH']._serialized_end=530
+  _globals['_BUDGET']._serialized_start=533
+  _globals['_BUDGET']._serialized_end=724
+  _globals['_PROPOSERESPONSE']._serialized_start=726
+  _globals['_PROPOSERESPONSE']._serialized_end=850
+  _globals['_PUTPROMPTSTATESREQUEST']._serialized_start=852
+  _globals['_PUTPROMPTSTATESREQUEST']._serialized_end=927
+  _globals['_PUTPROMPTSTATESRESPONSE']._serialized_start=929
+  _globals['_PUTPROMPTSTATESRESPONSE']._serialized_end=954
+  _globals['_DRAFTINFOREQUEST']._serialized_start=956
+  _globals['_DRAFTINFOREQUEST']._serialized_end=974
+  _globals['_DRAFTINFORESPONSE']._serialized_start=977
+  _globals['_DRAFTINFORESPONSE']._serialized_end=1223
+  _globals['_DRAFT']._serialized_start=1226
+  _globals['_DRAFT']._serialized_end=1480
 # @@protoc_insertion_point(module_scope)

@@ -89,8 +89,11 @@ class ProposeOpen(_message.Message):
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_READ_TOKENS_FIELD_NUMBER: _builtins.int
     vocab_size: _builtins.int
     """The target's number of logits, which padding can make differ from the drafter's."""
+    max_read_tokens: _builtins.int
+    """If set, the drafter's time is taken from the target's, so its model should read only this many of the tokens."""
     @_builtins.property
     def sequence(self) -> _common_pb2.OpenedSequence:
         """The sequence."""
@@ -100,10 +103,11 @@ class ProposeOpen(_message.Message):
         *,
         sequence: _common_pb2.OpenedSequence | None = ...,
         vocab_size: _builtins.int = ...,
+        max_read_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_read_tokens", b"max_read_tokens", "sequence", b"sequence", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -325,7 +329,6 @@ class DraftInfoResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     HIDDEN_STATE_INDICES_FIELD_NUMBER: _builtins.int
     TRAINED_FOR_FIELD_NUMBER: _builtins.int
-    SUGGESTED_DEPTH_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
@@ -333,8 +336,6 @@ class DraftInfoResponse(_message.Message):
     """The method, such as "draft_model" or "suffix"."""
     trained_for: _builtins.str
     """The target that it is for, if its operator or its checkpoint names one."""
-    suggested_depth: _builtins.int
-    """The depth that the checkpoint suggests, or 0."""
     drafts_ahead: _builtins.bool
     """Whether it can use `Ask.verifying`."""
     protocol: _builtins.int
@@ -358,14 +359,13 @@ class DraftInfoResponse(_message.Message):
         model: _common_pb2.ModelInfo | None = ...,
         hidden_state_indices: _common_pb2.HiddenStateIndices | None = ...,
         trained_for: _builtins.str = ...,
-        suggested_depth: _builtins.int = ...,
         load: _common_pb2.Load | None = ...,
         drafts_ahead: _builtins.bool = ...,
         protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_state_indices", b"hidden_state_indices", "load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts_ahead", b"drafts_ahead", "hidden_state_indices", b"hidden_state_indices", "load", b"load", "method", b"method", "model", b"model", "protocol", b"protocol", "suggested_depth", b"suggested_depth", "trained_for", b"trained_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts_ahead", b"drafts_ahead", "hidden_state_indices", b"hidden_state_indices", "load", b"load", "method", b"method", "model", b"model", "protocol", b"protocol", "trained_for", b"trained_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

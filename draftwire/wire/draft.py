@@ -16,7 +16,7 @@ from draftwire.wire.trees import decode_proposals, fill_proposals
 def encode_request(request: ProposeRequest) -> pb.ProposeRequest:
     message = pb.ProposeRequest(closed=request.closed)
     for each in request.opened:
-        message.opened.add(sequence=common.encode_opened(each.sequence), vocab_size=each.vocab_size)
+        message.opened.add(**vars(each) | {"sequence": common.encode_opened(each.sequence)})
     message.advanced.extend(request.tokens)
     message.token_counts.extend(map(len, request.tokens.values()))
     message.tokens.extend(chain.from_iterable(request.tokens.values()))
@@ -37,7 +37,8 @@ def decode_request(message: pb.ProposeRequest, errors: common.Errors | None = No
     require(len(request.tokens) == len(advanced), "a sequence is in `advanced` twice")
     for each in message.opened[:]:
         with common.blaming([each.sequence.sequence], errors):
-            request.opened.append(ProposeOpen(common.decode_opened(each.sequence), each.vocab_size))
+            sequence = common.decode_opened(each.sequence)
+            request.opened.append(ProposeOpen(sequence, each.vocab_size, each.max_read_tokens))
     request.hidden_states = [(each.sequence, common.decode_states(each)) for each in message.hidden_states[:]]
     for ask in message.asks[:]:
         with common.blaming(ask.sequences, errors):
@@ -90,7 +91,6 @@ def encode_info(info: DraftInfo) -> pb.DraftInfoResponse:
         model=common_pb2.ModelInfo(**vars(info.model)),
         hidden_state_indices=common.encode_indices(info.hidden_state_indices),
         trained_for=info.trained_for,
-        suggested_depth=info.suggested_depth,
         load=common_pb2.Load(**vars(info.load)),
         drafts_ahead=info.drafts_ahead,
         protocol=info.protocol,
@@ -99,12 +99,11 @@ def encode_info(info: DraftInfo) -> pb.DraftInfoResponse:
 
 def decode_info(message: pb.DraftInfoResponse) -> DraftInfo:
     return DraftInfo(
-        message.method,
-        common.decode_flat(ModelInfo, message.model),
-        common.decode_indices(message.hidden_state_indices),
-        message.trained_for,
-        message.suggested_depth,
-        common.decode_flat(Load, message.load),
-        message.drafts_ahead,
-        message.protocol,
+        method=message.method,
+        model=common.decode_flat(ModelInfo, message.model),
+        hidden_state_indices=common.decode_indices(message.hidden_state_indices),
+        trained_for=message.trained_for,
+        load=common.decode_flat(Load, message.load),
+        drafts_ahead=message.drafts_ahead,
+        protocol=message.protocol,
     )

@@ -53,11 +53,11 @@ class ModeChooser:
         """That of the best mode, unless one is named; 0 for one that has not been measured."""
         return self._records[mode].speedup if mode else max(record.speedup for record in self._records.values())
 
-    def choose(self, possible: Collection[Mode]) -> None:
+    def choose(self, possible: Collection[Mode], not_worth_trying: Mode | None = None) -> None:
         if self._is_trial and self.mode in possible:
             return
         best = max(possible, key=self.speedup)
-        due = [mode for mode in possible if self._records[mode].next_trial <= self._passes]
+        due = [mode for mode in possible if self._records[mode].next_trial <= self._passes and mode != not_worth_trying]
         trial = next((mode for mode in due if mode != best or not self.speedup(mode)), None)
         if trial or best != self.mode:
             if self.speedup(self.mode):

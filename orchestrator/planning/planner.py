@@ -110,6 +110,12 @@ class Planner:
             return min(2 * max(round_ms - pass_ms, 0) + pass_ms / 2, MAX_WAIT_MS)
         return 0.0
 
+    def first_wait_ms(self, shares_cores: bool) -> float:
+        """For a lone sequence's first proposal. Plain passes would only slow a drafter that shares their cores."""
+        if shares_cores and self._options.draft_timeout is None:
+            return MAX_WAIT_MS
+        return self.wait_ms(Mode.WAIT)
+
     def observe_proposals(self, latency_ms: float | None, compute_ms: float) -> None:
         """`latency_ms` is None if the drafter first had a prompt to run."""
         self._chooser.has_proposals = True
@@ -137,7 +143,7 @@ class Planner:
             self._nodes += 3 * _WEIGHT * (timing.nodes / timing.sequences - self._nodes)
             self._tokens += _WEIGHT * (tokens - self._tokens)
         self._chooser.observe(tokens * self._plain_ms, timing.idle_ms + timing.compute_ms)
-        self._chooser.choose(self._modes)
+        self._choose_mode()
 
     def set_load(self, sequences: int) -> None:
         """How many sequences share the target's passes."""
@@ -148,7 +154,7 @@ class Planner:
         if level not in self._choosers:
             self._choosers[level] = ModeChooser(is_lone=sequences == 1)
         self._chooser = self._choosers[level]
-        self._chooser.choose(self._modes)
+        self._choose_mode()
 
     def estimate(self) -> SpeedupEstimate:
         if not self._max_nodes:
@@ -176,6 +182,11 @@ class Planner:
     def _trust(self) -> float:
         """The share of the tokens that the drafter's chances promised, which the target went on to accept."""
         return min((self._accepted + _TRUST_PRIOR) / (self._claimed + _TRUST_PRIOR), 1.0)
+
+    def _choose_mode(self) -> None:
+        # Working ahead saves only time, so it cannot help a drafter that gets few tokens when it is waited for.
+        gains_little = Mode.WAIT in self._modes and self._tokens < _FEW_TOKENS
+        self._chooser.choose(self._modes, not_worth_trying=Mode.AHEAD if gains_little else None)
 
     def _possible_modes(self) -> list[Mode]:
         if not self._max_nodes or self.target.fused_head:

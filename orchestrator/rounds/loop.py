@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 from draftwire.hidden_states import NO_STATES
 from draftwire.info import TargetInfo
+from draftwire.limits import MAX_TREE_NODES
 from draftwire.packed_trees import PackedTrees, ints
 from draftwire.proposal import Budget, Proposals
 from draftwire.rpc.calls import Ending
@@ -30,6 +31,7 @@ from orchestrator.rounds.verify_stream import VerifyStream
 _SHORT_LEAD = 8  # tokens without a proposal, for a fixed shape whose drafter is missing or late
 _LATE_PASSES = 4  # after which a drafter that has not answered no longer keeps the others from being asked
 _TICK_SECONDS = 0.1
+_ANY_TREE = Budget.chain(MAX_TREE_NODES)
 
 Observer = Callable[[Sequence[RunningSequence | None], PassResult, RoundTime], None]
 
@@ -60,11 +62,16 @@ class RoundLoop:
             # A head cannot catch up on a prompt later, as other drafters can.
             is_resting = sequence.is_planned and self._planner.mode == Mode.PLAIN
             drafter = self._drafters.choose(sequence, heads_only=is_resting)
-        self._target.open(sequence, drafter.info.hidden_state_indices if drafter and drafter.info else NO_STATES)
-        if drafter:
+        if not drafter or not drafter.info:
+            self._target.open(sequence, NO_STATES)
+            return
+        self._target.open(sequence, drafter.info.hidden_state_indices)
+        # On the target's cores its prompt would delay the first token, so it gets the sequence when it is first asked.
+        shares_cores = drafter.info.model.shares_cores_with(self._target.info.model)
+        if not shares_cores:
             self._drafters.attach(sequence, drafter, with_prompt_states=True)
-            if len(self._table) == 1 and sequence.is_planned and self._planner.mode == Mode.WAIT:
-                self._target.send_round({}, self._planner.wait_ms(Mode.WAIT))  # for its first proposal too
+        if len(self._table) == 1 and sequence.is_planned and self._planner.mode == Mode.WAIT:
+            self._target.send_round({}, self._planner.first_wait_ms(shares_cores))
 
     def remove(self, sequence: RunningSequence, ending: Ending) -> None:
         if not sequence.ending:
@@ -130,17 +137,15 @@ class RoundLoop:
 
     def _cut(self, sequences: Sequence[RunningSequence], trees: PackedTrees) -> PackedTrees:
         """A fixed shape only has to keep to its budget. The planner cuts the other trees together."""
+        if any(sequence.fixed for sequence in sequences):
+            budgets = [sequence.fixed or _ANY_TREE for sequence in sequences]
+            most_nodes, most_depths = [each.max_nodes for each in budgets], [each.max_depth for each in budgets]
+            trees = trees.within(ints(most_nodes), ints(most_depths))
         planned = [place for place, sequence in enumerate(sequences) if sequence.is_planned]
-        parts, order = [], list(planned)
-        if planned:
-            verifying = None if self._target.is_waiting else self._target.verifying([sequences[at] for at in planned])
-            parts.append(self._planner.cut(trees.take(planned), verifying))
-        if fixed := {place: sequence.fixed for place, sequence in enumerate(sequences) if sequence.fixed}:
-            most_nodes = ints([budget.max_nodes for budget in fixed.values()])
-            most_depths = ints([budget.max_depth for budget in fixed.values()])
-            parts.append(trees.take(list(fixed)).within(most_nodes, most_depths))
-            order += fixed
-        return PackedTrees.joined(parts).take(sorted(range(len(order)), key=order.__getitem__))
+        if not planned:
+            return trees
+        verifying = None if self._target.is_waiting else self._target.verifying([sequences[at] for at in planned])
+        return trees.replaced(planned, self._planner.cut(trees.take(planned), verifying))
 
     def _planned_to_ask(self) -> list[RunningSequence]:
         mode = self._planner.mode

@@ -17,6 +17,7 @@ from orchestrator.rounds.sequence import RunningSequence
 
 _HELD_CHUNKS = 16  # of a sequence's hidden states, which wait for a message that has to be sent anyway
 _MESSAGE_BYTES = 8 * CHUNK_BYTES  # of hidden states, after which a message takes no more
+_READ_ON_SHARED_CORES = int(__import__("os").environ.get("WIN", 256))  # of a prompt's tokens
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ class ProposeStream:
             tokenizer_fingerprint=target.tokenizer_fingerprint,
         )
         opened = OpenedSequence(sequence.id, opening, sequence.choice.options.metadata)
-        self._call.send(ProposeRequest(opened=[ProposeOpen(opened, target.vocab_size)]))
+        is_dear = sequence.is_planned and self.info.model.shares_cores_with(target)
+        most = _READ_ON_SHARED_CORES if is_dear else 0
+        self._call.send(ProposeRequest(opened=[ProposeOpen(opened, target.vocab_size, most)]))
 
     def ask(self, sequences: list[RunningSequence], budget: Budget, verifying: Proposals | None) -> None:
         """With `verifying`, the target is in a pass with what is left of those trees."""

@@ -100,6 +100,12 @@ def test_with_ancestors(trees, data):
     assert trees.with_ancestors(np.array(kept, bool)).tolist() == [node in above for node in nodes]
 
 
+def test_some_trees_are_replaced():
+    one, two, three, new = (TokenTree.chain(range(length)) for length in (1, 2, 3, 4))
+    trees = PackedTrees.of([one, two, three])
+    assert trees.replaced([0, 2], PackedTrees.of([new, TokenTree()])).unpacked() == [new, two, TokenTree()]
+
+
 def test_the_deepest_chain_has_its_depths():
     assert PackedTrees.of([TokenTree.chain([0] * 256)] * 2).depths.tolist() == [*range(1, 257)] * 2
 

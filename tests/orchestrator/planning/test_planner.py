@@ -114,6 +114,14 @@ def test_the_flag_rules_modes_out(draft_ahead, modes):
     assert seen == modes
 
 
+def test_a_drafter_that_is_never_right_is_not_also_tried_ahead():
+    planner, seen = planner_for(FLAT), set()
+    for _ in range(1000):
+        seen.add(planner.mode)
+        run(planner, 1, 0, 5.0)
+    assert seen == {Mode.PLAIN, Mode.WAIT}
+
+
 @pytest.mark.parametrize("name", ["gpu", "experts"])
 def test_pass_costs_learn_a_curve_that_the_first_measurement_missed(name):
     truth = TARGETS[name].pass_ms
