@@ -1,13 +1,11 @@
 """Records a model's operations once, so that each later pass is a single call to the kernels, or a few."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from draftwire.engine.backends.cpu.cpu_cache import CpuCache
 from draftwire.engine.backends.cpu.cpu_recorder import Recorder, Value, expect
@@ -62,41 +60,47 @@ class CpuProgram:
         self._recordings: dict[object, _Recording] = {}
 
     def __call__(self, *inputs: torch.Tensor, layout: Layout | None = None) -> Sequence[torch.Tensor]:
-        arrays = [np.ascontiguousarray(tensor.numpy(), np.float32) for tensor in inputs]
-        rows = len(arrays[0])
-        expect(all(array.ndim == 2 and len(array) == rows for array in arrays))
+        # A pass leaves the processor's caches cold, which makes every further kind of call slow. Hence no numpy here.
+        tensors = [tensor.float().contiguous() for tensor in inputs]
+        rows = tensors[0].shape[0]
+        expect(all(tensor.is_cpu and tensor.ndim == 2 and tensor.shape[0] == rows for tensor in tensors))
         cache = layout.cache if layout and isinstance(layout.cache, CpuCache) else None
-        widths = tuple(array.shape[1] for array in arrays)
-        key = widths, cache and cache.shape
-        if key not in self._recordings:
-            self._recordings[key] = _Recording(self._function, widths, cache.shape if cache else None)
-        recording = self._recordings[key]
-        arrays += [np.empty((rows, width), np.float32) for width in recording.widths]
-        buffers = np.array([_address(array) for array in arrays], np.uintp)
+        recording = self._recording(tuple(tensor.shape[1] for tensor in tensors), cache.shape if cache else None)
+        tensors += [torch.empty(rows, width, dtype=torch.float32) for width in recording.widths]
+        buffers = array("Q", [tensor.data_ptr() for tensor in tensors])
         cache_arguments: tuple[Any, ...] = ()
         if layout and cache:
             expect(len(layout.positions) == rows)
             tables = _tables(layout)
             rotations = cache.shape.rotations(layout.positions, layout.spans)
-            recurrent = cache.shape.recurrent
-            states = np.array([_recurrence(span, recurrent) for span in layout.spans] if recurrent else [], np.intp)
-            segments, *others = map(_address, (*tables, rotations))
-            placement = segments, len(layout.spans), *others
+            states = array("q")
+            if cache.shape.recurrent:
+                for span in layout.spans:
+                    states.extend(_recurrence(span, cache.shape.recurrent))
+            segments, *others = map(_address, tables)
+            placement = segments, len(layout.spans), *others, rotations.ctypes.data
             cache_arguments = cache.struct, placement, rotations.shape[1], _address(states)
         for code in recording.pieces(rows):
             _native.run(self._pool, self._instruction_set, code, rows, _address(buffers), *cache_arguments)
             count_step()
-        return [torch.from_numpy(arrays[index]) for index in recording.outputs]
+        return [tensors[index] for index in recording.outputs]
+
+    def _recording(self, widths: tuple[int, ...], cache: CacheShape | None) -> _Recording:
+        recording = self._recordings.get((widths, cache))
+        if recording is None:
+            recording = self._recordings[widths, cache] = _Recording(self._function, widths, cache)
+        return recording
 
 
-def _tables(layout: Layout) -> list[NDArray[np.int32]]:
+def _tables(layout: Layout) -> "list[array[int]]":
     """The `segments`, `tables` and `positions` of `struct pass`."""
-    segments: list[int] = []
-    tables: list[int] = []
-    for span, end in zip(layout.spans, accumulate(span.rows for span in layout.spans), strict=True):
-        segments += end - span.rows, span.rows, span.first_slot, span.trunk, len(tables), len(tables) + len(span.pages)
-        tables += *span.pages, *span.parents
-    return [np.array(values, np.int32) for values in (segments, tables, layout.positions)]
+    segments, tables, first_row = array("i"), array("i"), 0
+    for span in layout.spans:
+        segments.extend((first_row, span.rows, span.first_slot, span.trunk, len(tables), len(tables) + len(span.pages)))
+        tables.extend(span.pages)
+        tables.extend(span.parents)
+        first_row += span.rows
+    return [segments, tables, array("i", layout.positions)]
 
 
 def _recurrence(span: Span, shape: RecurrentShape) -> list[int]:
@@ -118,5 +122,5 @@ def _recurrence(span: Span, shape: RecurrentShape) -> list[int]:
     return [*states, known, own.stored_at]
 
 
-def _address(array: NDArray[np.generic]) -> int:
-    return array.ctypes.data
+def _address(values: "array[int]") -> int:
+    return values.buffer_info()[0]
