@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from draftwire.engine.backends.devices import choose_device
+from draftwire.engine.backends.devices import choose_device, refuse_cache_dtype
 from draftwire.engine.backends.neuron_platform import misplaced_flags
 from draftwire.engine.backends.selection import choose_backend, wants_neuron
 from draftwire.engine.models.decoder import Decoder
@@ -52,6 +52,7 @@ def load_decoder(
     chosen = choose_device(device, drafter=drafter)
     is_on_cpu = chosen == "cpu" and not wants_neuron(device, chosen)
     if wants_neuron(device, chosen):
+        refuse_cache_dtype(device, "this model runs on NxD Inference")
         from draftwire.engine.runners.neuron.compilation import load_neuron
 
         load = load_neuron

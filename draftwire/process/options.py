@@ -35,7 +35,9 @@ class DeviceOptions:
     quantization: Literal["auto", "none", "int8", "int4"] = flag(
         "auto", "Of weights stored as floats; auto is none for a target, int8 for a drafter."
     )
-    threads: int | None = flag(None, "CPU threads. Default: one for each core, within a CPU quota.", min=1, max=1024)
+    threads: int | None = flag(
+        None, "CPU threads. Default: one for each physical core, within a CPU quota.", min=1, max=1024
+    )
     kv_cache_memory_bytes: int | None = flag(
         None,
         "The most memory for the KV cache. Default: a share of the free memory, up to 4 GiB except on CUDA.",
@@ -64,6 +66,9 @@ class DeviceOptions:
         "auto", "What --quantization's weights are multiplied by. int8 is faster; auto is that for a drafter."
     )
     lora: str | None = flag(None, "A PEFT LoRA adapter to merge into the weights, as a hub name or a folder.")
+    kv_cache_dtype: Literal["auto", "int8"] = flag(
+        "auto", "int8 nearly halves the KV cache, on the cpu runner. It changes the output slightly."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The flags of the commands that start the three programs, or talk to them."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, cast
+from typing import Annotated, Literal, cast
 
 from draftwire.process.flags import flag
 from draftwire.process.options import (
@@ -36,6 +36,7 @@ class StackOptions:
     draft: Annotated[DeviceOptions, "draft"] = field(default_factory=DeviceOptions)
     drafter: Annotated[DrafterOptions, "draft"] = field(default_factory=DrafterOptions)
     lora: str | None = flag(None, "The same as --target-lora.")
+    kv_cache_dtype: Literal["auto", "int8"] = flag("auto", "The same as --target-kv-cache-dtype.")
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Programs:
             revision=options.target.revision or options.revision,
             lora=options.target.lora or options.lora,
         )
+        if self._target.kv_cache_dtype == "auto":
+            self._target = replace(self._target, kv_cache_dtype=options.kv_cache_dtype)
         self._service = ServerOptions(log_level=server.log_level, otlp_traces_endpoint=server.otlp_traces_endpoint)
 
     @property

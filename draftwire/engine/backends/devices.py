@@ -11,6 +11,7 @@ from pathlib import Path
 import proclimits
 import torch
 
+from draftwire.engine.backends.topology import physical_cores
 from draftwire.errors import ConfigError, first_line
 from draftwire.process.options import DeviceOptions
 
@@ -67,6 +68,7 @@ def open_device(device: str, options: DeviceOptions, obstacle: str) -> None:
         raise ConfigError(f"{wish} needs the native CPU runner, but {obstacle}")
     if options.activations != "auto":
         raise ConfigError(f"--activations needs the native CPU runner, but {obstacle}")
+    refuse_cache_dtype(options, obstacle)
     try:
         if plugin := _PLUGINS.get(device.partition(":")[0]):
             importlib.import_module(plugin)
@@ -76,6 +78,12 @@ def open_device(device: str, options: DeviceOptions, obstacle: str) -> None:
     # cuDNN's attention builds a plan for each new shape, and may not take keys that are shared by a stride of zero.
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.set_num_threads(options.threads or usable_cores())
+
+
+def refuse_cache_dtype(options: DeviceOptions, obstacle: str) -> None:
+    """For every runner but the native one."""
+    if options.kv_cache_dtype != "auto":
+        raise ConfigError(f"--kv-cache-dtype {options.kv_cache_dtype} needs the native CPU runner, but {obstacle}")
 
 
 def choose_dtype(options: DeviceOptions, stored: torch.dtype, device: str = "cpu") -> torch.dtype:
@@ -119,9 +127,7 @@ def peak_gpu_bytes(device: torch.device, work: Callable[[], object]) -> int:
 
 def usable_cores() -> int:
     """Physical cores, within this process's affinity and its container's CPU quota."""
-    cores = torch.get_num_interop_threads()  # torch starts this at the number of physical cores
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    cores = physical_cores()
     if quota := proclimits.get_cpu_limit():
         cores = min(cores, int(quota))
     return max(cores, 1)

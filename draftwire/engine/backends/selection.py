@@ -44,7 +44,8 @@ def choose_backend(
         quantization, activations = _arithmetic(options, checkpoint, drafter=drafter)
         torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
         threads = options.threads or usable_cores()
-        return CpuBackend(choose_dtype(options, stored), quantization, threads, options.kernels, activations)
+        dtype, cache_dtype = choose_dtype(options, stored), options.kv_cache_dtype
+        return CpuBackend(dtype, quantization, threads, options.kernels, activations, kv_cache_dtype=cache_dtype)
     open_device(device, options, obstacle)
     if options.runner == "auto" and device == "cpu":
         refuse_inexact("native", obstacle)

@@ -28,7 +28,6 @@ _AS_HERE = {
     "cpu-offload-gb": ("0",),
     "data-parallel-size": ("1",),
     "generation-config": ("auto",),
-    "kv-cache-dtype": ("auto",),
     "load-format": ("auto", "safetensors", "gguf"),
     "pipeline-parallel-size": ("1",),
     "task": ("auto", "generate"),

@@ -7,13 +7,14 @@ from typing import cast
 
 import torch
 
-from draftwire.engine.backends.cpu.cpu_cache import CpuCache, value_size
+from draftwire.engine.backends.cpu.cpu_cache import CpuCache, slot_bytes
 from draftwire.engine.backends.cpu.cpu_grouped import GroupedMatrix, alike_runs, has_kernel
 from draftwire.engine.backends.cpu.cpu_matrix import FORMATS, CpuMatrix, JoinedMatrix, PackedMatrix
 from draftwire.engine.backends.cpu.cpu_memory import WeightArena
 from draftwire.engine.backends.cpu.cpu_program import CpuProgram
 from draftwire.engine.backends.cpu.cpu_rounding import rounded
 from draftwire.engine.backends.cpu.kernels import _native
+from draftwire.engine.backends.topology import nodes_of_threads
 from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.ops import Activation, Embedding, Function
 from draftwire.engine.sampling.draws import Sampler
@@ -23,13 +24,15 @@ from draftwire.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+# Every processor gives the same bits. Raise this in a release whose kernels give others.
+_ARITHMETIC = "revision 2"
+
 
 class CpuBackend:
     """Between operations, activations are float32, whatever the weights are."""
 
     name = "cpu"
     exact = True
-    arithmetic = ""  # every processor gives the same bits
     device = torch.device("cpu")
     sampler: Sampler = HostSampler()
     cacheable_slots: int | None = None
@@ -41,6 +44,8 @@ class CpuBackend:
         threads: int = 1,
         kernels: str = "auto",
         activations: str = "int16",
+        *,
+        kv_cache_dtype: str = "auto",
     ) -> None:
         """`activations` is what the weights that `quantization` rounds are multiplied by."""
         available = _native.instruction_sets()
@@ -54,10 +59,15 @@ class CpuBackend:
         self.quantization = f"{quantization}-a8" if self._rounds_activations else quantization
         self._expanded: set[str] = set()
         self._instruction_set = available.index(self.kernels)
-        self._pool = _native.create_pool(threads)
-        self._arena = WeightArena()
+        nodes = nodes_of_threads(threads)
+        self._pool = _create_pool(threads, nodes)
+        self._arena = WeightArena(nodes)
+        self.arithmetic = _ARITHMETIC
         # float16 rather than bfloat16, whose coarser steps move logits eight times as far.
         self._cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        if kv_cache_dtype == "int8":
+            self._cache_dtype = torch.int8
+            self.arithmetic += ", int8 KV cache"
 
     def matrix(
         self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
@@ -91,7 +101,7 @@ class CpuBackend:
         return CpuProgram(function, self._pool, self._instruction_set)
 
     def slot_bytes(self, shape: CacheShape) -> int:
-        return shape.layers * shape.kv_heads * (shape.head_size + value_size(shape)) * self._cache_dtype.itemsize
+        return slot_bytes(shape, self._cache_dtype)
 
     def cache(self, shape: CacheShape, pages: int) -> CpuCache:
         return CpuCache(shape, pages, self._cache_dtype)
@@ -116,3 +126,12 @@ class CpuBackend:
         if kind not in self._expanded:
             self._expanded.add(kind)
             log.warning("no kernel reads this checkpoint's %s matrices, so they take 32 bits a weight", kind)
+
+
+def _create_pool(threads: int, nodes: Sequence[frozenset[int]]) -> object:
+    """Each worker stays on the NUMA node that has its share of the weights. The first is the caller, which is free."""
+    pool = _native.create_pool(threads)
+    for worker, processors in enumerate(nodes[1:], start=1):
+        mask = sum(1 << processor for processor in processors)
+        _native.bind_worker(pool, worker, mask.to_bytes(max(processors) // 8 + 1, "little"))
+    return pool

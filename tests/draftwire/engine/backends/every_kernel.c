@@ -98,7 +98,7 @@ static int run_layer(int format, int rows) {
     int32_t positions[ROWS];
     for (int row = 0; row < ROWS; row++) positions[row] = row < TRUNK ? row : TRUNK + depths[row - TRUNK];
     const struct segment segment = {0, rows, 0, rows < TRUNK ? rows : TRUNK, 0, PAGES};
-    const struct cache cache = {calloc(ITEMS, 4), calloc(ITEMS, 4), format ? FLOAT16 : FLOAT32, KV_HEADS, PAGES, SIZE};
+    const struct cache cache = {calloc(ITEMS, 4), calloc(ITEMS, 4), 4 >> format % 3, KV_HEADS, PAGES, SIZE};
     const struct recurrence state = {{random_floats(1), random_floats(1)}, {random_floats(1), random_floats(1)}, .known = TAPS};
     const struct pass pass = {pool_create(2), rows, buffers, cache, &segment, 1, tables, positions, random_floats(1), SIZE, &state};
     int failed = RUN(ops, sizeof ops / sizeof *ops, &pass);

@@ -43,7 +43,7 @@ def test_arm_gives_the_same_bits(arm_program, tmp_path):
     assert "sdot" in subprocess.check_output([f"{ARM}objdump", "--disassemble=grouped_4", with_dot_product], text=True)
 
 
-@pytest.mark.parametrize("function", ["strip_task", "attention_task"])
+@pytest.mark.parametrize("function", ["strip_task", "score_tile", "mix_tile"])
 def test_the_multiply_adds_are_neon_vectors(arm_program, function):
     code = subprocess.check_output([f"{ARM}objdump", f"--disassemble={function}", arm_program], text=True)
     assert len(re.findall(r"fmla\s+v\d+\.4s", code)) > 100

@@ -9,9 +9,8 @@ from pathlib import Path
 import proclimits
 import psutil
 import pytest
-import torch
 
-from draftwire.engine.backends import host_memory
+from draftwire.engine.backends import devices, host_memory
 from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.backends.host_memory import free_memory
 from draftwire.errors import ConfigError
@@ -69,7 +68,7 @@ def test_prompts_worth_three_times_the_limit_stay_within_it_and_get_the_same_tok
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_containers_limits_are_read_and_cached_files_count_as_free(container, monkeypatch, version):
     container(512 * MIB, version, cpus=1.5).use(100 * MIB, files=400 * MIB)
-    monkeypatch.setattr(torch, "get_num_interop_threads", lambda: 8)
+    monkeypatch.setattr(devices, "physical_cores", lambda: 8)
     assert (free_memory().bytes, free_memory().within) == (412 * MIB, "the container's limit of 512 MiB")
     assert usable_cores() == 1
 

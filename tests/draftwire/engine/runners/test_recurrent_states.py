@@ -92,3 +92,11 @@ def test_more_requests_than_states_all_get_their_tokens(cluster, model):
 
     assert tokens(clients[0]) == tokens(clients[1])
     eventually(lambda: is_empty(target_load(tight)))
+
+
+def test_threads_that_share_a_heads_columns_store_and_resume_the_same_state(model):
+    runner = new_runner(model, CpuBackend(torch.float32, threads=64))
+    serve(runner, TOKENS[:52], prompt=50)
+    logits, cached = serve(runner, TOKENS[:60], prompt=58)
+    assert cached
+    np.testing.assert_array_equal(logits, serve(new_runner(model), TOKENS[:60], prompt=58)[0])

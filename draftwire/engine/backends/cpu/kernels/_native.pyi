@@ -37,6 +37,9 @@ def instruction_sets() -> list[str]:
     """The instruction sets that this processor can run, the fastest first."""
 
 def create_pool(threads: int, /) -> object: ...
+def bind_worker(pool: object, worker: int, mask: bytes, /) -> bool:
+    """Keep a thread of the pool on the processors in a bit mask, if the system can. Worker 0 is the caller."""
+
 def encode(kind: int, source: int, result: int, other: int, inputs: int, outputs: int, /, **fields: float) -> bytes:
     """One `struct op`. A program is several, joined."""
 

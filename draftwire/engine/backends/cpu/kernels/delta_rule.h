@@ -6,13 +6,13 @@
 
 #include "norm.h"
 
-/* One value head of one sequence. */
+/* Some columns of one value head of one sequence. A column of the state depends on no other. */
 struct delta_head {
     const struct op *op;
     const struct pass *pass;
     const struct segment *segment;
     const struct recurrence *recurrence;
-    int head;
+    int head, first_column, end_column;
     int chain_end, end; /* the rows between these are the tree's */
 };
 
@@ -20,6 +20,7 @@ struct delta_rule {
     const struct op *op;
     const struct pass *pass;
     float *scratch; /* a matrix for each worker */
+    int columns;    /* in a task */
 };
 
 INLINE int padded_values(const struct op *op) { return round_up(op->value_size, PAGE); }
@@ -102,19 +103,21 @@ static void step_row(const struct delta_head *own, int row, const float *from, f
     memset(values, 0, sizeof values);
     convolve(own, row, key_head * op->key_size, op->key_size, query);
     convolve(own, row, keys + key_head * op->key_size, op->key_size, key);
-    convolve(own, row, 2 * keys + own->head * op->value_size, op->value_size, values);
+    const int output = own->head * op->value_size + own->first_column;
+    const int outputs = min(own->end_column, op->value_size) - own->first_column;
+    convolve(own, row, 2 * keys + output, outputs, values + own->first_column);
     scale_to_length(query, op->key_size, 1 / sqrtf(op->key_size));
     scale_to_length(key, op->key_size, 1);
 
     const float *gates = input_row(own, row) + op->inputs - 2 * op->heads + own->head;
     const float forgetting = op->bias[own->head] * softplus(gates[op->heads] + op->bias[op->heads + own->head]);
     const struct delta_step step = {query, key, from, to, values, exponential(splat(-forgetting))[0], sigmoid(splat(*gates))[0]};
-    int first = 0;
-    for (; first + 4 * LANES <= padded_values(op); first += 4 * LANES) step_columns(4, op, &step, first);
-    for (; first < padded_values(op); first += LANES) step_columns(1, op, &step, first);
+    int first = own->first_column;
+    for (; first + 4 * LANES <= own->end_column; first += 4 * LANES) step_columns(4, op, &step, first);
+    for (; first < own->end_column; first += LANES) step_columns(1, op, &step, first);
     if (row < own->recurrence->known) return;
     float *result = own->pass->buffers[op->result] + (size_t)(own->segment->first_row + row - own->recurrence->known) * op->outputs;
-    memcpy(result + own->head * op->value_size, values, op->value_size * sizeof(float));
+    memcpy(result + output, values + own->first_column, outputs * sizeof(float));
 }
 
 /* Leaves a node's state in `scratch`, which so far holds that of row `held`. Its ancestors are stepped again if need be. */
@@ -130,26 +133,39 @@ static void remember(const struct delta_head *own, const struct state *state, in
         memcpy(recent_row(own->op, state, row - first), input_row(own, row), own->op->inputs * sizeof(float));
 }
 
+static void copy_state(const struct delta_head *own, const float *from, float *to) {
+    for (size_t first = own->first_column; first < matrix_items(own->op); first += padded_values(own->op))
+        memcpy(to + first, from + first, (own->end_column - own->first_column) * sizeof(float));
+}
+
 static void delta_task(const void *context, int task, int worker) {
     const struct delta_rule *rule = context;
     const struct op *op = rule->op;
-    const struct segment *segment = rule->pass->segments + task / op->heads;
-    const struct recurrence *recurrence = rule->pass->recurrences + task / op->heads;
+    const int parts = divide_up(padded_values(op), rule->columns), sequence = task / parts / op->heads;
+    const struct segment *segment = rule->pass->segments + sequence;
+    const struct recurrence *recurrence = rule->pass->recurrences + sequence;
     const int end = recurrence->known + segment->rows, nodes = segment->first_slot + segment->rows - segment->trunk;
-    const struct delta_head own = {op, rule->pass, segment, recurrence, task % op->heads, end - nodes, end};
+    const struct delta_head own = {
+        op, rule->pass, segment, recurrence,
+        .head = task / parts % op->heads,
+        .first_column = task % parts * rule->columns,
+        .end_column = min((task % parts + 1) * rule->columns, padded_values(op)),
+        .chain_end = end - nodes,
+        .end = end,
+    };
 
-    const size_t offset = ((size_t)op->layer * op->heads + own.head) * matrix_items(op), bytes = matrix_items(op) * sizeof(float);
+    const size_t offset = ((size_t)op->layer * op->heads + own.head) * matrix_items(op);
     const float *from = recurrence->before.matrices + offset;
     float *chain = recurrence->after.matrices + offset;
     for (int row = op->taps - 1; row < own.chain_end; row++, from = chain) {
         step_row(&own, row, from, chain);
-        if (row + 1 == recurrence->stored_at) memcpy(recurrence->stored.matrices + offset, chain, bytes);
+        if (row + 1 == recurrence->stored_at) copy_state(&own, chain, recurrence->stored.matrices + offset);
     }
-    if (from != chain) memcpy(chain, from, bytes);
+    if (from != chain) copy_state(&own, from, chain);
     for (int row = max(own.chain_end, recurrence->known), held = -1; row < end; held = row++)
         step_node(&own, row, held, chain, rule->scratch + worker * matrix_items(op));
 
-    if (own.head > 0) return;
+    if (own.head > 0 || own.first_column > 0) return;
     remember(&own, &recurrence->after, own.chain_end, end);
     if (recurrence->stored_at) remember(&own, &recurrence->stored, recurrence->stored_at, recurrence->stored_at);
 }
@@ -157,6 +173,9 @@ static void delta_task(const void *context, int task, int worker) {
 static int run_delta_rule(const struct op *op, const struct pass *pass) {
     struct delta_rule rule = {op, pass, pool_scratch(pass->pool, pool_size(pass->pool) * matrix_items(op) * sizeof(float))};
     if (!rule.scratch) return -1;
-    pool_run(pass->pool, pass->segment_count * op->heads, delta_task, &rule);
+    /* Each part of a head convolves its queries and keys again, so heads are cut only for threads that would be idle. */
+    const int heads = pass->segment_count * op->heads;
+    rule.columns = round_up(divide_up(padded_values(op), divide_up(pool_size(pass->pool), heads)), 4 * LANES);
+    pool_run(pass->pool, heads * divide_up(padded_values(op), rule.columns), delta_task, &rule);
     return 0;
 }

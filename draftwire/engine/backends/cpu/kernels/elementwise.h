@@ -3,9 +3,13 @@
 
 #include "norm.h"
 
-static void elementwise_row(const struct op *op, float *result, const float *source, const float *other) {
-    for (int i = 0; i < op->outputs; i += LANES) {
-        const int left = op->outputs - i;
+static void copy_columns(float *result, const float *source, int first, int end) {
+    if (first < end) memcpy(result + first, source + first, (end - first) * sizeof(float));
+}
+
+static void compute_columns(const struct op *op, float *result, const float *source, const float *other, int first, int end) {
+    for (int i = first; i < end; i += LANES) {
+        const int left = end - i;
         floats values = load_some(source + i, left);
         if (op->kind == ADD) {
             values += load_some(other + i, left) * op->scale;
@@ -19,34 +23,35 @@ static void elementwise_row(const struct op *op, float *result, const float *sou
     }
 }
 
+/* The columns from `first` to `end` of one row of the result. */
+static void fill_columns(const struct op *op, float *const *buffers, size_t row, int first, int end) {
+    float *result = buffers[op->result] + row * op->outputs;
+    const float *source = buffers[op->source] + row * op->inputs;
+    if (op->kind == COLUMNS) {
+        copy_columns(result, source + op->first, first, end);
+    } else if (op->kind == CONCAT) {
+        const float *right = buffers[op->other] + row * (op->outputs - op->inputs);
+        copy_columns(result, source, first, min(end, op->inputs));
+        copy_columns(result + op->inputs, right, max(first - op->inputs, 0), end - op->inputs);
+    } else {
+        compute_columns(op, result, source, op->other < 0 ? NULL : buffers[op->other] + row * op->width, first, end);
+    }
+}
+
+/* A task's items are several narrow rows, or a part of a wide one, such as a row of logits. */
 static void elementwise_task(const void *context, int task, int worker) {
     const struct step *step = context;
-    const struct op *op = step->op;
-    float *const *buffers = step->pass->buffers;
-    const size_t end = min((task + 1) * ROWS_PER_TASK, step->pass->rows);
-    for (size_t row = task * ROWS_PER_TASK; row < end; row++)
-        elementwise_row(op, buffers[op->result] + row * op->outputs, buffers[op->source] + row * op->inputs,
-                        op->other < 0 ? NULL : buffers[op->other] + row * op->width);
+    const size_t width = step->op->outputs, item = (size_t)task * ITEMS_PER_TASK;
+    int first = item % width;
+    for (int row = item / width, left = ITEMS_PER_TASK; left && row < step->pass->rows; row++, first = 0) {
+        const int count = min(left, width - first);
+        fill_columns(step->op, step->pass->buffers, row, first, first + count);
+        left -= count;
+    }
 }
 
 static int run_elementwise(const struct op *op, const struct pass *pass) {
-    pool_run(pass->pool, divide_up(pass->rows, ROWS_PER_TASK), elementwise_task, &(struct step){op, pass});
-    return 0;
-}
-
-static int run_columns(const struct op *op, const struct pass *pass) {
-    for (size_t row = 0; row < (size_t)pass->rows; row++)
-        memcpy(pass->buffers[op->result] + row * op->outputs, pass->buffers[op->source] + row * op->inputs + op->first,
-               op->outputs * sizeof(float));
-    return 0;
-}
-
-static int run_concat(const struct op *op, const struct pass *pass) {
-    size_t left = op->inputs, right = op->outputs - op->inputs;
-    for (size_t row = 0; row < (size_t)pass->rows; row++) {
-        float *result = pass->buffers[op->result] + row * op->outputs;
-        memcpy(result, pass->buffers[op->source] + row * left, left * sizeof(float));
-        memcpy(result + left, pass->buffers[op->other] + row * right, right * sizeof(float));
-    }
+    const size_t items = (size_t)pass->rows * op->outputs;
+    pool_run(pass->pool, (items + ITEMS_PER_TASK - 1) / ITEMS_PER_TASK, elementwise_task, &(struct step){op, pass});
     return 0;
 }

@@ -61,12 +61,10 @@ static void route(const struct op *op, const float *logits, struct choice *choic
         choices[i].weight = scores[choices[i].expert] / (op->normalize ? chosen + 1e-20f : 1) * op->scale;
 }
 
-static void route_task(const void *context, int task, int worker) {
+static void route_task(const void *context, int row, int worker) {
     const struct mixture *mixture = context;
     const struct op *op = mixture->op;
-    const size_t end = min((task + 1) * ROWS_PER_TASK, mixture->pass->rows);
-    for (size_t row = task * ROWS_PER_TASK; row < end; row++)
-        route(op, mixture->pass->buffers[op->other] + row * op->experts, mixture->choices + row * op->chosen);
+    route(op, mixture->pass->buffers[op->other] + (size_t)row * op->experts, mixture->choices + (size_t)row * op->chosen);
 }
 
 static void combine_task(const void *context, int row, int worker) {
@@ -129,7 +127,7 @@ static int run_experts(const struct op *op, const struct pass *pass) {
 
     struct mixture mixture = {op, pass, (struct choice *)(scratch + choices), (float *)(scratch + outputs)};
     int ends[op->experts];
-    pool_run(pass->pool, divide_up(pass->rows, ROWS_PER_TASK), route_task, &mixture);
+    pool_run(pass->pool, pass->rows, route_task, &mixture);
     sort_choices(op, mixture.choices, places, (int *)(scratch + rows), ends);
 
     struct band bands[op->experts + places / BAND];

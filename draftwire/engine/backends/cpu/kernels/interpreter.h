@@ -6,9 +6,9 @@
 
 int RUN(const struct op *ops, size_t count, const struct pass *pass) {
     static int (*const kernels[])(const struct op *, const struct pass *) = {
-        [LINEAR] = run_linear, [NORM] = run_norm, [CONCAT] = run_concat, [STORE] = run_store, [ATTEND] = run_attend,
-        [COLUMNS] = run_columns, [ADD] = run_elementwise, [SCALE] = run_elementwise, [GATE] = run_elementwise,
-        [EXPERTS] = run_experts, [DELTA_RULE] = run_delta_rule, [EMBED] = run_embed,
+        [LINEAR] = run_linear, [NORM] = run_norm, [STORE] = run_store, [ATTEND] = run_attend, [EMBED] = run_embed,
+        [EXPERTS] = run_experts, [DELTA_RULE] = run_delta_rule, [CONCAT] = run_elementwise, [COLUMNS] = run_elementwise,
+        [ADD] = run_elementwise, [SCALE] = run_elementwise, [GATE] = run_elementwise,
     };
     for (size_t i = 0; i < count; i++)
         if (kernels[ops[i].kind](&ops[i], pass)) return -1;

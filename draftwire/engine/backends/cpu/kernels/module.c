@@ -57,6 +57,16 @@ static PyObject *create_pool(PyObject *module, PyObject *args) {
     return pool ? PyCapsule_New(pool, "pool", close_pool) : PyErr_NoMemory();
 }
 
+static PyObject *bind_worker(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    int worker;
+    const char *mask;
+    Py_ssize_t mask_bytes;
+    if (!PyArg_ParseTuple(args, "Oiy#", &capsule, &worker, &mask, &mask_bytes)) return NULL;
+    struct pool *pool = PyCapsule_GetPointer(capsule, "pool");
+    return pool ? PyBool_FromLong(pool_bind(pool, worker, mask, mask_bytes)) : NULL;
+}
+
 enum field_type { INTEGER, REAL, ADDRESS };
 
 #define FIELD(name) \
@@ -102,7 +112,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_ssize_t program_bytes;
     address buffers, keys = 0, values = 0, segments = 0, tables = 0, positions = 0, rotations = 0, recurrences = 0;
     if (!PyArg_ParseTuple(args, "Oiy#iK|(KKiiii)(KiKKK)iK", &pool, &set, &program, &program_bytes, &pass.rows, &buffers,
-                          &keys, &values, &pass.cache.format, &pass.cache.heads, &pass.cache.pages,
+                          &keys, &values, &pass.cache.item_bytes, &pass.cache.heads, &pass.cache.pages,
                           &pass.cache.head_size, &segments, &pass.segment_count, &tables, &positions, &rotations,
                           &pass.rotation_width, &recurrences))
         return NULL;
@@ -130,6 +140,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"create_pool", create_pool, METH_VARARGS, NULL},
+    {"bind_worker", bind_worker, METH_VARARGS, NULL},
     {"encode", (PyCFunction)(void (*)(void))encode, METH_VARARGS | METH_KEYWORDS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {0},

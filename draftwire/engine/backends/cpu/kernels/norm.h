@@ -3,7 +3,10 @@
 
 #include "vector.h"
 
-enum { ROWS_PER_TASK = 8 }; /* fewer are not worth waking a thread for */
+enum {
+    ROWS_PER_TASK = 8,
+    ITEMS_PER_TASK = 4096, /* of a simple operation: fewer are not worth a thread */
+};
 
 struct step {
     const struct op *op;
@@ -29,17 +32,21 @@ static void normalize(float *result, const float *source, const float *weights, 
     for (int i = 0; i < width; i++) result[i] = source[i] * scale * weights[i];
 }
 
+/* A task takes as many groups as make it worth a thread. A whole row is one group. */
+INLINE int norm_width(const struct op *op) { return op->width ? op->width : op->inputs; }
+INLINE size_t norm_task_items(const struct op *op) { return round_up(ITEMS_PER_TASK, norm_width(op)); }
+
 static void norm_task(const void *context, int task, int worker) {
     const struct step *step = context;
     const struct op *op = step->op;
     float *const *buffers = step->pass->buffers;
-    size_t end = min((task + 1) * ROWS_PER_TASK, step->pass->rows);
-    const int width = op->width ? op->width : op->inputs;
-    for (size_t first = (size_t)task * ROWS_PER_TASK * op->inputs; first < end * op->inputs; first += width)
-        normalize(buffers[op->result] + first, buffers[op->source] + first, op->weights, width, op->eps);
+    const size_t items = (size_t)step->pass->rows * op->inputs, end = (task + 1) * norm_task_items(op);
+    for (size_t first = task * norm_task_items(op); first < end && first < items; first += norm_width(op))
+        normalize(buffers[op->result] + first, buffers[op->source] + first, op->weights, norm_width(op), op->eps);
 }
 
 static int run_norm(const struct op *op, const struct pass *pass) {
-    pool_run(pass->pool, divide_up(pass->rows, ROWS_PER_TASK), norm_task, &(struct step){op, pass});
+    const size_t items = (size_t)pass->rows * op->inputs;
+    pool_run(pass->pool, (items + norm_task_items(op) - 1) / norm_task_items(op), norm_task, &(struct step){op, pass});
     return 0;
 }

@@ -1,18 +1,19 @@
 /* Each thread takes tasks from the front of its own range, so that it reads weights as one stream, and then steals
  * from the back of the others'. The caller waits for tasks and never for threads: where services share cores, a
  * worker that is not running delays nobody. OpenMP's barriers would wait for it. */
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <time.h>
 
 enum {
     LINE = 64,
+    TASKS_PER_THREAD = 4,
     SPINS_PER_YIELD = 128,
     LINGER_NS = 4000000, /* bridges a step's gap and the RPCs after it: a core that has halted is slow to wake */
 };
@@ -68,12 +69,21 @@ static int claim(struct worker *owner, bool front) {
     }
 }
 
+/* Runs what is left of one range, and returns how many tasks that was. */
+static int run_range(struct pool *pool, int self, int owner) {
+    int finished = 0;
+    /* `task` and `context` are read after a claim: until it is reported, no other loop can begin. */
+    for (int task; (task = claim(&pool->workers[owner], owner == self)) >= 0; finished++)
+        pool->task(pool->context, task, self);
+    return finished;
+}
+
+/* A worker steals from those 1, 2, 4 ... places on, since a scan of all by all would be quadratic. The nearest are
+ * likely to be on its own NUMA node. The caller does scan all, so no task is left behind. */
 static void drain(struct pool *pool, int self) {
-    int finished = 0, task;
-    for (int i = 0; i < pool->size; i++)
-        /* `task` and `context` are read after a claim: until it is reported, no other loop can begin. */
-        for (; (task = claim(&pool->workers[(self + i) % pool->size], i == 0)) >= 0; finished++)
-            pool->task(pool->context, task, self);
+    int finished = run_range(pool, self, self);
+    for (int distance = 1; distance < pool->size; distance += self ? distance : 1)
+        finished += run_range(pool, self, (self + distance) % pool->size);
     if (finished) atomic_fetch_sub(&pool->unfinished, finished);
 }
 
@@ -136,19 +146,32 @@ void pool_destroy(struct pool *pool) {
 }
 
 int pool_size(const struct pool *pool) { return pool->size; }
+int pool_tasks_wanted(const struct pool *pool) { return pool->size > 1 ? TASKS_PER_THREAD * pool->size : 1; }
+
+bool pool_bind(struct pool *pool, int worker, const void *mask, size_t mask_bytes) {
+#if defined(__linux__)
+    return 0 < worker && worker < pool->size && !pthread_setaffinity_np(pool->workers[worker].thread, mask_bytes, mask);
+#else
+    return false;
+#endif
+}
+
 void pool_lock(struct pool *pool) { pthread_mutex_lock(&pool->caller); }
 void pool_unlock(struct pool *pool) { pthread_mutex_unlock(&pool->caller); }
 
 void pool_run(struct pool *pool, int count, task_fn *task, const void *context) {
-    if (count == 1 || pool->size == 1) {
+    if (count <= 1 || pool->size == 1) {
         for (int i = 0; i < count; i++) task(context, i, 0);
         return;
     }
     pool->task = task;
     pool->context = context;
     atomic_store(&pool->unfinished, count);
-    for (uint64_t i = 0; i < (uint64_t)pool->size; i++)
-        atomic_store(&pool->workers[i].range, count * i / pool->size | count * (i + 1) / pool->size << 32);
+    for (uint64_t i = 0; i < (uint64_t)pool->size; i++) {
+        const uint64_t range = count * i / pool->size | count * (i + 1) / pool->size << 32;
+        /* A stricter order would wait for each worker's line in turn. */
+        atomic_store_explicit(&pool->workers[i].range, range, memory_order_release);
+    }
     next_generation(pool);
     drain(pool, 0);
     for (unsigned spins = 1; atomic_load(&pool->unfinished); spins++) relax(spins);

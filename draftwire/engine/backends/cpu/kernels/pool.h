@@ -1,6 +1,7 @@
 /* Threads that share a loop's iterations. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct pool;
@@ -13,11 +14,17 @@ struct pool *pool_create(int threads);
 void pool_destroy(struct pool *pool);
 int pool_size(const struct pool *pool);
 
+/* How many tasks keep every thread busy to the end of a loop, where its work can be cut at will. */
+int pool_tasks_wanted(const struct pool *pool);
+
+/* Keeps a worker other than the caller on the processors in a bit mask. Only Linux can. */
+bool pool_bind(struct pool *pool, int worker, const void *mask, size_t mask_bytes);
+
 /* One caller at a time may use the two functions below. */
 void pool_lock(struct pool *pool);
 void pool_unlock(struct pool *pool);
 
-/* Runs tasks 0 to count - 1, and returns when all have finished. */
+/* Runs tasks 0 to count - 1, and returns when all have finished. Worker i starts on the i-th share of them. */
 void pool_run(struct pool *pool, int count, task_fn *task, const void *context);
 
 /* Memory aligned to a cache line, valid until the next call; NULL when there is none. */

@@ -77,10 +77,10 @@ struct segment {
     int32_t pages, parents; /* offsets into the pass's `tables` */
 };
 
-/* Keys are [layers, heads, pages, head_size, PAGE], and values [layers, heads, pages, PAGE, padded head_size]. */
+/* As cpu_cache.py lays it out. An item is a float32, a float16 or an int8. */
 struct cache {
     char *keys, *values;
-    int format, heads, pages, head_size;
+    int item_bytes, heads, pages, head_size;
 };
 
 struct pass {
