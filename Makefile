@@ -2,14 +2,14 @@ PYTHON ?= python3
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it briefly.
 VENV := .venv
 BIN := $(VENV)/bin
-PEERS := .venv-peers
+OPENVINO := .venv-peers/openvino
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard draftwire/engine/backends/cpu/kernels/*.[ch])
 
 GPU_PYTHON ?= 3.12
 GPU_MACHINE ?= x86_64
 TRITON_TESTS := tests/draftwire/engine/backends/triton
 
-.PHONY: run test test-triton compile-triton check-gpu gpu-wheels lint stubs benchmark install dev
+.PHONY: run test test-triton compile-triton check-gpu gpu-wheels lint stubs benchmark benchmark-openvino install dev
 
 run: install
 	@$(BIN)/draftwire generate "$(PROMPT)" --temperature 0 --max-tokens 256 $(FLAGS)
@@ -45,8 +45,12 @@ lint: dev
 stubs: dev
 	$(BIN)/python scripts/generate_stubs.py
 
-benchmark: dev $(PEERS)/.installed
-	$(BIN)/python -m benchmarks.report --prompts "$(PROMPTS)" $(FLAGS)
+# PEERS is the path of one llama-server or of several.
+benchmark: dev
+	$(BIN)/python -m benchmarks.report --prompts "$(PROMPTS)" --peers $(PEERS) $(FLAGS)
+
+benchmark-openvino: dev $(OPENVINO)/.installed
+	$(BIN)/python -m benchmarks.report --prompts "$(PROMPTS)" --peers $(PEERS) --only openvino $(FLAGS)
 
 install: $(VENV)/.installed
 dev: $(VENV)/.dev
@@ -67,13 +71,10 @@ $(VENV)/.triton: $(VENV)/.dev
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install 'triton>=3.6'
 	@touch $@
 
-# llama.cpp compiled for this processor and again for AVX2 alone, and OpenVINO, whose telemetry is turned off.
-$(PEERS)/.installed:
-	$(PYTHON) -m venv $(PEERS)/llama_cpp $(PEERS)/openvino
-	$(PEERS)/llama_cpp/bin/pip install --constraint constraints.txt llama-cpp-python gguf transformers torch
-	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON -DLLAVA_BUILD=OFF" \
-		$(PEERS)/llama_cpp/bin/pip install --no-cache-dir --no-deps --target $(PEERS)/avx2 llama-cpp-python
-	$(PEERS)/openvino/bin/pip install --constraint constraints.txt openvino-genai optimum-intel nncf torch
-	$(PEERS)/openvino/bin/pip uninstall --yes torchvision # unused here, and it does not load beside torch's CPU build
-	$(PEERS)/openvino/bin/opt_in_out --opt_out
+# OpenVINO's telemetry is turned off.
+$(OPENVINO)/.installed:
+	$(PYTHON) -m venv $(OPENVINO)
+	$(OPENVINO)/bin/pip install --constraint constraints.txt openvino-genai optimum-intel nncf torch
+	$(OPENVINO)/bin/pip uninstall --yes torchvision # unused here, and it does not load beside torch's CPU build
+	$(OPENVINO)/bin/opt_in_out --opt_out
 	@touch $@

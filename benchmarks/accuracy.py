@@ -1,14 +1,18 @@
 """What the speed does not cost: greedy tokens against transformers, and perplexity beside each peer's."""
 
 import math
+import re
+import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.harness import say, table
-from benchmarks.peer import GGUF_PRECISIONS, Peer
+from benchmarks.harness import pieces_of, say, table
+from benchmarks.peers.llama_server import Peer, find_tool
+from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Segment
 from draftwire.engine.weights.hub import ModelFiles
@@ -17,6 +21,9 @@ from draftwire.process.prompt_file import FilePrompt
 from orchestrator.bench.timing import Sample
 
 EXCUSABLE_GAP = 0.05
+# As `llama-perplexity` does, we cut a text into chunks, and score the tokens after the middle one of each.
+CHUNK = 512
+UNSCORED = CHUNK // 2 + 1
 
 
 def chat_ids(prompts: Sequence[FilePrompt]) -> list[list[int]]:
@@ -43,30 +50,42 @@ def against_transformers(prompts: Sequence[FilePrompt], samples: Sequence[Sample
     return f"In bfloat16, {share} greedy tokens differ from transformers in float32{widest}."
 
 
-def our_loss(texts: Sequence[list[int]], model: str) -> float:
-    runner = load_decoder(ModelFiles(model), DeviceOptions(device="cpu"), CapacityOptions(), drafter=False).runner
+def chunks_of(text: str, model: str, count: int) -> list[list[int]]:
+    return pieces_of(AutoTokenizer.from_pretrained(model).encode(text, verbose=False), count, CHUNK, "tokens")
+
+
+def our_perplexity(chunks: Sequence[list[int]], model: Path, options: DeviceOptions) -> float:
+    runner = load_decoder(ModelFiles(str(model)), options, CapacityOptions(), drafter=False).runner
     loss = 0.0
-    for ids in texts:
+    for ids in chunks:
         runner.open(0)
-        runner.reserve(0, len(ids))
-        logits = runner.run([Segment(0, ids[:-1], outputs=len(ids) - 1)]).logits
+        runner.reserve(0, CHUNK)
+        logits = runner.run([Segment(0, ids[:-1], outputs=CHUNK - UNSCORED)]).logits
         runner.release(0)
-        loss += float(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="sum"))
-    return loss
+        loss += float(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[UNSCORED:])))
+    return math.exp(loss / len(chunks))
 
 
-def perplexities(prompts: Sequence[FilePrompt], environments: Path) -> str:
-    texts = chat_ids(prompts)
-    count = sum(len(ids) - 1 for ids in texts)
+def their_perplexity(program: Path, text: str, model: Path, chunks: int) -> float:
+    """`program` is a `llama-perplexity`."""
+    flags = f"--ctx-size {CHUNK} --batch-size {CHUNK} --chunks {chunks} --threads {usable_cores()} --no-escape"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "text").write_text(text, encoding="utf-8")
+        command = program, "--model", model, "--file", "text", *flags.split()
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if not (figure := re.search(rf"\[{chunks}\]([\d.]+),", done.stdout)):
+        raise SystemExit(f"{program} gave no perplexity:\n{done.stderr[-2000:]}")
+    return float(figure[1])
 
-    def theirs(name: str, precision: str) -> float:
-        with Peer(environments, name, precision) as peer:
-            return math.exp(sum(peer.call("loss", ids) for ids in texts) / count)
 
-    rows = [["bfloat16, as published", f"{math.exp(our_loss(texts, DEFAULT_TARGET) / count):.3f}", "", ""]]
-    for precision in GGUF_PRECISIONS:
-        ours = math.exp(our_loss(texts, Peer.gguf_file(environments, precision)) / count)
-        llama = theirs("llama_cpp", precision)
-        rows.append([precision.upper(), f"{ours:.3f}", f"{llama:.3f}", f"{ours / llama - 1:+.2%}"])
-    rows += [[f"OpenVINO's {each}", "", f"{theirs('openvino', each):.3f}", ""] for each in ("int8", "int4")]
-    return table([f"Perplexity over {count:,} tokens", "Draftwire", "The peer", "Difference"], rows)
+def perplexities(text: str, chunks: Sequence[list[int]], model: Path, kernels: str, peers: Sequence[Peer]) -> str:
+    """Ours, and that of each peer that has a `llama-perplexity` beside its server. `chunks` begin the text."""
+    ours = our_perplexity(chunks, model, DeviceOptions(device="cpu", kernels=kernels))  # type: ignore[arg-type]
+    rows = [["Draftwire", f"{ours:.4f}", ""]]
+    for peer in peers:
+        if program := find_tool("llama-perplexity", [peer]):
+            theirs = their_perplexity(program, text, model, len(chunks))
+            rows.append([peer.name, f"{theirs:.4f}", f"{ours / theirs - 1:+.2%}"])
+        else:
+            say(f"There is no llama-perplexity beside {peer.program}")
+    return table([f"Over {len(chunks) * (CHUNK - UNSCORED):,} tokens", "Perplexity", "Ours against it"], rows)

@@ -1,146 +1,217 @@
-"""Draftwire beside another engine. Both stay loaded and take each prompt in turn, since machines drift."""
+"""Draftwire beside other engines' servers. All stay loaded and take each prompt in turn, since machines drift.
+
+A short trial on the tuning prompts decides which of the peers' set-ups enter each later part.
+"""
 
 import json
-import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from benchmarks.accuracy import chat_ids
-from benchmarks.harness import memory_mb, say
-from benchmarks.peer import Peer
-from benchmarks.peers.llama_cpp_setups import Setup
+from transformers import AutoTokenizer
+
+from benchmarks.harness import pieces_of, say, take_turns
+from benchmarks.limits import pass_milliseconds
+from benchmarks.peers.gguf_files import GgufFiles
+from benchmarks.peers.llama_server import Peer, Server, Setup
 from benchmarks.programs import UNCACHED, Programs
-from benchmarks.spec_bench import HELD_OUT, TUNING, SpecBench
-from draftwire.client import Client
-from draftwire.process.options import DEFAULT_TARGET
+from benchmarks.spec_bench import ARTICLES, HELD_OUT, HELD_OUT_SHORT, SHORT, TUNING, TUNING_ARTICLES, SpecBench
+from draftwire.process.options import DEFAULT_DRAFT
 from draftwire.process.prompt_file import FilePrompt
 from orchestrator.bench.figures import Figures
 from orchestrator.bench.options import BenchOptions
 from orchestrator.bench.timing import Sample, time_grpc
 
-GREEDY, WARM = BenchOptions(), BenchOptions(temperature=0.7)
-OURS, PLAIN, OURS_WARM, PEER_PLAIN = "Draftwire", "Draftwire, plain", "Draftwire at 0.7", "plain"
-PLAIN_PROMPTS = len(TUNING)  # plain decoding is as fast on one text as on another, so it gets one of each task
-OPENVINO_LENGTHS = (3, 5, 7)
-SAVED = Path(__file__).parents[1] / ".benchmarks"
+OURS, PLAIN = "Draftwire", "Draftwire, plain"
+PARTS = ("trial", "short", "long", "streams", "passes")
+PASS_ROWS = (1, 2, 3, 4, 6, 8)
+TRIAL = TUNING[0], TUNING[4], TUNING[2]  # code, a sum, and last the longest: a summary
+CLOSE = 0.9  # a set-up with this share of the trial's best speed could still win
+
+Engine = Callable[[BenchOptions, FilePrompt], Sample]
+Batches = Sequence[Sequence[FilePrompt]]
+Turns = dict[str, list[list[Sample]]]  # for each engine and turn, the requests that it ran at once
 
 
-class Match(NamedTuple):
-    peer: str
-    precision: str
-    kernels: str
-    prompts: int
+@dataclass(frozen=True)
+class Sizes:
+    """Each is a flag of `benchmarks.report`."""
 
-    def __str__(self) -> str:
-        return f"{self.peer}-{self.precision}-{self.kernels}"
-
-    @property
-    def file_precision(self) -> str:
-        """OpenVINO reads its own files, so it meets the GGUF of about their size."""
-        return {"int4": "q4_0", "int8": "q8_0"}.get(self.precision, self.precision)
-
-
-HEADLINE = Match("llama_cpp", "q4_k_m", "avx512", 24)
-MATCHES = (
-    HEADLINE,
-    Match("llama_cpp", "q4_0", "avx512", 12),
-    Match("llama_cpp", "q8_0", "avx512", 6),
-    Match("llama_cpp", "f16", "avx512", 12),
-    Match("llama_cpp", "q4_k_m", "avx2", 6),
-    Match("llama_cpp", "q4_0", "avx2", 12),
-    Match("llama_cpp", "q8_0", "avx2", 6),
-    Match("llama_cpp", "f16", "avx2", 24),
-    Match("openvino", "int4", "avx512", 6),
-    Match("openvino", "int8", "avx512", 6),
-)
+    trial_tokens: int = field(default=32, metadata={"help": "the most tokens of an answer in the trial"})
+    max_tokens: int = field(default=64, metadata={"help": "the most tokens of any other answer"})
+    num_prompts: int = field(default=12, metadata={"help": "short prompts, up to 24; each six have every task"})
+    long_prompts: int = field(default=1, metadata={"help": "long prompts"})
+    long_tokens: int = field(default=3300, metadata={"help": "about the length of a long prompt"})
+    streams: int = field(default=8, metadata={"help": "requests at once"})
+    stream_turns: int = field(default=2, metadata={"help": "how often, with other prompts each time"})
+    pass_turns: int = field(default=15, metadata={"help": "timings of each size of pass"})
 
 
 @dataclass
 class Result:
-    ours: dict[str, list[Sample]] = field(default_factory=dict)
-    theirs: dict[str, list[Sample]] = field(default_factory=dict)  # by set-up
-    rounds: list[dict[str, Any]] = field(default_factory=list)  # the trace of `OURS`, less its prefills
-    loading_mb: float = 0.0  # the target's peak, before any request
+    parts: dict[str, Turns] = field(default_factory=dict)
+    pass_ms: list[float] = field(default_factory=list)  # for each of `PASS_ROWS`
 
-    def save(self, match: Match) -> None:
-        SAVED.mkdir(exist_ok=True)
-        (SAVED / f"{match}.json").write_text(json.dumps(asdict(self)))
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(asdict(self)))
 
     @classmethod
-    def saved(cls) -> dict[Match, "Result"]:
-        results = {}
-        for match in MATCHES:
-            if (path := SAVED / f"{match}.json").is_file():
-                results[match] = result = cls(**json.loads(path.read_text()))
-                for side in result.ours, result.theirs:
-                    side.update({name: [Sample(**each) for each in samples] for name, samples in side.items()})
-        return results
+    def load(cls, path: Path) -> "Result":
+        def revive(fields: dict) -> object:
+            return Sample(**fields) if "first_at" in fields else fields
+
+        return cls(**json.loads(path.read_text(), object_hook=revive))
 
 
-def run(match: Match, questions: SpecBench, environments: Path, tuning: bool = False) -> Result:
-    """With `tuning`, on the prompts that may be looked at while the code is being changed."""
-    result, prompts = Result(), questions.take(TUNING if tuning else HELD_OUT[: match.prompts])
-    with tempfile.NamedTemporaryFile("r") as trace, Programs() as programs:
-        peer = programs.enter_context(Peer(environments, match.peer, match.precision, match.kernels))
-        flags = UNCACHED, f"--kernels={match.kernels}"
-        target = programs.target(*flags, f"--model={our_model(environments, match.file_precision)}")
-        result.loading_mb = memory_mb(target.pid, "VmHWM")
-        drafter = programs.drafter(*flags).address
-        plain, warm = programs.client(target), programs.client(target, drafter)
-        ours = programs.client(target, drafter, f"--trace={trace.name}")
-        plain_setup, setups = _setups(match, peer, ours, questions.take(TUNING))
-        trace.read()
-        for index, (prompt, ids) in enumerate(zip(prompts, chat_ids(prompts), strict=True)):
-            own, theirs = {OURS: (ours, GREEDY)}, setups
-            if index < PLAIN_PROMPTS:
-                own, theirs = own | {PLAIN: (plain, GREEDY)}, {PEER_PLAIN: plain_setup} | setups
-            if match == HEADLINE:
-                own[OURS_WARM] = warm, WARM
-            for name, (client, options) in own.items():
-                _record(result.ours, name, time_grpc(client, options, prompt))
-            timings = peer.call("generate", ids, GREEDY.max_tokens, list(theirs.values()))
-            for name, (prefill, decode, first, tokens) in zip(theirs, timings, strict=True):
-                times = 0.0, prefill, prefill + decode
-                _record(
-                    result.theirs, name, Sample(prompt.category, *times, 0, len(ids), 0, len(tokens), first, tokens)
-                )
-        lines = [json.loads(line) for line in trace]
-        result.rounds = [line for last, line in pairwise(lines) if line["request"] == last["request"]]
-    return result
+def figures(turns: Sequence[Sequence[Sample]]) -> Figures:
+    return Figures.of([sample for turn in turns for sample in turn])
 
 
-def our_model(environments: Path, precision: str) -> str:
-    """The very file that llama.cpp reads; but in 16 bits, the checkpoint that Draftwire's users have."""
-    return DEFAULT_TARGET if precision == "f16" else Peer.gguf_file(environments, precision)
+def decode_speed(turns: Sequence[Sequence[Sample]]) -> float:
+    return figures(turns).decode_tok_s
 
 
-def _setups(match: Match, peer: Peer, ours: Client, tuning: Sequence[FilePrompt]) -> tuple[Any, dict[str, Any]]:
-    """The peer's plain set-up, and its speculative ones by name. Both engines are warm afterwards."""
-    ids = chat_ids(tuning)
-    plain: Any = 0
-    setups: dict[str, Any] = {f"length {length}": length for length in OPENVINO_LENGTHS}
-    if match.peer == "llama_cpp":
-        best, *others = map(Setup._make, peer.call("sweep", list(zip(ids, _outputs(ours, tuning), strict=True))))
-        second = next(setup for setup in others if setup.length != best.length)
-        plain, setups = Setup(), {str(setup): setup for setup in (best, second)}
-    time_grpc(ours, GREEDY, tuning[0])
-    peer.call("generate", ids[0][:16], 8, [plain, *setups.values()])
-    return plain, setups
+def prefill_speed(turns: Sequence[Sequence[Sample]]) -> float:
+    return figures(turns).prefill_tok_s
 
 
-def _outputs(ours: Client, prompts: Sequence[FilePrompt]) -> Any:
-    """The first match's serve for all: precision changes little in how well a text can be drafted."""
-    path = SAVED / "swept-outputs.json"
-    if not path.is_file():
-        SAVED.mkdir(exist_ok=True)
-        path.write_text(json.dumps([time_grpc(ours, GREEDY, prompt).token_ids for prompt in prompts]))
-    return json.loads(path.read_text())
+def total_speed(turns: Sequence[Sequence[Sample]]) -> float:
+    """Of all streams together, prefill included."""
+    seconds = sum(max(each.last_at for each in turn) - min(each.started for each in turn) for turn in turns)
+    return figures(turns).tokens / seconds
 
 
-def _record(side: dict[str, list[Sample]], name: str, sample: Sample) -> None:
-    side.setdefault(name, []).append(sample)
-    figures = Figures.of([sample])
-    say(f"{sample.category}: {name}: decodes {figures.decode_tok_s:.1f}, prefills {figures.prefill_tok_s:.0f}")
+def race(engines: Mapping[str, Engine], batches: Batches, max_tokens: int) -> Turns:
+    """The engines take each batch in turn, with all its prompts at once."""
+    options = BenchOptions(max_tokens=max_tokens)
+
+    def work(name: str, turn: int) -> list[Sample]:
+        with ThreadPoolExecutor(len(batches[turn])) as pool:
+            samples = list(pool.map(partial(engines[name], options), batches[turn]))
+        if any(sample.cached_tokens for sample in samples):
+            raise SystemExit(f"{name} took a prompt from its cache")
+        say(f"  {name}: decodes {decode_speed([samples]):.1f}, prefills {prefill_speed([samples]):.0f}")
+        return samples
+
+    turns = take_turns(list(engines), len(batches), work)
+    lengths = {name: [sample.prompt_tokens for turn in each for sample in turn] for name, each in turns.items()}
+    if len(set(map(tuple, lengths.values()))) > 1:
+        raise SystemExit(f"the engines did not read the same prompts; their lengths were {lengths}")
+    return turns
+
+
+def entrants(part: str, trial: Turns, setups: Mapping[str, tuple[Peer, Setup]]) -> list[str]:
+    """The set-ups that could win a part of the comparison, going by the trial."""
+    decode = {name: decode_speed(trial[name]) for name in setups}
+    by_decode = sorted(setups, key=decode.__getitem__, reverse=True)
+    # Drafting cannot hasten a prefill, so only plain set-ups enter for that.
+    plain = [name for name, (_, setup) in setups.items() if setup.plain]
+    chosen = [by_decode[0], max(plain, key=lambda name: prefill_speed(trial[name]))]
+    if part == "short":
+        chosen += [name for name in by_decode[1:2] if decode[name] >= CLOSE * decode[by_decode[0]]]
+        # The best of each peer runs too, so that there is a figure for it.
+        chosen += {setups[name][0].name: name for name in reversed(by_decode)}.values()
+    elif part == "long":
+        # A draft model has to read the prompt too, which some peers leave until after the first token.
+        chosen[0] = max(setups, key=lambda name: decode_speed(trial[name][-1:]))
+    else:
+        chosen += plain
+    return [name for name in setups if name in chosen]
+
+
+@contextmanager
+def our_engines(model: Path, kernels: str, warm_up: FilePrompt) -> Iterator[dict[str, Engine]]:
+    flags = UNCACHED, f"--kernels={kernels}"
+    with Programs() as programs:
+        target = programs.target(*flags, f"--model={model}")
+        drafted = programs.client(target, programs.drafter(*flags).address)
+        time_grpc(drafted, BenchOptions(), warm_up)
+        yield {OURS: partial(time_grpc, drafted), PLAIN: partial(time_grpc, programs.client(target))}
+
+
+@dataclass
+class Comparison:
+    questions: SpecBench
+    peers: Sequence[Peer]
+    files: GgufFiles
+    target: str
+    precision: str
+    kernels: str
+    sizes: Sizes
+    tuning: bool = False  # use only the prompts that may be looked at while the code is being changed
+
+    def run(self, parts: Sequence[str], result: Result) -> Iterator[str]:
+        """Measure these parts into `result`, and give the name of each as it ends."""
+        served = [part for part in ("short", "long", "streams") if part in parts]
+        batches = {part: self._batches(part) for part in ("trial", *served)}
+        if served or "trial" in parts:
+            if not self.peers:
+                raise SystemExit("--peers needs the path of at least one llama-server")
+            for peer in self.peers:
+                peer.require_kernels(self.kernels, self.files.get(DEFAULT_DRAFT, "q8_0"))
+        if "trial" in parts or (served and self._setups.keys() - result.parts.get("trial", {}).keys()):
+            result.parts["trial"] = self._race({}, list(self._setups), batches["trial"], self.sizes.trial_tokens)
+            yield "trial"
+        if served:
+            with our_engines(self._model, self.kernels, *self.questions.take(TUNING[:1])) as ours:
+                for part in served:
+                    names = entrants(part, result.parts["trial"], self._setups)
+                    result.parts[part] = self._race(ours, names, batches[part], self.sizes.max_tokens)
+                    yield part
+        if "passes" in parts:
+            result.pass_ms = pass_milliseconds(str(self._model), self.kernels, PASS_ROWS, self.sizes.pass_turns)
+            yield "passes"
+
+    @property
+    def _model(self) -> Path:
+        return self.files.get(self.target, self.precision)
+
+    @cached_property
+    def _tokenizer(self) -> AutoTokenizer:
+        return AutoTokenizer.from_pretrained(self.target)
+
+    @cached_property
+    def _setups(self) -> dict[str, tuple[Peer, Setup]]:
+        return {f"{peer.name}, {setup.name}": (peer, setup) for peer in self.peers for setup in peer.setups}
+
+    def _race(self, ours: Mapping[str, Engine], names: Sequence[str], batches: Batches, max_tokens: int) -> Turns:
+        """Start a server for each of the named set-ups, and race them with ours."""
+        longest = max(len(self._tokenizer.encode(self._chat(prompt).text)) for batch in batches for prompt in batch)
+        context = (longest + max_tokens) // 256 * 256 + 512  # in whole pages, with room for a draft
+        engines = dict(ours)
+        with ExitStack() as servers:
+            for name in names:
+                peer, setup = self._setups[name]
+                flags = setup.flags.split()
+                if setup.draft_precision:
+                    flags += "--model-draft", str(self.files.get(DEFAULT_DRAFT, setup.draft_precision))
+                server = servers.enter_context(peer.serve(self._model, flags, context=context, streams=len(batches[0])))
+                server.time(BenchOptions(max_tokens=4), FilePrompt("warm-up", "One, two,"))
+                engines[name] = partial(self._time_chat, server)
+            return race(engines, batches, max_tokens)
+
+    def _time_chat(self, server: Server, options: BenchOptions, prompt: FilePrompt) -> Sample:
+        return server.time(options, self._chat(prompt))
+
+    def _chat(self, prompt: FilePrompt) -> FilePrompt:
+        messages = prompt.fields["messages"]
+        text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return replace(prompt, text=text)
+
+    def _batches(self, part: str) -> Batches:
+        sizes, take = self.sizes, self.questions.take
+        if part == "trial":
+            return [[prompt] for prompt in take(TRIAL)]
+        if part == "short":
+            return [[prompt] for prompt in take((TUNING if self.tuning else HELD_OUT)[: sizes.num_prompts])]
+        if part == "long":
+            text = self.questions.articles(TUNING_ARTICLES if self.tuning else ARTICLES)
+            ids = self._tokenizer.encode(text, verbose=False)
+            texts = map(self._tokenizer.decode, pieces_of(ids, sizes.long_prompts, sizes.long_tokens, "tokens"))
+            return [[FilePrompt("long", f"{text}\n\nSummarize each of the articles above.")] for text in texts]
+        numbers = SHORT if self.tuning else HELD_OUT_SHORT
+        return [take(batch) for batch in pieces_of(numbers, sizes.stream_turns, sizes.streams, "prompts")]

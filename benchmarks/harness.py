@@ -36,6 +36,12 @@ def take_turns(names: Sequence[str], turns: int, work: Callable[[str, int], T]) 
     return results
 
 
+def pieces_of(items: Sequence[T], count: int, size: int, unit: str) -> list[list[T]]:
+    if count * size > len(items):
+        raise SystemExit(f"the sizes ask for {count} times {size} {unit}, and there are only {len(items)}")
+    return [list(items[index * size : (index + 1) * size]) for index in range(count)]
+
+
 def memory_mb(pid: int, field: str = "VmRSS") -> float:
     """Linux only. `VmHWM` is the peak."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()

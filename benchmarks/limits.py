@@ -6,13 +6,12 @@ import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from benchmarks.harness import table
 from benchmarks.machine import Machine
-from benchmarks.peer import GGUF_PRECISIONS, Peer
+from benchmarks.peers.gguf_files import GgufFiles
 from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.loading import load_decoder
@@ -38,10 +37,10 @@ class Part:
     operations: float = 0.0  # none for integer arithmetic, which the float32 peak does not bound
 
 
-def passes(name: str, model: str, quantization: str, sizes: tuple[int, ...]) -> Iterator[Part]:
+def passes(name: str, model: str, quantization: str, sizes: tuple[int, ...], kernels: str = "auto") -> Iterator[Part]:
     """Whole passes on an empty cache. A prefill has logits for its last row alone."""
     files = ModelFiles(model)
-    options = DeviceOptions(device="cpu", quantization=quantization)  # type: ignore[arg-type]
+    options = DeviceOptions(device="cpu", quantization=quantization, kernels=kernels)  # type: ignore[arg-type]
     runner = load_decoder(files, options, CapacityOptions(), drafter=model == DEFAULT_DRAFT).runner
     config = parse_config(files.config)
     widths = 2 * (config.heads + config.kv_heads) * config.head_size + 3 * config.intermediate_size
@@ -58,6 +57,13 @@ def passes(name: str, model: str, quantization: str, sizes: tuple[int, ...]) -> 
         segment = Segment(0, branch=TokenTree.chain(range(rows)), outputs=1 if rows == PREFILL_ROWS else rows)
         operations = 2 * (rows * body + segment.outputs * head) if quantization == "none" and not files.gguf else 0
         yield Part(f"{name}, {_rows(rows)}", partial(run, segment), size, operations)
+
+
+def pass_milliseconds(model: str, kernels: str, sizes: tuple[int, ...], turns: int) -> list[float]:
+    """The median time of a pass of each size. The sizes take turns."""
+    works = [part.work for part in passes("Target", model, "none", sizes, kernels)]
+    seconds = [[timeit.timeit(work, number=1) for work in works] for _ in range(turns)]
+    return [1e3 * statistics.median(each) for each in zip(*seconds, strict=True)]
 
 
 def attention(sizes: tuple[int, ...]) -> Iterator[Part]:
@@ -88,20 +94,20 @@ def _rows(count: int) -> str:
     return f"{count} row{'s' * (count > 1)}"
 
 
-def parts(environments: Path) -> Iterator[Part]:
+def parts(files: GgufFiles) -> Iterator[Part]:
     yield from passes("Target", DEFAULT_TARGET, "none", (1, 6, 12, PREFILL_ROWS))
     yield from attention((1, 6, PREFILL_ROWS))
-    for precision in GGUF_PRECISIONS:
-        file = Peer.gguf_file(environments, precision)
+    for precision in ("q8_0", "q4_k_m", "q4_0"):
+        file = str(files.get(DEFAULT_TARGET, precision))
         yield from passes(f"{precision.upper()} target", file, "none", (1, 6, 12, PREFILL_ROWS))
     yield from passes("int8 drafter", DEFAULT_DRAFT, "int8", (1, 6))
     yield from passes("int4 drafter", DEFAULT_DRAFT, "int4", (1,))
 
 
-def report(environments: Path) -> str:
+def report(files: GgufFiles) -> str:
     """Each timing is set against the limits measured just before it, and each figure is a median."""
     machine, rows, limits = Machine(), [], []
-    for part in parts(environments):
+    for part in parts(files):
         part.work()
         timings, until = [], time.perf_counter() + SECONDS_EACH
         while len(timings) < 3 or time.perf_counter() < until:

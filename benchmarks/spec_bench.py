@@ -11,7 +11,10 @@ TUNING = (122, 162, 261, 322, 402, 509)
 _TASKS = range(121, 131), range(161, 241), range(241, 321), range(321, 401), range(401, 481), range(481, 561)
 # Four of each of the same tasks, evenly spaced. Each six in a row have one of every task.
 HELD_OUT = tuple(task[(len(task) - 1) * third // 3] for third in (0, 3, 1, 2) for task in _TASKS)
-SUMMARIZATION = range(245, 321, 30)
+# Those of them that have a short prompt: all but the summaries and RAG.
+HELD_OUT_SHORT = tuple(number for number in HELD_OUT if number not in (*_TASKS[2], *_TASKS[5]))
+# News articles that are in neither set, to join into long texts.
+ARTICLES, TUNING_ARTICLES = range(294, 320), range(268, 293)
 SHORT = range(331, 363)
 
 
@@ -25,3 +28,6 @@ class SpecBench:
             return [self._prompts[number] for number in ids]
         except KeyError as error:
             raise SystemExit(f"--prompts has no question {error}: it must be Spec-Bench's question.jsonl") from None
+
+    def articles(self, ids: Iterable[int]) -> str:
+        return "\n\n".join(prompt.text.removeprefix("Summarize: ") for prompt in self.take(ids))

@@ -1,1 +1,1 @@
-"""Other engines. They run in environments of their own, and import nothing of Draftwire."""
+"""Other engines, and the files that they read."""

@@ -1,17 +1,36 @@
 """A model as GGUF, at any precision that llama.cpp writes."""
 
-import ctypes
 import json
+import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
-import llama_cpp as lc
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-CACHE = Path.home() / ".cache" / "llama-peer" / "with-vocabulary"
+
+@dataclass(frozen=True)
+class GgufFiles:
+    folder: Path
+    quantizer: Path | None  # llama.cpp's `llama-quantize`
+
+    def get(self, repo: str, precision: str) -> Path:
+        """The file in the folder, which is made if it is not there."""
+        path = self.folder.absolute() / f"{Path(repo).name}-{precision}.gguf"
+        if path.exists():
+            return path
+        self.folder.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        if precision == "f16":
+            write_f16(repo, partial)
+        elif self.quantizer:
+            subprocess.run([self.quantizer, self.get(repo, "f16"), partial, precision], stdout=sys.stderr, check=True)
+        else:
+            raise SystemExit(f"there is no {path}, and no llama-quantize beside any of --peers to make it")
+        return partial.rename(path)
 
 
 def write_f16(repo: str, path: Path) -> None:
@@ -50,23 +69,3 @@ def write_f16(repo: str, path: Path) -> None:
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
-
-
-def gguf_file(repo: str, precision: str) -> Path:
-    CACHE.mkdir(parents=True, exist_ok=True)
-    path = CACHE / f"{repo.split('/')[-1]}-{precision}.gguf"
-    partial = path.with_suffix(".partial")
-    if path.exists():
-        return path
-    if precision == "f16":
-        write_f16(repo, partial)
-    else:
-        params = lc.llama_model_quantize_default_params()
-        params.ftype = getattr(lc, f"LLAMA_FTYPE_MOSTLY_{precision.upper()}")
-        if lc.llama_model_quantize(bytes(gguf_file(repo, "f16")), bytes(partial), ctypes.byref(params)):
-            raise RuntimeError(f"could not quantize {repo}")
-    return partial.rename(path)
-
-
-if __name__ == "__main__":
-    print(gguf_file(*sys.argv[1:]))
