@@ -138,13 +138,15 @@ class Repository:
 def require_readable(path: Path) -> None:
     """If it exists. Libraries report a file that may not be read as missing, which misleads in a container."""
     try:
-        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        if path.is_dir():
+            os.stat(f"{path}/.")  # noqa: PTH116, since Path drops the dot that tests the right to enter
+        elif path.is_file():
+            path.open("rb").close()
+        elif path.is_symlink():
+            raise ConfigError(f"{path} is a link to {path.readlink()}, which does not exist here")
     except PermissionError:
         remedy = "make it and the folders above it readable, as with chmod -R a+rX"
         raise ConfigError(f"user {os.geteuid()} may not read {path}: {remedy}") from None
-    except OSError:
-        if os.path.islink(path):  # noqa: PTH114, since Path's raises for a name that is too long
-            raise ConfigError(f"{path} is a link to {path.readlink()}, which does not exist here") from None
 
 
 def place_and_file(name: str) -> tuple[str, str]:
