@@ -11,6 +11,10 @@ configMapGenerator:
 patches:
   - target: {kind: Deployment, name: target}
     patch: |
+      # The service image, built with --build-arg TORCH_BUILD=cuda.
+      - op: replace
+        path: /spec/template/spec/containers/0/image
+        value: draftwire-service-cuda
       - op: add
         path: /spec/template/spec/containers/0/resources/limits
         value: {nvidia.com/gpu: 1}
