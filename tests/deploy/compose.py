@@ -20,16 +20,22 @@ def _compose():
     return None
 
 
-def compose_config(*overrides, **variables):
+def compose_config(*overrides, env_file=os.devnull, **variables):
+    """`variables` are the shell's, and `env_file` takes the place of .env."""
     if not (command := _compose()):
         pytest.skip("Docker Compose is not installed")
     files = ["compose.yaml", *(f"deploy/compose.{name}.yaml" for name in overrides)]
+    shell = {name: os.environ.get(name, "") for name in ("PATH", "HOME")} | variables
     result = subprocess.run(
-        [*command, "--env-file", os.devnull, *(f"--file={file}" for file in files), "config", "--format", "json"],
+        [*command, *(f"--file={file}" for file in files), "config", "--format", "json"],
         cwd=ROOT,
-        env={name: os.environ.get(name, "") for name in ("PATH", "HOME")} | variables,
+        env=shell | {"COMPOSE_ENV_FILES": str(env_file)},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    config = json.loads(result.stdout)
+    for service in config["services"].values():  # a variable that Compose found no value for stays unset
+        given = service.get("environment", {})
+        service["environment"] = {name: value for name, value in given.items() if value is not None}
+    return config

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.deploy.compose import ROOT
 from tests.support.processes import BIN
 
 CLONE_NEWNET = 0x40000000
@@ -63,7 +64,8 @@ class Host:
         return ThreadPoolExecutor(initializer=enter)
 
     def _spawn(self, command, output):
-        environment = {"PATH": f"{BIN}:{os.environ['PATH']}", "HF_HUB_OFFLINE": "1", **self._service["environment"]}
+        environment = {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+        environment |= self._service["environment"]
         for volume in self._service.get("volumes", []):
             if volume["type"] == "bind":
                 inside, outside = volume["target"] + "/", volume["source"] + "/"

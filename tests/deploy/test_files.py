@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from functools import cache
 from importlib import metadata
 
 import kubernetes_validate
@@ -19,14 +20,19 @@ from target_service.options import TargetOptions
 from tests.deploy.compose import ROOT, compose_config
 
 APPS = {"draftwire": orchestrator_app, "draftwire-target": target_app, "draftwire-draft": draft_app}
+EXECUTABLES = {"orchestrator": "draftwire", "target": "draftwire-target", "draft": "draftwire-draft"}
 OVERRIDES = sorted(path.name.split(".")[1] for path in (ROOT / "deploy").glob("compose.*.yaml"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
-def assert_variables_are_flags(command, variables):
+@cache
+def variables_of(executable, subcommand):
+    return {parameter.envvar for parameter in typer.main.get_command(APPS[executable]).commands[subcommand].params}
+
+
+def assert_variables_are_flags(variables, *commands):
     """A misspelt variable would be ignored in silence."""
-    executable, subcommand = command
-    known = {parameter.envvar for parameter in typer.main.get_command(APPS[executable]).commands[subcommand].params}
+    known = set().union(*(variables_of(*command) for command in commands))
     assert {name for name in variables if name.startswith("DRAFTWIRE_")} <= known
 
 
@@ -34,9 +40,19 @@ def assert_variables_are_flags(command, variables):
 def test_compose_accepts_every_file(overrides):
     services = compose_config(*overrides, NEURON_IMAGE="neuron", DRAFTWIRE_API_KEY="key")["services"]
     stages = re.findall(r"^FROM .* AS (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
-    for service in (services[name] for name in ("orchestrator", "target", "draft")):
-        assert_variables_are_flags(service["command"], service["environment"])
-        assert service["build"]["target"] in stages
+    builders = [service for service in services.values() if "build" in service]
+    assert all(service["build"]["target"] in stages for service in builders)
+    # Two builds of one name race each other.
+    assert sorted(service["image"] for service in builders) == sorted({services[name]["image"] for name in EXECUTABLES})
+    for name, executable in EXECUTABLES.items():
+        assert_variables_are_flags(services[name]["environment"], ("draftwire", "up"), (executable, "serve"))
+
+
+def test_the_services_share_an_image_which_has_cuda_only_for_nvidia():
+    cpu, cuda = compose_config()["services"], compose_config("nvidia", TORCH_INDEX_URL="mirror")["services"]
+    assert cpu["target"]["image"] == cpu["draft"]["image"] != cuda["target"]["image"] == cuda["draft"]["image"]
+    assert not cpu["target"]["build"].get("args")
+    assert cuda["target"]["build"]["args"] == {"TORCH_BUILD": "cuda", "TORCH_INDEX_URL": "mirror"}
 
 
 def test_only_the_orchestrator_is_published_and_only_on_loopback():
@@ -75,13 +91,13 @@ def test_the_hub_token_is_a_secret_and_may_be_absent():
     assert (ROOT / compose_config()["secrets"]["hf_token"]["file"]).read_text() == ""
 
 
-def test_another_target_gets_the_drafter_that_suits_it_unless_one_is_named():
-    def drafter(**variables):
-        return compose_config(**variables)["services"]["draft"]["environment"]["DRAFTWIRE_MODEL"]
-
-    assert drafter() == ""
-    assert drafter(DRAFTWIRE_TARGET_MODEL="large") == "auto"
-    assert drafter(DRAFTWIRE_TARGET_MODEL="large", DRAFTWIRE_DRAFT_MODEL="small") == "small"
+def test_the_folder_of_models_is_where_a_relative_path_leads_and_is_read_only(tmp_path):
+    assert (ROOT / "models").is_dir()
+    for variables, folder in (({}, ROOT / "models"), ({"MODELS_DIR": str(tmp_path)}, tmp_path)):
+        for service in compose_config(**variables)["services"].values():
+            (mount,) = (each for each in service["volumes"] if each["type"] == "bind")
+            assert (mount["source"], mount["target"]) == (str(folder), f"{service['working_dir']}/models")
+            assert mount["read_only"]
 
 
 @pytest.mark.parametrize("components", [[], ["nvidia", "tls"]], ids=" ".join)
@@ -102,7 +118,7 @@ def test_the_manifests_fit_the_schema_and_each_other(tmp_path, components):
         (container,) = pod["containers"]
         settings[name] = objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
         settings[name] |= {variable["name"]: variable.get("value") for variable in container["env"]}
-        assert_variables_are_flags(container["command"], settings[name])
+        assert_variables_are_flags(settings[name], container["command"])
         ports = {container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "liveness", "readiness")}
         assert {f"0.0.0.0:{port}" for port in ports} == {settings[name]["DRAFTWIRE_HEALTH_LISTEN"]}
         mounts = {mount["name"] for mount in container.get("volumeMounts", [])}
@@ -111,6 +127,7 @@ def test_the_manifests_fit_the_schema_and_each_other(tmp_path, components):
     target = objects["Deployment", "target"]["spec"]
     assert target["template"]["spec"]["terminationGracePeriodSeconds"] > TargetOptions().server.drain_seconds + 5
     if "nvidia" in components:
+        assert target["template"]["spec"]["containers"][0]["image"] == "draftwire-service-cuda"
         assert settings["target"]["LD_LIBRARY_PATH"] == "/usr/local/nvidia/lib64"
         assert target["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     for name in ("target", "draft"):

@@ -79,7 +79,7 @@ def test_the_compose_services_ride_out_a_partition(network, cluster, tmp_path):
 
 def test_the_tls_override_serves_with_two_targets_behind_one_name(network, cluster, certificates):
     config = compose_config("tls", CERTS=str(certificates / "ours"), DRAFTWIRE_API_KEY="key", **MODELS)
-    config["services"]["draft"]["environment"]["DRAFTWIRE_MODEL"] = "suffix"  # the quickest to start
+    config["services"]["draft"]["environment"]["DRAFTWIRE_DRAFT_MODEL"] = "suffix"  # the quickest to start
     orchestrator, *services = network.up(config, ["orchestrator", "target", "target", "draft"])
     wait_until_in_use(orchestrator, services)
     assert not any("can be reached" in host.log.read_text() for host in network.hosts)
