@@ -79,9 +79,9 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
         return projected
 
     runner = build_runner(network, backend, options.device, options.capacity, slots, drafter=True, features=features)
-    runner.warm_up(features)
     if method.runs_without_features:
-        runner.warm_up()
+        runner.warm_up(largest=False)
+    runner.warm_up(features)
     model = ModelInfo(
         name=checkpoint.name,
         weights_fingerprint=fingerprint,

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import cast
 
 import numpy as np
 import torch
 
 from draftwire.engine.backends.torch.transfer import wait_for
-from draftwire.engine.runner import Output, Segment
+from draftwire.engine.runner import Output, RunnerAhead, Segment
 from draftwire.engine.scheduler import DECODE_ROWS, Scheduler
 from draftwire.engine.state_packing import pack_states
 from draftwire.errors import DraftwireError
@@ -49,6 +51,7 @@ class ForwardPass:
         self._branches = self.trees.unpacked()
         self._prefilling = [each for each, end in unfinished.items() if self._starts[each] < end]
         self.sequences = self.decoding + self._prefilling
+        self.rounds = {each.caller: each.caller.round for each in self.decoding}  # that had come when the pass began
 
         self.batch = []
         for sequence, start, tree in zip(self.decoding, starts, self._branches, strict=True):
@@ -81,6 +84,30 @@ class ForwardPass:
 
     def walker(self) -> Walker:
         return Walker(self._runner.sampler, self._output.logits, self.decoding, self._branches)
+
+    def reserve_ahead(self) -> bool:
+        """Whether this pass is plain decoding that the same sequences can follow with another, whatever they draw."""
+        decoding = self.decoding
+        if self.trees.nodes or self._prefilling:
+            return False
+        for each in decoding:
+            if each.constraint or each.short_rope or each.wanted_states.taps:
+                return False
+            if len(each.tokens) >= each.limit or len(each.tokens) + 1 >= each.opening.max_length:
+                return False
+        granted = self._scheduler.reserve(decoding, [len(each.tokens) + 1 for each in decoding])
+        # One may have lost its cache to another's reservation.
+        return granted == decoding and all(self._runner.length(each.number) == len(each.tokens) for each in decoding)
+
+    def walk_and_run_ahead(self) -> tuple[dict[int, Walk], "ForwardPass"]:
+        """Once `reserve_ahead` has agreed. Gives this pass's walks, and the next pass, which is running."""
+        walker, roots = self.walker(), list(range(len(self.decoding)))
+        following = copy(self)
+        following.prefill_rows, following.rounds = 0, {caller: caller.round for caller in self.rounds}
+        picks, following._output = cast(RunnerAhead, self._runner).sample_and_run_ahead(
+            self._output.logits, walker.draws_everywhere(roots), [each.number for each in self.decoding]
+        )
+        return dict(enumerate(walker.follow(roots, picks))), following
 
     def commit(self, walks: Mapping[int, Walk]) -> tuple[dict[Caller, VerifyReply], dict[TargetSequence, Exception]]:
         """Commit these walks, which are by place in `decoding`. Gives the callers' replies, and what has failed."""

@@ -13,12 +13,15 @@ from target_service.caller import Caller
 from target_service.quarantine import Quarantine
 from target_service.sequence import TargetSequence
 
+_PLAIN_PASSES = 4  # with no round, after which none is expected
+
 
 class SequenceTable:
     def __init__(self, scheduler: Scheduler) -> None:
         self.sequences: dict[int, TargetSequence] = {}  # by number, so the oldest first
         self._callers: dict[Caller, dict[int, TargetSequence]] = {}  # each with its sequences, by its own ids
         self.blocked_until = 0.0  # for want of memory
+        self.passes_since_round = _PLAIN_PASSES
         self._scheduler = scheduler
         self._quarantine = Quarantine()
         self._proposals = NO_PROPOSALS  # that no pass has used yet, by the sequences' numbers
@@ -39,6 +42,8 @@ class SequenceTable:
             known[id].limit = min(request.limits[id], len(known[id].tokens) + MAX_LEAD)
         if request.proposals.trees.nodes:
             self._keep_proposals(caller, request.proposals)
+        if request.round or request.proposals.trees.nodes:
+            self.passes_since_round = 0
         if request.round:
             caller.begin_round(request.round, request.wait_ms / 1e3)
         return [sequence for sequence in opened if not sequence.ended]
@@ -70,6 +75,11 @@ class SequenceTable:
         if not any(sequence.is_due for sequence in self.sequences.values()):
             return RETRY_SECONDS if self._quarantine.has_waiting else None
         return max(self.blocked_until, *(caller.wait_until for caller in self._callers)) - time.monotonic()
+
+    def expects_proposals(self) -> bool:
+        if self.passes_since_round < _PLAIN_PASSES or self._proposals.trees.nodes:
+            return True
+        return any(caller.wait_seconds for caller in self._callers)
 
     def due(self) -> list[TargetSequence]:
         return [sequence for sequence in self.sequences.values() if sequence.is_due]

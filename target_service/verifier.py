@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from draftwire.engine.engine import Engine
 from draftwire.engine.sampling.constraints import Constraints
 from draftwire.engine.sampling.draws import Constraint
@@ -39,6 +41,7 @@ class Verifier:
         # A thread for each sequence that waits for its grammar, so that a slow one holds up no other.
         self._grammar_threads = ThreadPoolExecutor(max_sequences, "grammar")
         self._last_pass_ended = 0.0
+        self._ahead: ForwardPass | None = None  # that the device began as soon as the last one had ended
         self._unsent: list[tuple[Caller, VerifyReply]] = []
         self.engine = Engine(self)
 
@@ -56,19 +59,24 @@ class Verifier:
 
     def delay(self) -> float | None:
         delay = self.table.delay()
+        if self._ahead and not all(sequence.ended for sequence in self._ahead.decoding):
+            return 0.0
+        self._ahead = None
         if delay is None or delay > 0:
             self._send_results()
         return delay
 
     def step(self) -> None:
-        started = time.monotonic()
-        current = self._gather()
+        ahead, self._ahead = self._ahead, None
+        started = self._last_pass_ended if ahead else time.monotonic()
+        current = ahead or self._gather()
         self._send_results()
         if not current.batch:
             self.table.blocked_until = started + RETRY_SECONDS
             return
         try:
-            current.run()
+            if not ahead:
+                current.run()
             walks = self._walk(current, started)
         except Exception as error:
             log.exception("a pass failed")
@@ -84,26 +92,25 @@ class Verifier:
             compute_ms=1e3 * (ended - started),
         )
         self._conclude(current, walks, timing)
+        self.table.passes_since_round += 1
         self._last_pass_ended = ended if self.table.sequences else 0.0
 
     def _gather(self) -> ForwardPass:
         due, most_slots = self.table.due(), self._scheduler.max_slots
         trees = self.table.take_trees(due)
-        lengths = [len(sequence.tokens) for sequence in due]
+        lengths = ints([len(sequence.tokens) for sequence in due])
         if self._short_context:
             for sequence in due:
                 self._scheduler.choose_rope_factors(sequence, len(sequence.tokens))
         if trees.nodes:
-            max_lengths = ints([self._longest_in_one_pass(sequence) for sequence in due])
-            max_nodes = (most_slots - ints(lengths)).clip(max=self._info.max_tree_nodes)
-            trees = trees.within(max_nodes, max_depths=max_lengths - lengths)
+            room = ints([self._longest_in_one_pass(sequence) for sequence in due]) - lengths
+            trees = trees.within(np.minimum(most_slots - lengths, self._info.max_tree_nodes), max_depths=room)
         granted = self._scheduler.reserve(due, (trees.counts + lengths).tolist())
-        places = {sequence: index for index, sequence in enumerate(due)}
-        current = ForwardPass(self._scheduler, self._info, granted, trees.take([places[each] for each in granted]))
+        own_trees = trees if len(granted) == len(due) else trees.take(_places_among(due, set(granted)))
+        current = ForwardPass(self._scheduler, self._info, granted, own_trees)
         if trees.nodes and len(current.decoding) < len(due):
-            for sequence in current.decoding:
-                del places[sequence]
-            self.table.return_trees(list(places), trees.take(list(places.values())))
+            places = _places_among(due, set(due) - set(current.decoding))
+            self.table.return_trees([due[place] for place in places], trees.take(places))
         return current
 
     def _longest_in_one_pass(self, sequence: TargetSequence) -> int:
@@ -113,13 +120,16 @@ class Verifier:
 
     def _walk(self, current: ForwardPass, started: float) -> dict[int, Walk]:
         """By each sequence's place in the pass. One whose grammar is slow or fails is left out, and concluded later."""
+        if self._may_run_ahead(current):
+            walks, self._ahead = current.walk_and_run_ahead()
+            return walks
         walker, decoding = current.walker(), current.decoding
         slow = {
             place: self._grammar_threads.submit(walker.walk_under_grammar, place)
             for place, sequence in enumerate(decoding)
             if sequence.constraint
         }
-        free = [place for place in range(len(decoding)) if place not in slow]
+        free = [place for place in range(len(decoding)) if place not in slow and not decoding[place].ended]
         walks = dict(zip(free, walker.walk_together(free), strict=True))
         if slow:
             current.wait_for_device()  # or a pass in which nothing has been sampled yet would seem to take no time
@@ -128,18 +138,20 @@ class Verifier:
             if walking.done() and not walking.exception():
                 walks[place] = walking.result()
             else:
-                conclude = partial(self._conclude_late, current, place, decoding[place].caller.round)
-                self._resume_after(decoding[place], walking, conclude)
+                self._resume_after(decoding[place], walking, partial(self._conclude_late, current, place))
         return walks
 
-    def _conclude(
-        self, current: ForwardPass, walks: dict[int, Walk], timing: PassTiming | None, round: int | None = None
-    ) -> None:
-        """`round` is for a late result: the caller may have sent another since the pass began."""
+    def _may_run_ahead(self, current: ForwardPass) -> bool:
+        """A pass that starts early can take in no proposal and no other sequence."""
+        if not self._scheduler.runner.capabilities.runs_ahead or self.table.expects_proposals():
+            return False
+        return self.table.due() == current.decoding and current.reserve_ahead()
+
+    def _conclude(self, current: ForwardPass, walks: dict[int, Walk], timing: PassTiming | None) -> None:
         replies, failures = current.commit(walks)
         for caller, reply in replies.items():
             assert reply.result
-            reply.result.round = caller.round if round is None else round
+            reply.result.round = current.rounds[caller]
             reply.result.timing = timing
             if reply.result.round == caller.round:
                 caller.start_waiting()
@@ -156,8 +168,8 @@ class Verifier:
             caller.send(reply)
         self._unsent.clear()
 
-    def _conclude_late(self, current: ForwardPass, place: int, round: int, walk: Walk) -> None:
-        self._conclude(current, {place: walk}, timing=None, round=round)
+    def _conclude_late(self, current: ForwardPass, place: int, walk: Walk) -> None:
+        self._conclude(current, {place: walk}, timing=None)
 
     def _fail_all(self, sequences: Sequence[TargetSequence], cause: str) -> None:
         """A sequence is told to try elsewhere, unless it was alone and the model still works."""
@@ -196,3 +208,7 @@ class Verifier:
 
         sequence.busy = True
         work.add_done_callback(partial(self.engine.call, resume))
+
+
+def _places_among(sequences: Sequence[TargetSequence], chosen: set[TargetSequence]) -> list[int]:
+    return [place for place, sequence in enumerate(sequences) if sequence in chosen]

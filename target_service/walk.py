@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from draftwire.engine.sampling.draws import NO_TOKEN, Draws, Sampler
+from draftwire.engine.sampling.draws import NO_TOKEN, Draws, Picks, Sampler
 from draftwire.engine.sampling.penalties import draws_for
 from draftwire.logprobs import TokenLogprobs
 from draftwire.sampling import SamplingParams
@@ -44,7 +44,7 @@ class Walker:
         if not roots:
             return []
         if self._sampler.on_device or self._root_rows[-1] == len(self._trees):
-            return self._walk_at_once(roots)
+            return self.follow(roots, self._sampler.sample(self._logits, self.draws_everywhere(roots)))
         return self._walk(roots, self._sample)
 
     def walk_under_grammar(self, root: int) -> Walk:
@@ -67,9 +67,8 @@ class Walker:
 
         return self._walk([root], sample)[0]
 
-    def _walk_at_once(self, roots: list[int]) -> list[Walk]:
-        """Sample at every node in one call, and then follow each tree through those tokens."""
-        picks = self._sampler.sample(self._logits, self._draws_everywhere(roots))
+    def follow(self, roots: list[int], picks: Picks) -> list[Walk]:
+        """Each tree, through the tokens that `draws_everywhere` has given."""
         drawn, logprobs = picks.tokens.tolist(), picks.logprobs
         walks, first = [], 0  # a tree's first draw is its root's
         for root in roots:
@@ -87,7 +86,8 @@ class Walker:
             first += 1 + len(tree.tokens)
         return walks
 
-    def _draws_everywhere(self, roots: list[int]) -> Draws:
+    def draws_everywhere(self, roots: list[int]) -> Draws:
+        """At each root and at each of its nodes, so that a device makes them all in one call."""
         params: list[SamplingParams] = []
         positions: list[int] = []
         edits = []

@@ -6,6 +6,7 @@ before the project is installed.
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -25,6 +26,7 @@ _TELLING = "test_invariance.py", "test_steps.py", "test_sampling.py", "test_serv
 _CUDA_TESTS = "runners/test_conformance.py", "runners/test_torch.py", "backends/test_device_sampler.py"
 _GRACE_SECONDS = 4  # in which an interrupted step can say what it has found
 _LOG_LINES = 30
+_ROUTINE = re.compile(r"INFO \w+: request |^Turn ")
 
 
 @dataclass
@@ -54,7 +56,8 @@ class Step:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_GRACE_SECONDS)
             self.end()
-            self.output, self.log = _text_of(output), "\n".join(_text_of(log).splitlines()[-_LOG_LINES:])
+            lines = [line for line in _text_of(log).splitlines() if not _ROUTINE.search(line)]
+            self.output, self.log = _text_of(output), "\n".join(lines[-_LOG_LINES:])
         self.seconds = time.monotonic() - started
         print(f"{self.verdict.capitalize()}: {self.title}", file=sys.stderr, flush=True)
 

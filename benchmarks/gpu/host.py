@@ -40,11 +40,12 @@ from draftwire.verification import VerifyOpen, VerifyReply, VerifyRequest
 from target_service.caller import Caller
 from target_service.verifier import Verifier
 
-_SIZES = replace(TINY, hidden_size=8, intermediate_size=8, vocab_size=260)
+_SIZES = replace(TINY, hidden_size=8, intermediate_size=8, vocab_size=8)
 _PROMPT_TOKENS, _LONGEST = 1000, 2048
-_ROUNDS = 150
+_ROUNDS, _PLAIN_PASSES = 100, 8
 _DRAWN = 0  # the token that every row gives
 
+# Each gives a tree's parents. Plain decoding is given leave for many passes at once, as an orchestrator gives it.
 PROPOSALS = {
     "Plain": lambda random: (),
     "Chains of 3": lambda random: (ROOT, 0, 1),
@@ -69,21 +70,22 @@ class Rounds:
     def __init__(self, runner: Runner, sequences: int, prompt_tokens: int) -> None:
         info = TargetInfo(ModelInfo(dtype="bfloat16"), "", MAX_TREE_NODES, trees=True, pass_costs=())
         constraints = Constraints(TokenizerBundle("", {}, {}, (), {}, None), _SIZES.vocab_size)
-        self.replies: deque[VerifyReply] = deque(maxlen=1)
+        self.replies: deque[VerifyReply] = deque(maxlen=_PLAIN_PASSES)
         self._verifier = Verifier(Scheduler(runner, sequences, None), info, constraints, sequences)
         self._caller = Caller(self.replies.append, lambda id, states: None)
         self._ids, opened = list(range(sequences)), []
         for id in self._ids:
-            prompt = tuple(np.random.default_rng(id).integers(256, size=prompt_tokens).tolist())
+            prompt = tuple(np.random.default_rng(id).integers(_SIZES.vocab_size, size=prompt_tokens).tolist())
             params = SamplingParams(temperature=0.7, top_k=20, top_p=0.8, seed=id)
             opened.append(VerifyOpen(OpenedSequence(id, Opening(prompt, len(prompt), params, frozenset(), _LONGEST))))
         self.play(VerifyRequest(opened, limits=dict.fromkeys(self._ids, prompt_tokens)))
 
-    def request(self, trees: Sequence[TokenTree]) -> VerifyRequest:
-        """For one pass, with a tree for each sequence."""
+    def request(self, trees: Sequence[TokenTree], passes: int = 1) -> VerifyRequest:
+        """With a tree for each sequence."""
         lengths = [len(sequence.tokens) for sequence in self._verifier.table.sequences.values()]
         proposals = Proposals(self._ids, lengths, PackedTrees.of(trees))
-        return VerifyRequest(limits=dict(zip(self._ids, lengths, strict=True)), proposals=proposals)
+        limits = {id: length + passes - 1 for id, length in zip(self._ids, lengths, strict=True)}
+        return VerifyRequest(limits=limits, proposals=proposals)
 
     def play(self, request: VerifyRequest) -> None:
         self._verifier.receive(self._caller, request)
@@ -112,11 +114,12 @@ def _tree(parents: tuple[int, ...], random: np.random.Generator) -> TokenTree:
 
 def round_seconds(folder: Path, sequences: int, proposal: str) -> Iterator[float]:
     rounds, random = Rounds(_stubbed_runner(folder, sequences), sequences, _PROMPT_TOKENS), np.random.default_rng(0)
+    passes = _PLAIN_PASSES if proposal == "Plain" else 1
     while True:
-        request = rounds.request([_tree(PROPOSALS[proposal](random), random) for _ in range(sequences)])
+        request = rounds.request([_tree(PROPOSALS[proposal](random), random) for _ in range(sequences)], passes)
         started = time.perf_counter()
         rounds.play(request)
-        yield time.perf_counter() - started
+        yield (time.perf_counter() - started) / passes
 
 
 def main() -> None:
@@ -124,11 +127,11 @@ def main() -> None:
     counts = 1, 64
     with tempfile.TemporaryDirectory() as name, handing_launches_to(lambda launch: None):
         write_checkpoint(folder := Path(name, "model"), _SIZES)
+        runs = {name: [round_seconds(folder, count, name) for count in counts] for name in PROPOSALS}
         rows = []
-        for proposal in PROPOSALS:
-            runs = [round_seconds(folder, count, proposal) for count in counts]
-            medians = [statistics.median(next(run) for _ in range(_ROUNDS)) for run in runs]
-            rows.append([proposal, *(f"{1e3 * seconds:.2f}" for seconds in medians)])
+        for name, own in runs.items():
+            medians = [statistics.median(next(run) for _ in range(_ROUNDS)) for run in own]
+            rows.append([name, *(f"{1e3 * seconds:.2f}" for seconds in medians)])
     print(table(["The host's time for a pass, ms", "1 sequence", "64 sequences"], rows))
 
 

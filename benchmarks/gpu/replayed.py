@@ -22,6 +22,8 @@ import torch
 from benchmarks.simulated.recording import Text
 from benchmarks.simulated.replay import ReplaySampler
 from draft_service import cli as draft_cli
+from draftwire.engine.backends.torch.device_sampler import Drawing
+from draftwire.engine.backends.torch.transfer import upload_all
 from draftwire.engine.loading import LoadedModel, load_decoder
 from draftwire.engine.runner import Output, Runner, Segment
 from draftwire.engine.sampling.draws import NO_TOKEN, Draws, Guesses, Picks
@@ -42,12 +44,11 @@ def recorded_texts(vocab_size: int) -> list[Text]:
 
 
 class ReplayedRunner:
-    """It is its own sampler, and passes on whatever it does not change."""
+    """It is also the runner's sampler, and passes on whatever it does not change."""
 
     def __init__(self, runner: Runner, texts: Sequence[Text]) -> None:
-        self.sampler = self
-        self.on_device = runner.sampler.on_device
-        self.score = runner.sampler.score
+        self._sampler, runner.sampler = runner.sampler, self
+        self.on_device, self.score = self._sampler.on_device, self._sampler.score
         self.length, self.branch = runner.length, runner.branch  # called too often to look up each time
         self._runner = runner
         self._texts = texts
@@ -71,20 +72,31 @@ class ReplayedRunner:
         return output
 
     def sample(self, logits: torch.Tensor, draws: Draws) -> Picks:
-        # The recording is read first, while the device is still busy.
-        is_recorded = self._row_texts[draws.rows] != _UNRECORDED
-        recorded = self._replay.sample(torch.from_numpy(self._row_texts), draws)
-        picks = self._runner.sampler.sample(logits, draws)
-        return Picks(np.where(is_recorded, recorded.tokens, picks.tokens), picks.logprobs)
+        recorded = self._recorded_tokens(draws)  # first, while the device is still busy
+        return _replaced(self._sampler.sample(logits, draws), recorded)
+
+    def start(self, logits: torch.Tensor, draws: Draws) -> Drawing:
+        recorded, drawing = self._recorded_tokens(draws), self._sampler.start(logits, draws)
+        (on_device,) = upload_all([recorded], logits.device)
+        tokens = torch.where(on_device == NO_TOKEN, drawing.tokens, on_device)
+        return Drawing(tokens, lambda: _replaced(drawing.finish(), recorded))
 
     def guess(self, logits: torch.Tensor, draws: Draws, count: int) -> Guesses:
         is_recorded = self._row_texts[draws.rows] != _UNRECORDED
         recorded = self._replay.guess(torch.from_numpy(self._row_texts), draws, count)
-        guesses = self._runner.sampler.guess(logits, draws, count)
+        guesses = self._sampler.guess(logits, draws, count)
         for own, theirs, blank in zip(guesses, recorded, (NO_TOKEN, 0), strict=True):
             own[is_recorded] = blank
             own[is_recorded, : theirs.shape[1]] = theirs[is_recorded]
         return guesses
+
+    def _recorded_tokens(self, draws: Draws) -> np.ndarray:
+        tokens = self._replay.sample(torch.from_numpy(self._row_texts), draws).tokens
+        return np.where(self._row_texts[draws.rows] == _UNRECORDED, NO_TOKEN, tokens)
+
+
+def _replaced(picks: Picks, recorded: np.ndarray) -> Picks:
+    return Picks(np.where(recorded == NO_TOKEN, picks.tokens, recorded), picks.logprobs)
 
 
 def _load(*arguments: Any, **options: Any) -> LoadedModel:

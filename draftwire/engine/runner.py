@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from draftwire.engine.sampling.draws import Sampler
+from draftwire.engine.sampling.draws import Draws, Picks, Sampler
 from draftwire.process.options import PREFILL_ROWS
 from draftwire.tree import NO_TREE, TokenTree
 
@@ -58,6 +58,7 @@ class Capabilities:
     short_context: int = 0  # under LongRoPE, the length up to which a sequence has the short factors
     prefill_rows: int = PREFILL_ROWS  # the most prompt tokens in a pass, unless a flag says otherwise
     max_outputs: int | None = None  # the most rows of logits that memory has been set aside for
+    runs_ahead: bool = False  # it is also a `RunnerAhead`
 
 
 class Runner(Protocol):
@@ -96,3 +97,13 @@ class Runner(Protocol):
         """From here on, the sequence's cache no longer follows from its tokens, so no other may reuse it."""
 
     def release(self, sequence: int) -> None: ...
+
+
+class RunnerAhead(Protocol):
+    def sample_and_run_ahead(
+        self, logits: torch.Tensor, draws: Draws, sequences: Sequence[int]
+    ) -> tuple[Picks, Output]:
+        """Draw a token for each sequence, and start the pass that adds those to their trunks before waiting for them.
+
+        The device then goes from one pass to the next with no pause for the host.
+        """

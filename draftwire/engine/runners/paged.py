@@ -3,12 +3,13 @@
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, cast
 
 import torch
 
 from draftwire.engine.backends.torch.device_sampler import DeviceSampler
-from draftwire.engine.backends.torch.transfer import Downloads, select_rows, wait_for
+from draftwire.engine.backends.torch.transfer import Downloads, Uploaded, select_rows, wait_for
 from draftwire.engine.models.layers.layout import PAGE, Layout, Span, pages_for
 from draftwire.engine.models.layers.ops import Backend, UploadsWholePasses
 from draftwire.engine.models.layers.rope import LongRope
@@ -16,7 +17,7 @@ from draftwire.engine.models.network import Network
 from draftwire.engine.runner import Capabilities, Output, Segment
 from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.engine.runners.recurrent_states import RecurrentStates
-from draftwire.engine.sampling.draws import Draws
+from draftwire.engine.sampling.draws import Draws, Picks
 from draftwire.sampling import SamplingParams
 from draftwire.tree import NO_TREE, TokenTree, depths_of
 
@@ -69,7 +70,10 @@ class PagedRunner:
         """`states` is how many recurrent states there is room for, if the network has linear attention."""
         rope = network.cache_shape.rope
         short_context = rope.short_context if isinstance(rope, LongRope) else 0
-        able = Capabilities(prefix_reuse=prefix_reuse, short_context=short_context)
+        recurrent = network.cache_shape.recurrent
+        self._upload_pass = backend.upload_pass if isinstance(backend, UploadsWholePasses) else None
+        runs_ahead = bool(self._upload_pass) and not recurrent  # whose stored states need their tokens at once
+        able = Capabilities(prefix_reuse=prefix_reuse, short_context=short_context, runs_ahead=runs_ahead)
         if largest:
             able = replace(able, prefill_rows=largest.prefill_rows, max_outputs=largest.outputs)
         self.capabilities = able
@@ -77,12 +81,10 @@ class PagedRunner:
         self.sampler = backend.sampler
         self._backend = backend
         self._network = network
-        self._upload_pass = backend.upload_pass if isinstance(backend, UploadsWholePasses) else None
         self._pool = PagePool(pages_for(slots), pages_for(backend.cacheable_slots or slots))
         self._storage = backend.cache(network.cache_shape, self._pool.total)
         self._page_bytes = PAGE * backend.slot_bytes(network.cache_shape)
         self._sequences: dict[int, _Cached] = {}
-        recurrent = network.cache_shape.recurrent
         self._states = RecurrentStates(recurrent, backend.device, states) if recurrent else None
 
     @property
@@ -97,11 +99,12 @@ class PagedRunner:
         """`ceiling` is given the bytes that the cache has filled, and says to how many it may grow for now."""
         self._pool.ceiling = lambda written: ceiling(written * self._page_bytes) // self._page_bytes
 
-    def warm_up(self, features: Features = no_features) -> None:
+    def warm_up(self, features: Features = no_features, *, largest: bool = True) -> None:
         """Prepare what the first passes would, before any sequence is open."""
         for rows, slots in self._backend.warm_up_passes(self._network.cache_shape, self.total_slots):
             self.try_pass(min(rows, slots), slots, features)
-        if self._largest:  # last, since recording a graph gives the memory of earlier passes back to the device
+        # Last, so that its memory stays with this process: recording a graph gives all spare memory back.
+        if self._largest and largest:
             rows = min(self._largest.rows, self.total_slots)
             self.try_pass(rows, rows, features)
 
@@ -173,30 +176,55 @@ class PagedRunner:
         if self._states:
             self._states.release(sequence)
 
-    @torch.no_grad()
     def run(self, batch: Sequence[Segment]) -> Output:
+        output = self._start(batch)
+        for segment in batch:
+            cached = self._sequences[segment.sequence]
+            if len(cached.trunk) // PAGE > len(cached.keys):
+                self._publish(cached)
+            if self._states:
+                self._states.publish(segment.sequence, cached.keys)
+        return output
+
+    def sample_and_run_ahead(
+        self, logits: torch.Tensor, draws: Draws, sequences: Sequence[int]
+    ) -> tuple[Picks, Output]:
+        drawing = cast(DeviceSampler, self.sampler).start(logits, draws)
+        # A sequence that is given no token fails, so any other may stand in for it.
+        output = self._start([Segment(each, (0,), NO_TREE, 1) for each in sequences], drawing.tokens.clamp(min=0))
+        picks = drawing.finish()
+        for sequence, token in zip(sequences, picks.tokens.clip(min=0).tolist(), strict=True):
+            cached = self._sequences[sequence]
+            cached.trunk[-1] = token
+            if not len(cached.trunk) % PAGE:
+                self._publish(cached)
+        return picks, output
+
+    @torch.no_grad()
+    def _start(self, batch: Sequence[Segment], drawn: torch.Tensor | None = None) -> Output:
+        """`drawn` are [rows] tokens that only the device has yet, which take the place of the segments' own."""
         tokens: list[int] = []
         positions: list[int] = []
-        wanted: list[int] = []
-        spans = []
+        all_taps: set[int] = set()
+        spans, features = [], []
+        outputs = 0
         for segment in batch:
             spans.append(self._place(segment, positions))
             tokens += segment.trunk
             tokens += segment.branch.tokens
-            wanted += range(len(tokens) - segment.outputs, len(tokens))
-        layout = Layout(self._storage, spans, positions)
+            outputs += segment.outputs
+            if segment.features is not None:
+                features.append(segment.features)
+            if segment.taps:
+                all_taps.update(segment.taps)
+        layout, taps = Layout(self._storage, spans, positions), tuple(sorted(all_taps))
+        wanted = _output_rows(batch) if outputs < len(tokens) else []
         if self._upload_pass:
             tokens, wanted = self._upload_pass(layout, tokens, wanted)
-        features = [segment.features for segment in batch if segment.features is not None]
-        taps = tuple(sorted({tap for segment in batch for tap in segment.taps}))
+        if drawn is not None:
+            cast(Uploaded, tokens).on_device.copy_(drawn)
         states, tapped = self._network.forward(tokens, torch.cat(features) if features else None, layout, taps)
-
-        for segment, span in zip(batch, spans, strict=True):
-            if span.trunk // PAGE > span.first_slot // PAGE:
-                self._publish(self._sequences[segment.sequence])
-            if self._states:
-                self._states.publish(segment.sequence, self._sequences[segment.sequence].keys)
-        if len(wanted) < len(tokens):
+        if outputs < len(tokens):
             states = select_rows(states, wanted)
         return Output(self._logits(states), states, _own_taps(batch, taps, tapped))
 
@@ -243,6 +271,11 @@ class PagedRunner:
             cached.key = page_key(cached.key, cached.trunk[start : start + PAGE])
             self._pool.publish(cached.pages[len(cached.keys)], cached.key)
             cached.keys.append(cached.key)
+
+
+def _output_rows(batch: Sequence[Segment]) -> list[int]:
+    ends = accumulate([segment.rows for segment in batch])
+    return [row for segment, end in zip(batch, ends, strict=True) for row in range(end - segment.outputs, end)]
 
 
 def _own_taps(

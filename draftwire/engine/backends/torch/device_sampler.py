@@ -2,8 +2,8 @@
 
 import struct
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from math import log
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.weak import WeakIdKeyDictionary
 
-from draftwire.engine.backends.torch.transfer import download, select_rows, upload_all, upload_ids
+from draftwire.engine.backends.torch.transfer import download, select_rows, start_download, upload_all, upload_ids
 from draftwire.engine.sampling.draws import DRAFTED_GAP, NEGLIGIBLE, NO_TOKEN, SHARPNESS, Draws, Guesses, Picks
 from draftwire.engine.sampling.noise import noise_key
 from draftwire.logprobs import Logprob, TokenLogprobs
@@ -49,6 +49,13 @@ class SamplingKernels(Protocol):
         """
 
 
+class Drawing(NamedTuple):
+    """Draws that the device may still be making."""
+
+    tokens: torch.Tensor  # [draws], on the device
+    finish: Callable[[], Picks]
+
+
 class DeviceSampler:
     """Each call waits for the device once, at its end."""
 
@@ -66,18 +73,16 @@ class DeviceSampler:
             self._passes[logits] = threading.get_ident(), torch.cuda.current_stream(logits.device).record_event()
 
     def sample(self, logits: torch.Tensor, draws: Draws) -> Picks:
-        wanted = {draw: params.logprobs for draw, params in enumerate(draws.params) if params.logprobs is not None}
         with self._stream_for(logits):
-            ids, _, _ = self._choose(logits, draws, 1, guessing=False)
-            results = [ids[:, 0]]
-            if wanted:
-                rows = select_rows(logits, [draws.rows[draw] for draw in wanted])
-                results += self._measure(rows, select_rows(ids, list(wanted)), max(wanted.values()))
-            on_host, *measures = download(results)
-        tokens = on_host.long().numpy()
-        reports = _reports(tokens[list(wanted)].tolist(), list(wanted.values()), measures)
-        logprobs = {draw: report for draw, report in zip(wanted, reports, strict=True) if tokens[draw] != NO_TOKEN}
-        return Picks(tokens, logprobs)
+            results, wanted = self._draw(logits, draws)
+            return _picks(download(results), wanted)
+
+    def start(self, logits: torch.Tensor, draws: Draws) -> Drawing:
+        """As `sample`, with the wait left for later."""
+        with self._stream_for(logits):
+            results, wanted = self._draw(logits, draws)
+            arrival = start_download(results)
+        return Drawing(results[0][:, 0], lambda: _picks(arrival(), wanted))
 
     def guess(self, logits: torch.Tensor, draws: Draws, count: int) -> Guesses:
         with self._stream_for(logits):
@@ -94,16 +99,25 @@ class DeviceSampler:
             measures = download(self._measure(logits.clone(), given, alternatives))
         return _reports(tokens, [alternatives] * len(tokens), measures)
 
-    @contextmanager
-    def _stream_for(self, logits: torch.Tensor) -> Iterator[None]:
-        """On the stream that runs the passes, another thread's work would queue behind the next pass."""
+    def _stream_for(self, logits: torch.Tensor) -> AbstractContextManager[Any]:
+        """On the stream that runs the passes, another thread's work would queue behind the next pass.
+
+        Either context also makes the device the current one, which is where Triton launches.
+        """
         thread, ended = self._passes.get(logits, (None, None))
-        stream = None
-        if ended and thread != threading.get_ident():
-            ended.synchronize()  # on the host, since other threads' work for earlier passes shares the side stream
-            stream = self._side_stream
-        with torch.cuda.device_of(logits), torch.cuda.stream(stream):  # Triton launches on the current device
-            yield
+        if not ended or thread == threading.get_ident():
+            return torch.cuda.device_of(logits)
+        ended.synchronize()  # on the host, since other threads' work for earlier passes shares the side stream
+        return torch.cuda.stream(self._side_stream)
+
+    def _draw(self, logits: torch.Tensor, draws: Draws) -> tuple[list[torch.Tensor], dict[int, int]]:
+        """The [draws, 1] ids, then what `_measure` gives; and by draw, how many alternatives are to be reported."""
+        wanted = {draw: params.logprobs for draw, params in enumerate(draws.params) if params.logprobs is not None}
+        ids, _, _ = self._choose(logits, draws, 1, guessing=False)
+        if not wanted:
+            return [ids], wanted
+        rows = select_rows(logits, [draws.rows[draw] for draw in wanted])
+        return [ids, *self._measure(rows, select_rows(ids, list(wanted)), max(wanted.values()))], wanted
 
     def _choose(self, logits: torch.Tensor, draws: Draws, count: int, *, guessing: bool) -> list[torch.Tensor]:
         """What `largest` gives for the scores of each draw."""
@@ -172,6 +186,16 @@ def _pack(all_params: Sequence[SamplingParams], size: int, *, guessing: bool) ->
 def _sharpness(params: SamplingParams) -> float:
     """A drafter's doubt is in units of logits, and scores are in units of temperature."""
     return SHARPNESS * max(params.temperature or 1.0, _COLDEST)
+
+
+def _picks(results: Sequence[torch.Tensor], wanted: Mapping[int, int]) -> Picks:
+    """From what `_draw` gave, once that is on the host."""
+    ids, *measures = results
+    tokens = ids.numpy()[:, 0].astype(np.int64)
+    if not wanted:
+        return Picks(tokens, {})
+    reports = _reports(tokens[list(wanted)].tolist(), list(wanted.values()), measures)
+    return Picks(tokens, {draw: each for draw, each in zip(wanted, reports, strict=True) if tokens[draw] != NO_TOKEN})
 
 
 def _reports(tokens: Sequence[int], counts: Sequence[int], measures: Sequence[torch.Tensor]) -> list[TokenLogprobs]:

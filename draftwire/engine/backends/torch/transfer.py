@@ -1,6 +1,6 @@
 """Moving tensors between the host and a device, with as few waits for the device as can be."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -72,13 +72,37 @@ def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """All in one copy, so that the host waits for the device once."""
     if all(tensor.is_cpu for tensor in tensors):
         return list(tensors)
+    joined, split = _joined(tensors)
+    return split(joined.cpu())
+
+
+def start_download(tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+    """Gives a function that waits for these tensors, and for nothing that is launched after them."""
+    if not tensors[0].is_cuda:
+        return lambda: download(tensors)
+    joined, split = _joined(tensors)
+    on_host = joined.to("cpu", non_blocking=True)  # which torch pins
+    arrival = torch.cuda.current_stream(joined.device).record_event()
+
+    def finish() -> list[torch.Tensor]:
+        arrival.synchronize()
+        return split(on_host)
+
+    return finish
+
+
+def _joined(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Callable[[torch.Tensor], list[torch.Tensor]]]:
+    """One tensor that holds them all, and the way to take a copy of it apart."""
     if len(tensors) == 1:
-        return [tensors[0].cpu()]
+        return tensors[0], lambda copy: [copy]
     # The widest types go first, which leaves each tensor's bytes aligned.
     order = sorted(range(len(tensors)), key=lambda index: -tensors[index].element_size())
-    joined = torch.cat([tensors[index].contiguous().view(-1).view(torch.uint8) for index in order]).cpu()
-    pieces = dict(zip(order, joined.split([tensors[index].nbytes for index in order]), strict=True))
-    return [pieces[index].view(tensor.dtype).view(tensor.shape) for index, tensor in enumerate(tensors)]
+
+    def split(copy: torch.Tensor) -> list[torch.Tensor]:
+        pieces = dict(zip(order, copy.split([tensors[index].nbytes for index in order]), strict=True))
+        return [pieces[index].view(tensor.dtype).view(tensor.shape) for index, tensor in enumerate(tensors)]
+
+    return torch.cat([tensors[index].contiguous().view(-1).view(torch.uint8) for index in order]), split
 
 
 class Downloads(Mapping[int, torch.Tensor]):

@@ -1,13 +1,14 @@
-"""From a pass's layout to the contents of its tables, in arrays over its rows. `columns.py` says what they hold."""
+"""From a pass's layout to the contents of its tables. `columns.py` says what they hold."""
 
 from array import array
 from collections.abc import Sequence
-from itertools import chain
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from draftwire.engine.backends.triton.columns import LENGTH, PAGES, PATH, ROW_COLUMNS, SLOT, TRUNK, WHOLE
 from draftwire.engine.models.layers.layout import PAGE, Layout, RecurrentState, Span
-from draftwire.packed_trees import Ints
 from draftwire.tree import ROOT, is_chain
 
 WAVE = 512  # rows that attend in one launch; no block has rows of two
@@ -18,78 +19,81 @@ _BRANCHING_MEMBERS = 8  # of a block whose members each visit tiles of their own
 class Placement:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        spans = layout.spans
-        self.lists = array("i")  # whatever has no fixed length
-        pages = []
-        for span in spans:
-            pages.append(len(self.lists))
-            self.lists.extend(span.pages)
-        columns = [each.rows for each in spans], [each.first_slot for each in spans], [each.trunk for each in spans]
-        counts, first_slots, trunks, offsets = np.array([*columns, pages], np.int64)
-        first_rows = counts.cumsum() - counts
+        self.lists = lists = array("i")  # whatever has no fixed length
+        self.recurrences: list[tuple[int, ...]] = []
+        self._runs: list[tuple[int, int, bool]] = []  # of rows that may share blocks: first, end, and if they branch
+        shared: list[int] = []  # what all the rows of each span start from
+        trees: list[tuple[Span, int]] = []  # those that are no chain, each with the end of its rows
+        counts, row = [], 0
+        for span in layout.spans:
+            end = row + span.rows
+            shared += span.first_slot - row, 0, span.first_slot + span.rows, span.trunk, len(lists), 0
+            counts.append(span.rows)
+            lists.extend(span.pages)
+            if is_chain(span.parents):  # in which a row's ancestors are the slots before it
+                self._runs.append((row, end, False))
+            else:
+                root = max(end - len(span.parents) - 1, row)  # it goes with the nodes, so a small tree is one block
+                self._runs += (row, root, False), (root, end, True)
+                trees.append((span, end))
+            if span.recurrence:
+                self.recurrences.append(self._add_recurrence(span, row))
+            row = end
 
-        self._row = np.arange(len(layout.positions))
-        self._owner = owner = np.arange(len(spans)).repeat(counts)  # each row's span
-        self._first_row = first_rows[owner]
-        self._index = index = self._row + (first_slots - first_rows)[owner]  # among the slots of its sequence
-        self._trunk = trunk = trunks[owner]
-        self._branches = np.zeros(len(index), bool)
-        # In a chain, a row's ancestors are the slots before it, and it needs no path.
-        self._length, self._path = index + 1, np.zeros_like(index)
-        whole = np.where(index < trunk, self._length, (first_slots + counts)[owner])
-        slots = self._slots(offsets[owner], index)
-        branching = [not is_chain(span.parents) for span in spans]
-        if any(branching):
-            self._add_paths(trunks, offsets)
-            # The root goes with the nodes, so that a small tree is one block.
-            self._branches = np.array(branching)[owner] & (index >= trunk - 1)
-        self.rows = np.array([slots, self._length, whole, trunk, offsets[owner], self._path]).T
+        self.rows = np.array(shared, np.int32).reshape(-1, ROW_COLUMNS.value).repeat(counts, axis=0)
+        column = self.rows.T
+        index = column[SLOT.value] + np.arange(row, dtype=np.int32)  # among the slots of the row's sequence
+        column[SLOT.value] = self._slots(column[PAGES.value], index)
+        column[LENGTH.value] = length = index + 1
+        np.copyto(column[WHOLE.value], length, where=index < column[TRUNK.value])
+        if trees:
+            self._add_paths(trees)
 
-        self.recurrences = []
-        if spans and spans[0].recurrence:
-            self.recurrences = list(map(self._add_recurrence, spans, first_rows.tolist()))
+    def blocks(self, members: int) -> tuple[list[int], list[int]]:
+        """The columns of blocks of up to this many rows; and each wave's first block, and then their number."""
+        blocks: list[int] = []
+        waves, wave_end = [0], WAVE
+        for row, end, branches in self._runs:
+            most = min(members, _BRANCHING_MEMBERS) if branches else members
+            while row < end:
+                if row == wave_end:
+                    waves.append(len(blocks) // 3)
+                    wave_end += WAVE
+                count = min(most, end - row, wave_end - row)
+                blocks += row, count, branches
+                row += count
+        return blocks, [*waves, len(blocks) // 3]
 
-    def blocks(self, members: int) -> tuple[Ints, Ints]:
-        """Blocks of up to this many rows; and each wave's first block, and then their number."""
-        row = self._row
-        # Blocks are counted off anew where a span, a wave or a tree begins.
-        origin = np.maximum(self._first_row, row - row % WAVE)
-        root = row - self._index + self._trunk - 1
-        origin = np.where(self._branches, np.maximum(origin, root), origin)
-        size = np.where(self._branches, min(members, _BRANCHING_MEMBERS), members)
-        (firsts,) = ((row - origin) % size == 0).nonzero()
-        ends = np.concatenate([firsts[1:], row[-1:] + 1])
-        waves = firsts.searchsorted(np.arange(0, len(row) + WAVE, WAVE))
-        return np.array([firsts, ends - firsts, self._branches[firsts]]).T, waves
-
-    def _slots(self, offsets: Ints, indices: Ints) -> Ints:
-        """Where in the cache some slots of sequences are. Their pages are at those offsets in the lists."""
-        pages, places = np.divmod(indices, PAGE)
-        slots: Ints = np.frombuffer(self.lists, np.int32)[offsets + pages] * PAGE + places
+    def _slots(self, pages: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+        """Where in the cache some slots of sequences are, given the offsets of their pages in the lists."""
+        slots: NDArray[Any] = np.frombuffer(self.lists, np.int32)[pages + indices // PAGE] * PAGE + indices % PAGE
         return slots
 
-    def _add_paths(self, trunks: Ints, offsets: Ints) -> None:
-        """For the nodes of all the spans together, those of earlier passes included."""
-        trees = [span.parents for span in self.layout.spans]
-        counts = np.array(list(map(len, trees)))
-        first_nodes, owner = counts.cumsum() - counts, np.arange(len(trees)).repeat(counts)
-        parents = np.array([*chain.from_iterable(trees), ROOT])  # a link of ROOT reads the last
-        links = parents.copy()
-        links[:-1] += first_nodes[owner] * (parents[:-1] != ROOT)
-        nodes = np.arange(len(owner))
-        slots = self._slots(offsets[owner], nodes + (trunks - first_nodes)[owner])
+    def _add_paths(self, trees: Sequence[tuple[Span, int]]) -> None:
+        """For all the nodes together. Those of earlier passes have no row in this one, and may still be ancestors."""
+        all_parents: list[int] = []
+        shared: list[int] = []
+        for span, end in trees:
+            shared += len(all_parents), end - span.rows, end - len(span.parents)
+            all_parents += span.parents
+        counts = [len(span.parents) for span, _ in trees]
+        first_node, first_row, row_of_first = np.array(shared).reshape(-1, 3).repeat(counts, axis=0).T
+        trunk, pages = self.rows[first_row, TRUNK.value], self.rows[first_row, PAGES.value]
+        nodes, parents = np.arange(len(all_parents)), np.array(all_parents)
+        slots = self._slots(pages, trunk + nodes - first_node).astype(np.int32)
 
+        links = np.append(np.where(parents == ROOT, ROOT, parents + first_node), ROOT)  # ROOT reads the last
         levels = [nodes]
         while (above := links[levels[-1]]).max() != ROOT:
             levels.append(above)
         ancestors = np.array(levels[::-1])  # [deepest, nodes]: each column ends with a node's path
         depths = (ancestors != ROOT).sum(0)
         paths = len(self.lists) + (nodes + 1) * len(levels) - depths
-        self.lists.frombytes(slots.astype(np.int32)[ancestors.T].tobytes())
+        self.lists.frombytes(slots[ancestors.T].tobytes())
 
-        (rows,) = (self._index >= self._trunk).nonzero()
-        own = (first_nodes[self._owner] + self._index - self._trunk)[rows]
-        self._length[rows], self._path[rows] = self._trunk[rows] + depths[own], paths[own]
+        rows = row_of_first + nodes - first_node
+        own = rows >= first_row
+        self.rows[rows[own], LENGTH.value], self.rows[rows[own], PATH.value] = (trunk + depths)[own], paths[own]
 
     def _add_recurrence(self, span: Span, first_row: int) -> tuple[int, ...]:
         own, nodes = span.recurrence, len(span.parents)

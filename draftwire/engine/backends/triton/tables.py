@@ -36,7 +36,7 @@ class Tables:
             "recurrences": (torch.int64, (rows if cache.shape.recurrent else 1, RECURRENCE_COLUMNS.value)),
         }
         for place in range(_BLOCK_SIZES):
-            parts[f"blocks {place}"] = torch.int32, (rows, BLOCK_COLUMNS.value)
+            parts[f"blocks {place}"] = torch.int32, (rows * BLOCK_COLUMNS.value,)
             parts[f"waves {place}"] = torch.int32, (rows // WAVE + 2,)
         self._fixed_bytes = sum(aligned(*part) for part in parts.values())
         parts["lists"] = torch.int32, (room,)  # last, so that only what is in use is uploaded
@@ -69,11 +69,12 @@ class Tables:
         for place, members in enumerate(self._block_sizes):
             blocks, waves = placement.blocks(members)
             host[f"blocks {place}"][: len(blocks)] = blocks
-            host[f"waves {place}"][:] = len(blocks)
             host[f"waves {place}"][: len(waves)] = waves
-        # CUDA has staged the bytes by the time that this returns, so the next pass may overwrite them.
         used = self._fixed_bytes + 4 * len(placement.lists)
-        self._buffer[:used].copy_(self._host_buffer[:used], non_blocking=True)
+        source = self._host_buffer[:used]
+        if self._buffer.is_cuda:  # a large copy from pageable memory would wait for the pass that is running
+            source = source.pin_memory()
+        self._buffer[:used].copy_(source, non_blocking=True)
 
     def blocks(self, members: int) -> tuple[torch.Tensor, torch.Tensor]:
         """As `Placement.blocks`. The first call uploads them, and so must come before a recording."""

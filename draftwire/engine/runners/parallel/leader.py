@@ -1,6 +1,7 @@
 """Rank 0's runner, which sends whatever changes it to the other ranks as plain data, and how they repeat it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from draftwire.engine.runner import Output, Runner, Segment
@@ -14,7 +15,7 @@ class LeaderRunner:
     """The books are deterministic, so the calls between two passes can wait, and travel with the second."""
 
     def __init__(self, runner: Runner, group: Group) -> None:
-        self.capabilities = runner.capabilities
+        self.capabilities = replace(runner.capabilities, runs_ahead=False)  # the other ranks need the ids
         self.sampler = runner.sampler  # every rank has all the logits, and only this one samples
         self._runner = runner
         self._group = group

@@ -155,8 +155,7 @@ def test_another_thread_waits_for_its_own_pass_and_then_takes_the_side_stream(mo
     sampler.note_pass(following)
 
     sampler.sample(first, GREEDY)
-    cuda.stream.assert_called_once_with(None)
-    assert not cuda.first_pass.synchronize.called
+    assert not cuda.stream.called and not cuda.first_pass.synchronize.called
     with ThreadPoolExecutor() as pool:
         pool.submit(sampler.sample, first, GREEDY).result()
     cuda.stream.assert_called_with(cuda.Stream())

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from draftwire.engine.backends.triton import placement, tables, triton_ops
+from draftwire.engine.backends.triton import columns, placement, tables, triton_ops
 from draftwire.engine.backends.triton.kernels import attention
 from draftwire.engine.backends.triton.tiles import architecture_of, choose_tiles
 from draftwire.engine.models.layers.layout import PAGE
@@ -155,16 +155,13 @@ def ordinary_tree_mask(monkeypatch, tmp_path):
     specification = importlib.util.spec_from_file_location("masked", tmp_path / "masked.py")
     specification.loader.exec_module(masked := importlib.util.module_from_spec(specification))
 
-    def add_masked_paths(placed, trunks, offsets):
+    def add_masked_paths(placed, trees):
         """A node keeps the length that it would have in a chain."""
-        end = 0
-        for span in placed.layout.spans:
-            end, nodes = end + span.rows, len(span.parents)
-            indices = range(span.trunk, span.trunk + nodes)
-            slots = [span.pages[index // PAGE] * PAGE + index % PAGE for index in indices]
-            for node in range(nodes):
-                placed._path[end - nodes + node], seen = len(placed.lists), placement.path_to(node, span.parents)
-                placed.lists.extend(slots[each] if each in seen else -1 for each in range(node + 1))
+        for span, end in trees:
+            rows = placed.rows[end - len(span.parents) : end]
+            for node, row in enumerate(rows):
+                row[columns.PATH.value], seen = len(placed.lists), placement.path_to(node, span.parents)
+                placed.lists.extend(rows[each, columns.SLOT.value] if each in seen else -1 for each in range(node + 1))
 
     def install():
         monkeypatch.setattr(triton_ops, "attend", masked.attend)

@@ -1,5 +1,7 @@
 """What a step asks of the host: one wait, and no Python of a layer once its graph is recorded."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -51,7 +53,8 @@ class Traffic(DeviceWatch):
         return lambda: self.asked.append("replay") or outputs
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = super().__torch_dispatch__(operation, types, args, kwargs)
+        waits, result = self.waits, super().__torch_dispatch__(operation, types, args, kwargs)
+        self.asked += ["wait"] * (self.waits - waits)
         if getattr(result, "is_meta", False) and not operation.is_view and "empty" not in operation.__name__:
             from_host = any(getattr(each, "is_cpu", False) for each in args)
             self.asked.append("upload" if from_host else operation.__name__)
@@ -70,7 +73,7 @@ def traffic_of_a_round(folder, sequences, taps=()):
             request.wanted_states = dict.fromkeys(range(sequences), HiddenStateIndices(taps))
             traffic.asked, traffic.waits = [], 0
             rounds.play(request)
-    assert rounds.replies[0].result.tokens == [[1, 1, 1]] * sequences
+    assert rounds.replies[-1].result.tokens == [[1, 1, 1]] * sequences
     return traffic.asked, traffic.waits
 
 
@@ -83,13 +86,33 @@ def test_launches_uploads_and_waits_do_not_grow_with_the_sequences(request, mode
     assert asked.count("replay") == asked.count("_move_slots") == 1
 
 
+def test_in_plain_decoding_a_pass_starts_before_the_last_ones_tokens_are_waited_for(other_model):
+    traffic = Traffic()
+    backend = TritonBackend(torch.bfloat16, "meta", traffic.record, architecture="sm_90")
+    runner = PagedRunner(load_network(other_model, backend), backend, 256)
+
+    def order_of(request):
+        traffic.asked = []
+        rounds.play(request)
+        return " ".join(each for each in traffic.asked if each in ("replay", "wait"))
+
+    with handing_launches_to(lambda launch: None), traffic:
+        rounds = Rounds(runner, 2, prompt_tokens=13)
+        plain = order_of(rounds.request([TokenTree()] * 2, passes=4))
+        after_a_round = order_of(replace(rounds.request([TokenTree()] * 2, passes=3), round=1))
+    assert plain == "replay replay wait replay wait replay wait wait"
+    assert after_a_round == "replay wait replay wait replay wait"  # a proposal may come at any moment
+    trunk = next(iter(runner._sequences.values())).trunk
+    assert trunk[13:] == [1] * 7 and runner.length(start_sequence(runner, -1, 32, prefix=trunk)) == 16
+
+
 def test_trees_are_cut_to_the_logits_that_there_is_memory_for(other_model):
     backend = TritonBackend(torch.bfloat16, "meta", architecture="sm_90")
     runner = PagedRunner(load_network(other_model, backend), backend, 256, largest=LargestPass(64, outputs=7))
     with handing_launches_to(lambda launch: None), DeviceWatch():
         rounds = Rounds(runner, 2, prompt_tokens=3)
         rounds.play(rounds.request([TokenTree.chain([1] * 5)] * 2))
-    assert rounds.replies[0].result.tokens == [[1, 1, 1]] * 2
+    assert rounds.replies[-1].result.tokens == [[1, 1, 1]] * 2
 
 
 def test_a_commit_of_many_turns_reads_each_slot_before_it_is_overwritten():
