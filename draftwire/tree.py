@@ -9,7 +9,7 @@ from draftwire.errors import require
 ROOT = -1
 
 
-@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
+@dataclass(frozen=True)
 class TokenTree:
     """Parents come before their children. `ROOT` is the last committed token."""
 
