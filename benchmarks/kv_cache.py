@@ -30,7 +30,7 @@ from draftwire.process.options import DEFAULT_TARGET, CapacityOptions, DeviceOpt
 CACHES = "auto", "int8"
 ROWS = 1, 4, 8, 264
 TIMED_LAYERS = 8  # enough to outgrow the processor's caches
-TURNS = 5
+TURNS = 3
 
 
 def attention_passes(config: DecoderConfig, backend: CpuBackend, tokens: int) -> list[Callable[[], object]]:
@@ -56,7 +56,8 @@ def speed(model: str, tokens: int, kernels: str) -> str:
     backends = [new_backend(kv_cache_dtype=each) for each in CACHES]
     lines = [["KiB a token", *(f"{each.slot_bytes(config.cache_shape) / 1024:.1f}" for each in backends)]]
     for rows, *works in zip(ROWS, *(attention_passes(config, each, tokens) for each in backends), strict=True):
-        turns = [[timeit.timeit(work, number=1) for work in works] for _ in range(TURNS)]
+        # The best of three, since the other back end's threads go on spinning for a while.
+        turns = [[min(timeit.repeat(work, number=1, repeat=3)) for work in works] for _ in range(TURNS)]
         seconds = [statistics.median(each) * config.layers / TIMED_LAYERS for each in zip(*turns, strict=True)]
         lines.append([f"Attention in a pass of {rows}, ms", *(f"{1e3 * each:.1f}" for each in seconds)])
     return table([f"At {tokens:,} tokens, {backends[0].kernels}", *CACHES], lines)
