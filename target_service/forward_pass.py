@@ -11,7 +11,7 @@ import torch
 from draftwire.engine.backends.torch.transfer import wait_for
 from draftwire.engine.runner import Output, RunnerAhead, Segment
 from draftwire.engine.scheduler import DECODE_ROWS, Scheduler
-from draftwire.engine.state_packing import pack_states
+from draftwire.engine.state_packing import pack_rows, pack_states
 from draftwire.errors import DraftwireError
 from draftwire.hidden_states import ITEM_BYTES, HiddenStates, Rows
 from draftwire.info import TargetInfo
@@ -182,6 +182,7 @@ class ForwardPass:
     def _reply(self, places: list[int], walks: Mapping[int, Walk]) -> VerifyReply:
         result = PassResult(Proposals([], [], self.trees.take(places)), [], [])
         reply, verified, taps = VerifyReply(result=result), result.verified, self._output.taps
+        tapped: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # places, by their taps
         for place in places:
             sequence, walk = self.decoding[place], walks[place]
             verified.sequences.append(sequence.id)
@@ -191,17 +192,23 @@ class ForwardPass:
             if walk.logprobs:
                 result.logprobs[sequence.id] = walk.logprobs
             if sequence.number in taps:
-                reply.hidden_states[sequence.id] = self._accepted_states(place, walk)
+                tapped[self.batch[place].taps].append(place)
             if sequence.passes == 1:
                 result.cached_tokens[sequence.id] = sequence.cached_tokens or 0
                 reply.prompt_logprobs[sequence.id], sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        for alike in tapped.values():
+            reply.hidden_states |= self._accepted_states(alike, walks)
         return reply
 
-    def _accepted_states(self, place: int, walk: Walk) -> HiddenStates:
-        """Those of the rows whose logits gave the walk's tokens."""
-        sequence, nodes = self.decoding[place], int(self.trees.counts[place])
-        rows = [node - nodes for node in (ROOT, *walk.accepted[: len(walk.tokens) - 1])]
-        if sequence.wanted_states.rows == Rows.LAST:
-            rows = rows[-1:]
-        states = self._output.taps[sequence.number][rows]
-        return pack_states(len(sequence.tokens) - 1 - len(rows), states, self._dtype)
+    def _accepted_states(self, places: list[int], walks: Mapping[int, Walk]) -> dict[int, HiddenStates]:
+        """Those of the rows whose logits gave each walk's tokens, by the sequences' ids."""
+        chosen, starts = {}, []
+        for place in places:
+            sequence, walk, nodes = self.decoding[place], walks[place], len(self._branches[place].tokens)
+            rows = [node - nodes for node in (ROOT, *walk.accepted[: len(walk.tokens) - 1])]
+            if sequence.wanted_states.rows == Rows.LAST:
+                rows = rows[-1:]
+            chosen[sequence.number] = rows
+            starts.append(len(sequence.tokens) - 1 - len(rows))
+        packed = pack_rows(self._output.taps, chosen, starts, self._dtype)
+        return {self.decoding[place].id: states for place, states in zip(places, packed, strict=True)}

@@ -115,8 +115,13 @@ class Downloads(Mapping[int, torch.Tensor]):
 
     def __getitem__(self, key: int) -> torch.Tensor:
         rows, columns = self._parts[key]
-        part = self._on_host[rows]
-        return part if columns == list(range(part.shape[1])) else part[:, columns]
+        return self._on_host[rows, columns]
+
+    def select(self, chosen: Mapping[int, Sequence[int]]) -> torch.Tensor:
+        """Some rows, counted from the end, of parts that have the same columns. They are still on the device."""
+        selected = select_rows(self._whole, [self._parts[key][0].stop + row for key in chosen for row in chosen[key]])
+        columns = self._parts[next(iter(chosen))][1]
+        return torch.stack([selected[:, column] for column in columns], 1)
 
     def __contains__(self, key: object) -> bool:
         return key in self._parts

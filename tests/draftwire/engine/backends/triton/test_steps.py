@@ -82,7 +82,7 @@ def test_launches_uploads_and_waits_do_not_grow_with_the_sequences(request, mode
     few, (asked, waits) = (traffic_of_a_round(request.getfixturevalue(model), count, taps) for count in (2, 24))
     assert few == (asked, waits) and waits == 1 + bool(taps)
     assert asked[: asked.index("replay")].count("upload") == 1
-    assert asked.count("upload") == 3  # the others are the sampler's and the commit's
+    assert asked.count("upload") == 3 + bool(taps)  # then the sampler's, the commit's, and the accepted rows'
     assert asked.count("replay") == asked.count("_move_slots") == 1
 
 
