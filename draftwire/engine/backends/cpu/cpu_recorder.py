@@ -43,6 +43,7 @@ class Recorder:
         expect(x.width == matrix.inputs and (residual is None or residual.width == matrix.outputs))
         weights, bias = self._address(matrix.data), self._address(matrix.bias)
         fields = {"weights": weights, "bias": bias, **_matrix_fields(matrix)}
+        fields |= {"strips": matrix.strips, "strip_bytes": len(matrix.data) // matrix.strips}
         return self._add(_native.LINEAR, x, matrix.outputs, residual, **fields)
 
     def embed(self, ids: Value, matrix: CpuMatrix) -> Value:

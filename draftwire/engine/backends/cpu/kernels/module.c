@@ -81,7 +81,7 @@ static const struct field {
     FIELD(layer), FIELD(heads), FIELD(window), FIELD(mask), FIELD(scale), FIELD(cap), FIELD(alpha), FIELD(limit),
     FIELD(first), FIELD(width), FIELD(query_rotary), FIELD(key_rotary), FIELD(unrotated), FIELD(experts), FIELD(chosen),
     FIELD(inner), FIELD(groups), FIELD(kept_groups), FIELD(sigmoid), FIELD(normalize), FIELD(layers), FIELD(key_heads),
-    FIELD(key_size), FIELD(value_size), FIELD(taps), FIELD(down_format),
+    FIELD(key_size), FIELD(value_size), FIELD(taps), FIELD(down_format), FIELD(strips), FIELD(strip_bytes),
 };
 
 static PyObject *encode(PyObject *module, PyObject *args, PyObject *keywords) {

@@ -15,11 +15,24 @@ enum {
     LINE = 64,
     TASKS_PER_THREAD = 4,
     SPINS_PER_YIELD = 128,
+    LINES_PER_SPIN = 8,
+    MOST_PREFETCHED = 256 << 10, /* bytes, which a core's second-level cache can hold */
     LINGER_NS = 4000000, /* bridges a step's gap and the RPCs after it: a core that has halted is slow to wake */
+};
+
+struct reading {
+    const char *memory;
+    int tasks, task_bytes;
+};
+
+/* How far one thread has prefetched. */
+struct prefetching {
+    const char *memory, *next, *end;
 };
 
 struct worker {
     _Alignas(LINE) _Atomic uint64_t range; /* next task in the low half, end in the high half */
+    _Alignas(LINE) struct prefetching prefetching;
     struct pool *pool;
     pthread_t thread;
 };
@@ -28,6 +41,8 @@ struct pool {
     _Alignas(LINE) atomic_uint generation;
     task_fn *task;
     const void *context;
+    struct reading expected;
+    _Alignas(LINE) struct reading announced; /* becomes `expected` when the next loop begins */
     _Alignas(LINE) atomic_int unfinished;
     _Alignas(LINE) atomic_int sleepers;
     atomic_bool closing;
@@ -50,7 +65,23 @@ static int64_t now_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void relax(unsigned spins) {
+static void plan_prefetching(const struct pool *pool, struct worker *self) {
+    const struct reading reading = pool->expected;
+    if (reading.memory == self->prefetching.memory) return;
+    const size_t index = self - pool->workers;
+    const size_t first = reading.tasks * index / pool->size, end = reading.tasks * (index + 1) / pool->size;
+    const size_t bytes = (end - first) * reading.task_bytes;
+    const char *start = reading.memory + first * reading.task_bytes;
+    self->prefetching = (struct prefetching){reading.memory, start, start + (bytes < MOST_PREFETCHED ? bytes : MOST_PREFETCHED)};
+}
+
+/* One turn of a waiting loop. */
+static void relax(struct worker *self, unsigned spins) {
+    struct prefetching *own = &self->prefetching;
+    if (own->next < own->end) {
+        for (int i = 0; i < LINES_PER_SPIN; i++, own->next += LINE) __builtin_prefetch(own->next, 0, 2);
+        return;
+    }
     if (spins % SPINS_PER_YIELD == 0) sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -84,14 +115,17 @@ static void drain(struct pool *pool, int self) {
     int finished = run_range(pool, self, self);
     for (int distance = 1; distance < pool->size; distance += self ? distance : 1)
         finished += run_range(pool, self, (self + distance) % pool->size);
-    if (finished) atomic_fetch_sub(&pool->unfinished, finished);
+    if (!finished) return;
+    plan_prefetching(pool, &pool->workers[self]); /* before the report, after which `expected` may change */
+    atomic_fetch_sub(&pool->unfinished, finished);
 }
 
-static void await_generation(struct pool *pool, unsigned seen) {
+static void await_generation(struct worker *self, unsigned seen) {
+    struct pool *pool = self->pool;
     int64_t deadline = now_ns() + LINGER_NS;
     for (unsigned spins = 1; spins % SPINS_PER_YIELD || now_ns() < deadline; spins++) {
         if (atomic_load(&pool->generation) != seen) return;
-        relax(spins);
+        relax(self, spins);
     }
     pthread_mutex_lock(&pool->sleep);
     atomic_fetch_add(&pool->sleepers, 1);
@@ -113,7 +147,7 @@ static void *work(void *argument) {
     struct worker *self = argument;
     struct pool *pool = self->pool;
     for (unsigned seen = 0;;) {
-        await_generation(pool, seen);
+        await_generation(self, seen);
         seen = atomic_load(&pool->generation);
         if (atomic_load(&pool->closing)) return NULL;
         drain(pool, (int)(self - pool->workers));
@@ -166,6 +200,7 @@ void pool_run(struct pool *pool, int count, task_fn *task, const void *context) 
     }
     pool->task = task;
     pool->context = context;
+    pool->expected = pool->announced;
     atomic_store(&pool->unfinished, count);
     for (uint64_t i = 0; i < (uint64_t)pool->size; i++) {
         const uint64_t range = count * i / pool->size | count * (i + 1) / pool->size << 32;
@@ -174,7 +209,11 @@ void pool_run(struct pool *pool, int count, task_fn *task, const void *context) 
     }
     next_generation(pool);
     drain(pool, 0);
-    for (unsigned spins = 1; atomic_load(&pool->unfinished); spins++) relax(spins);
+    for (unsigned spins = 1; atomic_load(&pool->unfinished); spins++) relax(pool->workers, spins);
+}
+
+void pool_expect(struct pool *pool, const void *memory, int tasks, int task_bytes) {
+    pool->announced = (struct reading){memory, tasks, task_bytes};
 }
 
 void *pool_scratch(struct pool *pool, size_t bytes) {

@@ -20,12 +20,16 @@ int pool_tasks_wanted(const struct pool *pool);
 /* Keeps a worker other than the caller on the processors in a bit mask. Only Linux can. */
 bool pool_bind(struct pool *pool, int worker, const void *mask, size_t mask_bytes);
 
-/* One caller at a time may use the two functions below. */
+/* One caller at a time may use the functions below. */
 void pool_lock(struct pool *pool);
 void pool_unlock(struct pool *pool);
 
 /* Runs tasks 0 to count - 1, and returns when all have finished. Worker i starts on the i-th share of them. */
 void pool_run(struct pool *pool, int count, task_fn *task, const void *context);
+
+/* Says what a later loop will read: so many bytes for each of its tasks, end to end. From the next loop that threads
+ * share, one that has to wait prefetches the start of its own part. */
+void pool_expect(struct pool *pool, const void *memory, int tasks, int task_bytes);
 
 /* Memory aligned to a cache line, valid until the next call; NULL when there is none. */
 void *pool_scratch(struct pool *pool, size_t bytes);

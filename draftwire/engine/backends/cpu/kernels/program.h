@@ -51,6 +51,7 @@ struct op {
     int query_rotary, key_rotary, unrotated; /* two columns of `rotations`, and how much of a head they leave alone */
     int experts, chosen, inner, groups, kept_groups, sigmoid, normalize, down_format;
     int layers, key_heads, key_size, value_size, taps;
+    int strips, strip_bytes; /* LINEAR: for prefetching */
 };
 
 struct expert {
