@@ -60,14 +60,16 @@ ARG TORCH_INDEX_URL=
 # A requirement such as torch==2.9.*, in place of the release in constraints.txt.
 ARG TORCH=
 COPY constraints.txt /opt/draftwire/
-# A CPU index has no CUDA build, so cuda passes it over. Torch's own test programs take 86 MB.
-RUN case "$TORCH_BUILD $TORCH_INDEX_URL" in \
-      "cpu "*) index=${TORCH_INDEX_URL:-https://download.pytorch.org/whl/cpu} ;; \
-      "cuda "*/cpu | "cuda "*/cpu/) index= ;; \
-      "cuda "*) index=$TORCH_INDEX_URL ;; \
+# uv knows where torch's CPU builds are. A CPU index has no CUDA build. Torch's own test programs take 86 MB.
+RUN torch=${TORCH:---constraint /opt/draftwire/constraints.txt torch} \
+    && case "$TORCH_BUILD $TORCH_INDEX_URL" in \
+      "cpu ") pip install --no-index $torch 2>/dev/null || { pip install uv \
+        && uv pip install --python /opt/draftwire --no-cache --compile-bytecode --torch-backend cpu $torch \
+        && pip uninstall --yes uv; } ;; \
+      "cuda " | "cuda "*/cpu | "cuda "*/cpu/) pip install $torch ;; \
+      "cpu "* | "cuda "*) pip install --index-url "$TORCH_INDEX_URL" $torch ;; \
       *) echo "TORCH_BUILD must be cpu or cuda, not $TORCH_BUILD" >&2; exit 1 ;; \
     esac \
-    && pip install ${index:+--index-url "$index"} ${TORCH:---constraint /opt/draftwire/constraints.txt torch} \
     && rm -rf /opt/draftwire/lib/*/site-packages/torch/test
 # Triton comes with torch's GPU builds, and compiles a small C module when it first runs.
 RUN if python -c 'import triton' 2>/dev/null; then \
