@@ -102,20 +102,21 @@ def plan(folder: str, models: Sequence[str]) -> list[Stage]:
     install = [sys.executable, "-m", "benchmarks.gpu.environment", "install"]
     checks = [
         Step("exact", "Exactness of the kernels", tests(0.3, *(triton / name for name in _TELLING))),
-        # These two also compile the kernels that are timed later.
+        # These two also compile what the services are timed on later.
         Step("drafted", "The three programs with a drafter", serving("check", *models)),
         Step("drafted-4", "The same with 4-bit weights", serving("check", "--four-bits")),
         Step("models", "Families, heads, quantized forms and tiles", tests(0.5, triton, *others)),
         Step("cuda", "Conformance on CUDA", tests(0.15, "-k", "cuda", *(_TESTS / name for name in _CUDA_TESTS))),
+        Step("compile", "Compiling the kernels that are timed", _silent(module("kernels"))),
         Step("write", "Writing the checkpoints", serving("write", *models)),
     ]
     return [
         Stage(0.25, [Step("install", "The machine", install)]),
         Stage(0.46, checks),
-        Stage(0.70, [Step("speed", "Decoding, prefill and rounds", serving("time", *models))]),
-        Stage(0.85, [Step("kernels", "Each kernel", module("kernels"))]),
-        Stage(0.97, [Step("speed-4", "Decoding and prefill with 4-bit weights", serving("time", "--four-bits"))]),
-        Stage(1.00, [Step("host", "The host alone", module("host"))]),
+        Stage(0.68, [Step("speed", "Decoding, prefill and rounds", serving("time", *models))]),
+        Stage(0.81, [Step("kernels", "Each kernel", module("kernels"))]),
+        Stage(0.84, [Step("host", "The host alone", module("host"))]),
+        Stage(1.00, [Step("speed-4", "Decoding and prefill with 4-bit weights", serving("time", "--four-bits"))]),
     ]
 
 
@@ -136,6 +137,10 @@ def run(stages: Sequence[Stage], seconds: float, report: Path) -> bool:
         if steps[0].verdict != "passed":
             break
     return all(step.verdict == "passed" for step in steps)
+
+
+def _silent(command: Sequence[str]) -> list[str]:
+    return ["sh", "-c", 'exec "$@" >/dev/null', "sh", *command]
 
 
 def _text_of(file: IO[bytes]) -> str:

@@ -1,6 +1,7 @@
 """Checkpoints with Qwen3's shapes and random weights, which take as long to run as the real ones."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 _SPREAD = 0.02
+_DRAWN_ROWS = 1024
 _GROUP = 128  # inputs that share a scale at 4 bits
 _ZEROS_OF_8 = 0x77777777  # GPTQ stores each zero point less one
 _END = "<|endoftext|>"
@@ -87,7 +89,9 @@ def _layer(sizes: Sizes, four_bits: bool) -> dict[str, torch.Tensor]:
 
 
 def _random(outputs: int, inputs: int) -> torch.Tensor:
-    return torch.empty(outputs, inputs, dtype=torch.bfloat16).normal_(std=_SPREAD)
+    """Most rows are earlier ones shifted, which is quicker than drawing them, and gives no two the same output."""
+    drawn = (_SPREAD * torch.randn(min(outputs, _DRAWN_ROWS), inputs)).bfloat16()
+    return torch.cat([drawn.roll(shift, 1) for shift in range(math.ceil(outputs / _DRAWN_ROWS))])[:outputs]
 
 
 def _ones(size: int) -> torch.Tensor:
