@@ -36,16 +36,16 @@ class OneSequence:
     def __init__(self, kind, layer, threads=1, kernels="auto"):
         own = backend(kind, threads, kernels)
         self.cache = own.cache(SHAPE, len(PAGES))
-        self._program = own.compile(lambda ops, x: [ops.attend(ops.store(x, layer), layer)])
+        self.program = own.compile(lambda ops, x: [ops.attend(ops.store(x, layer), layer)])
 
     def chain(self, first, end):
         layout = Layout(self.cache, [Span(end - first, first, end, (), PAGES)], range(first, end))
-        return self._program(ROWS[first:end], layout=layout)[0]
+        return self.program(ROWS[first:end], layout=layout)[0]
 
     def tree(self, trunk, parents, rows):
         positions = [trunk - 1 + depth for depth in TokenTree((0,) * len(parents), parents).depths]
         layout = Layout(self.cache, [Span(len(rows), trunk, trunk, parents, PAGES)], positions)
-        return self._program(rows, layout=layout)[0]
+        return self.program(rows, layout=layout)[0]
 
 
 def in_float64(layer, visible):
@@ -104,6 +104,25 @@ def test_a_path_whose_slots_and_positions_are_in_different_chunks_has_the_bits_o
     slots = [PAGES[slot // PAGE] * PAGE + slot % PAGE for slot in range(trunk, trunk + 30)]
     sequence.cache.copy([slots[node] for node in path], slots[: len(path)])
     assert torch.equal(sequence.chain(260, 270), expected[260:])
+
+
+@every_layer
+def test_a_branch_may_be_longer_than_a_chunk(layer):
+    sequence = OneSequence("float16", layer, threads=3)
+    rows = [sequence.chain(0, 100), sequence.tree(100, tuple(range(-1, 299)), ROWS[100:])]
+    assert torch.equal(torch.cat(rows), OneSequence("float16", layer).chain(0, TOKENS))
+
+
+@every_layer
+@pytest.mark.parametrize("threads", [3, 64])
+def test_long_and_short_sequences_share_a_pass(layer, threads):
+    sequence = OneSequence("float16", layer, threads)
+    expected = sequence.chain(0, TOKENS)
+    # They have the same tokens, and so can have the same pages.
+    ranges = [range(395, 400), range(3, 4), range(260, 262), range(10, 70), range(140, 141)]
+    positions = [position for each in ranges for position in each]
+    layout = Layout(sequence.cache, [Span(len(each), each.start, each.stop, (), PAGES) for each in ranges], positions)
+    assert torch.equal(sequence.program(ROWS[positions], layout=layout)[0], expected[positions])
 
 
 def test_an_int8_cache_takes_a_byte_for_each_item_and_a_scale_for_each_head():

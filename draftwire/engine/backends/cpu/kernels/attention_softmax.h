@@ -68,7 +68,8 @@ static void hide_unseen(const struct chunk *chunk, int row, float *scores, int e
 static float largest_score(const float *scores, int count) {
     floats lanes[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}; /* one would wait for each comparison */
     for (int i = 0; i < count; i += 2 * LANES)
-        UNROLL for (int v = 0; v < 2; v++) lanes[v] = larger(load(scores + min(i + v * LANES, count - LANES)), lanes[v]);
+        UNROLL for (int v = 0; v < 2; v++)
+            lanes[v] = larger(load(scores + min(i + v * LANES, count - LANES)), lanes[v]);
     floats largest = larger(lanes[0], lanes[1]);
     UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
         floats swapped;
@@ -99,7 +100,7 @@ static void mask_scores(const struct chunk *chunk, int row, float *scores, int s
 }
 
 /* The second half turns the scores into weights, and adds those up. */
-static __attribute__((noinline)) void weigh(const struct chunk *chunk, float *scores, int slots, struct partial *partial) {
+static void weigh(const struct chunk *chunk, float *scores, int slots, struct partial *partial) {
     const float largest = partial->largest;
     for (int i = 0; i < slots; i += LANES) store(scores + i, softmax_weight(load(scores + i) - largest));
     add_up_weights(chunk, scores, chunk->begin + slots, partial->sums);
@@ -125,5 +126,6 @@ static void add_chunk(const struct partial *chunk, int size, struct partial *tot
 static void finish_sums(const struct partial *total, int head_size, float *result) {
     float weight = 0;
     for (int i = 0; i < PAGE; i++) weight += total->sums[i];
-    for (int i = 0; i < head_size; i += LANES) store_some(result + i, load(total->sums + PAGE + i) / weight, head_size - i);
+    for (int i = 0; i < head_size; i += LANES)
+        store_some(result + i, load(total->sums + PAGE + i) / weight, head_size - i);
 }

@@ -26,7 +26,7 @@ struct attention_tile {
     int slots, size;      /* `size` is a head's, padded */
     const float *queries; /* [size, TILE] */
     float scale;
-    float *scores; /* [queries, score_stride]: the first loop's result, and the second's weights */
+    float *scores; /* [queries, score_stride]: `score` writes them, and `mix` reads them as weights */
     float *mixed;  /* [queries, mixed_stride] */
     size_t score_stride, mixed_stride;
     /* Pages are scattered, so the processor cannot guess the next. The tiles that read the same pages each prefetch
@@ -49,7 +49,7 @@ INLINE void prefetch_span(int lines, const char *ahead, int bytes) {
     if (bytes > LINE) UNROLL for (int line = 1; line < lines; line++) __builtin_prefetch(ahead + line * LINE, 0, 2);
 }
 
-/* As `fused`, but in place. With the intrinsic, GCC 12 moves an unrolled tile's sums between registers, and spills some. */
+/* As `fused`, but in place. With the intrinsic, GCC 12 shuffles an unrolled tile's sums, and spills some. */
 INLINE floats accumulate(floats a, floats b, floats sum) {
 #if defined(__x86_64__) && LANES > 4
     __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -94,7 +94,8 @@ INLINE void score(int count, int item_bytes, const struct attention_tile *tile) 
     }
 }
 
-INLINE void mix_slot(int count, int item_bytes, floats sums[][4], const char *values, const float *weights, size_t stride) {
+INLINE void mix_slot(int count, int item_bytes, floats sums[][4], const char *values, const float *weights,
+                     size_t stride) {
     const int vectors = tile_vectors(count);
     floats items[4];
     UNROLL for (int v = 0; v < vectors; v++) items[v] = load_items(item_bytes, values + v * LANES * item_bytes);
@@ -133,6 +134,7 @@ INLINE void mix(int count, int item_bytes, const struct attention_tile *tile) {
     }
 }
 
+/* Not inlined, so that their loops have the registers to themselves. */
 static __attribute__((noinline)) void score_tile(int count, int item_bytes, const struct attention_tile *tile) {
     if (item_bytes == 4) WITH_CONSTANT_ROWS(count, score, 4, tile)
     else if (item_bytes == 2) WITH_CONSTANT_ROWS(count, score, 2, tile)
@@ -158,7 +160,8 @@ static struct pages widen(const struct cache *cache, const struct pages *pages, 
 }
 
 /* Multiplies scores or weights by the scales of an 8-bit cache's slots. */
-static void apply_scales(int count, const struct cache *cache, const struct pages *pages, const struct attention_tile *tile) {
+static void apply_scales(int count, const struct cache *cache, const struct pages *pages,
+                         const struct attention_tile *tile) {
     for (int slot = 0; slot < tile->slots; slot += LANES) {
         const floats scales = load(page_at(pages, slot / PAGE) + items_bytes(cache) + slot % PAGE * sizeof(float));
         float *scores = tile->scores + slot;

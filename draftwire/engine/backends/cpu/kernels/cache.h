@@ -17,15 +17,15 @@ INLINE size_t head_offset(const struct cache *cache, int layer, int head) {
     return ((size_t)layer * cache->heads + head) * cache->pages * page_bytes(cache);
 }
 
-/* The Hadamard transform, in the largest groups that it can take. It keeps the product of a query and a key, and spreads
- * a key's few large items over all, so that the others lose less when they are rounded to eight bits. */
+/* The Hadamard transform, in the largest groups that it can take. It keeps the product of a query and a key, and
+ * spreads a key's few large items over all, so that the others lose less when they are rounded to eight bits. */
 static void spread_outliers(float *items, int size) {
     const int group = size & -size;
     for (int distance = 1; distance < group; distance *= 2)
-        for (float *low = items, *high = items + distance; low < items + size; low += 2 * distance, high += 2 * distance)
+        for (float *low = items; low < items + size; low += 2 * distance)
             for (int i = 0; i < distance; i++) {
-                const float sum = low[i] + high[i];
-                high[i] = low[i] - high[i];
+                const float sum = low[i] + low[distance + i];
+                low[distance + i] = low[i] - low[distance + i];
                 low[i] = sum;
             }
     const float scale = 1 / sqrtf(group);

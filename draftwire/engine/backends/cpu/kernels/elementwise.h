@@ -7,7 +7,8 @@ static void copy_columns(float *result, const float *source, int first, int end)
     if (first < end) memcpy(result + first, source + first, (end - first) * sizeof(float));
 }
 
-static void compute_columns(const struct op *op, float *result, const float *source, const float *other, int first, int end) {
+static void compute_columns(const struct op *op, float *result, const float *source, const float *other, int first,
+                            int end) {
     for (int i = first; i < end; i += LANES) {
         const int left = end - i;
         floats values = load_some(source + i, left);

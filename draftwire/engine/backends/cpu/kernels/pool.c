@@ -70,9 +70,10 @@ static void plan_prefetching(const struct pool *pool, struct worker *self) {
     if (reading.memory == self->prefetching.memory) return;
     const size_t index = self - pool->workers;
     const size_t first = reading.tasks * index / pool->size, end = reading.tasks * (index + 1) / pool->size;
-    const size_t bytes = (end - first) * reading.task_bytes;
+    size_t bytes = (end - first) * reading.task_bytes;
+    if (bytes > MOST_PREFETCHED) bytes = MOST_PREFETCHED;
     const char *start = reading.memory + first * reading.task_bytes;
-    self->prefetching = (struct prefetching){reading.memory, start, start + (bytes < MOST_PREFETCHED ? bytes : MOST_PREFETCHED)};
+    self->prefetching = (struct prefetching){reading.memory, start, start + bytes};
 }
 
 /* One turn of a waiting loop. */
