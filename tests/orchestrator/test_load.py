@@ -13,7 +13,7 @@ from tests.support.cluster import drafter_load, eventually, is_empty, target_loa
 from tests.support.models import EOS, FIXTURES, TARGET
 from tests.support.processes import serving
 
-TOKEN_BYTES = 8 * 2 * (8 + 16) * 4  # of the fixture target's cache
+TOKEN_BYTES = 8 * 2 * (16 + 16) * 4  # of the fixture target's cache
 SCHEMA = '{"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}'
 MIXED = [
     {"temperature": 0},

@@ -25,7 +25,7 @@ from tests.support.heads import target_states
 from tests.support.models import TARGET, VOCAB
 
 GREEDY_SAMPLING = SamplingParams(temperature=0)
-SLOT_BYTES = 1536  # in the cache of the fixture target
+SLOT_BYTES = 2048  # in the cache of the fixture target
 
 
 def opening(prompt, output=(), sampling=GREEDY_SAMPLING, stop=(), max_length=999, **fields):
