@@ -20,18 +20,17 @@ from draftwire.sampling import SEEDS, SamplingParams
 
 _COLDEST = 1e-30  # a temperature that float32 can still divide by
 _FARTHEST = 3e38
-_BISECTIONS = 12  # for guesses, which then keep to top-k and top-p within 0.003 of a temperature
 
 # One draw's parameters, packed by `struct` and read by numpy, which is the quickest way from objects to arrays.
-_PACKING = struct.Struct("=4f2qQ")
-_PACKED = np.dtype([("reals", "f4", 3), ("sharpness", "f4"), ("top_k", "i8"), ("bisections", "i8"), ("seed", "u8")])
+_PACKING = struct.Struct("=4fqQ")
+_PACKED = np.dtype([("reals", "f4", 3), ("sharpness", "f4"), ("top_k", "i8"), ("seed", "u8")])
 
 
 class RowSettings(NamedTuple):
     """A token's *distance* is how far its logit lies below the best, in units of temperature."""
 
     reals: torch.Tensor  # [rows, 3]: the temperature, the greatest distance, and top-p
-    integers: torch.Tensor  # [rows, 4]: top-k, the two words of the noise's key, and the steps of a bisection
+    integers: torch.Tensor  # [rows, 3]: top-k, and the two words of the noise's key
     any_noisy: bool
     any_truncated: bool  # by top-k or top-p
 
@@ -124,8 +123,8 @@ class DeviceSampler:
         size = logits.shape[1]
         packed = _pack(draws.params, size, guessing=guessing)
         is_noisy, top_p = packed["reals"][:, 0] > 0, packed["reals"][:, 2]
-        integers = np.zeros((len(packed), 4), np.int64)
-        integers[:, 0], integers[:, 3] = packed["top_k"], packed["bisections"]
+        integers = np.zeros((len(packed), 3), np.int64)
+        integers[:, 0] = packed["top_k"]
         if any_noisy := bool(is_noisy.any()):
             integers[:, 1], integers[:, 2] = noise_key(packed["seed"], np.array(draws.positions, np.uint64))
         any_truncated = any_noisy and bool(top_p.min() < 1 or packed["top_k"].min() < size)
@@ -167,8 +166,8 @@ def _edit(logits: torch.Tensor, places: torch.Tensor, terms: torch.Tensor) -> No
 
 
 def _pack(all_params: Sequence[SamplingParams], size: int, *, guessing: bool) -> NDArray[Any]:
-    gap, bisections = (DRAFTED_GAP, _BISECTIONS) if guessing else (NEGLIGIBLE, 0)
-    greedy = _PACKING.pack(0.0, _FARTHEST, 1.0, SHARPNESS, size, 0, 0)
+    gap = DRAFTED_GAP if guessing else NEGLIGIBLE
+    greedy = _PACKING.pack(0.0, _FARTHEST, 1.0, SHARPNESS, size, 0)
     records, previous, record = [], None, greedy
     for params in all_params:
         if params is not previous:  # a sequence's draws come together
@@ -178,7 +177,7 @@ def _pack(all_params: Sequence[SamplingParams], size: int, *, guessing: bool) ->
                 farthest = min(gap, -log(params.min_p)) if params.min_p else gap
                 top_k, seed = params.top_k or size, params.seed % SEEDS
                 sharpness = SHARPNESS * temperature
-                record = _PACKING.pack(temperature, farthest, params.top_p, sharpness, top_k, bisections, seed)
+                record = _PACKING.pack(temperature, farthest, params.top_p, sharpness, top_k, seed)
         records.append(record)
     return np.frombuffer(b"".join(records), _PACKED)
 

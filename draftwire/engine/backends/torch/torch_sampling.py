@@ -17,7 +17,7 @@ _WORD = 0xFFFFFFFF
 
 def noisy_scores(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
     temperature, farthest, top_p = settings.reals.split(1, dim=1)
-    top_k, low, high, _ = settings.integers.split(1, dim=1)
+    top_k, low, high = settings.integers.split(1, dim=1)
     is_noisy = temperature > 0
     scores = (logits - logits.amax(dim=1, keepdim=True)).div(temperature.where(is_noisy, 1.0))
     scores = scores.where(scores >= -farthest, -inf)  # which takes any NaN too

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from draft_service.tree.growth import TreeBuilder
-from draftwire.engine.backends.torch import device_sampler
 from draftwire.engine.sampling.host_sampler import HostSampler
 from tests.support.cluster import read_trace
 from tests.support.heads import PUBLISHED, target_of
@@ -35,7 +34,6 @@ def proposals(cluster, name, trace, **flags):
 def test_a_head_proposes_the_native_runners_trees(cluster, name, monkeypatch, tmp_path):
     expected_trees, expected_confidences = proposals(cluster, name, tmp_path / "native", runner="cpu")
     monkeypatch.delattr(HostSampler, "guess")
-    monkeypatch.setattr(device_sampler, "_BISECTIONS", 20)  # a random head has many tokens close to the 30th
     trees, confidences = proposals(cluster, name, tmp_path / "triton", **FLAGS)
     assert trees == expected_trees and len(trees[0][0]) == 5
     np.testing.assert_allclose(confidences, expected_confidences, atol=1e-4)
