@@ -10,6 +10,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+_INSTRUCTION_DEPTH = 16  # the inputs that a tensor core adds to a sum at once, whatever the tile
+
 
 def repair_interpreter() -> None:
     _round_as_a_gpu_does()
@@ -20,8 +22,8 @@ def repair_interpreter() -> None:
 
 
 def _round_as_a_gpu_does() -> None:
-    """As it comes, it misrounds bfloat16, and its products go through BLAS, which rounds a row by its place."""
-    cast = InterpreterBuilder.cast_impl
+    """As it comes, it miscomputes bfloat16, and its products go through BLAS, which rounds a row by its place."""
+    cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 
     def convert(builder: Any, values: Any, to: Any) -> Any:
         if to.scalar != tl.bfloat16:
@@ -30,9 +32,18 @@ def _round_as_a_gpu_does() -> None:
 
     def dot(builder: Any, left: Any, right: Any, total: Any, *options: Any) -> Any:
         rows, columns = (np.ascontiguousarray(_widened(each).data, np.float32) for each in (left, right))
-        return TensorHandle(np.einsum("rk,kc->rc", rows, columns) + total.data, tl.float32)
+        sums = total.data
+        for start in range(0, len(columns), _INSTRUCTION_DEPTH):
+            inputs = slice(start, start + _INSTRUCTION_DEPTH)
+            sums = sums + np.einsum("rk,kc->rc", rows[:, inputs], columns[inputs])
+        return TensorHandle(sums, tl.float32)
 
-    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = convert, dot
+    def combine(builder: Any, left: Any, right: Any, operation: Any) -> Any:
+        if left.dtype.scalar != tl.bfloat16:
+            return binary(builder, left, right, operation)
+        return convert(builder, binary(builder, _widened(left), _widened(right), operation), tl.bfloat16)
+
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, InterpreterBuilder.binary_op = convert, dot, combine
 
 
 def _widened(values: Any) -> Any:

@@ -59,7 +59,7 @@ class TritonBackend:
             runs, self._has_expanded = [[dense(weight, self.dtype)]], True
         biases = repeat(None) if bias is None else bias.split([sum(map(len, run)) for run in runs])
         settings = activation, self.dtype, self.device, self.tiles
-        return TritonMatrix([pack(run, own, *settings) for run, own in zip(runs, biases, strict=False)], self.tiles)
+        return TritonMatrix([pack(run, own, *settings) for run, own in zip(runs, biases, strict=False)])
 
     def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> TritonMatrix:
         return self.matrix(weight, bias)

@@ -9,23 +9,23 @@ import torch
 from torch.nn import functional
 
 from draftwire.engine.backends.torch.transfer import upload_ids
-from draftwire.engine.backends.triton.kernels.weights import Arrays, Packed, bit_planes, look_up
+from draftwire.engine.backends.triton.kernels.weights import ALIGNMENT, CHUNK, Arrays, Packed, bit_planes, look_up
 from draftwire.engine.backends.triton.tiles import Tiles
 from draftwire.engine.models.layers.ops import Activation
-from draftwire.engine.weights.quantized import QuantizedMatrix, Weight, dense
+from draftwire.engine.weights.quantized import Blocks, QuantizedMatrix, Weight, dense
 
 _BATCH_ITEMS = 1 << 24  # levels that are unpacked at a time
+_WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the bits of a level
 
 
 @dataclass(frozen=True)
 class TritonMatrix:
     parts: Sequence[Packed]  # one below the other, where they are stored in different forms
-    tiles: Tiles
 
     def rows(self, ids: Sequence[int]) -> torch.Tensor:
         (matrix,) = self.parts
         with torch.cuda.device_of(matrix.arrays.weights):
-            return look_up(self.tiles, matrix, upload_ids(ids, matrix.arrays.weights.device))
+            return look_up(matrix, upload_ids(ids, matrix.arrays.weights.device))
 
 
 def alike_runs(parts: Sequence[Weight]) -> list[list[Weight]]:
@@ -58,20 +58,34 @@ def pack(
     """The parts are alike, and have a kernel."""
     first = parts[0]
     form, order = (first.form, first.order) if isinstance(first, QuantizedMatrix) else (None, None)
+    held = _held(first, tiles)
     if form:
-        arrays = _quantized_arrays(cast(Sequence[QuantizedMatrix], parts), device, tiles.depth)
+        arrays = _quantized_arrays(cast(Sequence[QuantizedMatrix], parts), device, held)
     else:
         arrays = Arrays(dense([part.to(device, dtype, copy=True) for part in cast(Sequence[torch.Tensor], parts)]))
     arrays = arrays._replace(bias=None if bias is None else bias.to(device, torch.float32, copy=True))
 
-    def arranged(array: torch.Tensor) -> torch.Tensor:
-        return (torch.stack(array.chunk(2), dim=1).flatten(0, 1) if activation else array).contiguous()
+    def arranged(name: str, array: torch.Tensor) -> torch.Tensor:
+        if activation:
+            array = torch.stack(array.chunk(2), dim=1).flatten(0, 1)
+        if name in Blocks._fields:
+            array = functional.pad(array.T, (0, -len(array) % ALIGNMENT.value))
+        return array.contiguous()
 
-    arrays = Arrays._make(None if array is None else arranged(array) for array in arrays)
-    return Packed(arrays, first.shape[1], form, None if order is None else order.to(device, torch.int64), activation)
+    arrays = Arrays(**{name: arranged(name, array) for name, array in arrays._asdict().items() if array is not None})
+    order = None if order is None else order.to(device, torch.int64)
+    return Packed(arrays, inputs=first.shape[1], form=form, order=order, activation=activation, held=held)
 
 
-def _quantized_arrays(parts: Sequence[QuantizedMatrix], device: torch.device, depth: int) -> Arrays:
+def _held(weight: Weight, tiles: Tiles) -> int:
+    if not isinstance(weight, QuantizedMatrix):
+        return 0
+    sample = weight[:1].blocks()
+    has_bytes = 1 in bit_planes(weight.form.bits) or sample.multipliers is not None or sample.minimums is not None
+    return tiles.held[has_bytes]
+
+
+def _quantized_arrays(parts: Sequence[QuantizedMatrix], device: torch.device, held: int) -> Arrays:
     inputs, (low, high) = parts[0].inputs, bit_planes(parts[0].form.bits)
     step = max(_BATCH_ITEMS // inputs, 1)
     batches = []
@@ -81,17 +95,19 @@ def _quantized_arrays(parts: Sequence[QuantizedMatrix], device: torch.device, de
                 each if each is None else each.to(device) for each in part[first : first + step].blocks()
             )
             assert levels is not None
-            levels = functional.pad(levels, (0, -inputs % depth))
-            batches.append([_words(levels, low), _words(levels >> low, high) if high else None, *factors])
+            levels = functional.pad(levels, (0, -inputs % CHUNK.value))
+            batches.append([_words(levels, low, held), _words(levels >> low, high, held) if high else None, *factors])
     # Scales of different types join in one that holds both.
     return Arrays(*(None if pieces[0] is None else torch.cat(pieces) for pieces in zip(*batches, strict=True)))  # type: ignore[arg-type]
 
 
-def _words(levels: torch.Tensor, bits: int) -> torch.Tensor:
-    """The low bits of each level, the first in the lowest bits of an int32."""
-    in_a_byte = (levels & (1 << bits) - 1).unflatten(1, (-1, 8 // bits))
+def _words(levels: torch.Tensor, bits: int, held: int) -> torch.Tensor:
+    """The low bits of the levels, eight to a word, in the order that `kernels/weights.py` describes."""
+    by_turn = levels.unflatten(1, (-1, 8 // held, 4, held // 2, 2))  # chunk, turn, thread, pair, half
+    by_word = by_turn.permute(0, 1, 3, 5, 2, 4).flatten(1)
+    in_a_byte = (by_word & (1 << bits) - 1).unflatten(1, (-1, 8 // bits))
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=levels.device)
-    return torch.sum(in_a_byte << shifts, dim=2, dtype=torch.uint8).view(torch.int32)
+    return torch.sum(in_a_byte << shifts, dim=2, dtype=torch.uint8).view(_WORD_TYPES[bits])
 
 
 def address_tables(matrices: Sequence[TritonMatrix]) -> list[tuple[Packed, torch.Tensor]]:

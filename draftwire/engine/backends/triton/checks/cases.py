@@ -21,6 +21,7 @@ _BRIEF_SIDE = 512
 # Between them they take every way through the expansion. Each lists the fields of `Blocks` that it has besides scales.
 FORMS = {
     "4-bit": (Form(4, 128, zero=8), ()),
+    "4-bit with minimums": (Form(4, 256), ("multipliers", "offsets", "minimums")),
     "5-bit with minimums": (Form(5, 256), ("multipliers", "offsets", "minimums")),
     "6-bit in groups of 16": (Form(6, 256, zero=32, group=16), ("multipliers",)),
     "8-bit": (Form(8, 32, zero=128), ()),
@@ -53,21 +54,21 @@ class Cases:
     def __iter__(self) -> Iterator[Case]:
         """One at a time, since each holds its weights."""
         shapes = self.shapes
-        yield self._product("the product", self._matrix(shapes.hidden, shapes.inner))
-        yield self._product("the gated product", self._matrix(2 * shapes.inner, shapes.hidden), gated=True)
+        yield self.product("the product", self.matrix(shapes.hidden, shapes.inner))
+        yield self.product("the gated product", self.matrix(2 * shapes.inner, shapes.hidden), gated=True)
         yield self._norm()
         yield Case("the elementwise operations", (shapes.hidden, shapes.hidden), lambda backend: _elementwise)
-        yield self._attention("attention")
+        yield self.attention("attention")
         norm = Norm(1 + self.random(shapes.head_size, spread=0.1), 1e-6)
         extras = {"query_norm": norm, "key_norm": norm, "cap": 2.0, "sinks": self.random(shapes.heads)}
-        yield self._attention("attention with a window, norms, a cap and sinks", window=_WINDOW, **extras)
-        yield self._attention("attention over a block", mask=Mask.BLOCK_FULL)
+        yield self.attention("attention with a window, norms, a cap and sinks", window=_WINDOW, **extras)
+        yield self.attention("attention over a block", mask=Mask.BLOCK_FULL)
         if shapes.routing:
-            yield self._experts("the experts", self._matrix)
+            yield self._experts("the experts", self.matrix)
         if shapes.recurrent:
             yield self._delta_rule()
         if not self._brief:
-            yield self._product("the output head", self._matrix(shapes.vocabulary, shapes.hidden))
+            yield self.product("the output head", self.matrix(shapes.vocabulary, shapes.hidden), adds=False)
         if shapes.quantized:
             yield from self._quantized_cases()
 
@@ -106,28 +107,30 @@ class Cases:
         shapes = self.shapes
         side = min(shapes.hidden, _BRIEF_SIDE) if self._brief else shapes.hidden
         for name in FORMS:
-            yield self._product(f"the product, {name}", self.quantized(name, side, shapes.inner))
-            yield self._product(f"the gated product, {name}", self.quantized(name, 2 * shapes.inner, side), gated=True)
+            yield self.product(f"the product, {name}", self.quantized(name, side, shapes.inner))
+        # The gate comes after the sums, and so is alike in every form.
+        yield self.product("the gated product, 4-bit", self.quantized("4-bit", 2 * shapes.inner, side), gated=True)
         if shapes.routing:
             yield self._experts("the experts, FP4", partial(self.quantized, "FP4"))
 
-    def _matrix(self, outputs: int, inputs: int) -> torch.Tensor:
+    def matrix(self, outputs: int, inputs: int) -> torch.Tensor:
         return self.random(outputs, inputs, spread=inputs**-0.5).to(self._dtype)
 
-    def _product(self, name: str, weight: Weight, *, gated: bool = False) -> Case:
+    def product(self, name: str, weight: Weight, *, gated: bool = False, adds: bool = True) -> Case:
+        """With `adds`, one that is not gated is added to a residual."""
         outputs, inputs = weight.shape
 
         def build(backend: Backend) -> Function:
             matrix = backend.matrix(weight, gated=gated)
             return lambda ops, x, *residual: [ops.linear(x, matrix, *residual)]
 
-        return Case(name, (inputs,) if gated else (inputs, outputs), build, stored_bytes(weight))
+        return Case(name, (inputs, outputs) if adds and not gated else (inputs,), build, stored_bytes(weight))
 
     def _norm(self) -> Case:
         norm = Norm(1 + self.random(self.shapes.hidden, spread=0.1), 1e-6)
         return Case("the norm", (self.shapes.hidden,), lambda backend: lambda ops, x: [ops.norm(x, norm)])
 
-    def _attention(self, name: str, **options: Any) -> Case:
+    def attention(self, name: str, **options: Any) -> Case:
         shapes = self.shapes
         attention = Attention(0, shapes.heads, head_size=shapes.head_size, **options)
         width = (shapes.heads + 2 * shapes.kv_heads) * shapes.head_size

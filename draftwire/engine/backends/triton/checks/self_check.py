@@ -30,31 +30,32 @@ _NEIGHBOUR_ROWS = 3
 _SAMPLINGS = (
     SamplingParams(temperature=0, logit_bias={1: 2.0}, logprobs=2),
     SamplingParams(seed=1, repetition_penalty=1.3, logprobs=2),
+    SamplingParams(seed=3, top_p=0.9, logprobs=2),
     SamplingParams(seed=2, temperature=0.7, top_k=20, top_p=0.8, logprobs=2),
 )
 
 
-class _MismatchError(Exception):
+class MismatchError(Exception):
     pass
 
 
 @torch.no_grad()
 def find_failure(shapes: Shapes, dtype: torch.dtype, device: str, recorder: Recorder | None = None) -> str | None:
     backend, cases = TritonBackend(dtype, device, recorder), Cases(shapes, dtype, torch.device(device))
-    operations = ((case.name, partial(_check_case, backend, cases, case)) for case in cases)
+    operations = ((case.name, partial(check_case, backend, cases, case)) for case in cases)
     for name, check in chain(operations, [("the sampler", partial(_check_sampler, backend, cases))]):
         try:
             check()
-        except _MismatchError as error:
+        except MismatchError as error:
             return f"{name}: {error}"
         except Exception as error:  # a compiler or a driver may raise anything
             return f"{name}: {type(error).__name__}: {first_line(error)}"
     return None
 
 
-def _check_case(backend: TritonBackend, cases: Cases, case: Case) -> None:
-    # The path crosses from the last partition's first tile into the first one's second.
-    prefix = backend.tiles.keys * backend.tiles.partitions - len(_PATH) // 2
+def check_case(backend: TritonBackend, cases: Cases, case: Case) -> None:
+    # The path crosses from one of attention's partitions into another.
+    prefix = 2 * backend.tiles.run - len(_PATH) // 2
     length = prefix + len(_PATH)
     inputs = [cases.random(length, width) + cases.random(length, width, spread=1e-3) for width in case.widths]
     layout = cases.cache_shape, 3, length + len(_PARENTS)
@@ -67,11 +68,16 @@ def _check_case(backend: TritonBackend, cases: Cases, case: Case) -> None:
     reference, function = TorchBackend(torch.float32, str(backend.device)), case.build(backend)
     expected = Passes(reference, case.build(reference), *layout).run(*with_tree)
     eager = TritonBackend(backend.dtype, str(backend.device))
+    eager.tiles = backend.tiles
     whole = Passes(eager, function, *layout).run(*with_tree)
     sizes = expected.norm(dim=1)
     error = float(((whole - expected).norm(dim=1) / sizes.clamp(min=sizes.mean())).max())
     if not error <= _TOLERANCES[backend.dtype]:
-        raise _MismatchError(f"it differs from torch by {error:.2g} of a row")
+        raise MismatchError(f"it differs from torch by {error:.2g} of a row")
+    if case.weight_bytes:
+        for rung in backend.tiles.rungs:
+            eager.tiles = backend.tiles.only(rung)
+            _require_same(Passes(eager, function, *layout).run(*with_tree), whole, "a row's bits depend on the tile")
     if not case.causal:
         return
 
@@ -93,9 +99,9 @@ def _check_sampler(backend: TritonBackend, cases: Cases) -> None:
         for row in rows:
             alone = backend.sampler.sample(logits, _chain_draws(params, [row]))
             if (alone.tokens[0], alone.logprobs[0]) != (together.tokens[row], together.logprobs[row]):
-                raise _MismatchError("a row gives another result in a batch")
+                raise MismatchError("a row gives another result in a batch")
         if (together.tokens != HostSampler().sample(logits, _chain_draws(params, rows)).tokens).any():
-            raise _MismatchError("it draws another token than the host")
+            raise MismatchError("it draws another token than the host")
 
 
 def _chain_draws(params: SamplingParams, rows: Sequence[int]) -> Draws:
@@ -108,7 +114,7 @@ def _chain_draws(params: SamplingParams, rows: Sequence[int]) -> Draws:
 
 def _require_same(actual: torch.Tensor, expected: torch.Tensor, problem: str) -> None:
     if not torch.equal(actual.view(torch.int32), expected.view(torch.int32)):
-        raise _MismatchError(problem)
+        raise MismatchError(problem)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Paged attention, in which a row sums its keys in an order that depends only on their positions.
 
-Keys are cut into tiles by position, and the tiles are dealt out to a fixed number of partitions. Each partition is
+Keys are cut into tiles by position, and runs of tiles are dealt out to a fixed number of partitions. Each partition is
 summed in order by one program, and then the partitions are. A tile in which a row sees nothing leaves its sums as they
 were, to the bit. So rows can share the tiles of their trunk; past those, each node of a tree gathers its own ancestors
 into the lanes where plain decoding would find them. A tree mask would leave them in other lanes, and round otherwise.
@@ -34,6 +34,13 @@ _LOWEST = tl.constexpr(-1e30)  # finite, so that a peak less itself is 0
 _USUAL_HEAD = 128
 
 
+@triton.jit
+def _tiles_before(tile: tl.tensor, RUN: tl.constexpr, PARTITIONS: tl.constexpr) -> tl.tensor:
+    """How many of them this program's partition has."""
+    of_last_run = tile % (RUN * PARTITIONS) - tl.program_id(0) * RUN
+    return tile // (RUN * PARTITIONS) * RUN + tl.minimum(tl.maximum(of_last_run, 0), RUN)
+
+
 @triton.jit(do_not_specialize=["wave", "first_row", "slots", "window"])
 def _attend(
     queries: tl.tensor,
@@ -57,6 +64,7 @@ def _attend(
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
+    RUN: tl.constexpr,  # tiles
     PARTITIONS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -81,12 +89,11 @@ def _attend(
         longest = tl.max(end, 0)
 
         # This partition's tiles: from `low` to `middle` all members share, and up to `high` each has its own.
-        behind = PARTITIONS - 1 - partition
-        high = ((longest + KEYS - 1) // KEYS + behind) // PARTITIONS
-        low = tl.minimum((tl.min(tl.where(live, start, longest), 0) // KEYS + behind) // PARTITIONS, high)
+        high = _tiles_before((longest + KEYS - 1) // KEYS, RUN, PARTITIONS)
+        low = tl.minimum(_tiles_before(tl.min(tl.where(live, start, longest), 0) // KEYS, RUN, PARTITIONS), high)
         middle = high
         if MASK != "BLOCK_FULL":
-            shared = tl.minimum(tl.maximum((trunk // KEYS + behind) // PARTITIONS, low), high)
+            shared = tl.minimum(tl.maximum(_tiles_before(trunk // KEYS, RUN, PARTITIONS), low), high)
             middle = tl.where(tl.load(block_table + block * BLOCK_COLUMNS + BRANCHES) != 0, shared, high)
 
         if high > 0:
@@ -96,17 +103,18 @@ def _attend(
             peak = tl.full((LANES,), _LOWEST, tl.float32)
             total = tl.full((LANES,), 0, tl.float32)
             weighted = tl.full((LANES, BLOCK), 0, tl.float32)
+            length, path = tl.load(own + LENGTH), tl.load(own + PATH)
             # One loop for both kinds of tile, so that both are summed by the same instructions.
             for visit in range(middle - low + (high - middle) * members):
                 is_shared = visit < middle - low
                 turn = tl.maximum(visit - (middle - low), 0)
                 owner = turn % members
-                tile = tl.where(is_shared, low + visit, middle + turn // members) * PARTITIONS + partition
+                index = tl.where(is_shared, low + visit, middle + turn // members)
+                tile = (index // RUN * PARTITIONS + partition) * RUN + index % RUN
                 position = tile * KEYS + tl.arange(0, KEYS)
 
-                exists = position < tl.where(is_shared, longest, tl.load(own + owner * ROW_COLUMNS + LENGTH))
+                exists = position < tl.where(is_shared, longest, length)
                 on_path = (position >= trunk) & ~is_shared
-                path = tl.load(own + owner * ROW_COLUMNS + PATH)
                 entry = tl.load(
                     lists + tl.where(on_path, path + position - trunk, pages + position // _PAGE), exists, 0
                 )
@@ -114,6 +122,10 @@ def _attend(
                 written = exists[:, None] & (column < SIZE)  # the rest of the cache may hold anything
                 key = tl.load(keys + place, written, 0)
                 value = tl.load(values + place, written, 0)
+                # Triton shares the stages out among loads that depend on each other in one turn of the loop. These two
+                # are made a turn early, which leaves enough stages to load the next keys while these are multiplied.
+                following = own + tl.maximum(visit + 1 - (middle - low), 0) % members * ROW_COLUMNS
+                length, path = tl.load(following + LENGTH), tl.load(following + PATH)
 
                 scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
                 if CAP != 0:
@@ -148,7 +160,7 @@ def _join(
     MASK: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
+    RUN_KEYS: tl.constexpr,
     PARTITIONS: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -166,7 +178,7 @@ def _join(
         total += 1
     for partition in tl.static_range(PARTITIONS):
         part = lane * PARTITIONS + partition
-        used = partition * KEYS < end
+        used = partition * RUN_KEYS < end
         own_peak = tl.load(peaks + part, used, _LOWEST)
         higher = tl.maximum(peak, own_peak)
         fading = tl.exp(peak - higher)
@@ -199,15 +211,15 @@ def attend(tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Ta
             (tiles.partitions, shape.kv_heads, min(rows, tiles.programs)),
             *(queries, cache, *parts, tables.rows, tables.lists, block_table, waves, wave, first_row),
             *(cache.shape[1], attention.window, float(attention.scale or size**-0.5), float(attention.cap), mask),
-            *(shape.kv_heads, group, size, lanes, keys, tiles.partitions, block),
-            num_stages=max(tiles.stages - 1, 1),
+            *(shape.kv_heads, group, size, lanes, keys, tiles.run // keys, tiles.partitions, block),
+            num_stages=tiles.key_stages,
             num_warps=4,
-            **tiles.limits,
+            **tiles.options,
         )
         launch(
             _join,
             (blocks(rows * heads, joined),),
             *(*parts, attention.sinks, result, tables.rows, first_row, rows),
-            *(mask, heads, size, keys, tiles.partitions, joined, block),
+            *(mask, heads, size, tiles.run, tiles.partitions, joined, block),
         )
     return result

@@ -1,6 +1,11 @@
 """Matrix products: of all rows with one matrix, or of each expert's rows with its own.
 
-An output is one sum in float32 over tiles of inputs, in their order. The inputs are never split between programs.
+An output is a sum in float32, to which the tensor cores add a few inputs at a time, in their order. So the tile may
+follow the number of rows, as long as every tile gets the same instruction. The weights are the left operand. On sm_90
+only that one can stay in registers, and it is its height, not the number of rows, that picks the instruction.
+
+A quantized matrix with few outputs would keep too few programs busy expanding it. Its sums are split into *parts*,
+which depend on the matrix alone. Each starts from zero and they are added in order, whether by one program or several.
 """
 
 from typing import NamedTuple
@@ -11,12 +16,13 @@ import triton.language as tl
 
 from draftwire.engine.backends.triton.kernels.elementwise import activate
 from draftwire.engine.backends.triton.kernels.weights import Arrays, Packed, expand
-from draftwire.engine.backends.triton.launching import blocks, launch
-from draftwire.engine.backends.triton.tiles import Tiles
+from draftwire.engine.backends.triton.launching import blocks, launch, padded
+from draftwire.engine.backends.triton.tiles import LEAST_DEPTH, Tile, Tiles, tile_for
 from draftwire.engine.models.layers.ops import SILU
 
 _ARRAYS = tl.constexpr(len(Arrays._fields))
-_WIDE = 8192  # outputs
+_FINISHED_AT_ONCE = tl.constexpr(128 * 128)  # a larger tile and its residual do not fit the registers together
+_ADDED = 4, 128  # rows and outputs, for a program that adds up parts
 
 
 class Assignment(NamedTuple):
@@ -32,11 +38,22 @@ def _array(like: tl.tensor, address: tl.tensor) -> tl.tensor:
     return tl.multiple_of(tl.load(address).to(like.dtype), 16)
 
 
+@triton.jit
+def _rows(pairs: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Some rows of the result, and whether each exists."""
+    row = first + tl.arange(0, ROWS)
+    live = row < count
+    if pairs is not None:
+        row = tl.load(pairs + row, live, 0)
+    return row, live
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     x: tl.tensor,
     result: tl.tensor,
     residual: tl.tensor,
+    parts: tl.tensor,  # [parts, rows, OUTPUTS], if each has a program of its own, and then `_add_parts` finishes
     rows: tl.tensor,
     weights: tl.tensor,
     high_bits: tl.tensor,
@@ -50,10 +67,10 @@ def _product(
     counts: tl.tensor,
     pairs: tl.tensor,
     SHARING: tl.constexpr,  # how many pairs read each row of x
-    OUTPUTS: tl.constexpr,  # both halves of a gated matrix count
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
+    OUTPUTS: tl.constexpr,  # both halves of a gated matrix count
     INPUTS: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
@@ -61,6 +78,8 @@ def _product(
     ZERO: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
+    HELD: tl.constexpr,
+    PART: tl.constexpr,  # inputs
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -86,38 +105,94 @@ def _product(
         if bias is not None:
             bias = _array(bias, own + 6)
 
-    output = tl.minimum(tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), OUTPUTS - 1).to(tl.int64)
+    SUMMED: tl.constexpr = INPUTS if parts is None else PART
+    origin = 0 if parts is None else tl.program_id(2) * PART
+    output = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     first = tl.program_id(0) * ROWS
     while first < count:
-        row = first + tl.arange(0, ROWS)
-        live = row < count
-        if addresses is not None:
-            row = tl.load(pairs + row, live, 0)
-        source = x + (row // SHARING).to(tl.int64)[:, None] * INPUTS
-        total = tl.full((ROWS, COLUMNS), 0, tl.float32)
-        for start in range(0, INPUTS, DEPTH):
-            inputs = start + tl.arange(0, DEPTH)[None, :]
-            left = tl.load(source + inputs, live[:, None] & (inputs < INPUTS), 0)
+        row, live = _rows(pairs, first, count, ROWS)
+        source = x + (row // SHARING).to(tl.int64)[None, :] * INPUTS
+        total = tl.full((COLUMNS, ROWS), 0, tl.float32)
+        earlier = tl.full((COLUMNS, ROWS), 0, tl.float32)  # the parts that have ended
+        for step in range(0, SUMMED, DEPTH):
+            inputs = origin + step + tl.arange(0, DEPTH)
+            right = tl.load(source + inputs[:, None], live[None, :] & (inputs[:, None] < INPUTS), 0)
             if scales is None:
-                right = tl.load(weights + output[:, None] * INPUTS + inputs, inputs < INPUTS, 0)
+                inside = (output[:, None] < OUTPUTS) & (inputs[None, :] < INPUTS)
+                left = tl.load(weights + output[:, None] * INPUTS + inputs[None, :], inside, 0)
             else:
-                right = expand(
-                    weights, high_bits, scales, multipliers, offsets, minimums, output, start,
-                    INPUTS, LOW, HIGH, VALUES, ZERO, SPAN, GROUP, DEPTH,
-                ).to(left.dtype)  # fmt: skip
-            total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
-        if bias is not None:
-            total += tl.load(bias + output)[None, :]
-        if ACTIVATION is None:
-            _finish(total, result, residual, row, live, OUTPUTS)
+                left = expand(
+                    weights, high_bits, scales, multipliers, offsets, minimums, output, origin + step,
+                    OUTPUTS, INPUTS, LOW, HIGH, VALUES, ZERO, SPAN, GROUP, HELD, DEPTH, right.dtype,
+                )  # fmt: skip
+            total = tl.dot(left, right, total, input_precision="ieee")
+            if PART < SUMMED:  # noqa: SIM102 (the compiler settles this one)
+                if (step + DEPTH) % PART == 0:
+                    earlier += total
+                    total = tl.full((COLUMNS, ROWS), 0, tl.float32)
+        if PART < SUMMED:
+            total += earlier
+        if parts is not None:
+            _store(tl.trans(total), parts, None, tl.program_id(2) * rows + row, live, OUTPUTS)
+        elif ROWS * COLUMNS <= _FINISHED_AT_ONCE:
+            _finish(tl.trans(total), result, residual, bias, row, live, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
         else:
-            gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-            _finish(activate(gate, up, ACTIVATION, ALPHA, LIMIT), result, residual, row, live, OUTPUTS // 2)
+            totals = tl.split(tl.permute(tl.reshape(total, (COLUMNS, 2, ROWS // 2)), (2, 0, 1)))
+            for half in tl.static_range(2):
+                some, are_live = _rows(pairs, first + half * (ROWS // 2), count, ROWS // 2)
+                _finish(totals[half], result, residual, bias, some, are_live, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
         first += tl.num_programs(0) * ROWS
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_parts(
+    parts: tl.tensor,
+    result: tl.tensor,
+    residual: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row[:, None] < rows) & (output < OUTPUTS)
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + (part * rows + row[:, None]) * OUTPUTS + output, inside, 0)
+    _finish(total, result, residual, bias, row, row < rows, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
 
 
 @triton.jit
 def _finish(
+    total: tl.tensor,  # [rows, outputs]
+    result: tl.tensor,
+    residual: tl.tensor,
+    bias: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    if bias is not None:
+        output = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])
+        total += tl.load(bias + output, output < OUTPUTS, 0)[None, :]
+    if ACTIVATION is None:
+        _store(total, result, residual, row, live, OUTPUTS)
+    else:
+        gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
+        _store(activate(gate, up, ACTIVATION, ALPHA, LIMIT), result, residual, row, live, OUTPUTS // 2)
+
+
+@triton.jit
+def _store(
     values: tl.tensor, result: tl.tensor, residual: tl.tensor, row: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
     column = tl.program_id(1) * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
@@ -126,6 +201,20 @@ def _finish(
     if residual is not None:
         values += tl.load(residual + place, inside, 0).to(tl.float32)
     tl.store(result + place, values.to(result.dtype.element_ty), inside)
+
+
+def _part_length(tiles: Tiles, matrix: Packed) -> int:
+    if not matrix.form:
+        return matrix.inputs
+    wanted = padded(blocks(tiles.split_outputs, len(matrix.arrays.weights)))
+    return blocks(matrix.inputs, wanted * tiles.least_part) * tiles.least_part
+
+
+def _depth(tile: Tile, matrix: Packed) -> int:
+    """Levels of more than 4 bits are expanded in float32, which takes twice the registers."""
+    if matrix.form and matrix.form.bits > 4 and tile.depth > LEAST_DEPTH:
+        return tile.depth // 2
+    return tile.depth
 
 
 def multiply(
@@ -141,34 +230,51 @@ def multiply(
     An expert whose address is 0 is left out.
     """
     outputs, activation = len(matrix.arrays.weights), matrix.activation or SILU
-    is_wide = outputs >= _WIDE
-    columns = tiles.columns * (2 if is_wide else 1)
+    ladder = tiles.quantized if matrix.form else tiles.dense
     # Neighbouring programs read the same weights, so that all but the first find them in the cache.
-    grid: tuple[int, ...] = blocks(len(x), tiles.rows), blocks(outputs, columns)
-    rows, tables = len(x), [None, None, None, None]
     if experts:
         addresses, assignment = experts
-        grid = 1, grid[1], len(assignment.busy)
-        rows, tables = assignment.pairs.shape[1], [addresses, *assignment]  # type: ignore[list-item]
+        rows, tables = assignment.pairs.shape[1], [addresses, *assignment]
+        tile = tile_for(ladder, blocks(len(result), len(addresses)), outputs * len(assignment.busy))
+        part = matrix.inputs  # a row's several experts keep enough programs busy
+        grid = 1, blocks(outputs, tile.outputs), len(assignment.busy)
+        parts = None
+    else:
+        rows, tables = len(x), [None] * 4  # type: ignore[list-item]
+        tile, part = tile_for(ladder, rows, outputs), _part_length(tiles, matrix)
+        spread = blocks(matrix.inputs, part) if tile.spread else 1
+        grid = blocks(rows, tile.rows), blocks(outputs, tile.outputs), spread
+        parts = x.new_empty(spread, rows, outputs, dtype=torch.float32) if spread > 1 else None
+    ending = {
+        "ACTIVATION": activation.kind if matrix.activation else None,
+        "ALPHA": float(activation.alpha),
+        "LIMIT": float(activation.limit),
+    }
     launch(
         _product,
         grid,
         x if matrix.order is None else x.index_select(1, matrix.order),
-        result,
-        residual,
-        rows,
-        *matrix.arrays,
-        *tables,
+        *(result, residual, parts, rows, *matrix.arrays, *tables),
         SHARING=len(result) // len(x),
-        OUTPUTS=outputs,
-        ACTIVATION=activation.kind if matrix.activation else None,
-        ALPHA=float(activation.alpha),
-        LIMIT=float(activation.limit),
+        **ending,
         **matrix.format(),
-        ROWS=tiles.rows,
-        COLUMNS=columns,
-        DEPTH=tiles.depth,
-        num_stages=max(tiles.stages - is_wide, 2),
-        num_warps=8 if matrix.form and is_wide else 4,
-        **tiles.limits,
+        PART=part,
+        ROWS=tile.rows,
+        COLUMNS=tile.outputs,
+        DEPTH=_depth(tile, matrix),
+        num_stages=tile.stages,
+        num_warps=tile.warps,
+        **tiles.options,
     )
+    if parts is not None:
+        height, width = _ADDED
+        launch(
+            _add_parts,
+            (blocks(rows, height), blocks(outputs, width)),
+            *(parts, result, residual, matrix.arrays.bias, rows),
+            **ending,
+            OUTPUTS=outputs,
+            PARTS=len(parts),
+            ROWS=height,
+            COLUMNS=width,
+        )

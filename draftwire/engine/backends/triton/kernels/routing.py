@@ -12,6 +12,7 @@ from draftwire.engine.models.layers.ops import Experts
 
 _NOTHING = tl.constexpr(float("-inf"))
 _SCANNED = 256  # pairs at a time
+_ROUTED = 32  # rows for a program, at most
 
 
 @triton.jit
@@ -137,7 +138,7 @@ def route(tiles: Tiles, logits: torch.Tensor, experts: Experts, live: torch.Tens
     (rows, count), rule = logits.shape, experts.routing
     chosen = logits.new_empty(rows, rule.chosen, dtype=torch.int32)
     shares = logits.new_empty(rows, rule.chosen)
-    together = min(max(tiles.elements // padded(count), 1), tiles.rows)
+    together = min(max(tiles.elements // padded(count), 1), _ROUTED)
     launch(
         _route,
         (blocks(rows, together),),

@@ -1,4 +1,12 @@
-"""A matrix as the kernels read it, and the expansion of a quantized one in registers."""
+"""A matrix as the kernels read it, and the expansion of a quantized one in registers.
+
+A tensor core wants 32 inputs of a row of weights shared out among four threads, which take turns to hold `HELD`
+consecutive ones. A *word* has the eight levels of one thread, which so expands what it loads and passes nothing on.
+The even inputs are in a word's low half, and the odd ones in its high half.
+
+Triton works in that layout only if the weights are made from loads and constants alone. An arange among the operands,
+or another `HELD` than it has chosen, gives the same result by way of shared memory. `make compile-triton` reports that.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,19 +16,23 @@ import triton
 import triton.language as tl
 
 from draftwire.engine.backends.triton.launching import blocks, launch
-from draftwire.engine.backends.triton.tiles import Tiles
 from draftwire.engine.models.layers.ops import Activation
 from draftwire.engine.weights.quantized import Form
 
-_LOOKED_UP = 16  # rows of an embedding, for each program
+CHUNK = tl.constexpr(32)  # inputs, whose levels fill four words
+ALIGNMENT = tl.constexpr(16)  # the factors are padded to a multiple of this many outputs
+
+_BOTH = tl.constexpr(0x00010001)  # a number times this is in both halves of a word
+_LOOKED_UP = 16, 128  # rows and columns of an embedding, for each program
 
 
 class Arrays(NamedTuple):
-    """Each has a row for each output. A gated matrix's rows alternate: gate, up, gate, up."""
+    """A gated matrix's outputs alternate: gate, up, gate, up."""
 
-    weights: torch.Tensor  # floats; or the levels' low bits in int32 words, padded to whole tiles
+    weights: torch.Tensor  # [outputs, inputs] floats; or the levels' low bits, as [outputs, words]
     high_bits: torch.Tensor | None = None  # of levels of 5 or 6 bits, likewise
-    scales: torch.Tensor | None = None  # this and the next three as in `Blocks`
+    # These four are those of `Blocks`, transposed and padded. A tile's then lie together, and can be loaded ahead.
+    scales: torch.Tensor | None = None
     multipliers: torch.Tensor | None = None
     offsets: torch.Tensor | None = None
     minimums: torch.Tensor | None = None
@@ -34,6 +46,7 @@ class Packed:
     form: Form | None = None
     order: torch.Tensor | None = None  # as in `QuantizedMatrix`
     activation: Activation | None = None
+    held: int = 0
 
     @property
     def outputs(self) -> int:
@@ -43,48 +56,93 @@ class Packed:
         """The constants that `expand` takes."""
         form = self.form or Form(0, 0)
         low, high = bit_planes(form.bits)
-        names = {"VALUES": form.values, "ZERO": form.zero, "SPAN": form.span, "GROUP": form.group}
-        return {"INPUTS": self.inputs, "LOW": low, "HIGH": high, **names}
+        names = {"VALUES": form.values, "ZERO": form.zero, "SPAN": form.span, "GROUP": form.group, "HELD": self.held}
+        return {"OUTPUTS": len(self.arrays.weights), "INPUTS": self.inputs, "LOW": low, "HIGH": high, **names}
 
 
 def bit_planes(bits: int) -> tuple[int, int]:
-    """The widths of a level's low and high parts, each of which divides a word."""
+    """The widths of a level's low and high parts. Eight of either fill an integer type."""
     return (8, 0) if bits > 6 else (4, max(bits - 4, 0))
 
 
 @triton.jit
-def _unpack(
-    words: tl.tensor, output: tl.tensor, start: tl.tensor, INPUTS: tl.constexpr, BITS: tl.constexpr, DEPTH: tl.constexpr
+def _pairs(
+    words: tl.tensor,
+    output: tl.tensor,
+    start: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    HELD: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    IN_A_WORD: tl.constexpr = 32 // BITS
-    WORDS: tl.constexpr = DEPTH // IN_A_WORD
-    word = (output[:, None] * ((INPUTS + DEPTH - 1) // DEPTH) + start // DEPTH) * WORDS + tl.arange(0, WORDS)[None, :]
-    levels = tl.load(words + word)
-    # By halves, which keeps a word's levels in the thread that loaded it.
-    for halving in tl.static_range(5):
-        if 16 >> halving >= BITS:
-            levels = tl.interleave(levels, levels >> (16 >> halving))
-    return levels & ((1 << BITS) - 1)
+    """[outputs, DEPTH // 2] words, each shifted so that its two halves begin with the levels of neighbouring inputs."""
+    WORDS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK * 4
+    word = start // DEPTH * (DEPTH // 8) + tl.arange(0, DEPTH // 8)[None, :]
+    loaded = tl.load(words + output[:, None] * WORDS + word, (output[:, None] < OUTPUTS) & (word < WORDS), 0)
+    twos = tl.join(loaded, loaded >> 2 * BITS)
+    fours = tl.join(twos, twos >> BITS)
+    by_thread = tl.reshape(fours, (output.shape[0], DEPTH // CHUNK, 4, 8 // HELD, HELD // 2))
+    return tl.reshape(tl.permute(by_thread, (0, 1, 3, 2, 4)), (output.shape[0], DEPTH // 2))
 
 
 @triton.jit
-def _factors(
-    coarse: tl.tensor,
-    fine: tl.tensor,
+def _halves(pairs: tl.tensor, BITS: tl.constexpr, HELD: tl.constexpr) -> tl.tensor:
+    """[outputs, DEPTH]. With this type, all of Triton's releases choose the same `HELD`."""
+    HALF: tl.constexpr = tl.int16 if HELD == 8 else tl.int32
+    return tl.interleave(pairs.to(HALF), (pairs >> 4 * BITS).to(HALF))
+
+
+@triton.jit
+def _narrow_values(
+    pairs: tl.tensor, VALUES: tl.constexpr, ZERO: tl.constexpr, HELD: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    """Of 4-bit levels, exactly, in a type of 16 bits. Each instruction then works on two of them."""
+    MANTISSA: tl.constexpr = TYPE.fp_mantissa_width
+    if VALUES == "fp4":
+        bits = (pairs & 8 * _BOTH) << 12 | (pairs & 7 * _BOTH) << MANTISSA - 1
+        tiny = _halves(bits, 4, HELD).to(tl.int16).to(TYPE, bitcast=True)
+        values = tiny * tl.full((1, 1), 2.0**TYPE.exponent_bias, tl.float32).to(TYPE)
+    else:
+        bits = pairs & 15 * _BOTH | (TYPE.exponent_bias + MANTISSA << MANTISSA) * _BOTH
+        raised = _halves(bits, 4, HELD).to(tl.int16).to(TYPE, bitcast=True)
+        values = raised - tl.full((1, 1), (1 << MANTISSA) + ZERO, tl.float32).to(TYPE)
+    return values
+
+
+@triton.jit
+def _wide_values(levels: tl.tensor, VALUES: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
+    """In float32. By their bits, since not every architecture converts these types, and converting integers is slow."""
+    if VALUES == "fp8":
+        halves = ((levels & 0x80) << 8 | (levels & 0x7F) << 7).to(tl.uint16)
+        values = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    elif VALUES == "fp4":
+        halves = ((levels & 8) << 12 | (levels & 7) << 9).to(tl.uint16)
+        values = halves.to(tl.float16, bitcast=True).to(tl.float32) * 32768.0
+    else:
+        values = (levels | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
+    return values
+
+
+@triton.jit
+def _for_each_input(
+    factors: tl.tensor,
     output: tl.tensor,
     start: tl.tensor,
+    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    SPAN: tl.constexpr,
-    GROUP: tl.constexpr,
+    SHARING: tl.constexpr,  # inputs that have one factor
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, groups, 1]."""
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    group = tl.minimum(start // GROUP + tl.arange(0, DEPTH // GROUP), GROUPS - 1)[None, :]
-    factors = tl.load(coarse + output[:, None] * ((INPUTS + SPAN - 1) // SPAN) + group * GROUP // SPAN).to(tl.float32)
-    if fine is not None:
-        factors *= tl.load(fine + output[:, None] * GROUPS + group).to(tl.float32)
-    return factors[:, :, None]
+    """[outputs, DEPTH], in float32."""
+    STRIDE: tl.constexpr = (OUTPUTS + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+    # A run of inputs has one factor. Triton loads ahead only what gives each thread 32 bits, so runs are kept short.
+    LONGEST: tl.constexpr = DEPTH * factors.dtype.element_ty.primitive_bitwidth // 64
+    RUN: tl.constexpr = LONGEST if SHARING >= INPUTS else min(SHARING & -SHARING, LONGEST)
+    index = tl.minimum(start + RUN * tl.arange(0, DEPTH // RUN), INPUTS - 1) // SHARING
+    loaded = tl.load(factors + index[None, :] * STRIDE + output[:, None], output[:, None] < STRIDE, 0)
+    runs = tl.broadcast_to(loaded.to(tl.float32)[:, :, None], (output.shape[0], DEPTH // RUN, RUN))
+    return tl.reshape(runs, (output.shape[0], DEPTH))
 
 
 @triton.jit
@@ -97,6 +155,7 @@ def expand(
     minimums: tl.tensor,
     output: tl.tensor,
     start: tl.tensor,
+    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
@@ -104,26 +163,31 @@ def expand(
     ZERO: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
+    HELD: tl.constexpr,
     DEPTH: tl.constexpr,
+    TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, DEPTH] weights from input `start` on, in float32. Those past the last input are finite."""
-    levels = _unpack(weights, output, start, INPUTS, LOW, DEPTH)
-    if HIGH > 0:
-        levels |= _unpack(high_bits, output, start, INPUTS, HIGH, DEPTH) << LOW
-    # By their bits, since not every architecture converts these types, and converting an integer is slow.
-    if VALUES == "fp8":
-        halves = ((levels & 0x80) << 8 | (levels & 0x7F) << 7).to(tl.uint16)
-        values = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    elif VALUES == "fp4":
-        halves = ((levels & 8) << 12 | (levels & 7) << 9).to(tl.uint16)
-        values = halves.to(tl.float16, bitcast=True).to(tl.float32) * 32768.0
+    """[outputs, DEPTH] weights from input `start` on. Those past the last input are finite."""
+    pairs = _pairs(weights, output, start, OUTPUTS, INPUTS, LOW, HELD, DEPTH)
+    if LOW + HIGH == 4 and TYPE.primitive_bitwidth == 16:  # where the arithmetic would take longer than the loads
+        values = _narrow_values(pairs, VALUES, ZERO, HELD, TYPE)
     else:
-        values = (levels | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
-    grouped = tl.reshape(values, (output.shape[0], DEPTH // GROUP, GROUP))
-    grouped *= _factors(scales, multipliers, output, start, INPUTS, SPAN, GROUP, DEPTH)
+        levels = _halves(pairs, LOW, HELD).to(tl.int32) & (1 << LOW) - 1
+        if HIGH > 0:
+            high_pairs = _pairs(high_bits, output, start, OUTPUTS, INPUTS, HIGH, HELD, DEPTH)
+            levels |= (_halves(high_pairs, HIGH, HELD).to(tl.int32) & (1 << HIGH) - 1) << LOW
+        values = _wide_values(levels, VALUES, ZERO)
+
+    scale = _for_each_input(scales, output, start, OUTPUTS, INPUTS, SPAN, DEPTH)
+    if multipliers is not None:
+        scale *= _for_each_input(multipliers, output, start, OUTPUTS, INPUTS, GROUP, DEPTH)
+    values *= scale.to(values.dtype)
     if offsets is not None:
-        grouped -= _factors(offsets, minimums, output, start, INPUTS, SPAN, GROUP, DEPTH)
-    return tl.reshape(grouped, (output.shape[0], DEPTH))
+        offset = _for_each_input(offsets, output, start, OUTPUTS, INPUTS, SPAN, DEPTH)
+        if minimums is not None:
+            offset *= _for_each_input(minimums, output, start, OUTPUTS, INPUTS, GROUP, DEPTH)
+        values -= offset.to(values.dtype)
+    return values.to(TYPE)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -137,6 +201,7 @@ def _look_up(
     multipliers: tl.tensor,
     offsets: tl.tensor,
     minimums: tl.tensor,
+    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
@@ -144,6 +209,7 @@ def _look_up(
     ZERO: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
+    HELD: tl.constexpr,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -152,27 +218,18 @@ def _look_up(
     output = tl.load(ids + row, row < count, 0)
     values = expand(
         weights, high_bits, scales, multipliers, offsets, minimums, output, start,
-        INPUTS, LOW, HIGH, VALUES, ZERO, SPAN, GROUP, DEPTH,
+        OUTPUTS, INPUTS, LOW, HIGH, VALUES, ZERO, SPAN, GROUP, HELD, DEPTH, tl.float32,
     )  # fmt: skip
     column = start + tl.arange(0, DEPTH)[None, :]
     tl.store(result + row[:, None] * INPUTS + column, values, (row[:, None] < count) & (column < INPUTS))
 
 
-def look_up(tiles: Tiles, matrix: Packed, ids: torch.Tensor) -> torch.Tensor:
+def look_up(matrix: Packed, ids: torch.Tensor) -> torch.Tensor:
     """[ids, inputs], in float32."""
     if not matrix.form:
         return matrix.arrays.weights.index_select(0, ids).float()
     result = ids.new_empty(len(ids), matrix.inputs, dtype=torch.float32)
-    grid = blocks(len(ids), _LOOKED_UP), blocks(matrix.inputs, tiles.depth)
-    launch(
-        _look_up,
-        grid,
-        ids,
-        result,
-        len(ids),
-        *matrix.arrays[:-1],
-        **matrix.format(),
-        DEPTH=tiles.depth,
-        ROWS=_LOOKED_UP,
-    )
+    rows, depth = _LOOKED_UP
+    grid = blocks(len(ids), rows), blocks(matrix.inputs, depth)
+    launch(_look_up, grid, ids, result, len(ids), *matrix.arrays[:-1], **matrix.format(), DEPTH=depth, ROWS=rows)
     return result if matrix.order is None else torch.empty_like(result).index_copy_(1, matrix.order, result)

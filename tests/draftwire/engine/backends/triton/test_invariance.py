@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from draftwire.engine.backends.triton import columns, placement, tables, triton_ops
 from draftwire.engine.backends.triton.kernels import attention
-from draftwire.engine.backends.triton.tiles import architecture_of, choose_tiles
+from draftwire.engine.backends.triton.tiles import INTERPRETER, TILES
 from draftwire.engine.models.layers.layout import PAGE
 from draftwire.engine.runner import Segment
 from draftwire.tree import TokenTree
@@ -17,28 +18,36 @@ from tests.support.families import make_family
 from tests.support.models import make_model, reference_model, start_sequence
 from tests.support.triton_device import DEVICE, same_bits
 from tests.support.triton_runners import logits_of_pass, new_recorder, one_by_one, triton_runner
+from tests.support.triton_tiles import HOPPER_IN_BRIEF
 
-TOKENS = np.random.default_rng(0).integers(0, 256, 2048).tolist()
 PARENTS = (-1, -1, 1, 0, 2, 2, 3, 5, 5, 8, 6, 9)
 PATH = [1, 2, 5, 8, 9, 11]
+TOKENS = np.random.default_rng(0).integers(len(PARENTS), 256, 2048).tolist()  # the lower ids are for the other nodes
+ALONE = 12  # the last tokens, which plain decoding takes one by one
 
 
 class Decoded:
-    """Plain decoding of a path that crosses from the last partition's first tile into the first one's second."""
+    """Plain decoding of a path that crosses from one of attention's partitions into another."""
 
-    def __init__(self, folder, dtype):
-        tiles = choose_tiles(architecture_of(torch.device(DEVICE)), dtype)
-        self.base = tiles.keys * tiles.partitions - 3
+    def __init__(self, folder, dtype, interpreted_tiles=TILES[INTERPRETER]):
+        self.folder, self.dtype, self.interpreted_tiles = folder, dtype, interpreted_tiles
+        self.base = 2 * self._new_runner()._backend.tiles.run - 3
         self.tokens = TOKENS[: self.base + len(PATH) + 1]
         self.prompt, self.path, self.last = self.tokens[: self.base], self.tokens[self.base : -1], self.tokens[-1]
         held = dict(zip(PATH, self.path, strict=True))
         self.tree = TokenTree(tuple(held.get(node, node) for node in range(len(PARENTS))), PARENTS)
-        self.folder, self.dtype = folder, dtype
-        self.logits = one_by_one(self.runner(), 0, self.tokens)
+        runner, middle = self.runner(), self.tokens[2:-ALONE]
+        first = one_by_one(runner, 0, self.tokens[:2])
+        between = logits_of_pass(runner, Segment(0, middle, outputs=len(middle)))
+        self.logits = np.concatenate([first, between, one_by_one(runner, 0, self.tokens[-ALONE:])])
+
+    def _new_runner(self, **options):
+        with mock.patch.dict(TILES, {INTERPRETER: self.interpreted_tiles}):
+            return triton_runner(self.folder, self.dtype, 8192, **options)
 
     def runner(self, **options):
         """With three sequences, whose pages alternate."""
-        runner = triton_runner(self.folder, self.dtype, 8192, **options)
+        runner = self._new_runner(**options)
         for sequence in range(3):
             runner.open(sequence)
         for slots in range(PAGE, self.base + 4 * PAGE, PAGE):
@@ -57,7 +66,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["float32", "bfloat16"])
 def plain(request, model):
-    return Decoded(model, getattr(torch, request.param))
+    if request.param == "float32":
+        return Decoded(model, torch.float32)
+    return Decoded(model, torch.bfloat16, HOPPER_IN_BRIEF)
 
 
 def test_plain_decoding_gives_transformers_logits(plain):
@@ -109,7 +120,7 @@ def test_a_pass_that_attends_in_several_waves(plain, monkeypatch):
 
 
 def test_a_neighbour_and_a_sibling_whose_numbers_overflow(plain):
-    runner, poison = plain.runner(), next(node for node in (0, 3, 4) if node not in plain.tokens)
+    runner, poison = plain.runner(), plain.tree.tokens[0]
     embed = runner._network.embed
 
     def overflowing(tokens):

@@ -31,7 +31,7 @@ def product(backend, x, matrix):
 def test_a_form_stays_packed_and_gives_its_stored_values(backend, name):
     weight, x = random_matrix(name, 37, 300), torch.randn(3, 300)
     matrix, expanded = backend.matrix(weight), dense(weight)
-    assert matrix.parts[0].arrays.weights.dtype == torch.int32
+    assert matrix.parts[0].arrays.weights.nbytes <= 37 * 320
     assert torch.equal(matrix.rows([5, 36, 0]).cpu(), expanded[[5, 36, 0]])
     assert_near(product(backend, x, matrix), x @ expanded.T)
 

@@ -6,18 +6,19 @@ import torch
 
 from draftwire.engine.backends.shapes import Shapes
 from draftwire.engine.backends.torch import device_sampler
-from draftwire.engine.backends.triton import tables, triton_backend, triton_ops, triton_program
+from draftwire.engine.backends.triton import tables, triton_ops, triton_program
 from draftwire.engine.backends.triton.checks.self_check import find_failure
-from draftwire.engine.backends.triton.tiles import choose_tiles
+from draftwire.engine.backends.triton.tiles import INTERPRETER, TILES
 from draftwire.engine.backends.triton_choice import run_self_check
 from draftwire.engine.models.layers.layout import RecurrentShape
 from draftwire.engine.models.layers.ops import Routing
 from tests.support.triton_device import DEVICE
 from tests.support.triton_runners import new_recorder
+from tests.support.triton_tiles import HOPPER_IN_BRIEF
 
 DENSE = Shapes(hidden=40, inner=50, heads=2, kv_heads=1, head_size=12, vocabulary=300)
 WHOLE = replace(
-    DENSE, experts=4, expert_inner=20, routing=Routing(2), recurrent=RecurrentShape(1, 1, 1, 10, 20, 4), quantized=True
+    DENSE, experts=4, expert_inner=20, routing=Routing(2), recurrent=RecurrentShape(1, 1, 1, 10, 40, 4), quantized=True
 )
 
 
@@ -26,9 +27,7 @@ def failure():
 
 
 def test_every_kernel_passes_with_graphs_and_its_work_shared_out_as_on_a_gpu(monkeypatch):
-    if DEVICE == "cpu":  # with fewer keys and programs, which is what the interpreter can afford
-        tiles = replace(choose_tiles("sm_90", torch.bfloat16), keys=16, partitions=2, programs=2, state_columns=16)
-        monkeypatch.setattr(triton_backend, "choose_tiles", lambda architecture, dtype: tiles)
+    monkeypatch.setitem(TILES, INTERPRETER, replace(HOPPER_IN_BRIEF, keys=16, run=16, programs=2, elements=1024))
     assert find_failure(WHOLE, torch.bfloat16, DEVICE, new_recorder()) is None
 
 
@@ -48,6 +47,18 @@ def test_a_rounding_that_depends_on_the_number_of_rows(monkeypatch):
         triton_ops.TritonOps, "linear", lambda ops, x, *rest: linear(ops, x, *rest) * (1 + 2e-7 * (len(x) < 8))
     )
     assert failure() == "the product: a row has other bits alone in a graph than in a prompt"
+
+
+def test_a_tile_that_rounds_otherwise_although_no_pass_of_the_check_would_choose_it(monkeypatch):
+    monkeypatch.setitem(TILES, INTERPRETER, HOPPER_IN_BRIEF)
+    multiply = triton_ops.multiply
+
+    def rounding_otherwise(tiles, x, matrix, result, *rest):
+        multiply(tiles, x, matrix, result, *rest)
+        result *= 1 + 2e-7 * (tiles.dense[0].rows > 64)
+
+    monkeypatch.setattr(triton_ops, "multiply", rounding_otherwise)
+    assert find_failure(DENSE, torch.bfloat16, DEVICE) == "the product: a row's bits depend on the tile"
 
 
 def test_a_graph_that_has_frozen_its_layout(monkeypatch):
