@@ -1,31 +1,27 @@
-"""Each kernel's time at an 8B model's shapes, against the memory's bandwidth."""
+"""Each kernel's time at Qwen3-8B's shapes, beside cuBLAS and the memory's bandwidth, as Markdown.
 
-import time
-from collections.abc import Callable, Iterator
+    python -m benchmarks.gpu.kernels
+
+The rows that bear on a goal come first, and each is printed as soon as it is measured.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
-from triton.testing import do_bench
+from torch.nn import functional
 
-from draftwire.engine.backends.shapes import Shapes
-from draftwire.engine.backends.triton.checks.cases import Case, Cases
-from draftwire.engine.backends.triton.checks.passes import Passes
-from draftwire.engine.backends.triton.launching import INTERPRETED, Launch, handing_launches_to
+from benchmarks.gpu.timing import DEVICE, PROMPT, SHAPES, STREAMS, layer_products, new_cases, pass_seconds, seconds
+from benchmarks.harness import table
+from draftwire.engine.backends.torch.device_sampler import RowSettings
+from draftwire.engine.backends.triton.checks.cases import Cases
+from draftwire.engine.backends.triton.kernels.sampling import largest, noisy_scores
+from draftwire.engine.backends.triton.launching import INTERPRETED
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
-from draftwire.engine.sampling.draws import Draws
-from draftwire.sampling import SamplingParams
+from draftwire.engine.sampling.draws import NEGLIGIBLE
 
-TREE = (-1, -1, -1, 0, 0, 1, 3, 3, 4, 6, 6, 9, 11, 12, 13)
-HEADINGS = "Operation", "Kernel", "1 row, µs", f"Tree of {1 + len(TREE)} rows, µs", "Bandwidth, 1 row"
-
-
-def seconds(work: Callable[[], object]) -> float:
-    """The median, with the GPU's cache cleared before each run."""
-    if INTERPRETED:
-        started = time.perf_counter()
-        work()
-        return time.perf_counter() - started
-    return do_bench(work, return_mode="median") / 1e3
+_PRODUCTS = "Product", "Rows", "cuBLAS, µs", "16 bits, µs", "Of cuBLAS's speed", "Of the bandwidth", "4 bits, µs"
+_TREE_ROWS = 8
 
 
 def measure_bandwidth(device: str) -> float:
@@ -34,51 +30,85 @@ def measure_bandwidth(device: str) -> float:
     return values.nbytes / seconds(values.sum)
 
 
-@torch.no_grad()
-def kernel_rows(shapes: Shapes, device: str, context: int, bandwidth: float) -> Iterator[list[str]]:
-    backend, cases = (
-        TritonBackend(torch.bfloat16, device),
-        Cases(shapes, torch.bfloat16, torch.device(device), brief=False),
-    )
+def product_rows(backend: TritonBackend, cases: Cases, bandwidth: float) -> Iterator[list[str]]:
+    """cuBLAS only multiplies, while our kernels also apply the gate or add the residual."""
+    pairs = list(zip(layer_products(cases, None), layer_products(cases, "4-bit"), strict=True))
+    functions = [[case.build(backend) for case in pair] for pair in pairs]
+
+    def cells(name: str, rows: int, size: int, cublas: float, ours: float, quantized: float) -> list[str]:
+        shares = f"{cublas / ours:.0%}", f"{size / ours / bandwidth:.0%}"
+        return [name, str(rows), _micro(cublas), _micro(ours), *shares, _micro(quantized), f"{ours / quantized:.2f}"]
+
+    for rows in (1, PROMPT, STREAMS, STREAMS * _TREE_ROWS):
+        layer = []
+        for pair, built in zip(pairs, functions, strict=True):
+            inputs, size = pair[0].widths[0], pair[0].weight_bytes
+            x, weight = cases.matrix(rows, inputs), cases.matrix(size // backend.dtype.itemsize // inputs, inputs)
+            times = [pass_seconds(backend, cases, *each, rows) for each in zip(pair, built, strict=True)]
+            layer.append((size, seconds(partial(functional.linear, x, weight)), *times))
+            yield cells(pair[0].name, rows, *layer[-1])
+        yield cells("**a layer**", rows, *map(sum, zip(*layer, strict=True)))
+
+
+def attention_rows(backend: TritonBackend, cases: Cases, bandwidth: float) -> Iterator[list[str]]:
+    """With the writing of the new keys and values."""
+    case = cases.attention("attention")
+    for streams, rows, context in ((1, 1, PROMPT), (STREAMS, 1, PROMPT), (1, 1, 8 * PROMPT), (1, PROMPT, 0)):
+        taken = pass_seconds(backend, cases, case, case.build(backend), rows, streams, context)
+        size = streams * (context + rows) * backend.slot_bytes(cases.cache_shape)
+        yield [str(streams), str(rows), str(context), _micro(taken), f"{size / taken / bandwidth:.0%}"]
+
+
+def sampler_rows(cases: Cases, bandwidth: float) -> Iterator[list[str]]:
+    size = SHAPES.vocabulary
+    manners = {"greedy": (0, size, 1), "top-k 20, top-p 0.95": (0.6, 20, 0.95), "top-p 0.95": (1, size, 0.95)}
+    for name, (temperature, top_k, top_p) in manners.items():
+        for rows in (1, STREAMS * _TREE_ROWS):
+            reals = torch.tensor([[temperature, NEGLIGIBLE, top_p]] * rows, device=DEVICE)
+            integers = torch.tensor([[top_k, row, 0] for row in range(rows)], device=DEVICE)
+            settings = RowSettings(reals, integers, any_noisy=temperature > 0, any_truncated=top_p < 1)
+            logits = cases.random(rows, size, spread=3.0)
+            taken = seconds(partial(_sample, logits, settings, logits.new_ones(rows)))
+            yield [name, str(rows), _micro(taken), f"{taken * bandwidth / logits.nbytes:.1f}"]
+
+
+def other_rows(backend: TritonBackend, cases: Cases, bandwidth: float) -> Iterator[list[str]]:
+    """The bytes are those of the weights that one row needs, and of the inputs in float32."""
     for case in cases:
-        steps = _steps(backend, cases, case, context)
-        cached = context * backend.slot_bytes(cases.cache_shape) if case.name == "attention" else 0
-        yield from _rows(case.name, steps, (case.weight_bytes or cached) / bandwidth)
-    steps = []
-    for rows in (1, 1 + len(TREE)):
-        draws = Draws(range(rows), [SamplingParams(top_k=20, top_p=0.9)] * rows, range(rows))
-        logits = cases.random(rows, shapes.vocabulary, spread=3.0)
-        steps.append(_launches(partial(backend.sampler.sample, logits, draws)))
-    yield from _rows("the sampler, top-k and top-p", steps, 0)
+        function, cells = case.build(backend), [case.name]
+        for rows in (1, PROMPT):
+            taken = pass_seconds(backend, cases, case, function, rows)
+            size = case.weight_bytes + 4 * rows * sum(case.widths)
+            cells += [_micro(taken), f"{size / taken / bandwidth:.0%}"]
+        yield cells
 
 
-def _steps(backend: TritonBackend, cases: Cases, case: Case, context: int) -> list[list[Launch]]:
-    """The launches of a plain step and of a tree, after a prompt."""
-    passes = Passes(backend, case.build(backend), cases.cache_shape, 1, context + 2 + len(TREE))
-
-    def run(rows: int, parents: tuple[int, ...] = ()) -> None:
-        passes.run([cases.random(rows + len(parents), width) for width in case.widths], (0, rows, parents))
-
-    run(context)
-    return [_launches(partial(run, 1, parents)) for parents in ((), TREE)]
+def _sample(logits: torch.Tensor, settings: RowSettings, sharpness: torch.Tensor) -> None:
+    largest(noisy_scores(logits, settings), sharpness, 1)
 
 
-def _rows(name: str, steps: list[list[Launch]], least_seconds: float) -> Iterator[list[str]]:
-    """The share of the bandwidth is the whole operation's, and stands beside its first kernel."""
-    plain, tree = ([seconds(launch.run) for launch in step] for step in steps)
-    share = f"{least_seconds / sum(plain):.0%}" if least_seconds else ""
-    for launch, alone, together in zip(steps[0], plain, tree, strict=True):
-        yield [name, launch.kernel.__name__.strip("_"), f"{1e6 * alone:.1f}", f"{1e6 * together:.1f}", share]
-        name = share = ""
+def _micro(taken: float) -> str:
+    return f"{1e6 * taken:.1f}"
 
 
-def _launches(work: Callable[[], object]) -> list[Launch]:
-    launches = []
+def _show(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n{table(headings, [])}")
+    for cells in rows:
+        print(f"| {' | '.join(cells)} |", flush=True)
 
-    def keep(launch: Launch) -> None:
-        launch.run()
-        launches.append(launch)
 
-    with handing_launches_to(keep):
-        work()
-    return launches
+@torch.no_grad()
+def main() -> None:
+    cases, backend = new_cases(), TritonBackend(torch.bfloat16, DEVICE)
+    bandwidth = measure_bandwidth(DEVICE)
+    print(f"{backend.arithmetic}. A large sum reads {bandwidth / 1e9:.0f} GB/s.")
+    _show((*_PRODUCTS, "Times as fast as 16 bits"), product_rows(backend, cases, bandwidth))
+    headings = "Attention: streams", "New rows", "Context", "µs", "Of the bandwidth"
+    _show(headings, attention_rows(backend, cases, bandwidth))
+    _show(("Sampling", "Rows", "µs", "Times one reading of the logits"), sampler_rows(cases, bandwidth))
+    headings = "Operation", "1 row, µs", "Of the bandwidth", f"{PROMPT} rows, µs", "Of the bandwidth"
+    _show(headings, other_rows(backend, cases, bandwidth))
+
+
+if __name__ == "__main__":
+    main()
