@@ -28,7 +28,7 @@ class DeviceOptions:
     runner: Literal["auto", "cpu", "triton", "torch", "transformers", "neuron"] = flag(
         "auto", "cpu and triton are the exact kernels; auto goes by the device and the architecture."
     )
-    kernels: Literal["auto", "avx512", "avx2", "dotprod", "portable"] = flag(
+    kernels: Literal["auto", "avx512", "avxvnni", "avx2", "i8mm", "dotprod", "portable"] = flag(
         "auto", "The native kernels' instruction set."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto is as stored.")

@@ -4,12 +4,19 @@ A matrix of integers is a `struct form` and then its strips of 64 outputs. A str
 
     64 scales, and 64 offsets if it has any, laid out as one input of a float matrix is
     for each block of 32 inputs:
-        64 multipliers for each group, and 64 minimums, if it has any: [16, 4], so byte i of lane j is output 16i + j's
+        64 minimums, if it has any
         levels: [4 columns, bits lines, 16 outputs, 4 inputs]
 
-Line q of 8-bit levels holds inputs 4q to 4q + 3, which are quad q. Narrower levels have the low four bits of quads q
-and q + 4 in line q, and their other bits in the lines after those, the first quad's lowest. Groups are 16 inputs wide
-with 6 bits, and otherwise the whole block.
+A K-quant's span has 8 blocks, and is
+
+    64 scales in float16
+    except in Q6_K, 64 offsets in float16, and minimums: [4 pairs of blocks, 64, 2]
+    multipliers: [groups, 64]
+    levels: [4 columns, 8 blocks, bits lines, 16 outputs, 4 inputs]
+
+Line q of 8-bit levels holds inputs 4q to 4q + 3, which are quad q. With 4 bits, line i holds quads 2i and 2i + 1; a
+fifth bit is in a fifth line, the first quad's lowest. With 6 bits, three lines hold three quads, and in their highest
+bits a fourth.
 
 An FP8 strip has, for each block of 128 inputs, [128, 64] bytes and then 64 scales in float32.
 """
@@ -26,12 +33,18 @@ from draftwire.engine.backends.cpu.cpu_matrix import FORMATS, CpuMatrix, as_byte
 from draftwire.engine.backends.cpu.cpu_memory import WeightArena
 from draftwire.engine.backends.cpu.cpu_recorder import expect
 from draftwire.engine.backends.cpu.kernels import _native
-from draftwire.engine.backends.cpu.kernels._native import BLOCK, STRIP
+from draftwire.engine.backends.cpu.kernels._native import BLOCK, SPAN, STRIP
 from draftwire.engine.models.layers.ops import Activation, Function, Program
 from draftwire.engine.weights.quantized import Blocks, Form, QuantizedMatrix, Weight
 
-_HEADER = struct.Struct("PN8i16x")  # `struct form`, padded to a line
+_HEADER = struct.Struct("PN7i20x")  # `struct form`, padded to a line
 _COLUMN = 16
+_WITH_MINIMUMS = [torch.uint8, torch.float16, torch.int8, torch.float16, torch.uint8]
+_K_QUANTS = {  # and the types of their `Blocks`. Their minimums have six bits.
+    Form(4, SPAN): _WITH_MINIMUMS,
+    Form(5, SPAN): _WITH_MINIMUMS,
+    Form(6, SPAN, zero=32, group=16): [torch.uint8, torch.float16, torch.int8, None, None],
+}
 _FP8_BLOCK = 128
 _FP8_STEP = 256  # the kernels move an E4M3's bits into a float16, whose exponent's bias is 8 more
 
@@ -42,7 +55,14 @@ def has_kernel(weight: Weight) -> bool:
     form = weight.form
     if form.values == "fp8":
         return weight.order is None and (form.span >= weight.inputs or form.span % _FP8_BLOCK == 0)
-    return (form.span >= weight.inputs or form.span % BLOCK == 0) and (form.group == BLOCK or form.bits <= 6)
+    sample = weight[:1].blocks()
+    if sample.multipliers is not None:
+        return form in _K_QUANTS and _dtypes(sample) == _K_QUANTS[form]
+    return (form.span >= weight.inputs or form.span % BLOCK == 0) and form.group == BLOCK
+
+
+def _dtypes(blocks: Blocks) -> list[torch.dtype | None]:
+    return [None if each is None else each.dtype for each in blocks]
 
 
 def alike_runs(parts: Sequence[Weight]) -> list[list[Weight]]:
@@ -51,8 +71,7 @@ def alike_runs(parts: Sequence[Weight]) -> list[list[Weight]]:
     def layout(weight: Weight) -> object:
         if not isinstance(weight, QuantizedMatrix):
             return None
-        dtypes = [None if each is None else each.dtype for each in weight[:1].blocks()]
-        return weight.form, dtypes, None if weight.order is None else weight.order.tolist()
+        return weight.form, _dtypes(weight[:1].blocks()), None if weight.order is None else weight.order.tolist()
 
     return [list(run) for _, run in groupby(parts, layout)]
 
@@ -75,13 +94,15 @@ class GroupedMatrix(CpuMatrix):
             self.format = _native.FLOAT8
             self._fill(arena, lambda first, count: _pack_fp8(form, strips(first, count)))
         else:
-            self.format = _native.GROUPED
-            self._fill(arena, lambda first, count: _pack(form, strips(first, count)), _HEADER.size)
-            self.data[: _HEADER.size] = torch.tensor(list(self._header(form, parts[0][:1].blocks())))
+            sample = parts[0][:1].blocks()
+            self.format = _native.GROUPED if sample.multipliers is None else _native.K_QUANT
+            pack = _pack if self.format == _native.GROUPED else _pack_k_quant
+            self._fill(arena, lambda first, count: pack(form, strips(first, count)), _HEADER.size)
+            self.data[: _HEADER.size] = torch.tensor(list(self._header(form, sample)))
 
     def rows(self, ids: Sequence[int]) -> torch.Tensor:
         expect(all(0 <= row < self.outputs for row in ids))
-        if self.format == _native.GROUPED:
+        if self.format != _native.FLOAT8:
             return self._embed(torch.tensor(ids, dtype=torch.float32)[:, None])[0]
         blocks = self.data.view(self.strips, -1, _FP8_BLOCK + 4, STRIP)
         strip, column = torch.tensor(ids) // STRIP, torch.tensor(ids) % STRIP
@@ -103,7 +124,8 @@ class GroupedMatrix(CpuMatrix):
             form.zero,
             _span_blocks(form, self.inputs),
             FORMATS[_scale_dtype(sample)],
-            *(each is not None for each in (sample.multipliers, sample.offsets, sample.minimums)),
+            sample.offsets is not None,
+            sample.minimums is not None,
         )
 
 
@@ -122,7 +144,7 @@ def _join(pieces: Sequence[Blocks], join: Callable[[list[torch.Tensor]], torch.T
 
 
 def _stored_bits(form: Form) -> int:
-    return 6 if form.group < BLOCK else next(bits for bits in (4, 5, 6, 8) if bits >= form.bits)
+    return next(bits for bits in (4, 5, 6, 8) if bits >= form.bits)
 
 
 def _span_blocks(form: Form, inputs: int) -> int:
@@ -143,28 +165,41 @@ def _pack(form: Form, strips: Blocks) -> torch.Tensor:
     (count, _, inputs), spans, bits = strips.levels.shape, strips.scales.shape[2], _stored_bits(form)
     blocks, dtype = spans * _span_blocks(form, inputs), _scale_dtype(strips)
     of_span = [pack_floats(each.to(dtype)) for each in (strips.scales, strips.offsets) if each is not None]
-    of_block = []
-    for factors in strips.multipliers, strips.minimums:
-        if factors is not None:
-            groups = _widened(factors, blocks * BLOCK // form.group)
-            groups = groups.repeat_interleave(2, dim=2) if bits == 6 and form.group == BLOCK else groups
-            of_block.append(groups.unflatten(1, (-1, _COLUMN)).transpose(1, 3))
-    quads = _widened(strips.levels, blocks * BLOCK).view(torch.int32).view(count, -1, _COLUMN, blocks, BLOCK // 4)
-    of_block.append(_lines(quads.permute(0, 3, 1, 4, 2).contiguous(), bits))
+    of_block = [_lines(strips.levels, blocks, bits).transpose(1, 2)]
+    if strips.minimums is not None:
+        of_block.insert(0, _widened(strips.minimums, blocks).transpose(1, 2))
     return _interleave([*of_span, _interleave(of_block, count * blocks)], count * spans)
 
 
-def _lines(quads: torch.Tensor, bits: int) -> torch.Tensor:
-    """From [..., 8 quads, 16 outputs] to [..., bits lines, 16 outputs]."""
+def _pack_k_quant(form: Form, strips: Blocks) -> torch.Tensor:
+    count, _, spans = strips.scales.shape
+    blocks = spans * SPAN // BLOCK
+    assert strips.multipliers is not None
+    parts = [strips.scales.transpose(1, 2)]
+    if strips.offsets is not None and strips.minimums is not None:
+        pairs = _widened(strips.minimums, blocks).view(torch.int16)
+        parts += [strips.offsets.transpose(1, 2), pairs.transpose(1, 2)]
+    parts.append(_widened(strips.multipliers, spans * SPAN // form.group).transpose(1, 2))
+    parts.append(_lines(strips.levels, blocks, form.bits).unflatten(2, (spans, -1)).transpose(1, 2))
+    return _interleave(parts, count * spans)
+
+
+def _lines(levels: torch.Tensor, blocks: int, bits: int) -> torch.Tensor:
+    """From bytes [strips, STRIP, inputs] to words [strips, 4 columns, blocks, bits lines, 16 outputs]."""
+    words = _widened(levels, blocks * BLOCK).view(torch.int32).view(len(levels), -1, _COLUMN, blocks, BLOCK // 4)
+    quads = words.permute(0, 1, 3, 4, 2).contiguous()
     if bits == 8:
         return quads
-    low = quads & 0x0F0F0F0F if bits > 4 else quads
-    lines = low[..., :4, :] | low[..., 4:, :] << 4
+    if bits == 6:
+        three, fourth = quads.unflatten(-2, (2, 4)).split(3, dim=-2)
+        shifts = torch.tensor([[0], [2], [4]], dtype=torch.int32)
+        return (three | (fourth >> shifts & 0x03030303) << 6).flatten(-3, -2)
+    low = quads & 0x0F0F0F0F if bits == 5 else quads
+    lines = low[..., ::2, :] | low[..., 1::2, :] << 4
     if bits == 4:
         return lines
-    high = ((quads ^ low) >> 4).unflatten(-2, (bits - 4, -1))
-    shifts = torch.arange(0, 8, bits - 4, dtype=torch.int32)[:, None]
-    return torch.cat([lines, (high << shifts).sum(-2, dtype=torch.int32)], dim=-2)
+    fifth = (quads ^ low) >> 4 << torch.arange(8, dtype=torch.int32)[:, None]
+    return torch.cat([lines, fifth.sum(-2, keepdim=True, dtype=torch.int32)], dim=-2)
 
 
 def _pack_fp8(form: Form, strips: Blocks) -> torch.Tensor:

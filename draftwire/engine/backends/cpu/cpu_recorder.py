@@ -48,8 +48,9 @@ class Recorder:
 
     def embed(self, ids: Value, matrix: CpuMatrix) -> Value:
         """The rows of a matrix that stays quantized. The caller checks the ids."""
-        expect(ids.width == 1 and matrix.format == _native.GROUPED and not matrix.gated)
-        return self._add(_native.EMBED, ids, matrix.inputs, None, weights=self._address(matrix.data))
+        expect(ids.width == 1 and matrix.format in (_native.GROUPED, _native.K_QUANT) and not matrix.gated)
+        weights = self._address(matrix.data)
+        return self._add(_native.EMBED, ids, matrix.inputs, None, weights=weights, format=matrix.format)
 
     def reduce(self, x: Value) -> Value:
         return x

@@ -25,20 +25,29 @@ static void *random_grouped(int rows) {
     static const struct form forms[] = {
         {.bits = 4, .zero = 8, .scale_format = FLOAT16},
         {.bits = 4, .fp4 = 1, .scale_format = BFLOAT16},
-        {.bits = 5, .scale_format = FLOAT16, .multipliers = 1, .offsets = 1, .minimums = 1},
-        {.bits = 6, .zero = 32, .scale_format = FLOAT16, .multipliers = 1},
+        {.bits = 5, .scale_format = FLOAT16, .offsets = 1, .minimums = 1},
+        {.bits = 6, .zero = 32, .scale_format = FLOAT16},
         {.bits = 8, .zero = 128, .scale_format = FLOAT32},
         {.bits = 8, .scale_format = FLOAT16, .offsets = 1, .minimums = 1},
     };
     struct form form = forms[rows % 6];
     form.span_blocks = 3;
-    const int groups = form.bits == 6 ? 2 : 1, item = form.scale_format == FLOAT32 ? 4 : 2;
+    const int item = form.scale_format == FLOAT32 ? 4 : 2;
     const size_t scales = STRIP * item * (1 + form.offsets);
-    form.strip_bytes = scales + 3 * STRIP * (groups * (form.multipliers + form.minimums) + form.bits * BLOCK / 8);
-    const int top_byte = form.scale_format != FLOAT16 ? (form.fp4 ? 0x3c : 0x3a) : form.multipliers ? 0x02 : form.bits == 8 ? 0x10 : 0x24;
+    form.strip_bytes = scales + 3 * STRIP * (form.minimums + form.bits * BLOCK / 8);
+    const int top_byte = form.scale_format != FLOAT16 ? (form.fp4 ? 0x3c : 0x3a) : form.bits > 4 ? 0x10 : 0x24;
     uint8_t *bytes = malloc(ITEMS);
     for (size_t i = 0; i < ITEMS - 64; i++)
         bytes[64 + i] = i % form.strip_bytes < scales && i % item == item - 1u ? top_byte : random_bits();
+    return memcpy(bytes, &form, sizeof form);
+}
+
+/* Q4_K, Q5_K or Q6_K, with one span. Scales are small, since levels and multipliers are as large as they can be. */
+static void *random_k_quant(int bits) {
+    const size_t scales = 2 * STRIP * (bits == 6 ? 1 : 2);
+    const struct form form = {.strip_bytes = scales + STRIP * (16 + bits * SPAN / 8), .bits = bits};
+    uint8_t *bytes = malloc(ITEMS);
+    for (size_t i = 0; i < ITEMS - 64; i++) bytes[64 + i] = i % form.strip_bytes < scales && i % 2 ? 0x02 : random_bits();
     return memcpy(bytes, &form, sizeof form);
 }
 
@@ -52,6 +61,7 @@ static void *random_float8s(void) {
 /* Small and finite numbers are valid weights in any order. Some of the float16 ones are subnormal. */
 static void *random_weights(int format, int rows) {
     if (format == GROUPED) return random_grouped(rows);
+    if (format >= K_QUANT) return random_k_quant(4 + format - K_QUANT);
     if (format == FLOAT8) return random_float8s();
     if (format == FLOAT32) return random_floats(0.2f);
     const int levels = GROUP * STRIP / (format == INT8 ? 2 : 4), block = levels + STRIP; /* in 16-bit words */
@@ -67,11 +77,12 @@ static void *random_weights(int format, int rows) {
 
 enum { EXPERTS_COUNT = 6, KEY = 10, TAPS = 4, MIXED = 2 * KV_HEADS * KEY + WIDTH + 2 * HEADS };
 
-static int run_layer(int format, int rows) {
+static int run_layer(int kind, int rows) {
+    const int format = kind < K_QUANT ? kind : K_QUANT;
     float *buffers[BUFFERS];
     for (int i = 0; i < BUFFERS; i++) buffers[i] = random_floats(1);
     const float *norm = random_floats(2), *bias = random_floats(0.1f);
-    const void *weights = random_weights(format, rows);
+    const void *weights = random_weights(kind, rows);
     struct expert experts[EXPERTS_COUNT];
     for (int i = 0; i < EXPERTS_COUNT; i++) experts[i] = (struct expert){weights, bias + i, weights, bias + 2 * i};
     const float rates[2 * HEADS] = {0.1f, 0.5f, 1, 3, -1, 0, 1, 2};
@@ -107,8 +118,8 @@ static int run_layer(int format, int rows) {
 }
 
 int main(void) {
-    for (int format = FLOAT32; format <= GROUPED; format++)
+    for (int kind = FLOAT32; kind < K_QUANT + 3; kind++) /* each format, and K_QUANT with each of its three widths */
         for (int rows = 1; rows <= TILE + 1; rows++)
-            if (run_layer(format, rows > TILE ? ROWS : rows)) return 1;
+            if (run_layer(kind, rows > TILE ? ROWS : rows)) return 1;
     return 0;
 }

@@ -14,6 +14,7 @@ import torch
 from draftwire.engine.backends.cpu import cpu_backend, cpu_program, kernels
 from draftwire.engine.runner import Segment
 from draftwire.errors import ConfigError
+from tests.draftwire.engine.backends.test_quantized import product, random_matrix
 from tests.support.models import TARGET, load_runner, start_sequence
 
 ROOT = Path(__file__).parents[4]
@@ -35,12 +36,15 @@ def test_clang_builds_kernels_with_the_same_bits(tmp_path, monkeypatch):
     formats = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "int8"), (torch.float16, "int4")]
     formats = [(*format, "int16") for format in formats] + [(*format, "int8") for format in formats[2:]]
     expected = [logits(*format, "auto") for format in formats]
+    k_quants, x = [random_matrix(name, 64, 256) for name in ("Q4_K", "Q5_K", "Q6_K")], torch.randn(9, 256)
+    products = product(x, k_quants)
     spec = importlib.util.spec_from_file_location("_native", build(tmp_path, "clang", "-Wall -Werror"))
     module = importlib.util.module_from_spec(spec)
     for user in (cpu_backend, cpu_program):
         monkeypatch.setattr(user, "_native", module)
     for instruction_set in module.instruction_sets():
         np.testing.assert_array_equal([logits(*format, instruction_set) for format in formats], expected)
+        assert torch.equal(product(x, k_quants, kernels=instruction_set), products)
 
 
 def test_the_build_succeeds_without_a_compiler(tmp_path):

@@ -1,6 +1,8 @@
 """Quantized matrices on the native kernels, in every form that a format can map to."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -23,7 +25,7 @@ FORMS = {
     "MXFP4": (Form(4, 32, values="fp4"), BRAIN, ""),
     "shuffled, with zero points": (Form(4, 128), BRAIN, "offsets minimums order"),
     "3 bits": (Form(3, 64, zero=4), HALF, ""),
-    "6 bits": (Form(6, 64, zero=32), HALF, "multipliers offsets minimums"),
+    "6 bits": (Form(6, 64, zero=32), HALF, "offsets minimums"),
     "8 bits by channel": (Form(8, 10_000), SINGLE, "offsets minimums"),
     "FP8 by block": (Form(8, 128, values="fp8"), SINGLE, ""),
     "FP8 by channel": (Form(8, 10_000, values="fp8"), BRAIN, ""),
@@ -46,7 +48,7 @@ def random_matrix(name, outputs, inputs, form=None):
     optional = {
         "multipliers": torch.randint(-128, 128, groups, dtype=torch.int8),
         "offsets": (torch.randn(spans) / 100).to(dtype),
-        "minimums": torch.randint(256, groups, dtype=torch.uint8),
+        "minimums": torch.randint(64 if "multipliers" in has else 256, groups, dtype=torch.uint8),
     }
     whole = Blocks(levels, (torch.randn(spans) / 100).to(dtype), **{k: v for k, v in optional.items() if k in has})
 
@@ -107,6 +109,35 @@ def test_the_largest_products_do_not_overflow(bits, kernels):
     ]
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("kernels", _native.instruction_sets())
+def test_a_k_quants_largest_products_do_not_overflow(name, kernels):
+    weight = random_matrix(name, 2, 256)
+    blocks = weight.blocks()
+    blocks.levels[0], blocks.levels[1], blocks.multipliers[:] = 0, (1 << weight.form.bits) - 1, -128
+    weight = replace(weight, read=lambda rows: Blocks(*(None if each is None else each[rows] for each in blocks)))
+    x = torch.tensor([[127.0], [-127.0]]).expand(2, 256)
+    assert_near(product(x, weight, kernels=kernels), x @ weight.expand().T)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K", "Q4_0"])
+@pytest.mark.parametrize("kernels", _native.instruction_sets())
+def test_every_height_of_tile_and_band_gives_the_same_bits(name, kernels):
+    weight, x = random_matrix(name, 64, 512), torch.randn(17, 512)
+    expected = product(x, weight, kernels="portable")
+    for threads in 1, 3:
+        backend = CpuBackend(SINGLE, threads=threads, kernels=kernels)
+        multiply = backend.compile(partial(lambda matrix, ops, x: [ops.linear(x, matrix)], backend.matrix(weight)))
+        assert all(torch.equal(multiply(x[-rows:])[0], expected[-rows:]) for rows in range(1, 18))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "shuffled, with zero points", "FP8 by block"])
+def test_a_long_row_is_prepared_in_pieces(name):
+    weight = random_matrix(name, 3, 12_500)
+    x = whole_inputs(2, weight)
+    assert_near(product(x, weight), x @ weight.expand().T)
+
+
 def test_an_outlier_costs_only_its_own_block():
     weight = random_matrix("Q8_0", 64, 256)
     x = torch.randn(1, 256)
@@ -140,8 +171,9 @@ def test_gated_matrices(names, caplog):
     assert ("Q4_0 with Q5_K matrices, so they take 32 bits" in caplog.text) == (names[0] != names[1])
 
 
-def test_a_form_without_a_kernel_is_expanded_and_says_so(caplog):
-    weight, x = random_matrix("Q8_0", 10, 64, Form(8, 16, zero=128)), torch.randn(2, 64)
+@pytest.mark.parametrize(("name", "form"), [("Q8_0", Form(8, 16, zero=128)), ("Q6_K", Form(4, 256))])
+def test_a_form_without_a_kernel_is_expanded_and_says_so(name, form, caplog):
+    weight, x = random_matrix(name, 10, 64, form), torch.randn(2, 64)
     assert_near(product(x, weight), x @ weight.expand().T)
     assert "32 bits a weight" in caplog.text
 

@@ -10,6 +10,8 @@ INT8: int
 INT4: int
 FLOAT8: int
 GROUPED: int
+K_QUANT: int
+SPAN: int
 
 CAUSAL: int
 BLOCK_CAUSAL: int

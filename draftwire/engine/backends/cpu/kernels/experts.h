@@ -97,7 +97,7 @@ static int expert_bands(const struct op *op, const int *ends, int down, struct b
     for (int i = 0, first = 0; i < op->experts; first = ends[i++]) {
         const struct expert own = experts[i];
         count += cut_bands(bands + count, (struct band){down ? own.down : own.gate_up,
-                                                        down ? own.down_bias : own.gate_up_bias, first, ends[i] - first});
+                                                        down ? own.down_bias : own.gate_up_bias, first, ends[i] - first}, 0);
     }
     return count;
 }

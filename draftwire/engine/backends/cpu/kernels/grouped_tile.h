@@ -1,79 +1,171 @@
-/* A strip of a GROUPED matrix times 8-bit inputs.
+/* A GROUPED matrix times 8-bit inputs that have a scale for each BLOCK.
  *
- * A block's levels are unpacked once, and stay in registers while every row goes past them. A group's integer sum is
- * exact, and each output adds up its groups in input order, so no instruction set or tile can change a result. */
+ * A block's levels are unpacked once, and stay in registers while every row goes past them. Each output adds up its
+ * blocks in input order. */
 #pragma once
 
-#include "grouped_weights.h"
+#include "grouped_levels.h"
+
+enum { WIDTH = GROUPED_VECTORS * LANES }; /* outputs in a tile */
+
+INLINE int level_kind(const struct form *form) { return form->fp4 ? FP4 : form->bits; }
+
+/* What to take from an unpacked level to get its value. */
+INLINE int unpacked_zero(const struct form *form) {
+    if (form->fp4) return FP4_ZERO;
+    return form->zero - (SIGNED_LEVELS && form->bits == 8 ? 128 : 0);
+}
+
+/* BLOCK inputs of one row. Their sum of products starts at ROUNDER's bits, so that it can be read as a float without a
+ * conversion: that float * scale + shift is the product, rounded once. */
+struct rounded {
+    _Alignas(LINE) int8_t levels[BLOCK];
+    float scale, shift;
+    int32_t start; /* ROUNDER's bits, less what the levels' zero adds to the sum */
+    float sum;     /* of the inputs, negated, for the offsets */
+};
+
+INLINE void round_block(const struct form *form, const float *source, struct rounded *result) {
+    union { float value; int32_t bits; } scale = {largest_magnitude(source, BLOCK) / 127}, start = {ROUNDER};
+    scale.bits = scale.value < 1e-30f ? 0 : scale.bits & ~3; /* with two bits spare, `shift` is exact */
+    int32_t levels[BLOCK], sum = 0;
+    round_inputs(source, BLOCK, scale.value, levels, result->levels);
+    for (int i = 0; i < BLOCK; i++) sum += levels[i];
+    result->scale = scale.value;
+    result->shift = scale.value * -ROUNDER;
+    result->start = start.bits - unpacked_zero(form) * sum;
+    result->sum = scale.value * (float)-sum;
+}
+
+/* Walks along a strip, block by block. */
+struct cursor {
+    _Alignas(LINE) float scales[STRIP], span_offsets[STRIP], block_offsets[STRIP];
+    const float *offsets; /* one of those two */
+    struct form form;
+    const char *next;
+    int blocks_left; /* in this span */
+};
+
+INLINE void open_strip(struct cursor *cursor, const struct form *form, const char *weights) {
+    cursor->form = *form;
+    cursor->next = weights;
+    cursor->blocks_left = 0;
+    cursor->offsets = form->minimums ? cursor->block_offsets : cursor->span_offsets;
+}
+
+INLINE const char *read_floats(int format, const char *source, float *result) {
+    UNROLL for (int first = 0; first < HALF; first += LANES) UNROLL for (int v = 0; v < 2; v++)
+        store(result + column(first, v), load_weights(format, source, first, v));
+    return source + step_bytes(format);
+}
+
+INLINE const char *read_scales(int format, const char *source, float *result) {
+    if (format == FLOAT16) return read_floats(FLOAT16, source, result);
+    if (format == BFLOAT16) return read_floats(BFLOAT16, source, result);
+    return read_floats(FLOAT32, source, result);
+}
+
+/* Reads the next block's scales and offsets, and returns its levels. */
+INLINE const char *next_block(int bits, int offsets, struct cursor *cursor) {
+    const struct form *form = &cursor->form;
+    const char *next = cursor->next;
+    if (!cursor->blocks_left--) {
+        cursor->blocks_left = form->span_blocks - 1;
+        next = read_scales(form->scale_format, next, cursor->scales);
+        if (offsets) next = read_scales(form->scale_format, next, cursor->span_offsets);
+    }
+    if (offsets && form->minimums) {
+        UNROLL for (int output = 0; output < STRIP; output += LANES) {
+            const floats minimums = __builtin_convertvector(load_bytes(next + output) & 0xff, floats);
+            store(cursor->block_offsets + output, load(cursor->span_offsets + output) * minimums);
+        }
+        next += STRIP;
+    }
+    cursor->next = next + level_bytes(bits);
+    return next;
+}
 
 struct grouped_tile {
     words levels[GROUPED_VECTORS][QUADS];
-    floats scales[2][GROUPED_VECTORS], offsets[2][GROUPED_VECTORS];
+    words high_levels[GROUPED_VECTORS][QUADS]; /* only where the levels are split */
+    floats scales[GROUPED_VECTORS], offsets[GROUPED_VECTORS];
 };
+
+/* Where add_quad sums in 16 bits, one pair of 8-bit levels can overflow them. Those go as two halves of 4 bits. */
+INLINE int is_split(int bits) { return SHORT_SUMS == 2 && bits == 8; }
+
+/* Adds a whole block's products times `weight`, in runs of as many quads as 16 bits can add up. */
+INLINE void add_in_runs(int rows, int bits, ints sums[][2], const words levels[][QUADS], int weight,
+                        const struct rounded *inputs) {
+    const int run = QUADS >> (bits - 4);
+    UNROLL for (int first = 0; first < QUADS; first += run) {
+        ints shorts[GROUPED_ROWS][2] = {0};
+        add_quads(rows, GROUPED_VECTORS, shorts, levels, first, run, inputs->levels, sizeof *inputs);
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < GROUPED_VECTORS; v++)
+            sums[r][v] = add_products(sums[r][v], (pairs)shorts[r][v], (pairs){0} + (int16_t)weight);
+    }
+}
 
 INLINE void grouped_rows(int rows, int bits, int offsets, const struct grouped_tile *tile, const struct rounded *inputs,
                          float *totals) {
-    const int quads = QUADS / block_groups(bits), run = quads_at_once(unpacked_bits(bits));
-    UNROLL for (int group = 0; group < block_groups(bits); group++) {
-        ints sums[GROUPED_ROWS][GROUPED_VECTORS];
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < GROUPED_VECTORS; v++) sums[r][v] = (ints){0} + inputs[r].starts[group];
-        UNROLL for (int q = group * quads; q < (group + 1) * quads; q += run)
-            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < GROUPED_VECTORS; v++)
-                sums[r][v] = add_quads(unpacked_bits(bits), sums[r][v], tile->levels[v] + q, inputs[r].levels + 4 * q);
-        UNROLL for (int r = 0; r < rows; r++) {
-            const floats scale = splat(inputs[r].scale), shift = splat(inputs[r].shift), sum = splat(inputs[r].sums[group]);
-            UNROLL for (int v = 0; v < GROUPED_VECTORS; v++) {
-                float *place = totals + r * STRIP + v * LANES;
-                floats total = fused(fused((floats)sums[r][v], scale, shift), tile->scales[group][v], load(place));
-                store(place, offsets ? fused(sum, tile->offsets[group][v], total) : total);
-            }
+    ints sums[GROUPED_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < GROUPED_VECTORS; v++)
+        sums[r][v] = (ints){0} + inputs[r].start;
+    if (is_split(bits)) {
+        add_in_runs(rows, 4, sums, tile->levels, 1, inputs);
+        add_in_runs(rows, 4, sums, tile->high_levels, 16, inputs);
+    } else if (SHORT_SUMS == 2) {
+        add_in_runs(rows, bits == FP4 ? 5 : bits, sums, tile->levels, 1, inputs);
+    } else {
+        transpose_pairs(rows, GROUPED_VECTORS, sums);
+        add_quads(rows, GROUPED_VECTORS, sums, tile->levels, 0, QUADS, inputs->levels, sizeof *inputs);
+        transpose_pairs(rows, GROUPED_VECTORS, sums);
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        const floats scale = splat(inputs[r].scale), shift = splat(inputs[r].shift), sum = splat(inputs[r].sum);
+        UNROLL for (int v = 0; v < GROUPED_VECTORS; v++) {
+            float *place = totals + r * STRIP + v * LANES;
+            floats total = fused(fused((floats)sums[r][v], scale, shift), tile->scales[v], load(place));
+            store(place, offsets ? fused(sum, tile->offsets[v], total) : total);
         }
     }
 }
 
-INLINE void grouped_tile(int bits, int offsets, const struct cursor *cursor, const char *block, int first, int rows,
+INLINE void grouped_tile(int bits, int offsets, const struct cursor *cursor, const char *block, int first, unsigned rows,
                          const struct rounded *inputs, float *totals) {
     struct grouped_tile tile;
     UNROLL for (int v = 0; v < GROUPED_VECTORS; v++) {
-        unpack(bits, block, first + v * LANES, tile.levels[v]);
-        UNROLL for (int group = 0; group < block_groups(bits); group++) {
-            tile.scales[group][v] = load(cursor->scales[group] + first + v * LANES);
-            if (offsets) tile.offsets[group][v] = load(cursor->offsets[group] + first + v * LANES);
+        const int output = first + v * LANES;
+        const char *column = column_at(block, stored_bits(bits), output);
+        UNROLL for (int q = 0; q < QUADS; q++) tile.levels[v][q] = unpack(bits, column, q);
+        if (is_split(bits)) UNROLL for (int q = 0; q < QUADS; q++) {
+            tile.high_levels[v][q] = tile.levels[v][q] >> 4 & 0x0f0f0f0fu;
+            tile.levels[v][q] &= 0x0f0f0f0fu;
         }
+        tile.scales[v] = load(cursor->scales + output);
+        if (offsets) tile.offsets[v] = load(cursor->offsets + output);
     }
     totals += first;
-    for (; rows >= GROUPED_ROWS; rows -= GROUPED_ROWS, inputs += GROUPED_ROWS, totals += GROUPED_ROWS * STRIP)
+    for (; rows % GROUPED_ROWS; rows--, inputs++, totals += STRIP)
+        grouped_rows(1, bits, offsets, &tile, inputs, totals);
+    for (; rows; rows -= GROUPED_ROWS, inputs += GROUPED_ROWS, totals += GROUPED_ROWS * STRIP)
         grouped_rows(GROUPED_ROWS, bits, offsets, &tile, inputs, totals);
-    UNROLL for (int rest = 1; rest < GROUPED_ROWS; rest++)
-        if (rows == rest) grouped_rows(rest, bits, offsets, &tile, inputs, totals);
 }
 
-struct grouped_strip {
-    const char *matrix;
-    int strip, blocks, rows;
-    const struct rounded *inputs; /* [blocks, stride] */
-    int stride;
-    float *sums; /* [rows, STRIP] */
-};
-
 INLINE void grouped_blocks(int bits, int offsets, const struct grouped_strip *strip) {
-    enum { WIDTH = GROUPED_VECTORS * LANES, TILES = STRIP / WIDTH };
     const int rows = strip->rows;
     const struct rounded *inputs = strip->inputs;
+    const size_t share = strip->form->strip_bytes / strip->blocks / (STRIP / WIDTH);
     struct cursor cursor;
-    open_strip(&cursor, strip->matrix, strip->strip);
-    /* Each tile prefetches its share of a later block, so that memory is read at an even pace. */
-    const size_t share = cursor.form.strip_bytes / strip->blocks / TILES;
-    const int lines = divide_up(stored_bits(bits) * WIDTH * BLOCK / 8 + 4 * LINE / TILES, LINE);
-    const char *ahead = cursor.next + LOOKAHEAD;
+    open_strip(&cursor, strip->form, strip->weights);
     for (int i = 0; i < strip->blocks; i++, inputs += strip->stride) {
-        const char *block = next_block(bits, &cursor);
+        const char *block = next_block(bits, offsets, &cursor);
+        const char *place = strip->weights + i * share * (STRIP / WIDTH);
 #if LANES > 4 /* with narrower vectors, the code would outgrow the processor's cache */
         UNROLL
 #endif
-        for (int first = 0; first < STRIP; first += WIDTH, ahead += share) {
-            UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(ahead + line * LINE, 0, 3);
+        for (int first = 0; first < STRIP; first += WIDTH, place += share) {
+            prefetch_ahead(place, (level_bytes(bits) + 4 * STRIP) * WIDTH / STRIP);
             grouped_tile(bits, offsets, &cursor, block, first, rows, inputs, strip->sums);
         }
     }
@@ -90,6 +182,21 @@ static void multiply_grouped(const struct grouped_strip *strip) {
         [FP4] = {grouped_FP4, grouped_FP4_offsets}, [4] = {grouped_4, grouped_4_offsets}, [5] = {grouped_5, grouped_5_offsets},
         [6] = {grouped_6, grouped_6_offsets},       [8] = {grouped_8, grouped_8_offsets},
     };
-    const struct form *form = (const struct form *)strip->matrix;
-    variants[level_kind(form)][form->offsets](strip);
+    variants[level_kind(strip->form)][strip->form->offsets](strip);
+}
+
+static void expand_grouped_row(const struct form *form, int row, int width, float *result) {
+    const int bits = level_kind(form), output = row % STRIP, lane = output % LANES;
+    struct cursor cursor;
+    open_strip(&cursor, form, strip_weights(form, row / STRIP));
+    for (int first = 0; first < width; first += BLOCK) {
+        int levels[BLOCK];
+        const char *block = next_block(bits, form->offsets, &cursor);
+        unpack_lane(bits, column_at(block, stored_bits(bits), output - lane), lane, levels);
+        for (int i = 0; i < min(BLOCK, width - first); i++) {
+            float weight = (float)(levels[i] - unpacked_zero(form)) * cursor.scales[output];
+            if (form->offsets) weight -= cursor.offsets[output];
+            result[form->order ? form->order[first + i] : first + i] = weight;
+        }
+    }
 }

@@ -17,6 +17,7 @@
 #define GROUPED_ROWS 2
 #define GROUPED_VECTORS 2
 #define SIGNED_LEVELS 0
+#define SHORT_SUMS 1
 #include "vector.h"
 
 INLINE floats splat(float value) { return _mm512_set1_ps(value); }
@@ -24,15 +25,16 @@ INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b,
 INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
 INLINE floats load_halves(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
+INLINE ints load_bytes(const void *source) { return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(source)); }
 INLINE pairs load_byte_pairs(const void *source) { return (pairs)_mm512_cvtepi8_epi16(_mm256_loadu_si256(source)); }
 
 INLINE void store_halves(void *destination, floats values) {
     _mm256_storeu_si256(destination, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
+INLINE ints add_products(ints sums, pairs weights, pairs inputs) {
     /* With the intrinsic, GCC 12 copies every sum to another register and back on each step. */
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(_mm512_set1_epi32(inputs)));
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
 }
 
@@ -40,15 +42,20 @@ INLINE floats load_float8s(const void *source) {
     return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(source)), 7) & _mm256_set1_epi16(~0x4000));
 }
 
-INLINE words look_up(const uint8_t table[16], words bytes) {
-    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)bytes);
+INLINE words look_up(const uint8_t table[16], words indices) {
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
 }
 
-INLINE int quads_at_once(int bits) { return 1; }
-
-INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *inputs) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(*levels), "v"(splat_quad(inputs)));
+INLINE ints add_quad(ints sums, words levels, words inputs) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(inputs));
     return sums;
+}
+
+/* A 16-bit product costs a third of what a 32-bit one and its addition do. The sums' high halves are times 0. */
+INLINE ints as_multipliers(ints values) { return values & 0xffff; }
+
+INLINE ints add_multiples(ints totals, ints sums, ints multipliers) {
+    return add_products(totals, (pairs)sums, (pairs)multipliers);
 }
 
 #include "interpreter.h"

@@ -12,6 +12,7 @@
 #define GROUPED_ROWS 2
 #define GROUPED_VECTORS 2
 #define SIGNED_LEVELS 1
+#define SHORT_SUMS 0
 #include "vector.h"
 
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
@@ -33,7 +34,9 @@ INLINE floats load_float8s(const void *source) {
     return load_halves(widened);
 }
 
-INLINE int quads_at_once(int bits) { return 1; }
+INLINE ints load_bytes(const void *source) { return (ints)(splat_quad(source) << (words){24, 16, 8, 0}) >> 24; }
+INLINE ints as_multipliers(ints values) { return values; }
+INLINE ints add_multiples(ints totals, ints sums, ints multipliers) { return totals + sums * multipliers; }
 
 #if defined(__aarch64__)
 /* Each of these is an instruction or two there, which no compiler reliably finds in the arithmetic below. */
@@ -44,15 +47,15 @@ INLINE void store_halves(void *destination, floats values) {
     vst1_u16(destination, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)values)));
 }
 
-INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
-    int16x8_t left = (int16x8_t)weights, right = vreinterpretq_s16_s32(vdupq_n_s32(inputs));
+INLINE ints add_products(ints sums, pairs weights, pairs inputs) {
+    int16x8_t left = (int16x8_t)weights, right = (int16x8_t)inputs;
     return sums + (ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 }
 
-INLINE words look_up(const uint8_t table[16], words bytes) { return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes); }
+INLINE words look_up(const uint8_t table[16], words indices) { return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
 
-INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *inputs) {
-    int8x16_t left = (int8x16_t)*levels, right = (int8x16_t)splat_quad(inputs);
+INLINE ints add_quad(ints sums, words levels, words inputs) {
+    int8x16_t left = (int8x16_t)levels, right = (int8x16_t)inputs;
 #if defined(DOT_PRODUCT)
     /* In assembly, since compilers differ in whether a pragma unlocks the intrinsic. */
     __asm__(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(left), "w"(right));
@@ -63,6 +66,23 @@ INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *in
     return (ints)vpadalq_s16((int32x4_t)sums, both);
 #endif
 }
+
+#if defined(MATRIX_PRODUCT)
+/* Between four outputs of each of two rows, and two outputs of both rows in each vector. */
+INLINE void transpose_halves(ints *first, ints *second) {
+    const int64x2_t upper = (int64x2_t)*first, lower = (int64x2_t)*second;
+    *first = (ints)vzip1q_s64(upper, lower);
+    *second = (ints)vzip2q_s64(upper, lower);
+}
+
+/* Two quads of levels with two rows of inputs. The sums are as transpose_halves leaves them. */
+INLINE void add_quad_pairs(ints *first, ints *second, const words levels[2], const int8_t *upper, const int8_t *lower) {
+    const int8x16_t inputs = vcombine_s8(vld1_s8(upper), vld1_s8(lower));
+    const uint32x4_t early = (uint32x4_t)levels[0], late = (uint32x4_t)levels[1];
+    __asm__(".arch_extension i8mm\nsmmla %0.4s, %1.16b, %2.16b" : "+w"(*first) : "w"(inputs), "w"(vzip1q_u32(early, late)));
+    __asm__(".arch_extension i8mm\nsmmla %0.4s, %1.16b, %2.16b" : "+w"(*second) : "w"(inputs), "w"(vzip2q_u32(early, late)));
+}
+#endif
 #else
 INLINE floats fused(floats a, floats b, floats c) {
     return (floats){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]), fmaf(a[3], b[3], c[3])};
@@ -88,18 +108,21 @@ INLINE void store_halves(void *destination, floats values) {
     memcpy(destination, &stored, sizeof stored);
 }
 
-INLINE ints add_products(ints sums, pairs weights, int32_t inputs) {
-    return sums + ((ints)((words)weights << 16) >> 16) * (int16_t)inputs + ((ints)weights >> 16) * (inputs >> 16);
+INLINE ints add_products(ints sums, pairs weights, pairs inputs) {
+    const ints low = ((ints)((words)weights << 16) >> 16) * ((ints)((words)inputs << 16) >> 16);
+    return sums + low + ((ints)weights >> 16) * ((ints)inputs >> 16);
 }
 
-INLINE words look_up(const uint8_t table[16], words bytes) {
-    for (uint8_t *byte = (uint8_t *)&bytes; byte < (uint8_t *)(&bytes + 1); byte++) *byte = table[*byte];
-    return bytes;
+INLINE words look_up(const uint8_t table[16], words indices) {
+    for (uint8_t *byte = (uint8_t *)&indices; byte < (uint8_t *)(&indices + 1); byte++) *byte = table[*byte];
+    return indices;
 }
 
-INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *inputs) {
-    UNROLL for (int i = 0; i < 4; i++) sums += ((ints)(*levels << (24 - 8 * i)) >> 24) * inputs[i];
-    return sums;
+INLINE ints add_quad(ints sums, words levels, words inputs) {
+    /* Inputs are never -128, so a pair of products fits in 16 bits. */
+    const pairs even = ((pairs)(levels << 8) >> 8) * ((pairs)(inputs << 8) >> 8);
+    const words both = (words)(even + ((pairs)levels >> 8) * ((pairs)inputs >> 8));
+    return sums + ((ints)(both << 16) >> 16) + ((ints)both >> 16);
 }
 #endif
 

@@ -8,6 +8,7 @@
 
 enum {
     HALF = STRIP / 2,
+    BAND = 15 * TILE, /* the most rows in a task */
     LOOKAHEAD = 4096, /* bytes ahead of a lone tile; several tiles together prefetch the whole next block */
 };
 
@@ -21,7 +22,13 @@ struct tile {
 };
 
 INLINE int is_quantized(int format) { return format == INT8 || format == INT4; }
-INLINE int block_inputs(int format) { return format == GROUPED ? BLOCK : is_quantized(format) ? GROUP : 128; }
+INLINE int rounds_inputs(int format) { return format == GROUPED || format == K_QUANT; } /* to 8 bits */
+
+INLINE int block_inputs(int format) {
+    if (format == K_QUANT) return SPAN;
+    if (format == GROUPED) return BLOCK;
+    return is_quantized(format) ? GROUP : 128;
+}
 
 /* One step of the loop takes one input, or two when quantized. */
 INLINE int step_bytes(int format) { return STRIP * (format == FLOAT32 ? 4 : format == INT4 || format == FLOAT8 ? 1 : 2); }
@@ -104,8 +111,7 @@ INLINE void integer_tile(int rows, int vectors, int format, struct tile *tile, i
         ahead = prefetch(format, rows, vectors, ahead, ahead_step);
         UNROLL for (int v = 0; v < vectors; v++) levels[v] = load_levels(format, step, first, v);
         UNROLL for (int r = 0; r < rows; r++) {
-            int32_t pair;
-            memcpy(&pair, inputs + r * 2 * GROUP, sizeof pair);
+            const pairs pair = (pairs)splat_quad(inputs + r * 2 * GROUP);
             UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], levels[v], pair);
         }
     }

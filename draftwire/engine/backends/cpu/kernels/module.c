@@ -19,7 +19,7 @@ struct instruction_set {
     int (*run)(const struct op *, size_t, const struct pass *);
 };
 
-static struct instruction_set supported[3]; /* the fastest first */
+static struct instruction_set supported[4]; /* the fastest first */
 static int supported_count;
 
 static void detect(void) {
@@ -31,9 +31,17 @@ static void detect(void) {
         if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
             __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
             supported[supported_count++] = (struct instruction_set){"avx512", run_avx512};
+#if defined(HAS_AVXVNNI)
+        if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & bit_AVXVNNI)
+            supported[supported_count++] = (struct instruction_set){"avxvnni", run_avxvnni};
+#endif
         supported[supported_count++] = (struct instruction_set){"avx2", run_avx2};
     }
 #elif defined(__aarch64__) && defined(__linux__)
+#if defined(HAS_I8MM) && defined(HWCAP2_I8MM)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && getauxval(AT_HWCAP2) & HWCAP2_I8MM)
+        supported[supported_count++] = (struct instruction_set){"i8mm", run_i8mm};
+#endif
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported[supported_count++] = (struct instruction_set){"dotprod", run_dotprod};
 #elif defined(__ARM_FEATURE_DOTPROD)
     supported[supported_count++] = (struct instruction_set){"dotprod", run_dotprod};
@@ -158,7 +166,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                     EXPORT(ATTEND) && EXPORT(COLUMNS) && EXPORT(ADD) && EXPORT(SCALE) && EXPORT(GATE) &&
                     EXPORT(EXPERTS) && EXPORT(DELTA_RULE) && EXPORT(SILU) && EXPORT(GELU_TANH) &&
                     EXPORT(CLAMPED_SILU) && EXPORT(SIGMOID) && EXPORT(BLOCK) && EXPORT(FLOAT8) &&
-                    EXPORT(GROUPED) && EXPORT(EMBED)))
+                    EXPORT(GROUPED) && EXPORT(K_QUANT) && EXPORT(SPAN) && EXPORT(EMBED)))
         Py_CLEAR(module);
     return module;
 }

@@ -3,10 +3,7 @@
 
 #include "vector.h"
 
-enum {
-    ROWS_PER_TASK = 8,
-    ITEMS_PER_TASK = 4096, /* of a simple operation: fewer are not worth a thread */
-};
+enum { ITEMS_PER_TASK = 4096 }; /* of a simple operation: fewer are not worth a thread */
 
 struct step {
     const struct op *op;

@@ -10,18 +10,19 @@ enum {
     STRIP = 64, /* outputs of a matrix that are stored together */
     GROUP = 64, /* inputs that share a scale in an INT8 or INT4 matrix */
     BLOCK = 32, /* 8-bit inputs that share a scale, for a GROUPED matrix */
+    SPAN = 256, /* the same for a K_QUANT matrix */
     PAGE = 16,  /* slots in a page of the KV cache */
     TILE = 6,   /* rows whose sums stay in registers */
 };
 
-enum format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FLOAT8, GROUPED };
+enum format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FLOAT8, GROUPED, K_QUANT };
 
-/* The first line of a GROUPED matrix. `Form` and `Blocks` in quantized.py say what these mean. */
+/* The first line of a GROUPED or K_QUANT matrix. `Form` and `Blocks` in quantized.py say what these mean. */
 struct form {
     const int32_t *order; /* or NULL */
     size_t strip_bytes;
     int32_t bits, fp4, zero, span_blocks, scale_format;
-    int32_t multipliers, offsets, minimums; /* whether it has them */
+    int32_t offsets, minimums; /* whether it has them */
 };
 
 enum mask {
@@ -98,8 +99,17 @@ struct pass {
     const struct recurrence *recurrences; /* one for each segment, if the model has linear attention */
 };
 
+/* Older compilers come with assemblers that lack these instructions. */
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
+#define HAS_AVXVNNI
+#elif defined(__aarch64__) && defined(__linux__) && (__GNUC__ >= 10 || __clang_major__ >= 16)
+#define HAS_I8MM
+#endif
+
 /* Each returns 0, or -1 when memory ran out. All give the same bits. */
 int run_portable(const struct op *ops, size_t count, const struct pass *pass);
 int run_dotprod(const struct op *ops, size_t count, const struct pass *pass);
+int run_i8mm(const struct op *ops, size_t count, const struct pass *pass);
 int run_avx2(const struct op *ops, size_t count, const struct pass *pass);
+int run_avxvnni(const struct op *ops, size_t count, const struct pass *pass);
 int run_avx512(const struct op *ops, size_t count, const struct pass *pass);

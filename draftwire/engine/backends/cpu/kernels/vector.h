@@ -1,9 +1,13 @@
 /* Vectors of LANES floats, and the arithmetic that every instruction set shares.
  *
  * Lanes hold different outputs, never parts of one sum, so the width of a vector cannot change a result.
- * Before including this, an isa_*.c file defines LANES, TILE_VECTORS, TILE_STEPS (how far a product's loop is
- * unrolled), GROUPED_ROWS and GROUPED_VECTORS (the tile for 8-bit inputs) and SIGNED_LEVELS (how add_quads reads a
- * byte); after it, the functions declared here. */
+ * Before including this, an isa_*.c file defines the following; after it, the functions declared here.
+ *
+ *     LANES
+ *     TILE_VECTORS, TILE_STEPS        the width of a tile of TILE rows, and how far its loop is unrolled
+ *     GROUPED_ROWS, GROUPED_VECTORS   the tile of a GROUPED matrix
+ *     SIGNED_LEVELS                   whether add_quad reads a level as a signed byte
+ *     SHORT_SUMS                      how many 16-bit sums add_multiples reads from a lane; 0 if it reads one of 32 bits */
 #pragma once
 
 #include <math.h>
@@ -12,7 +16,17 @@
 #include "program.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
 #if defined(__clang__)
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
+#else
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#endif
+
+#if defined(__x86_64__) && LANES == 4
+/* On x86 the portable kernels are only a reference, and unrolling them would double the time to build. */
+#define UNROLL NO_UNROLL
+#elif defined(__clang__)
 /* Given a count, clang unrolls before it knows the loop's length, and a tile's sums then stay in memory. */
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
@@ -36,6 +50,7 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int16_t pairs __attribute__((vector_size(4 * LANES))); /* two to a lane */
+typedef int8_t bytes __attribute__((vector_size(4 * LANES)));  /* four to a lane */
 
 INLINE floats splat(float value);
 INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once */
@@ -43,14 +58,18 @@ INLINE floats larger(floats a, floats b);          /* b, if either is NaN */
 INLINE floats smaller(floats a, floats b);         /* likewise */
 INLINE floats load_halves(const void *source);
 INLINE void store_halves(void *destination, floats values); /* to nearest even; values are in range */
+INLINE ints load_bytes(const void *source);                 /* signed, one to a lane */
 INLINE pairs load_byte_pairs(const void *source);
-INLINE ints add_products(ints sums, pairs weights, int32_t inputs); /* each lane's pair with the pair in `inputs` */
-INLINE floats load_float8s(const void *source);                     /* E4M3, each divided by 256 */
-INLINE words look_up(const uint8_t table[16], words bytes);
+INLINE ints add_products(ints sums, pairs weights, pairs inputs); /* of each lane's two pairs */
+INLINE floats load_float8s(const void *source);                   /* E4M3, each divided by 256 */
+INLINE words look_up(const uint8_t table[16], words indices);
 
-/* Each lane's four levels of so many bits with four inputs, for quads_at_once() vectors of levels. */
-INLINE ints add_quads(int bits, ints sums, const words *levels, const int8_t *inputs);
-INLINE int quads_at_once(int bits);
+/* Adds the products of each lane's four levels and four inputs. With two SHORT_SUMS, each takes two of them. */
+INLINE ints add_quad(ints sums, words levels, words inputs);
+
+/* totals + sums * multipliers, where add_quad made the sums and as_multipliers the multipliers. */
+INLINE ints add_multiples(ints totals, ints sums, ints multipliers);
+INLINE ints as_multipliers(ints values);
 
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
@@ -66,7 +85,7 @@ INLINE floats load(const void *source) {
     return values;
 }
 
-INLINE words splat_quad(const int8_t *source) {
+INLINE words splat_quad(const void *source) {
     uint32_t quad;
     memcpy(&quad, source, sizeof quad);
     return (words){0} + quad;
