@@ -4,7 +4,6 @@
 #pragma once
 
 #include "linear_tile.h"
-#include "prefetch.h"
 
 enum {
     QUADS = BLOCK / 4, /* a lane holds the levels of four inputs */

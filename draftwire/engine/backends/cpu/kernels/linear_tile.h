@@ -4,7 +4,7 @@
  * weights are described in cpu_matrix.py. */
 #pragma once
 
-#include "vector.h"
+#include "prefetch.h"
 
 enum {
     HALF = STRIP / 2,
@@ -17,7 +17,7 @@ struct tile {
     const char *inputs; /* [rows, block_inputs(format)] */
     const char *weights;
     int depth;          /* inputs in this block */
-    const char *ahead;  /* the next address to prefetch */
+    const char *ahead;  /* the place to give prefetch_ahead next */
     int ahead_step;     /* bytes for each step of the loop */
 };
 
@@ -53,14 +53,12 @@ INLINE pairs load_levels(int format, const char *step, int first, int vector) {
     return vector % 2 ? both >> 4 : (pairs)(((words)both & 0x000f000fu) << 12) >> 12;
 }
 
-/* The first-level cache is the better place, unless a large block must stay there for other tiles. */
-INLINE const char *prefetch(int format, int rows, int vectors, const char *ahead, int step) {
-    UNROLL for (int line = 0; line < divide_up(step_bytes(format) * vectors * LANES / STRIP, LINE); line++)
-        if (is_quantized(format) || (vectors * LANES == STRIP && rows < TILE))
-            __builtin_prefetch(ahead + line * LINE, 0, 3);
-        else
-            __builtin_prefetch(ahead + line * LINE, 0, 2);
-    return ahead + step;
+/* A tile's loop prefetches once for each stretch of so many steps. */
+INLINE int stretch_steps(int format) { return step_bytes(format) > STRIP ? 8 : 16; }
+
+INLINE const char *prefetch_stretch(int format, int vectors, const char *ahead, int ahead_step) {
+    prefetch_ahead(ahead, stretch_steps(format) * step_bytes(format) * vectors * LANES / STRIP);
+    return ahead + stretch_steps(format) * ahead_step;
 }
 
 INLINE void float_step(int rows, int vectors, int format, floats sums[][4], const float *inputs, const char *step,
@@ -81,17 +79,17 @@ INLINE void float_tile(int rows, int vectors, int format, struct tile *tile, int
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++)
             sums[r][v] = format == FLOAT8 ? splat(0) : load(tile->sums + r * STRIP + column(first, v));
-    /* A full tile is bound by its instructions. Where a step reads half a line, every other prefetch can go too. */
-    if (TILE_STEPS > 1 && rows == TILE && 2 * step_bytes(format) * vectors * LANES == LINE * STRIP)
-        for (; end - inputs >= TILE_STEPS; inputs += TILE_STEPS, step += TILE_STEPS * step_bytes(format))
-            UNROLL for (int i = 0; i < TILE_STEPS; i++) {
-                if (i % 2 == 0) ahead = prefetch(format, rows, vectors, ahead, 2 * ahead_step);
+    while (end - inputs >= stretch_steps(format)) {
+        ahead = prefetch_stretch(format, vectors, ahead, ahead_step);
+        /* A full tile is bound by its instructions, so some processors gain from unrolling it. */
+        const int unrolled = rows == TILE ? TILE_STEPS : 1;
+        const float *stop = inputs + stretch_steps(format);
+        NO_UNROLL for (; inputs < stop; inputs += unrolled, step += unrolled * step_bytes(format))
+            UNROLL for (int i = 0; i < unrolled; i++)
                 float_step(rows, vectors, format, sums, inputs + i, step + i * step_bytes(format), first);
-            }
-    for (; inputs < end; inputs++, step += step_bytes(format)) {
-        ahead = prefetch(format, rows, vectors, ahead, ahead_step);
-        float_step(rows, vectors, format, sums, inputs, step, first);
     }
+    NO_UNROLL for (; inputs < end; inputs++, step += step_bytes(format))
+        float_step(rows, vectors, format, sums, inputs, step, first);
     const float *scales = (const float *)(tile->weights + block_inputs(format) * step_bytes(format));
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) {
         float *total = tile->sums + r * STRIP + column(first, v);
@@ -100,20 +98,27 @@ INLINE void float_tile(int rows, int vectors, int format, struct tile *tile, int
     tile->ahead = ahead;
 }
 
+INLINE void integer_step(int rows, int vectors, int format, ints sums[][4], const char *inputs, const char *step,
+                         int first) {
+    pairs levels[4];
+    UNROLL for (int v = 0; v < vectors; v++) levels[v] = load_levels(format, step, first, v);
+    UNROLL for (int r = 0; r < rows; r++) {
+        const pairs pair = (pairs)splat_quad(inputs + r * 2 * GROUP);
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], levels[v], pair);
+    }
+}
+
 /* A group's integer sum is exact: 64 products of an 8-bit and a 16-bit number fit in 32 bits. */
 INLINE void integer_tile(int rows, int vectors, int format, struct tile *tile, int first) {
     ints sums[TILE][4];
     const char *inputs = tile->inputs, *step = tile->weights, *ahead = tile->ahead;
     const int ahead_step = tile->ahead_step;
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (ints){0};
-    for (const char *end = inputs + 2 * tile->depth; inputs < end; inputs += 4, step += step_bytes(format)) {
-        pairs levels[4];
-        ahead = prefetch(format, rows, vectors, ahead, ahead_step);
-        UNROLL for (int v = 0; v < vectors; v++) levels[v] = load_levels(format, step, first, v);
-        UNROLL for (int r = 0; r < rows; r++) {
-            const pairs pair = (pairs)splat_quad(inputs + r * 2 * GROUP);
-            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], levels[v], pair);
-        }
+    NO_UNROLL for (const char *end = inputs + 2 * GROUP; inputs < end;) {
+        ahead = prefetch_stretch(format, vectors, ahead, ahead_step);
+        const char *stop = inputs + 4 * stretch_steps(format);
+        NO_UNROLL for (; inputs < stop; inputs += 4, step += step_bytes(format))
+            integer_step(rows, vectors, format, sums, inputs, step, first);
     }
     UNROLL for (int v = 0; v < vectors; v++) {
         floats scales = load_halves(step + 2 * column(first, v));
