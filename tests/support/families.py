@@ -18,6 +18,13 @@ LONGROPE = {"rope_scaling": {"type": "longrope", **FACTORS}, "partial_rotary_fac
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 38}
 GEMMA = {"sliding_window": 7, "query_pre_attn_scalar": 3, "attention_bias": True, "num_hidden_layers": 3}
 GEMMA3 = {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GRANITE = {
+    "attention_bias": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.7,
+}
 LINEAR = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "num_hidden_layers": 3,
@@ -61,15 +68,8 @@ MODELS = {
     },
     "phi3": {"family": "phi3", **LONGROPE, **TRAINED, "sliding_window": 9},
     "phi3-short": {"family": "phi3", **LONGROPE, "original_max_position_embeddings": 256},
-    "granite": {
-        "family": "granite",
-        "attention_bias": True,
-        "mlp_bias": True,
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.11,
-        "residual_multiplier": 0.4,
-        "logits_scaling": 1.7,
-    },
+    "granite": {"family": "granite", **GRANITE, "mlp_bias": True},
+    "granitemoe": {"family": "granitemoe", **GRANITE, "num_local_experts": 5, "num_experts_per_tok": 3},
     "smollm3": {
         "family": "smollm3",
         "num_hidden_layers": 3,

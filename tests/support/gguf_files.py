@@ -54,6 +54,7 @@ GGUF_MODELS = {
     ),
     "phi3": ("phi3", {"family": "phi3", **LONGROPE, **TRAINED, "rope_scaling": _FACTORS, "sliding_window": 9}),
     "granite": ("granite", MODELS["granite"]),
+    "granitemoe": ("granitemoe", MODELS["granitemoe"]),
     "smollm3": ("smollm3", {"family": "smollm3", "num_hidden_layers": 4, "pad_token_id": None}),
     "olmo2": ("olmo2", {"family": "olmo2"}),
     "qwen3_moe": ("qwen3moe", MODELS["qwen3_moe-normalized"] | _EXPERTS),
@@ -230,7 +231,9 @@ def _converted(tensors, config, architecture):
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, converted = gguf.get_tensor_name_map(number, config["num_hidden_layers"] + 1), {}
     for name, tensor in _with_stacked_experts(tensors).items():
-        if architecture in ("llama", "mistral3", "granite", "smollm3") and re.search(r"\.[qk]_proj", name):
+        if architecture in ("llama", "mistral3", "granite", "granitemoe", "smollm3") and re.search(
+            r"\.[qk]_proj", name
+        ):
             tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
         if architecture.startswith(("gemma", "qwen35")) and re.search(r"(?<!linear_attn\.)norm\.weight", name):
             tensor = tensor + 1
@@ -261,6 +264,9 @@ def _with_stacked_experts(tensors):
             tensor, parts = tensor if found[3] else tensor.mT, found[2].split("_")
             for index, part in enumerate(parts):
                 result[f"{found[1]}.{part}_proj.{'bias' if found[3] else 'weight'}"] = tensor[:, index :: len(parts)]
+        elif found := re.fullmatch(r"(.*)\.block_sparse_moe\.input_linear\.weight", name):  # Granite's
+            for part, half in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
+                result[f"{found[1]}.mlp.experts.{part}_proj.weight"] = half
         else:
             result[name] = tensor
     return result | {name: torch.stack([stack[index] for index in sorted(stack)]) for name, stack in stacks.items()}

@@ -13,6 +13,7 @@ FAMILIES = {
     "glm4_moe": "glm4_moe.Glm4Moe",
     "gpt_oss": "gpt_oss.GptOss",
     "granite": "granite.Granite",
+    "granitemoe": "granitemoe.GraniteMoe",
     "llama": "llama.Llama",
     "ministral3": "ministral3.Ministral3",
     "mistral": "mistral.Mistral",

@@ -5,8 +5,9 @@ from typing import Self
 
 from draftwire.engine.models.family import DecoderLayer
 from draftwire.engine.models.layers.attention import SelfAttention
-from draftwire.engine.models.layers.layer import Layer, optional_norm
+from draftwire.engine.models.layers.layer import Block, Layer, optional_norm
 from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.mlp import Mlp
 from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.models.llama import Llama
 from draftwire.engine.weights.settings import Settings
@@ -28,10 +29,14 @@ class Granite(Llama):
         )
 
     def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        parts = Layer(loader, prefix, index, attention=SelfAttention(loader, prefix, index, scale=self.score_scale))
+        attention = SelfAttention(loader, prefix, index, scale=self.score_scale)
+        parts = Layer(loader, prefix, index, attention=attention, mlp=self.mlp(loader, f"{prefix}.mlp"))
 
         def run(ops: Ops[Rows], x: Rows) -> Rows:
             x = ops.add(x, parts.attention(ops, optional_norm(ops, x, parts.input_norm)), self.block_scale)
             return ops.add(x, parts.mlp(ops, ops.norm(x, parts.mlp_norm)), self.block_scale)
 
         return run
+
+    def mlp(self, loader: Loader, name: str) -> Block:
+        return Mlp(loader, name)

@@ -5,3 +5,10 @@ HEAD = "lm_head.weight"
 
 # The parts of a checkpoint that are not the language model's: for images and sound, and for drafting.
 OTHER_PARTS = r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.|medusa_head\.)"
+
+# What Granite's files call its experts and their router, and what transformers calls them in memory.
+GRANITE_EXPERTS = {
+    ".input_linear.weight": ".experts.gate_up_proj",
+    ".output_linear.weight": ".experts.down_proj",
+    ".router.layer.": ".router.",
+}

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from draftwire.engine.weights.formats.lora_experts import Pair, Stacking, identify_stacks
-from draftwire.engine.weights.names import EMBEDDING, HEAD, OTHER_PARTS
+from draftwire.engine.weights.names import EMBEDDING, GRANITE_EXPERTS, HEAD, OTHER_PARTS
 from draftwire.engine.weights.quantized import dense
 from draftwire.engine.weights.repository import Repository
 from draftwire.engine.weights.settings import Settings
@@ -34,6 +34,7 @@ _FACTOR = re.compile(r"(.*)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embed
 _SPELLINGS = {
     "language_model.": "",  # in a model that also takes images
     ".base_layer.": ".",
+    **GRANITE_EXPERTS,
     ".block_sparse_moe.": ".mlp.",  # this and the rest are Mixtral's
     ".w1.": ".gate_proj.",
     ".w2.": ".down_proj.",

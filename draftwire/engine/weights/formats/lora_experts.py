@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from draftwire.engine.weights.names import OTHER_PARTS
+from draftwire.engine.weights.names import GRANITE_EXPERTS, OTHER_PARTS
 from draftwire.engine.weights.stored import StoredTensor
 
 Pair = tuple[StoredTensor, StoredTensor]  # [outputs, rank] and [rank, inputs]
@@ -31,7 +31,7 @@ class Stacking:
     def unstack(self, tensors: MutableMapping[str, Any]) -> None:
         """Give each expert matrices of its own, so that one can be merged without the others."""
         for name in list(tensors):
-            module, _, stack = name.rpartition(".")
+            module, _, stack = _as_in_memory(name).rpartition(".")
             is_stack = stack in ("gate_up_proj", "down_proj") and len(tensors[name].shape) == 3
             if not is_stack or re.match(OTHER_PARTS, name):
                 continue
@@ -54,6 +54,12 @@ class Stacking:
                 left, right = right.viewed(torch.t), left.viewed(torch.t)
             for projection, rows in self.rows(stack, left.shape[0]).items():
                 yield f"{expert}.{projection}.weight", (left.viewed(itemgetter(rows)), right)
+
+
+def _as_in_memory(name: str) -> str:
+    for stored, in_memory in GRANITE_EXPERTS.items():
+        name = name.replace(stored, in_memory)
+    return name
 
 
 def identify_stacks(pairs: list[Pair], hidden: int, width: int) -> list[tuple[bool, list[str]]]:

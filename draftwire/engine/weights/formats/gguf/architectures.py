@@ -101,6 +101,10 @@ def _granite(own: Keys, config: Fields) -> Fields:
     return {"attention_multiplier": config["head_dim"] ** -0.5, **own.renamed(keys)}
 
 
+def _granite_moe(own: Keys, config: Fields) -> Fields:
+    return _granite(own, config) | _experts(own)
+
+
 def _olmo2(own: Keys, config: Fields) -> Fields:
     if _window(own)["sliding_window"]:
         raise own.error("attention.sliding_window", "makes this OLMo 3, which runs only from its safetensors")
@@ -160,6 +164,7 @@ def _gpt_oss(own: Keys, config: Fields) -> Fields:
 
 
 _GEMMA = {"ffn_norm": "pre_feedforward_layernorm"}
+_ROUTER = {"ffn_gate_inp": "mlp.router"}
 _PHI = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 _GLM = {f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")}
 
@@ -167,8 +172,9 @@ ARCHITECTURES = {
     "gemma2": Architecture("gemma2", _gemma2, _GEMMA, norms_plus_one=True, overflows_float16=True),
     "gemma3": Architecture("gemma3_text", _gemma3, _GEMMA, norms_plus_one=True, overflows_float16=True, rope_base=1e6),
     "glm4moe": Architecture("glm4_moe", _glm4_moe, _GLM, gating=ExpertGatingFuncType.SIGMOID),
-    "gpt-oss": Architecture("gpt_oss", _gpt_oss, {"ffn_gate_inp": "mlp.router"}, overflows_float16=True),
+    "gpt-oss": Architecture("gpt_oss", _gpt_oss, _ROUTER, overflows_float16=True),
     "granite": Architecture("granite", _granite, paired_rope=True),
+    "granitemoe": Architecture("granitemoe", _granite_moe, _ROUTER, paired_rope=True),
     "llama": Architecture("llama", _llama, paired_rope=True),  # also Mistral's and Mixtral's
     "mistral3": Architecture("mistral", _mistral3, paired_rope=True),
     "olmo2": Architecture("olmo2", _olmo2),

@@ -115,7 +115,8 @@ class GgufTokenizer:
             raise self._own.error("pre", problem)
         if (name, known) == ("llama-bpe", "tekken"):  # from one of Mistral's tokenizer.json files with the wrong rule
             name = "tekken"
-        if (name, self._architecture) == ("refact", "granite"):  # the converter takes it for one that splits digits
+        # The converter takes Granite's rule for one that splits digits.
+        if name == "refact" and self._architecture in ("granite", "granitemoe"):
             name = "gpt-2"
         if name not in PRE_TOKENIZERS:
             raise self._own.error("pre", f"'{name}' is not one that Draftwire knows: {', '.join(PRE_TOKENIZERS)}")

@@ -77,6 +77,8 @@ def adapter(tmp_path_factory):
         ("mixtral", {}),
         ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
         ("mixtral-stacked", {"target_modules": [], "target_parameters": STACKS[1:], "use_rslora": True}),
+        ("granitemoe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
+        ("granitemoe", {"target_modules": ["q_proj"], "modules_to_save": ["router"]}),
         ("glm4_moe", {}),
         ("glm4_moe", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
         ("gpt_oss", {"target_parameters": STACKS, "modules_to_save": ["router"]}),
