@@ -76,6 +76,22 @@ def fp8(weight, weight_block_size=None):
     return {"weight": stored, **named}, stored.float() * spread
 
 
+def modelopt_fp8(weight, block):
+    """A scale for each row is a vector, and those of blocks have four dimensions."""
+    parts, exact = fp8(weight, block or (1, weight.shape[1]))
+    scales = parts["weight_scale_inv"]
+    return {"weight": parts["weight"], "weight_scale": scales[:, None, :, None] if block else scales[:, 0]}, exact
+
+
+def modelopt_nvfp4(weight):
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    levels, overall = torch.randint(16, weight.shape, dtype=torch.uint8), weight.abs().max() / (6 * 448)
+    scales = torch.randint(127, (len(weight), weight.shape[1] // 16), dtype=torch.uint8).view(torch.float8_e4m3fn)
+    exact = torch.cat([values, -values])[levels.long()] * (scales.float() * overall).repeat_interleave(16, 1)
+    parts = {"weight": levels[:, 1::2] << 4 | levels[:, ::2], "weight_scale": scales, "weight_scale_2": overall}
+    return parts | {"input_scale": torch.tensor(1.0)}, exact
+
+
 def _rounded(weight, bits, groups, symmetric):
     """Levels, and for each group a scale and a zero point that are random within reason."""
     shape, middle = (len(weight), int(groups.max()) + 1), 1 << bits - 1

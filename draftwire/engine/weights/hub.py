@@ -10,6 +10,7 @@ from draftwire.engine.weights.formats.gguf.gguf_config import read_config, read_
 from draftwire.engine.weights.formats.gguf.gguf_files import choose_file, gguf_models, open_gguf
 from draftwire.engine.weights.formats.gguf.header import Header
 from draftwire.engine.weights.formats.lora import ADAPTER_CONFIG, Adapter
+from draftwire.engine.weights.formats.modelopt import MODELOPT_CONFIG, with_modelopt_config
 from draftwire.engine.weights.formats.table import quantization_config
 from draftwire.engine.weights.repository import Repository, place_and_file, require_readable
 from draftwire.engine.weights.settings import Settings
@@ -27,6 +28,7 @@ _CONFIG = "config.json"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = (
     "generation_config.json",
+    MODELOPT_CONFIG,
     "*.index.json",
     "tokenizer*.json",
     "tokenizer.model",
@@ -127,6 +129,8 @@ class ModelFiles:
         elif repository.has(_CONFIG):
             _fetch_settings(repository, _CONFIG)
             self.config = Settings.read(self.folder / _CONFIG)
+            if repository.has(MODELOPT_CONFIG) and not quantization_config(self.config).values:
+                self.config = with_modelopt_config(self.config, self.settings(MODELOPT_CONFIG))
         else:
             raise repository.lacks("both config.json and a GGUF file, so it is no model that Draftwire reads")
 

@@ -29,7 +29,7 @@ class Form:
 
 
 class Blocks(NamedTuple):
-    """Some rows of a matrix. Scales and offsets have the narrowest float type that holds them exactly."""
+    """Some rows of a matrix. Scales and offsets have a float type that holds them exactly."""
 
     levels: torch.Tensor  # [rows, inputs], uint8
     scales: torch.Tensor  # [rows, spans]

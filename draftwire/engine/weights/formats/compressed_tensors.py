@@ -1,10 +1,11 @@
-"""compressed-tensors, as LLM Compressor saves it: packed integers, whole bytes, or FP8."""
+"""compressed-tensors, as LLM Compressor saves it: packed integers, whole bytes, FP8 or NVFP4."""
 
 from functools import partial
 
 import torch
 
 from draftwire.engine.weights.formats.bits import unpacked
+from draftwire.engine.weights.formats.nvfp4 import put_nvfp4
 from draftwire.engine.weights.formats.stored_layer import (
     SCALES,
     Grouped,
@@ -18,7 +19,14 @@ from draftwire.engine.weights.settings import Settings
 from draftwire.engine.weights.stored import Tensors
 
 _KIND = "compressed-tensors"
-_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+_LAYOUTS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mixed-precision",
+)
 
 
 class CompressedTensors:
@@ -35,12 +43,16 @@ class CompressedTensors:
             layout, weights = scheme.get("format", str, _LAYOUTS[0]), scheme.section("weights")
             if layout not in _LAYOUTS:
                 raise scheme.error("format", f"is '{layout}', and Draftwire reads only {', '.join(_LAYOUTS)}")
+            if weights.get("type", str, "int") == "float" and not weights.get("symmetric", bool, True):
+                raise weights.error("symmetric", "is false, and Draftwire reads zero points only for integers")
             # The shapes say the rest, layer by layer.
             self._group_size = weights.optional("group_size", int) or self._group_size
             self._block = weights.ids("block_structure") or self._block
 
     def assemble(self, tensors: Tensors, model: str) -> None:
         drop_run_time_scales(tensors)
+        for layer in layers_with("weight_global_scale", tensors, model):
+            put_nvfp4(layer, levels="weight_packed", global_scale="weight_global_scale", apply=torch.div)
         for layer in layers_with("weight_scale", tensors, model):
             if "weight_packed" in layer:
                 outputs, words = layer.claim("weight_packed", None, None)

@@ -17,6 +17,7 @@ SCALES = (torch.float16, torch.bfloat16, torch.float32)
 # For activations and the KV cache, which Draftwire does not quantize as a checkpoint says.
 _RUN_TIME_SCALES = (
     ".input_scale",
+    ".input_global_scale",
     ".input_zero_point",
     ".output_scale",
     ".activation_scale",
@@ -24,6 +25,8 @@ _RUN_TIME_SCALES = (
     ".k_scale",
     ".v_scale",
     ".kv_scale",
+    ".k_proj.k_bias",
+    ".v_proj.v_bias",
 )
 
 
@@ -61,11 +64,11 @@ class StoredLayer:
             raise self.error(f"has a {part} in {tensor.dtype}, which Draftwire does not read")
         return tensor
 
-    def put(self, outputs: int, inputs: int, read: Callable[[], QuantizedMatrix]) -> None:
+    def put(self, outputs: int, inputs: int, read: Callable[[], QuantizedMatrix], form: Form | None = None) -> None:
         def digest() -> bytes:
             return b"".join(digest_of(part.read()) for _, part in sorted(self._parts.items()))
 
-        self._tensors[f"{self.name}.weight"] = StoredMatrix((outputs, inputs), read, digest)
+        self._tensors[f"{self.name}.weight"] = StoredMatrix((outputs, inputs), read, digest, form)
 
     def span(self, inputs: int, groups: int, declared: int | None) -> int:
         """The inputs that share a scale. A layer may differ from the config, but then its groups are all whole."""
@@ -128,7 +131,8 @@ class Grouped:
     values: Literal["integer", "fp8"] = "integer"
 
     def matrix(self) -> QuantizedMatrix:
-        scales = _narrowest(self.scales)
+        # An FP8 matrix may have one scale, which fits a narrower type by chance. Its other half's would then differ.
+        scales = self.scales if self.values == "fp8" else _narrowest(self.scales)
         zeros = torch.as_tensor(self.zeros)
         constant = bool(zeros.min() == zeros.max())
         group: Literal[16, 32] = 16 if self.span % 32 and self.span < self.inputs else 32

@@ -8,6 +8,7 @@ from draftwire.engine.weights.formats.awq import Awq
 from draftwire.engine.weights.formats.compressed_tensors import CompressedTensors
 from draftwire.engine.weights.formats.fp8 import Fp8
 from draftwire.engine.weights.formats.gptq import Gptq
+from draftwire.engine.weights.formats.modelopt import ModelOpt
 from draftwire.engine.weights.formats.mxfp4 import Mxfp4
 from draftwire.engine.weights.settings import Settings
 from draftwire.engine.weights.stored import Tensors
@@ -25,6 +26,7 @@ FORMATS: dict[str, Callable[[Settings], Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
 }
 
@@ -32,7 +34,12 @@ FORMATS: dict[str, Callable[[Settings], Format]] = {
 def quantization_config(config: Settings) -> Settings:
     """Empty for a model that is not quantized."""
     owner = config if "quantization_config" in config else config.section("text_config")
-    return owner.section("quantization_config")
+    section = owner.section("quantization_config")
+    # Some of ModelOpt's releases name no method, and vLLM has a name for each of its algorithms.
+    method = section.get("quant_method", str, "").lower()
+    if method.startswith("modelopt") or (not method and "quant_algo" in section):
+        return section.updated({"quant_method": "modelopt"})
+    return section
 
 
 def format_of(config: Settings) -> tuple[str, Format | None]:

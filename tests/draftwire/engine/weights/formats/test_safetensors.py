@@ -8,19 +8,30 @@ import numpy as np
 import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor, pack_to_int32, unpack_from_int32
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, dequantize, preset_name_to_scheme
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from draft_service.drafters.base.borrowing import TargetParts
+from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.quantized import Form, QuantizedMatrix
 from draftwire.errors import ConfigError
 from draftwire.process.progress import no_progress
 from tests.support.gguf_files import SIZES, make_original
-from tests.support.models import copy_model, make_model, prompt_logits, served_tokens
-from tests.support.quantized_files import awq, fp8, gptq, quantize_model, save_model, shard
+from tests.support.models import copy_model, load_network, make_model, prompt_logits, served_tokens
+from tests.support.quantized_files import (
+    awq,
+    fp8,
+    gptq,
+    modelopt_fp8,
+    modelopt_nvfp4,
+    quantize_model,
+    save_model,
+    shard,
+)
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -58,6 +69,29 @@ def compressed(layout, shuffled=False, **options):
     return quantize, {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
 
 
+def compressed_nvfp4():
+    scheme, layout = preset_name_to_scheme("NVFP4", ["Linear"]), "nvfp4-pack-quantized"
+
+    def quantize(weight):
+        overall = 6 * 448 / weight.abs().max()[None]
+        scales = (weight.unflatten(1, (-1, 16)).abs().amax(2) * overall / 6).to(torch.float8_e4m3fn).float()
+        parts = {"weight": weight, "weight_scale": scales, "weight_global_scale": overall}
+        parts = BaseCompressor.get_value_from_registry(layout).compress(parts, scheme)
+        # These are the steps of its `decompress`, which would round the result to bfloat16.
+        values = unpack_fp4_from_uint8(parts["weight_packed"], *weight.shape, dtype=torch.float32)
+        exact = dequantize(values, scales, args=scheme.weights, global_scale=overall)
+        return parts | {"input_global_scale": torch.ones(1)}, exact
+
+    groups = {"group_0": json.loads(scheme.model_dump_json())}
+    return quantize, {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
+
+
+def modelopt(algorithm, quantize, **options):
+    return partial(quantize, **options), {"quant_method": "modelopt", "quant_algo": algorithm}
+
+
+NVFP4 = Form(4, 16, values="fp4", group=16)
+
 # How to write each, and the form in which a matrix with 96 inputs should arrive.
 CASES = {
     "gptq": (own(gptq, group_size=32), Form(4, 32, zero=8)),
@@ -83,6 +117,10 @@ CASES = {
         compressed("float-quantized", type="float", strategy="block", block_structure=[16, 32]),
         Form(8, 32, values="fp8"),
     ),
+    "compressed-nvfp4": (compressed_nvfp4(), NVFP4),
+    "modelopt-nvfp4": (modelopt("NVFP4", modelopt_nvfp4), NVFP4),
+    "modelopt-fp8": (modelopt("FP8", fp8), Form(8, 96, values="fp8")),
+    "modelopt-fp8-rows": (modelopt("FP8_PER_CHANNEL_PER_TOKEN", modelopt_fp8, block=None), Form(8, 96, values="fp8")),
 }
 
 
@@ -104,7 +142,7 @@ def test_every_weight_is_exact_and_arrives_in_a_narrow_form(original, case, tmp_
         config["quant_method"],
     )
     assert torch.equal(matrix[rows].expand(), expected[f"{DOWN}.weight"][rows])
-    assert matrix.blocks().scales.dtype.itemsize == (4 if config["quant_method"] == "fp8" else 2)
+    assert matrix.blocks().scales.dtype.itemsize == (2 if form.values == "integer" else 4)
     np.testing.assert_array_equal(prompt_logits(quantized), prompt_logits(twin))
 
 
@@ -114,6 +152,43 @@ def test_the_parts_of_a_fused_matrix_and_experts_stay_quantized(name, quantize, 
     folder, _ = make_original(name, tmp_path / "original")
     quantized, twin = quantize_model(folder, tmp_path, *own(quantize, group_size=32))
     np.testing.assert_array_equal(prompt_logits(quantized), prompt_logits(twin))
+
+
+@pytest.mark.parametrize("config", [None, {"quant_algo": "MIXED_PRECISION"}, {"quant_method": "modelopt_mixed"}])
+def test_modelopt_mixes_types_and_may_say_so_only_in_its_own_file(config, tmp_path):
+    def quantize(weight):
+        return modelopt_fp8(weight, (128, 128)) if 160 in weight.shape else modelopt_nvfp4(weight)
+
+    folder = make_model(tmp_path / "original", **SIZES | {"intermediate_size": 160})
+    quantized, twin = quantize_model(folder, tmp_path, quantize, config)
+    scheme = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {DOWN: {"quant_algo": "fp8_pb_wo"}}}
+    Path(quantized, "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
+    checkpoint = Checkpoint(ModelFiles(quantized))
+    assert checkpoint.quantization == "modelopt"
+    assert checkpoint.count_weights(NVFP4) == 2 * 64 * (64 + 32 + 32 + 64)  # two layers of attention
+    np.testing.assert_array_equal(prompt_logits(quantized), prompt_logits(twin))
+
+
+def test_modelopts_own_file_is_named_in_an_error_and_may_leave_the_weights_alone(original, tmp_path):
+    path = Path(copy_model(original, tmp_path), "hf_quant_config.json")
+    path.write_text(json.dumps({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}))
+    assert Checkpoint(ModelFiles(str(tmp_path))).quantization == "none"
+    path.write_text(json.dumps({"quantization": {"quant_algo": "W4A16_AWQ"}}))
+    with pytest.raises(ConfigError, match=r"hf_quant_config\.json: quantization\.quant_algo is 'W4A16_AWQ'"):
+        ModelFiles(str(tmp_path))
+
+
+def test_an_fp8_gate_stays_quantized_when_only_its_scale_is_a_round_number(original, tmp_path, caplog):
+    quantized, _ = quantize_model(original, tmp_path, *CASES["modelopt-fp8"][0])
+    tensors = load_file(Path(quantized, "model.safetensors"))
+    tensors["model.layers.0.mlp.gate_proj.weight_scale"] = torch.tensor(2.0**-9)
+    load_network(save_model(quantized, tmp_path / "round", tensors), CpuBackend(torch.float32))
+    assert "no kernel" not in caplog.text
+
+
+def test_nvfp4_serves_and_drafts_on_the_cpu(cluster, original, tmp_path):
+    quantized, twin = quantize_model(original, tmp_path, *CASES["modelopt-nvfp4"][0])
+    assert served_tokens(cluster, quantized, cluster.drafter(quantized, private=True)) == served_tokens(cluster, twin)
 
 
 def test_mxfp4_experts_equal_transformers_expansion(tmp_path):
@@ -156,7 +231,10 @@ def test_a_head_borrows_a_quantized_output_matrix_from_its_shards(original, tmp_
         ({"quant_method": "auto-round", "packing_format": "auto_round:fp8"}, "packing_format is 'auto_round:fp8'"),
         ({"quant_method": "auto-round", "data_type": "mx_fp"}, "data_type must be int"),
         ({"quant_method": "AWQ", "version": "GEMV"}, "version is 'GEMV'"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "format is 'nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}, "format is 'mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size must be 16"),
+        ({"quant_method": "modelopt", "quantized_layers": {"a": {"pre_quant_scale": True}}}, "a.pre_quant_scale is"),
         ({"quant_method": "compressed-tensors", "transform_config": {"u": {}}}, "rotates the activations"),
     ],
 )
@@ -175,6 +253,9 @@ def test_a_variant_that_is_not_read_is_refused_before_any_weight_is(cluster, ori
         ("gptq", "bias", torch.ones_like, "does not use: model.layers.0.mlp.down_proj.bias"),
         ("awq", "qweight", torch.Tensor.float, "has a qweight in torch.float32"),
         ("w4a16", "weight_shape", lambda shape: shape * 10**6, "cannot hold 96000000 weights"),
+        ("modelopt-nvfp4", "weight_scale", lambda scales: scales[:, 1:], r"has a weight of shape \[64, 48\]"),
+        ("modelopt-nvfp4", "weight_scale_2", lambda scale: scale.repeat(2), "has 2 numbers in its weight_scale_2"),
+        ("modelopt-nvfp4", "weight_scale_2", None, "has 6 scales for 48 inputs"),
         ("fp8-blocks", "weight_scale_inv", None, "is quantized to torch.float8_e4m3fn"),
         ("fp8-blocks", "weight_scale_inv", lambda scales: scales[:1], "does not fit its other tensors"),
     ],
