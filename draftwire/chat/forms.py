@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001  (DeepSeek's markers are spelled with full-width bars)
-"""The forms in which models write thinking and tool calls, under vLLM's names for their parsers.
+"""The forms in which models write thinking and tool calls, under vLLM's names where it has a parser.
 
 `patterns` explains the slots. Detection takes the first form whose signs a template has.
 """
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from draftwire.chat.patterns import CallForm, ReasoningForm
+from draftwire.chat.patterns import CallForm, Notation, ReasoningForm
 from draftwire.errors import ConfigError
 
 F = TypeVar("F", bound=CallForm | ReasoningForm)
@@ -60,6 +60,17 @@ def _harmony(header: str) -> CallForm:
     return CallForm(("<|channel|>", "functions."), header + "<|message|>{json}", between=None, opener="to=functions.")
 
 
+def _inkling_thinking(signs: tuple[str, ...], own_header: str, resume: str) -> ReasoningForm:
+    return ReasoningForm(
+        ("<|content_thinking|>", *signs),
+        f"{own_header}<|content_thinking|>",
+        "<|end_message|>",
+        resume=resume,
+        answer=f"{own_header}<|content_text|>",
+        headers=("<|message_model|>", "<|content_text|>", "<|end_message|>"),
+    )
+
+
 THINK = _between_tags("<think>", "</think>")
 
 REASONING_FORMS: dict[str, Sequence[ReasoningForm]] = {
@@ -73,6 +84,46 @@ REASONING_FORMS: dict[str, Sequence[ReasoningForm]] = {
             headers=("<|start|>assistant", "<|channel|>{any:}<|message|>", "<|end|>"),
         )
     ],
+    "gemma4": [ReasoningForm(("<|channel>thought",), "<|channel>thought\n", "<channel|>", headers=("<channel|>",))],
+    "muse_glimmer": [
+        ReasoningForm(
+            ("to=self<|message|>",),
+            " to=self<|message|>",
+            "<|eom|>",
+            resume="<|start|>assistant",
+            answer=" to=user<|message|>",
+            headers=("<|start|>assistant", "to=user<|message|>", "to=commentary<|message|>", "<|eom|>"),
+        )
+    ],
+    "solar_open": [
+        ReasoningForm(
+            ("<|begin|>assistant", "<|think|>"),
+            "<|think|>",
+            "<|end|>",
+            resume="<|begin|>assistant",
+            answer="<|content|>",
+            headers=("<|begin|>assistant", "<|content|>", "<|end|>"),
+        )
+    ],
+    # Inkling 1's prompt ends with the first message's header. Inkling 2 writes that itself.
+    "inkling": [
+        _inkling_thinking(("add_generation_prompt",), own_header="", resume="<|message_model|>"),
+        _inkling_thinking((), own_header="<|message_model|>", resume=""),
+    ],
+    "kimi_k3": [
+        ReasoningForm(
+            ("<|open|>think<|sep|>",),
+            "<|open|>think<|sep|>",
+            "<|close|>think<|sep|>",
+            resume="<|open|>response<|sep|>",
+            headers=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        )
+    ],
+    # It begins a reply without thinking with the closing tag alone.
+    "minimax_m3": [replace(_between_tags("<mm:think>", "</mm:think>"), headers=("</mm:think>",))],
+    "hy_v3": [_between_tags("<think:opensource>", "</think:opensource>")],
+    # The prompt opens one of these, by the effort that was asked for.
+    "k2_horizon": [_between_tags(f"<ifm|{tag}>", f"</ifm|{tag}>") for tag in ("think", "think_fast", "think_faster")],
     "seed_oss": [_between_tags("<seed:think>", "</seed:think>")],
     "cohere_command3": [_between_tags("<|START_THINKING|>", "<|END_THINKING|>")],
     "mistral": [_between_tags("[THINK]", "[/THINK]")],
@@ -88,6 +139,13 @@ _LFM = CallForm(("<|tool_call_start|>",), _PYTHONIC.call, "<|tool_call_start|>["
 _QWEN_XML = _qwen_xml("tool_call", "\n")
 _GLM = [_glm("\n", "</arg_key>\n"), _glm("", "<tool_call>")]
 _DSML = ("｜DSML｜", ' string="{word}"')
+_M3 = "]<]minimax[>["
+_INKLING = CallForm(
+    ("<|content_invoke_tool_json|>",),
+    '{name}<|content_invoke_tool_json|>{"name":"{name}","args":{json}}<|end_message|>',
+    between="<|message_model|>",
+    opener="<|content_invoke_tool_json|>",
+)
 
 # The forms of one row are all read, and the one that the template has is the one that is forced.
 CALL_FORMS: dict[str, Sequence[CallForm]] = {
@@ -95,6 +153,87 @@ CALL_FORMS: dict[str, Sequence[CallForm]] = {
         _harmony("<|channel|>commentary to=functions.{name}{any: <|constrain|>json}"),
         _harmony("<|channel|>analysis to=functions.{name}{any:}"),
         _harmony(" to=functions.{name}<|channel|>{any:commentary json}"),
+    ],
+    "gemma4": [
+        CallForm(
+            ("<|tool_call>call:",),
+            "<|tool_call>call:{name}{values}<tool_call|>",
+            notation=Notation(
+                "{key}:{value}", quote='<|"|>', braces=("{", "}"), brackets=("[", "]"), comma=",", sorts_keys=True
+            ),
+        )
+    ],
+    "minimax_m3": [
+        CallForm(
+            (_M3,),
+            f'{_M3}<invoke name="{{name}}">{{values}}{_M3}</invoke>\n',
+            open=f"{_M3}<tool_call>\n",
+            close=f"{_M3}</tool_call>",
+            opener=f"{_M3}<tool_call>",
+            notation=Notation(f"{_M3}<{{key}}>{{value}}{_M3}</{{key}}>", item_key="item"),
+        )
+    ],
+    "muse_glimmer": [
+        CallForm(
+            ("<atem:function_calls>",),
+            " to={name}<|message|><atem:function_calls>\n"
+            '<atem:invoke name="{name}">\n{tags}</atem:invoke>\n</atem:function_calls>',
+            between="<|eom|><|start|>assistant",
+            argument='<atem:parameter name="{key}">{value}</atem:parameter>\n',
+            opener="<|message|><atem:function_calls>",
+        )
+    ],
+    "solar_open": [
+        CallForm(
+            ("<|tool_call:begin|>",),
+            "<|tool_call:begin|>{word}<|tool_call:name|>{name}<|tool_call:args|>{json}<|tool_call:end|>",
+            open="<|tool_calls|>",
+        )
+    ],
+    "inkling": [
+        replace(_INKLING, signs=(*_INKLING.signs, "add_generation_prompt")),
+        replace(_INKLING, lead="<|message_model|>"),
+        replace(_INKLING, call=_INKLING.call.removeprefix("{name}")),
+    ],
+    "hy_v3": [
+        CallForm(
+            ("<tool_sep:opensource>",),
+            "<tool_call:opensource>{name}<tool_sep:opensource>\n{tags}</tool_call:opensource>\n",
+            open="<tool_calls:opensource>\n",
+            close="</tool_calls:opensource>",
+            argument="<arg_key:opensource>{key}</arg_key:opensource>\n"
+            "<arg_value:opensource>{value}</arg_value:opensource>\n",
+        )
+    ],
+    "k2_horizon": [
+        CallForm(
+            ("<ifm|arg_key>",),
+            "<ifm|tool_call>{name}\n{tags}</ifm|tool_call>\n",
+            open="<ifm|tool_calls>\n",
+            close="</ifm|tool_calls>",
+            argument="<ifm|arg_key>{key}</ifm|arg_key>\n<ifm|arg_value>{value}</ifm|arg_value>\n",
+        )
+    ],
+    "minicpm5": [
+        CallForm(
+            ('<function name="', '<param name="'),
+            '<function name="{name}">{tags}</function>',
+            between="\n",
+            argument='<param name="{key}">{value}</param>',
+            opener='<function name="',
+            verbatim=("<![CDATA[", "]]>"),
+        )
+    ],
+    "kimi_k3": [
+        CallForm(
+            ("<|open|>tools<|sep|>",),
+            '<|open|>call tool="{name}" index="{word}"<|sep|>{tags}<|close|>call<|sep|>',
+            lead="<|close|>response<|sep|>",
+            open="<|open|>tools<|sep|>",
+            close="<|close|>tools<|sep|><|close|>message<|sep|>",
+            argument='<|open|>argument key="{key}" type="{word}"<|sep|>{value}<|close|>argument<|sep|>',
+            opener="<|open|>tools",
+        )
     ],
     "kimi_k2": [
         CallForm(
@@ -122,6 +261,11 @@ CALL_FORMS: dict[str, Sequence[CallForm]] = {
     "glm45": _GLM,
     "glm47": _GLM,
     "functionary": [CallForm(("<function=",), "<function={name}>{json}</function>")],
+    # Its prompt ends with the first ">>>".
+    "functionary_v32": [
+        CallForm((">>>all",), "{name}\n{json}", between=">>>", bare=True, preface="all\n"),
+        CallForm((">>>all",), ">>>{name}\n{json}", opener=">>>"),
+    ],
     "lfm2": [_LFM, replace(_LFM, signs=("List of tools: ",))],
     "pythonic": [_PYTHONIC],
     "llama4_pythonic": [_PYTHONIC, replace(_PYTHONIC, open="<|python_start|>[", close="]<|python_end|>", bare=False)],
@@ -129,8 +273,28 @@ CALL_FORMS: dict[str, Sequence[CallForm]] = {
     "jamba": [_json_list("<tool_calls>", "</tool_calls>")],
     "nemotron_json": [_json_list("<TOOLCALL>", "</TOOLCALL>")],
     "cohere_command3": [replace(_json_list("<|START_ACTION|>", "<|END_ACTION|>"), keys=("tool_name", "parameters"))],
+    "command_r": [
+        CallForm(
+            ("Action:\n```json",),
+            "{object}",
+            open="Action:\n```json\n[\n    ",
+            between=",\n    ",
+            close="\n]```",
+            keys=("tool_name", "parameters"),
+        )
+    ],
     "apertus": [CallForm(("<|tools_prefix|>",), '{"{name}": {json}}', "<|tools_prefix|>[", ", ", "]<|tools_suffix|>")],
-    "gigachat3": [CallForm(("<|function_call|>",), "<|function_call|>{object}", between=None)],
+    "gigachat3": [
+        CallForm(("<|function_call|>",), "<|function_call|>{object}", between=None),
+        CallForm(
+            ("function call<|role_sep|>",),
+            "function call<|role_sep|>\n{object}",
+            lead="<|message_sep|>\n\n",
+            between=None,
+            opener="function call<|role_sep|>\n",
+        ),
+    ],
+    "firefunction": [CallForm(("functools[",), "{object}", "functools[", ", ", "]", lead=" ")],
     "granite": [_json_list("<|tool_call|>")],
     "hermes": [HERMES, *_LLAMA],
     "llama3_json": [*_LLAMA, HERMES],
@@ -150,8 +314,9 @@ class Parsers:
             if name and name not in table:
                 raise ConfigError(f"--{flag}-parser must be one of {', '.join(sorted(table))}, not {name}")
 
-    def reasoning_form(self, evidence: str) -> ReasoningForm | None:
-        return next(iter(_choose(REASONING_FORMS, self.reasoning, evidence)), None)
+    def reasoning_forms(self, evidence: str) -> tuple[ReasoningForm, ...]:
+        """The first is the model's, unless a prompt opens another."""
+        return tuple(_choose(REASONING_FORMS, self.reasoning, evidence))
 
     def call_forms(self, evidence: str) -> tuple[CallForm, ...]:
         """The model's own is the first."""

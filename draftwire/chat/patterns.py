@@ -9,15 +9,16 @@ A pattern is literal text with slots. In reading, any whitespace may stand befor
     {json}       the arguments, as a JSON object
     {tags}       the arguments, each in the form's `argument`, which has a {key} and a bare {value}
     {keywords}   the arguments, as in a Python call
+    {values}     the arguments, as an object in the form's `notation`
 """
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_SLOT = re.compile(r"\{(name|word|object|json|tags|keywords|key|value|any:[^}]*)\}")
+_SLOT = re.compile(r"\{(name|word|object|json|tags|keywords|values|key|value|any:[^}]*)\}")
 _FIRST_TAG = re.compile(r"[^\s{>\]]+[>\]]?")
 
 
@@ -36,6 +37,40 @@ def fill(pattern: str, **slots: str) -> str:
 
 
 @dataclass(frozen=True)
+class Notation:
+    """A form's own way to write strings, objects and lists at any depth. Other values are as in JSON."""
+
+    member: str  # of an object, with its {key} and {value}
+    quote: str = ""  # around a string, in which nothing is escaped
+    braces: tuple[str, str] = ("", "")
+    brackets: tuple[str, str] = ("", "")
+    comma: str = ""
+    item_key: str = ""  # if set, a list's items are written as members with this key
+    sorts_keys: bool = False
+
+    @property
+    def value_end(self) -> str:
+        """The literal that follows a member's value."""
+        return split(self.member.partition("{value}")[2])[0][0]
+
+    def ordered(self, keys: Iterable[str]) -> list[str]:
+        return sorted(keys, key=str.lower) if self.sorts_keys else list(keys)
+
+    def write(self, value: Any) -> str:
+        if isinstance(value, str):
+            return self.quote + value + self.quote
+        if isinstance(value, Mapping):
+            members = (fill(self.member, key=key, value=self.write(value[key])) for key in self.ordered(value))
+            return self.braces[0] + self.comma.join(members) + self.braces[1]
+        if isinstance(value, list):
+            items = [self.write(item) for item in value]
+            if self.item_key:
+                items = [fill(self.member, key=self.item_key, value=item) for item in items]
+            return self.brackets[0] + self.comma.join(items) + self.brackets[1]
+        return _json(value)
+
+
+@dataclass(frozen=True)
 class CallForm:
     signs: tuple[str, ...]  # a template has this form if all of these are in it, or in what it writes
     call: str
@@ -47,6 +82,10 @@ class CallForm:
     bare: bool = False  # nothing marks it, so it is a call only at the start of the answer
     call_id: str = ""  # what the model expects the ids of earlier calls to be like, from {name} and {index}
     opener: str = ""  # the text that opens a call, where that is not its first tag
+    lead: str = ""  # written in front of `open`, but not read with it: a header, or a special token that is skipped
+    preface: str = ""  # what an output begins with if it is text and not a call
+    verbatim: tuple[str, str] | None = None  # may stand around a bare {value}, which is then a string
+    notation: Notation | None = None
 
     @property
     def trigger(self) -> str:
@@ -55,12 +94,14 @@ class CallForm:
 
     @property
     def patterns(self) -> tuple[str, ...]:
-        return self.open, self.call, self.close, self.argument
+        marks = (self.notation.member, self.notation.quote) if self.notation else self.verbatim or ()
+        return self.open, self.call, self.between or "", self.close, self.argument, *marks
 
     def write(self, calls: list[tuple[str, Any]]) -> str:
         """From names and arguments."""
         written = (self._write_one(name, arguments, index) for index, (name, arguments) in enumerate(calls))
-        return self.open + ("\n" if self.between is None else self.between).join(written) + self.close
+        between = "\n" if self.between is None else self.between
+        return self.lead + self.open + between.join(written) + self.close
 
     def _write_one(self, name: str, arguments: Any, index: int) -> str:
         pairs = arguments.items() if isinstance(arguments, Mapping) else ()
@@ -76,6 +117,7 @@ class CallForm:
             json=_json(arguments),
             tags="".join(tags),
             keywords=", ".join(f"{key}={value!r}" for key, value in pairs),
+            values=self.notation.write(arguments) if self.notation else "",
         )
 
 

@@ -41,6 +41,9 @@ class TurnFitter:
             text = self._render(messages)
         except DraftwireError:
             return False
+        # Gemma 4's template puts the text beside a call after the result, and then ends the turn for the model.
+        if shape.endswith("text+call tool") and text.rfind(marks[-2]) > text.rfind(marks[-1]):
+            return False
         return all(mark in text for mark in (*marks, self._expected))
 
     def _dropped_roles(self, messages: Sequence[Message]) -> list[str]:
@@ -188,7 +191,7 @@ _REPAIRS: list[tuple[Repair, list[str]]] = [
     (_user_first, ["assistant user"]),
     (_alternate, ["user user", "user assistant assistant user"]),
     (_one_call_a_turn, ["user calls tool tool"]),
-    (_text_apart_from_calls, ["user text+call tool assistant user"]),
+    (_text_apart_from_calls, ["user text+call tool assistant user", "user text+call tool"]),
     (_user_joins_result, ["user call tool user"]),
     (_system_needs_a_user_last, ["system user call tool"]),
 ]

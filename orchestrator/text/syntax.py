@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from draftwire.chat.patterns import fill
+from draftwire.chat.patterns import ReasoningForm, fill
 from draftwire.errors import require
 from draftwire.generation import Chat, Prompt
 from draftwire.sampling import Opening, ThinkingBudget
@@ -19,12 +19,13 @@ def with_syntax(opening: Opening, prompt: Prompt, vocabulary: Vocabulary) -> tup
         return opening, Syntax()
     tools, constraints = prompt.callable_tools(), opening.sampling.constraints
     syntax = Syntax(
-        vocabulary.reasoning_form,
+        _reasoning_form(opening, vocabulary),
         _thinking(opening, prompt, vocabulary),
         vocabulary.call_forms if tools else (),
         tools,
         forced=prompt.tool_choice == "required",
         most_calls=float("inf") if prompt.parallel_tool_calls else 1,
+        preface="" if prompt.continue_final_message else vocabulary.call_forms[0].preface,
     )
     require(not (syntax.forced and constraints), "response_format cannot be used with a forced tool call")
     tokens = vocabulary.added_tokens, vocabulary.specials.tokens, opening.stop_token_ids
@@ -39,7 +40,7 @@ def with_syntax(opening: Opening, prompt: Prompt, vocabulary: Vocabulary) -> tup
 
 def with_thinking_budget(opening: Opening, prompt: Prompt, vocabulary: Vocabulary, tokens: int | None) -> Opening:
     """A budget that cannot be reached is left off, since a target samples faster with no constraint."""
-    form = vocabulary.reasoning_form
+    form = _reasoning_form(opening, vocabulary)
     if form is None or tokens is None or opening.prompt_length + tokens >= opening.max_length:
         return opening
     thinking = _thinking(opening, prompt, vocabulary)
@@ -60,15 +61,28 @@ def with_thinking_budget(opening: Opening, prompt: Prompt, vocabulary: Vocabular
     return replace(opening, thinking_budget=budget)
 
 
+def _reasoning_form(opening: Opening, vocabulary: Vocabulary) -> ReasoningForm | None:
+    forms = vocabulary.reasoning_forms
+    for form in forms[1:]:
+        if _ending(opening, vocabulary).endswith(form.open):
+            return form
+    return forms[0] if forms else None
+
+
+def _ending(opening: Opening, vocabulary: Vocabulary) -> str:
+    return vocabulary.decode(opening.tokens[-_ENDING_TOKENS:]).rstrip()
+
+
 def _thinking(opening: Opening, prompt: Prompt, vocabulary: Vocabulary) -> Thinking:
-    form = vocabulary.reasoning_form
+    form = _reasoning_form(opening, vocabulary)
     if form is None:
         return "over"
-    start = fill(form.open)
+    start = fill(form.open).strip()
     if isinstance(prompt, Chat) and prompt.continue_final_message:
         begun = str(prompt.messages[-1].get("content"))
         return "begun" if begun.rfind(start) > begun.rfind(form.close) else "over"
-    ending = vocabulary.decode(opening.tokens[-_ENDING_TOKENS:]).rstrip()
+    ending = _ending(opening, vocabulary)
     if ending.endswith(start):
         return "begun"
-    return "over" if ending.endswith(form.close) else "possible"
+    # Where the answer has a header of its own, any message may end as a thought does.
+    return "over" if ending.endswith(form.close) and not form.answer else "possible"

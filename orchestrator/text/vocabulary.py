@@ -28,7 +28,7 @@ class Vocabulary:
         sources = bundle.chat_templates if chat_template is None else {"default": chat_template}
         self.templates = ChatTemplates(sources, bundle.special_tokens)
         habits, parsers = find_habits(self.templates), parsers or Parsers()
-        self.reasoning_form = parsers.reasoning_form(habits.evidence)
+        self.reasoning_forms = parsers.reasoning_forms(habits.evidence)
         self.call_forms = parsers.call_forms(habits.evidence)
         self._renderer = ChatRenderer(self.templates, habits, self.call_forms[0], self.specials)
         self._added = self.tokenizer.get_added_tokens_decoder()

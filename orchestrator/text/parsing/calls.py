@@ -7,13 +7,13 @@ from itertools import pairwise
 
 from draftwire.chat.patterns import CallForm, split
 from draftwire.generation import Part, Tool
+from orchestrator.text.parsing.notation_reader import NotationReader
 from orchestrator.text.parsing.parameters import Parameters
 from orchestrator.text.parsing.source import MismatchError, Reading, Source
-from orchestrator.text.parsing.values import escaped, read_text, read_typed, read_value, typed
+from orchestrator.text.parsing.values import escaped, read_bare, read_text, read_typed, read_value
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("type", "id")  # that may come before the name in an object that nothing marks as a call
-_LONGEST_NULL = 4
 
 
 class CallReader:
@@ -51,6 +51,7 @@ class CallReader:
         source, start, count = self._source, self._source.position, self.count
         try:
             if follows:
+                yield from source.literal(form.between or "")
                 yield from source.take_while(lambda character: character.isspace() or character in ",;")
             yield from self._read_slots(form)
         except MismatchError:
@@ -78,7 +79,13 @@ class CallReader:
                     self.begin(name)
                     yield from self._read_keywords(following)
                 case "tags":
-                    yield from self._read_tags(name, form.argument, following)
+                    yield from self._read_tags(name, form, following)
+                case "values" if form.notation:
+                    reader = NotationReader(source, form.notation, self._tools[name], self._write)
+                    if not (yield from reader.sees_object()):
+                        raise MismatchError
+                    self.begin(name)
+                    yield from reader.read_arguments()
                 case _:
                     yield from source.up_to(following)
         yield from source.literal(pieces[-1][0], may_stop_short=True)
@@ -164,8 +171,8 @@ class CallReader:
             yield from source.literal(",")
         self._end()
 
-    def _read_tags(self, name: str, argument: str, closing: str) -> Reading[None]:
-        source, pieces, key = self._source, split(argument), ""
+    def _read_tags(self, name: str, form: CallForm, closing: str) -> Reading[None]:
+        source, pieces, key = self._source, split(form.argument), ""
         opening = pieces[0][0]
         if not ((yield from source.sees(opening)) or (yield from source.sees(closing))):
             raise MismatchError
@@ -176,7 +183,7 @@ class CallReader:
                 if slot == "key":
                     key = source.spell((yield from source.up_to(following))).strip()
                 elif slot == "value":
-                    yield from self._read_bare(self._begin_argument(key), following, (opening, closing))
+                    yield from self._read_bare(self._begin_argument(key), following, (opening, closing), form.verbatim)
                 else:
                     yield from source.up_to(following)
         # A model may leave out the last tags, but an output that was cut off must not pass for a whole call.
@@ -184,37 +191,36 @@ class CallReader:
             raise MismatchError
         self._end()
 
-    def _read_bare(self, types: set[str], closing: str, successors: Sequence[str]) -> Reading[None]:
-        """A value without quotes. A string is passed on as it comes, once it can be nothing else."""
+    def _read_bare(
+        self, types: set[str], closing: str, successors: Sequence[str], verbatim: tuple[str, str] | None
+    ) -> Reading[None]:
+        """A value without quotes."""
         source, padded = self._source, closing.startswith("\n")
         if padded:
             yield from source.exact("\n")
-        if types and "string" not in types and ((yield from source.sees("{")) or (yield from source.sees("["))):
+        closings = [closing]
+        if verbatim and (yield from source.exact(source.mark(verbatim[0]))):
+            closings.insert(0, verbatim[1] + closing)
+            types = types if types and "string" not in types else {"string"}
+        elif types and "string" not in types and ((yield from source.sees("{")) or (yield from source.sees("["))):
             yield from read_value(source, self._write)
             yield from source.expect(closing)
             return
-        patience = 0 if types == {"string"} else _LONGEST_NULL if types == {"string", "null"} else float("inf")
-        held: list[str] = []
-        streaming = False
-        while not (yield from self._closes(closing, successors, padded)):
-            held.append(source.spell((yield from source.take())))
-            if streaming or len(held) > patience:
-                self._write(("" if streaming else '"') + escaped("".join(held)))
-                held, streaming = [], True
-        self._write('"' if streaming else typed("".join(held), types))
+        yield from read_bare(source, types, lambda: self._closes(closings, successors, padded), self._write)
 
-    def _closes(self, closing: str, successors: Sequence[str], padded: bool) -> Reading[bool]:
+    def _closes(self, closings: Sequence[str], successors: Sequence[str], padded: bool) -> Reading[bool]:
         """A value may hold its own closing tag, so that ends it only in front of what may follow an argument."""
         source, start = self._source, self._source.position
-        if padded:
-            yield from source.exact("\n")
-        if (yield from source.exact(source.mark(closing).strip())):
-            for successor in successors:
-                if (yield from source.sees(successor)) or source.exhausted:
-                    return True
-        if source.exhausted:
-            raise MismatchError
-        source.position = start
+        for closing in closings:
+            if padded:
+                yield from source.exact("\n")
+            if (yield from source.exact(source.mark(closing).strip())):
+                for successor in successors:
+                    if (yield from source.sees(successor)) or source.exhausted:
+                        return True
+            if source.exhausted:
+                raise MismatchError
+            source.position = start
         return False
 
     def _begin_argument(self, key: str) -> set[str]:

@@ -5,11 +5,12 @@ A lazy rule ends the text at the first place where it matches, so no opening can
 
 from dataclasses import replace
 
-from draftwire.chat.patterns import CallForm, ReasoningForm, fill
+from draftwire.chat.patterns import CallForm, ReasoningForm, fill, split
 from draftwire.generation import Tool
-from orchestrator.text.parsing.frames import FrameBuilder, either, quoted
+from orchestrator.text.parsing.frames import FrameBuilder
 from orchestrator.text.parsing.parameters import arguments_schema
 from orchestrator.text.parsing.parser import Syntax
+from orchestrator.text.parsing.rules import ANY_TEXT, either, quoted
 
 _TEXT = "/(?s:.+)/"
 _SPACE = r"/\s*/"
@@ -40,7 +41,7 @@ class FreeFrameBuilder(FrameBuilder):
         if form.headers:
             return ""  # each of its thoughts is a message, which `_free_text` has
         if form.open in self._ids:
-            return rf"(/\s+/? {self._literal(form.open)} {thought})?"
+            return rf"(/\s+/? {self.literal(form.open)} {thought})?"
         return f"({self._lazy(_SPACE, quoted(form.open))} {thought})?"
 
     def _free_text(self, syntax: Syntax, triggers: list[str]) -> str:
@@ -49,8 +50,9 @@ class FreeFrameBuilder(FrameBuilder):
         reserved = [spelling for trigger in triggers for spelling in self._added.findall(trigger)]
         pieces = [_TEXT]
         if form and form.headers:
-            pieces += self._message(form)
-            reserved += self._added.findall(fill(form.open))[-1:]
+            if messages := self._messages(form):
+                pieces += messages
+                reserved += self._added.findall(fill(form.open))[-1:]
         elif form and syntax.thinking == "possible":
             reserved.append(form.open)
         others = sorted(index for spelling, index in self._ids.items() if spelling not in reserved)
@@ -58,19 +60,25 @@ class FreeFrameBuilder(FrameBuilder):
             pieces.append(f"<[{','.join(map(str, others))}]>")
         return f"{either(pieces)}*"
 
-    def _message(self, form: ReasoningForm) -> list[str]:
+    def _messages(self, form: ReasoningForm) -> list[str]:
         """With channels, only a header opens a call. A message may say anything, but it cannot hold a header."""
         marks = self._added.findall(fill(form.open))
         if not marks or form.close not in self._ids:
             return []
         excluded = ",".join(str(self._ids[mark]) for mark in (*marks, form.close))
-        return [f"{self._literal(marks[-1])} <[^{excluded}]>* {self._literal(form.close)}"]
+        body = f"{self.literal(marks[-1])} <[^{excluded}]>* {self.literal(form.close)}"
+        # A call's header may end with the same token, and then the text in front of that tells them apart.
+        endings = [split(header)[-1][0] for header in (form.open, *form.headers)]
+        texts = {self._added.split(ending.partition(marks[-1])[0])[-1] for ending in endings if marks[-1] in ending}
+        if "" in texts:
+            return [body]
+        return [f"{self.terminal(f'{ANY_TEXT} {quoted(text.strip())}')} {body}" for text in sorted(texts)]
 
     def _marked_calls(self, form: CallForm, syntax: Syntax) -> str:
         trigger = form.trigger
-        openings = [self._lazy("/(?s:.*)/", quoted(trigger))]
+        openings = [self._lazy(ANY_TEXT, quoted(trigger))]
         if added := self._added.search(trigger):
-            token = f"<[{self._ids[added[0]]}]> {self._literal(trigger[added.end() :])}"
+            token = f"<[{self._ids[added[0]]}]> {self.literal(trigger[added.end() :])}"
             # The parser takes the spelling of an added token for that token, unless it is special.
             openings = [token] if self._ids[added[0]] in self._special_ids else [token, *openings]
         rest = replace(form, call=(form.open + form.call).partition(trigger)[2])
@@ -86,15 +94,18 @@ class FreeFrameBuilder(FrameBuilder):
                     rf"/\s*\[?\s*\{{/ {_OTHER_KEYS} {_key('name')} {_SPACE} {_QUOTE} {name} {_QUOTE}",
                     f"{_OTHER_KEYS} {_key('arguments|parameters')}",
                 )
-                arguments = self._schema(arguments_schema(tool), tool.strict)
+                arguments = self.schema(arguments_schema(tool), tool.strict)
                 calls.append(rf'{start} " "? {arguments} /\s{{0,8}}\}}/ "]"?')
+            elif "{json}" in form.call:
+                start = self._lazy(_SPACE, name, r"/\s/")
+                calls.append(f"{start} {self.schema(arguments_schema(tool), tool.strict)}")
             else:
                 start = self._lazy(_SPACE, quoted(form.open), _SPACE, name, _SPACE, '"("')
                 calls.append(f'{start} {self._arguments(form, tool)} ")"')
         return f"{either(calls)} {self._more_calls(form, syntax)}"
 
     def _lazy(self, *terminals: str) -> str:
-        return self._rule(self._terminal(" ".join(terminals)), "[lazy]")
+        return self.rule(self.terminal(" ".join(terminals)), "[lazy]")
 
 
 def _key(names: str) -> str:

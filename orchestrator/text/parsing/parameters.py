@@ -19,18 +19,36 @@ class Parameters:
 
     @cached_property
     def properties(self) -> dict[str, Any]:
-        found = (node.get("properties") for node in self.variants(self.root))
-        return {key: schema for each in found if isinstance(each, dict) for key, schema in each.items()}
+        return self.properties_of(self.root)
 
     @cached_property
     def required(self) -> set[str]:
-        found = (node.get("required") for node in self.variants(self.root, ("allOf",)))
+        return self.required_of(self.root)
+
+    def properties_of(self, schema: Any) -> dict[str, Any]:
+        found = (node.get("properties") for node in self.variants(schema))
+        return {key: part for each in found if isinstance(each, dict) for key, part in each.items()}
+
+    def required_of(self, schema: Any) -> set[str]:
+        found = (node.get("required") for node in self.variants(schema, ("allOf",)))
         return {key for each in found if isinstance(each, list) for key in each if isinstance(key, str)}
 
+    def part_of(self, schema: Any, keyword: str) -> Any:
+        """Such as the schema of its `items`, from whichever of its variants have one."""
+        return _any_of([node[keyword] for node in self.variants(schema) if keyword in node])
+
+    def member_of(self, schema: Any, key: str) -> Any:
+        found = (node.get("properties") for node in self.variants(schema))
+        named = [each[key] for each in found if isinstance(each, dict) and key in each]
+        return _any_of(named) or self.part_of(schema, "additionalProperties")
+
     def types(self, key: str) -> set[str]:
+        return self.types_of(self.properties.get(key))
+
+    def types_of(self, schema: Any) -> set[str]:
         """Empty if the schema does not say."""
         types: set[str] = set()
-        for node in self.variants(self.properties.get(key)):
+        for node in self.variants(schema):
             types.update(name for name in _as_list(node.get("type")) if isinstance(name, str))
             values = [node["const"]] if "const" in node else _as_list(node.get("enum", []))
             types.update(_TYPES.get(type(value), "null") for value in values)
@@ -44,7 +62,10 @@ class Parameters:
                 yield node
                 nodes += (part for keyword in keywords for part in _as_list(node.get(keyword, []))[:_MOST_VARIANTS])
                 if isinstance(node.get("$ref"), str):
-                    nodes.append(resolve(self.root, node["$ref"]))
+                    nodes.append(self.referred_to(node["$ref"]))
+
+    def referred_to(self, reference: str) -> Any:
+        return self.root if reference == "#" else resolve(self.root, reference)
 
     def schema_of(self, key: str) -> Any:
         """One argument's, standing alone."""
@@ -87,6 +108,10 @@ def _moved(schema: Any, root: Any, place: str) -> Any:
             if document in own and pointer[:1] in ("", "/"):
                 node["$ref"] = place + pointer
     return copy
+
+
+def _any_of(schemas: list[Any]) -> Any:
+    return {"anyOf": schemas} if len(schemas) > 1 else next(iter(schemas), None)
 
 
 def _as_list(value: Any) -> list[Any]:

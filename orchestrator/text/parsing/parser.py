@@ -25,6 +25,7 @@ class Syntax:
     tools: Sequence[Tool] = ()
     forced: bool = False
     most_calls: float = float("inf")
+    preface: str = ""  # dropped from the start of the output
 
     @property
     def patterns(self) -> list[str]:
@@ -44,6 +45,8 @@ class Parser:
         self._answering = False  # there has been content or a call
         self._trimming = False  # a thought or a header has just ended
         beginnings = [form.open + form.call for form in syntax.forms if not form.bare]
+        if any(pattern.startswith("{name}") for pattern in beginnings):
+            beginnings += [tool.name for tool in syntax.tools]
         if syntax.reasoning and syntax.reasoning.headers:
             beginnings += syntax.reasoning.patterns
         self._initials = {markers.mark(pattern).lstrip()[0] for pattern in beginnings}
@@ -59,6 +62,8 @@ class Parser:
 
     def _read(self) -> Reading[None]:
         source, syntax = self._source, self._syntax
+        if syntax.preface:
+            self._answering = yield from source.exact(syntax.preface)
         if syntax.reasoning and self.thinking:
             yield from self._pattern(syntax.reasoning.open)  # some models open it again
             yield from self._read_thought(syntax.reasoning)

@@ -13,6 +13,7 @@ _OPENERS = {"{": "{", "[": "[", "(": "["}
 _CLOSERS = {"}": "}", "]": "]", ")": "]"}
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_LONGEST_NULL = 4
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
@@ -68,6 +69,19 @@ def read_typed(source: Source, types: Set[str], emit: Emit) -> Reading[None]:
     else:
         word = yield from _read_word(source)
         emit("null" if _CONSTANTS.get(word) == "null" else typed(word, types))
+
+
+def read_bare(source: Source, types: Set[str], closes: Callable[[], Reading[bool]], emit: Emit) -> Reading[None]:
+    """Text without escapes, until `closes` finds its end. A string is passed on once it can be nothing else."""
+    patience = 0 if types == {"string"} else _LONGEST_NULL if types == {"string", "null"} else float("inf")
+    held: list[str] = []
+    streaming = False
+    while not (yield from closes()):
+        held.append(source.spell((yield from source.take())))
+        if streaming or len(held) > patience:
+            emit(("" if streaming else '"') + escaped("".join(held)))
+            held, streaming = [], True
+    emit('"' if streaming else typed("".join(held), types))
 
 
 def typed(text: str, types: Set[str]) -> str:

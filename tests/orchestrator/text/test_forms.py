@@ -213,7 +213,7 @@ def test_the_work_is_linear_in_the_output(parser, start, unit):
 
 def test_vllms_flags_override_the_template():
     vocabulary = Vocabulary(grammars(False)[0], TEMPLATES["hermes"], Parsers("none", "kimi_k2"))
-    assert (vocabulary.reasoning_form, vocabulary.call_forms) == (None, tuple(CALL_FORMS["kimi_k2"]))
+    assert (vocabulary.reasoning_forms, vocabulary.call_forms) == ((), tuple(CALL_FORMS["kimi_k2"]))
     with pytest.raises(ConfigError, match=r"--tool-call-parser must be one of .*hermes.*, not smoke"):
         Parsers(None, "smoke")
 
