@@ -191,7 +191,7 @@ def _lines(levels: torch.Tensor, blocks: int, bits: int) -> torch.Tensor:
     if bits == 8:
         return quads
     if bits == 6:
-        three, fourth = quads.unflatten(-2, (2, 4)).split(3, dim=-2)
+        three, fourth = torch.split(quads.unflatten(-2, (2, 4)), 3, dim=-2)
         shifts = torch.tensor([[0], [2], [4]], dtype=torch.int32)
         return (three | (fourth >> shifts & 0x03030303) << 6).flatten(-3, -2)
     low = quads & 0x0F0F0F0F if bits == 5 else quads
