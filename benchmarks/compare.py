@@ -4,7 +4,7 @@ A short trial on the tuning prompts decides which of the peers' set-ups enter ea
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -28,7 +28,7 @@ from orchestrator.bench.timing import Sample, time_grpc
 OURS, PLAIN = "Draftwire", "Draftwire, plain"
 PARTS = ("trial", "short", "long", "streams", "passes")
 PASS_ROWS = (1, 2, 3, 4, 6, 8)
-TRIAL = TUNING[0], TUNING[4], TUNING[2]  # code, a sum, and last the longest: a summary
+TRIAL = TUNING[0], TUNING[4], TUNING[2]  # code, a sum, and a summary
 CLOSE = 0.9  # a set-up with this share of the trial's best speed could still win
 
 Engine = Callable[[BenchOptions, FilePrompt], Sample]
@@ -106,20 +106,22 @@ def race(engines: Mapping[str, Engine], batches: Batches, max_tokens: int) -> Tu
 
 def entrants(part: str, trial: Turns, setups: Mapping[str, tuple[Peer, Setup]]) -> list[str]:
     """The set-ups that could win a part of the comparison, going by the trial."""
-    decode = {name: decode_speed(trial[name]) for name in setups}
-    by_decode = sorted(setups, key=decode.__getitem__, reverse=True)
-    # Drafting cannot hasten a prefill, so only plain set-ups enter for that.
-    plain = [name for name, (_, setup) in setups.items() if setup.plain]
-    chosen = [by_decode[0], max(plain, key=lambda name: prefill_speed(trial[name]))]
+    decode = {name: decode_speed(trial[name]) for name in setups if name in trial}
+    by_decode = sorted(decode, key=decode.__getitem__, reverse=True)
+    leader, plain = by_decode[0], [name for name in by_decode if setups[name][1].plain]
+
+    def first_of_each_peer(names: Sequence[str]) -> Iterable[str]:
+        return {setups[name][0].name: name for name in reversed(names)}.values()
+
+    # Drafting cannot hasten a prefill, so a plain set-up enters for that.
+    chosen = {max(plain, key=lambda name: prefill_speed(trial[name]))}
     if part == "short":
-        chosen += [name for name in by_decode[1:2] if decode[name] >= CLOSE * decode[by_decode[0]]]
-        # The best of each peer runs too, so that there is a figure for it.
-        chosen += {setups[name][0].name: name for name in reversed(by_decode)}.values()
+        chosen.update(first_of_each_peer(by_decode))
+        chosen.update(name for name in by_decode[1:2] if decode[name] >= CLOSE * decode[leader])
     elif part == "long":
-        # A draft model has to read the prompt too, which some peers leave until after the first token.
-        chosen[0] = max(setups, key=lambda name: decode_speed(trial[name][-1:]))
+        chosen.update(name for name, (peer, setup) in setups.items() if setup.long and peer == setups[leader][0])
     else:
-        chosen += plain
+        chosen.update([leader], first_of_each_peer(plain))
     return [name for name in setups if name in chosen]
 
 
@@ -153,8 +155,9 @@ class Comparison:
                 raise SystemExit("--peers needs the path of at least one llama-server")
             for peer in self.peers:
                 peer.require_kernels(self.kernels, self.files.get(DEFAULT_DRAFT, "q8_0"))
-        if "trial" in parts or (served and self._setups.keys() - result.parts.get("trial", {}).keys()):
-            result.parts["trial"] = self._race({}, list(self._setups), batches["trial"], self.sizes.trial_tokens)
+        tried = [name for name, (_, setup) in self._setups.items() if not setup.long]
+        if "trial" in parts or (served and set(tried) - result.parts.get("trial", {}).keys()):
+            result.parts["trial"] = self._race({}, tried, batches["trial"], self.sizes.trial_tokens)
             yield "trial"
         if served:
             with our_engines(self._model, self.kernels, *self.questions.take(TUNING[:1])) as ours:

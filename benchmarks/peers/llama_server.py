@@ -25,6 +25,7 @@ class Setup:
     name: str
     flags: str
     draft_precision: str = ""  # of the draft model, if there is one
+    long: bool = False  # for long prompts alone, so the trial's short ones cannot judge it
 
     @property
     def plain(self) -> bool:
@@ -36,18 +37,22 @@ _IK_DRAFT = "--spec-type draft:n_max=3,p_min=0.4"
 _IK_LOOKUP = "--spec-type ngram-simple:n_max=4,ngram_size_n=3,ngram_size_m=4"
 _DRAFT = "--spec-draft-n-max 3 --spec-draft-p-min 0.5"
 _LOOKUP = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
+# No set-up for long prompts has a draft model, whose own prefill would take longer than its drafts save.
 SETUPS = {
     "ik_llama.cpp": (
         Setup("plain", "-rtr"),
+        Setup("plain, not repacked", ""),
         Setup("lookup", f"-rtr {_IK_LOOKUP}"),
         Setup("Q8_0 draft, 3 at 0.4", f"-rtr {_IK_DRAFT}", "q8_0"),
         Setup("lookup, then Q4_0 draft, 3 at 0.4", f"-rtr {_IK_LOOKUP} {_IK_DRAFT}", "q4_0"),
+        Setup("lookup, no flash attention", f"-rtr {_IK_LOOKUP} -fa off", long=True),
     ),
     # With one cache for all streams, they share a pass whichever of them have finished.
     "llama.cpp": (
         Setup("plain", "-kvu"),
         Setup("lookup", f"-kvu --spec-type ngram-simple {_LOOKUP}"),
         Setup("Q4_0 draft, 3 at 0.5", f"-kvu --spec-type draft-simple {_DRAFT}", "q4_0"),
+        Setup("lookup, no flash attention", f"-kvu --spec-type ngram-simple {_LOOKUP} -fa off", long=True),
     ),
 }
 

@@ -76,6 +76,8 @@ def test_only_the_set_ups_that_could_win_enter_a_part():
         "fast plain": (fast, plain),
         "fast lookup": (fast, drafting),
         "fast draft": (fast, drafting),
+        "fast long": (fast, Setup("long", "", long=True)),
+        "slow long": (slow, Setup("long", "", long=True)),
         "slow plain": (slow, plain),
         "slow draft": (slow, drafting),
     }
@@ -87,7 +89,7 @@ def test_only_the_set_ups_that_could_win_enter_a_part():
         "slow draft": [timed(8, prefill=50)] * 2,
     }
     assert entrants("short", trial, setups) == ["fast plain", "fast draft", "slow draft"]
-    assert entrants("long", trial, setups) == ["fast plain", "fast lookup"]
+    assert entrants("long", trial, setups) == ["fast plain", "fast long"]
     assert entrants("streams", trial, setups) == ["fast plain", "fast draft", "slow plain"]
     trial["fast lookup"] = [timed(16)] * 2
     assert "fast lookup" in entrants("short", trial, setups)
