@@ -98,7 +98,9 @@ class Peer:
                 try:
                     if not _becomes_healthy(child, url):
                         last_words = log.read_text(errors="replace")[-2000:]
-                        raise SystemExit(f"{self.name} did not start: {' '.join(command)}\n{last_words}")
+                        raise SystemExit(
+                            f"{self.name} did not start (exit status {child.poll()}): {' '.join(command)}\n{last_words}"
+                        )
                     with closing(Server(url, log)) as server:
                         yield server
                 finally:
