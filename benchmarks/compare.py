@@ -121,7 +121,8 @@ def entrants(part: str, trial: Turns, setups: Mapping[str, tuple[Peer, Setup]]) 
     elif part == "long":
         chosen.update(name for name, (peer, setup) in setups.items() if setup.long and peer == setups[leader][0])
     else:
-        chosen.update([leader], first_of_each_peer(plain))
+        able = [name for name in by_decode if name in plain or setups[name][0].drafts_for_streams]
+        chosen.update(able[:1], first_of_each_peer(plain))
     return [name for name in setups if name in chosen]
 
 

@@ -75,6 +75,7 @@ class Peer:
     name: str
     program: Path
     setups: Sequence[Setup]
+    drafts_for_streams: bool = True  # ik_llama.cpp will not start with drafting and several streams
 
     @contextmanager
     def serve(self, model: Path, flags: Sequence[str], *, context: int, streams: int = 1) -> Iterator[Server]:
@@ -129,7 +130,7 @@ def identify(programs: Sequence[Path]) -> list[Peer]:
         name = project
         if any(peer.name == project for peer in peers):
             name = f"{project} (peer {len(peers) + 1})"
-        peers.append(Peer(name, program.absolute(), SETUPS[project]))
+        peers.append(Peer(name, program.absolute(), SETUPS[project], drafts_for_streams=project == "llama.cpp"))
     return peers
 
 

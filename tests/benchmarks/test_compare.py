@@ -91,6 +91,8 @@ def test_only_the_set_ups_that_could_win_enter_a_part():
     assert entrants("short", trial, setups) == ["fast plain", "fast draft", "slow draft"]
     assert entrants("long", trial, setups) == ["fast plain", "fast long"]
     assert entrants("streams", trial, setups) == ["fast plain", "fast draft", "slow plain"]
+    setups["fast draft"] = setups["fast lookup"] = Peer("fast", MOCK, (), drafts_for_streams=False), drafting
+    assert entrants("streams", trial, setups) == ["fast plain", "slow plain"]
     trial["fast lookup"] = [timed(16)] * 2
     assert "fast lookup" in entrants("short", trial, setups)
 
