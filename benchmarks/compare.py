@@ -131,9 +131,9 @@ def our_engines(model: Path, kernels: str, warm_up: FilePrompt) -> Iterator[dict
     flags = UNCACHED, f"--kernels={kernels}"
     with Programs() as programs:
         target = programs.target(*flags, f"--model={model}")
-        drafted = programs.client(target, programs.drafter(*flags).address)
-        time_grpc(drafted, BenchOptions(), warm_up)
-        yield {OURS: partial(time_grpc, drafted), PLAIN: partial(time_grpc, programs.client(target))}
+        ours = partial(time_grpc, programs.client(target, programs.drafter(*flags).address))
+        ours(BenchOptions(), warm_up)
+        yield {OURS: ours, PLAIN: partial(ours, num_speculative_tokens=0)}
 
 
 @dataclass

@@ -23,6 +23,8 @@ from target_service.caller import Caller
 from target_service.options import TargetOptions
 from target_service.verifier import Verifier
 
+# A kernel's tile puts a step somewhere among the first few sizes. Those between come last, in case time runs out.
+_SIZES = 1, 2, 4, 8, 16, 32, 64, 128, 256, 6, 7, 5, 3
 _QUICK_MS = 50.0  # a pass that took longer is not timed at twice its size, which would hold up the start
 _TIMING_SECONDS = 10.0  # after this, no pass is timed but for the first two sizes, which the planner needs
 _TOKEN_STRIDE = 97
@@ -86,7 +88,7 @@ def _measure_passes(runner: Runner, vocab_size: int) -> tuple[tuple[int, float],
     """Time passes of several sizes, for the orchestrator's planner. This also warms the runner up."""
     best: dict[int, float] = {}
     able = runner.capabilities
-    sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256) if able.max_nodes is None else sorted({1, 1 + able.max_nodes})
+    sizes = _SIZES if able.max_nodes is None else sorted({1, 1 + able.max_nodes})
     runner.open(sequence := -1)
     runner.reserve(sequence, most := min(256, able.sequence_slots or runner.total_slots))
     if not able.chunked_prefill:  # such a runner's first pass is of another kind than the later ones
@@ -94,8 +96,9 @@ def _measure_passes(runner: Runner, vocab_size: int) -> tuple[tuple[int, float],
     deadline = time.monotonic() + _TIMING_SECONDS
     for _ in range(3):
         for rows in sizes:
-            if runner.length(sequence) + rows > most or (rows > 16 and best.get(rows // 2, 0) > _QUICK_MS):
-                break
+            is_slow = able.max_nodes is None and rows > 16 and best.get(rows // 2, math.inf) > _QUICK_MS
+            if runner.length(sequence) + rows > most or is_slow:
+                continue
             if len(best) >= 2 and time.monotonic() > deadline:
                 break
             started = time.perf_counter()
@@ -108,4 +111,5 @@ def _measure_passes(runner: Runner, vocab_size: int) -> tuple[tuple[int, float],
             runner.commit({sequence: ()})
     runner.release(sequence)
     # Noise only ever adds time, so a larger pass that was faster corrects a smaller one.
-    return tuple(zip(best, reversed(list(accumulate(reversed(best.values()), min))), strict=True))
+    descending = sorted(best, reverse=True)
+    return tuple(zip(descending, accumulate(map(best.__getitem__, descending), min), strict=True))[::-1]

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import platform
 import sys
 from dataclasses import dataclass
@@ -100,8 +101,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _host_mark() -> str:
-    """Containers have host names of their own, but share their kernel."""
-    name = Path("/proc/sys/kernel/random/boot_id").read_text() if sys.platform == "linux" else platform.node()
+    """Containers have host names of their own, but share their kernel. One may be held to cores of its own."""
+    name = platform.node()
+    if sys.platform == "linux":
+        name = Path("/proc/sys/kernel/random/boot_id").read_text() + str(sorted(os.sched_getaffinity(0)))
     return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 

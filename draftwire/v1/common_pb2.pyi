@@ -734,7 +734,7 @@ class ModelInfo(_message.Message):
     kernels and their tiles, and the number of ranks. Empty for the other runners.
     """
     cpu_host: _builtins.str
-    """If it runs on a machine's CPU, a mark that is the same for all the models on that machine."""
+    """If it runs on a machine's CPU, a mark that is the same for all the models on the same cores."""
     def __init__(
         self,
         *,

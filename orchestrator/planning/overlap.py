@@ -14,7 +14,8 @@ _CLEAR_LOSS = 2.0  # passes
 _MEMORY_PASSES = 150  # so that one hard stretch of text does not decide
 _TRIAL_SHARE = 0.004  # of the time, that trials of one mode may lose
 _LEAST_GAP = 48  # passes between two trials of a mode
-_GAP_GROWTH = 8  # an early verdict rests on little, so it stands for only this many times the passes so far
+_GAP_GROWTH = 4.0  # one trial rests on little, so the gap after it may grow by only this factor each time
+_LONG_GAP = 400
 _STALL = 3.0  # a pass counts as taking at most this many times as long as the one before it
 
 
@@ -29,6 +30,7 @@ class _Record:
     plain_ms: float = 0.0  # that the tokens would have taken in plain passes
     taken_ms: float = 0.0
     next_trial: float = 0.0  # counted in passes
+    longest_gap: float = _LEAST_GAP
 
     @property
     def speedup(self) -> float:
@@ -42,11 +44,12 @@ class ModeChooser:
         self.mode = Mode.PLAIN
         self.has_proposals = False  # some have come since the mode began
         self._records = {Mode.PLAIN: _Record(), Mode.WAIT: _Record(), Mode.AHEAD: _Record(next_trial=_LEAST_GAP)}
-        if is_lone:  # the target has timed such passes at start-up
-            self._records[Mode.PLAIN] = _Record(1.0, 1.0, next_trial=_GAP_GROWTH * _LEAST_GAP)
+        if is_lone:  # the target has timed such plain passes at start-up, and waiting is seldom far behind
+            self._records[Mode.PLAIN] = _Record(1.0, 1.0, next_trial=_LONG_GAP, longest_gap=_LONG_GAP)
+            self._records[Mode.AHEAD].longest_gap = _LONG_GAP
         self._passes = self._passes_in_mode = 0
         self._is_trial = False
-        self._lost_passes = 0.0  # in this trial
+        self._lost_passes = self._lost_to_prompts = 0.0  # in this trial
         self._last_ms = float("inf")
 
     def speedup(self, mode: Mode | None = None) -> float:
@@ -61,17 +64,23 @@ class ModeChooser:
         trial = next((mode for mode in due if mode != best or not self.speedup(mode)), None)
         if trial or best != self.mode:
             if self.speedup(self.mode):
-                self._rest(self.mode, 0.0)
+                self._rest(self.mode, _LEAST_GAP)
             self.mode, self._is_trial = trial or best, trial is not None
-            self._passes_in_mode, self._lost_passes, self.has_proposals = 0, 0.0, False
+            self._passes_in_mode, self.has_proposals = 0, False
+            self._lost_passes = self._lost_to_prompts = 0.0
 
-    def observe(self, plain_ms: float, taken_ms: float) -> None:
+    def observe(self, plain_ms: float, taken_ms: float, has_new_prompts: bool = False) -> None:
         """One pass: what its tokens would have taken plain, and what they took."""
         taken_ms = self._last_ms = min(taken_ms, _STALL * self._last_ms)
         self._passes += 1
-        self._lost_passes += 1 - plain_ms / taken_ms / max(self.speedup(), 1.0)
-        # Until the drafter is through the prompts, passes are plain.
-        self._passes_in_mode += self.mode == Mode.PLAIN or self.has_proposals
+        lost = 1 - plain_ms / taken_ms / max(self.speedup(), 1.0)
+        # The drafter reads a prompt once for a whole answer, which a few passes must not be made to pay for.
+        is_reading = self.mode != Mode.PLAIN and (not self.has_proposals or (has_new_prompts and self._is_trial))
+        if is_reading:
+            self._lost_to_prompts += lost
+            return
+        self._lost_passes += lost
+        self._passes_in_mode += 1
         if self._passes_in_mode <= _SETTLING_PASSES:
             return
         for record in self._records.values():
@@ -80,13 +89,22 @@ class ModeChooser:
         record = self._records[self.mode]
         record.plain_ms += plain_ms
         record.taken_ms += taken_ms
+        if self._is_trial and self._has_verdict():
+            self._is_trial = False
+            affordable_gap = (self._lost_passes + self._lost_to_prompts) / _TRIAL_SHARE
+            self._rest(self.mode, min(affordable_gap, record.longest_gap))
+            record.longest_gap *= _GAP_GROWTH
+        elif not self._is_trial and self._passes_in_mode > _LEAST_GAP:
+            record.longest_gap = _LEAST_GAP
+
+    def _has_verdict(self) -> bool:
         # Plain passes are all alike, so a few say enough. So do a few of a mode that is losing heavily.
         is_clear = self.mode == Mode.PLAIN or self._lost_passes > _CLEAR_LOSS
-        if self._is_trial and self._passes_in_mode >= _SETTLING_PASSES + (_FEW_PASSES if is_clear else _TRIAL_PASSES):
-            self._is_trial = False
-            self._rest(self.mode, self._lost_passes / _TRIAL_SHARE)
+        if self._passes_in_mode < _SETTLING_PASSES + (_FEW_PASSES if is_clear else _TRIAL_PASSES):
+            return False
+        # A trial that is gaining goes on, until it has outweighed the mode's worse past.
+        return self._lost_passes >= 0 or self.speedup(self.mode) == self.speedup()
 
     def _rest(self, mode: Mode, passes: float) -> None:
         record = self._records[mode]
-        gap = max(min(passes, _GAP_GROWTH * self._passes), _LEAST_GAP)
-        record.next_trial = max(record.next_trial, self._passes + gap)
+        record.next_trial = max(record.next_trial, self._passes + max(passes, _LEAST_GAP))

@@ -8,7 +8,7 @@ import numpy as np
 
 from draftwire.packed_trees import Floats
 
-_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 4096, 65536)  # rows
+_KNOTS = (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 4096, 65536)  # rows
 _FIRST_RATE = 0.8  # the start-up timings are the best of several, for one sequence, on an empty cache
 _DRIFT_RATE = 0.08
 _SHAPE_RATE = 0.03

@@ -112,7 +112,7 @@ class Planner:
 
     def first_wait_ms(self, shares_cores: bool) -> float:
         """For a lone sequence's first proposal. Plain passes would only slow a drafter that shares their cores."""
-        if shares_cores and self._options.draft_timeout is None:
+        if shares_cores and self._sequences == 1 and self._options.draft_timeout is None:
             return MAX_WAIT_MS
         return self.wait_ms(Mode.WAIT)
 
@@ -124,14 +124,18 @@ class Planner:
         self._transit_ms += weight * (transit_ms - self._transit_ms)
         self._latency_ms += weight * (transit_ms + compute_ms - self._latency_ms)
 
-    def observe(self, result: PassResult, is_planned: bool) -> None:
-        """A pass without prompts. `is_planned` says that most of its sequences are the planner's to decide for."""
+    def observe(self, result: PassResult, is_planned: bool, has_new_prompts: bool = False) -> None:
+        """A pass without prompts.
+
+        The flags say that most of its sequences are the planner's to decide for, and that most are new to the drafter.
+        """
         timing, trees = result.timing, result.verified.trees
         if not timing:
             return
         self.set_load(timing.sequences)
         # The drafter's work may slow a pass down, which must count against that mode.
-        if self.mode != Mode.AHEAD or self._options.draft_ahead or not is_planned:
+        may_overlap = self.mode == Mode.AHEAD or (self.mode == Mode.WAIT and has_new_prompts)
+        if not may_overlap or self._options.draft_ahead or not is_planned:
             self._costs.observe(timing.sequences, timing.nodes, timing.compute_ms)
         if not is_planned:
             return
@@ -139,10 +143,10 @@ class Planner:
         accepted = sum([len(nodes) - (nodes[-1] == ROOT) for nodes in result.nodes]) if trees.nodes else 0
         self._claimed = _TRUST_MEMORY * self._claimed + sum(trees.chances.tolist())
         self._accepted = _TRUST_MEMORY * self._accepted + accepted
-        if self.mode != Mode.PLAIN and self._chooser.has_proposals:
+        if self.mode != Mode.PLAIN and self._chooser.has_proposals and not has_new_prompts:
             self._nodes += 3 * _WEIGHT * (timing.nodes / timing.sequences - self._nodes)
             self._tokens += _WEIGHT * (tokens - self._tokens)
-        self._chooser.observe(tokens * self._plain_ms, timing.idle_ms + timing.compute_ms)
+        self._chooser.observe(tokens * self._plain_ms, timing.idle_ms + timing.compute_ms, has_new_prompts)
         self._choose_mode()
 
     def set_load(self, sequences: int) -> None:

@@ -51,7 +51,7 @@ class Drafters:
     def are_drafting(self) -> bool:
         """Whether trees are awaited that will come soon, since no prompt has to be run for them first."""
         streams = self._streams.values()
-        return any(stream.sequences[id].draft.has_answered for stream in streams for id in stream.awaited)
+        return any(stream.sequences[id].draft.answers for stream in streams for id in stream.awaited)
 
     @property
     def round_trip_ms(self) -> float:

@@ -65,13 +65,14 @@ class RoundLoop:
         if not drafter or not drafter.info:
             self._target.open(sequence, NO_STATES)
             return
+        shares_cores = drafter.info.model.shares_cores_with(self._target.info.model)
+        if len(self._table) == 1 and sequence.is_planned and self._planner.mode == Mode.WAIT:
+            # Before the opening, since a round that came during the prompt's pass would count from the next.
+            self._target.send_round({}, self._planner.first_wait_ms(shares_cores))
         self._target.open(sequence, drafter.info.hidden_state_indices)
         # On the target's cores its prompt would delay the first token, so it gets the sequence when it is first asked.
-        shares_cores = drafter.info.model.shares_cores_with(self._target.info.model)
         if not shares_cores:
             self._drafters.attach(sequence, drafter, with_prompt_states=True)
-        if len(self._table) == 1 and sequence.is_planned and self._planner.mode == Mode.WAIT:
-            self._target.send_round({}, self._planner.first_wait_ms(shares_cores))
 
     def remove(self, sequence: RunningSequence, ending: Ending) -> None:
         if not sequence.ending:
@@ -92,16 +93,18 @@ class RoundLoop:
 
     def _commit(self, result: PassResult) -> None:
         sequences = self._table.commit(result)
-        planned = 0
+        planned = new = 0
         for sequence in filter(None, sequences):
             planned += sequence.is_planned
+            new += sequence.draft.answers <= 1
             if sequence.has_finished:
                 self._end(sequence, FINISHED)
         if result.timing and result.timing.prefill_rows:
             # A prompt's time says nothing about a round's, and more sequences are about to share the passes.
             self._planner.set_load(max(self._target.replica.load, 1))
         else:
-            self._planner.observe(result, is_planned=2 * planned > len(sequences))
+            half = len(sequences) / 2
+            self._planner.observe(result, is_planned=planned > half, has_new_prompts=new > half)
         self._propose()
         # Only now, so that the next round's messages leave before any text is made.
         self._observe(sequences, result, self._clock.end(result))

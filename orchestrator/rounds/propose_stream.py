@@ -104,11 +104,12 @@ class ProposeStream:
             if sequence and (state := sequence.draft).owed_since and state.asked <= base <= state.told:
                 places.append(place)
                 sequences.append(sequence)
-                if state.owed_since > asked_at and state.has_answered:
+                if state.owed_since > asked_at and state.answers:
                     asked_at = state.owed_since
                 if state.owed_since < first_asked_at:
                     first_asked_at = state.owed_since
-                state.owed_since, state.has_answered, state.losses = 0.0, True, 0
+                state.owed_since, state.losses = 0.0, 0
+                state.answers += 1
         if not sequences:
             return None
         was_awaited = not self.awaited.isdisjoint(sequence.id for sequence in sequences)

@@ -29,7 +29,7 @@ class DraftState:
     told: int = 0  # how many of the tokens the drafter has
     asked: int = 0  # how many it had when it was last asked
     owed_since: float = 0.0  # 0 unless a proposal has been asked for and has not come
-    has_answered: bool = False
+    answers: int = 0
     states: list[HiddenStates] = field(default_factory=list)  # that have yet to be sent
     relay: asyncio.Task[None] | None = None  # of the prompt's hidden states, until the drafter has them
     retry_at: float = 0.0

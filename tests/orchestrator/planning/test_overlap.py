@@ -46,6 +46,24 @@ def test_one_hard_request_does_not_cost_the_next_a_drafter_that_usually_pays():
     assert run(chooser, 60, 1.3, 0.8)[1][Mode.WAIT] > 45
 
 
+def test_a_new_prompt_does_not_lose_a_trial():
+    chooser = ModeChooser(is_lone=True)
+    run(chooser, 3, 1.5, 0.8)
+    for _ in range(10):
+        chooser.observe(10.0, 20.0, has_new_prompts=True)
+        chooser.choose(list(Mode))
+    assert run(chooser, 30, 1.5, 0.8)[1] == {Mode.WAIT: 30}
+
+
+def test_on_a_server_that_has_run_for_long_two_lost_trials_are_soon_made_good():
+    chooser = ModeChooser(is_lone=True)
+    run(chooser, 5000, 1.5, 0.8)
+    while chooser.mode != Mode.PLAIN:
+        run(chooser, 1, 0.5, 0.5)
+    run(chooser, 60, 0.5, 0.5)
+    assert run(chooser, 400, 1.5, 0.8)[1][Mode.WAIT] > 180
+
+
 def test_a_mode_is_not_judged_while_the_drafter_is_still_on_the_prompts():
     chooser = ModeChooser(is_lone=True)
     for _ in range(100):
