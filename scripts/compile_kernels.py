@@ -122,7 +122,8 @@ def _multiplying_loop(listing: str) -> str:
     for end, text in code.items():
         if branch := re.search(r"BRA.* 0x([0-9a-f]+)", text):
             loops.append("\n".join(code[address] for address in range(int(branch[1], 16), end, 16)))
-    return min((loop for loop in loops if "MMA" in loop), key=len, default="")
+    # One that stores results is an outer loop, whose inner one has been unrolled.
+    return min((loop for loop in loops if "MMA" in loop and "STG" not in loop), key=len, default="")
 
 
 def launches(

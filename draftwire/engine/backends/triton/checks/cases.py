@@ -26,6 +26,7 @@ FORMS = {
     "6-bit in groups of 16": (Form(6, 256, zero=32, group=16), ("multipliers",)),
     "8-bit": (Form(8, 32, zero=128), ()),
     "FP4": (Form(4, 32, values="fp4"), ()),
+    "NVFP4": (Form(4, 16, values="fp4", group=16), ()),
     "FP8": (Form(8, 128, values="fp8"), ()),
 }
 
@@ -86,7 +87,8 @@ class Cases:
             return values.to(home, dtype)
 
         def factors() -> torch.Tensor:
-            return integers(64, spans, torch.float16) * 2.0 ** (-12 - form.bits)
+            dtype = torch.float32 if name == "NVFP4" else torch.float16
+            return integers(64, spans, dtype) * 2.0 ** (-12 - form.bits)
 
         levels = integers(1 << form.bits, inputs, torch.uint8)
         if form.values == "fp8":

@@ -204,6 +204,7 @@ def _store(
 
 
 def _part_length(tiles: Tiles, matrix: Packed) -> int:
+    """In inputs. It must not depend on the rows or on the tile."""
     if not matrix.form:
         return matrix.inputs
     wanted = padded(blocks(tiles.split_outputs, len(matrix.arrays.weights)))
@@ -231,7 +232,6 @@ def multiply(
     """
     outputs, activation = len(matrix.arrays.weights), matrix.activation or SILU
     ladder = tiles.quantized if matrix.form else tiles.dense
-    # Neighbouring programs read the same weights, so that all but the first find them in the cache.
     if experts:
         addresses, assignment = experts
         rows, tables = assignment.pairs.shape[1], [addresses, *assignment]
@@ -243,6 +243,7 @@ def multiply(
         rows, tables = len(x), [None] * 4  # type: ignore[list-item]
         tile, part = tile_for(ladder, rows, outputs), _part_length(tiles, matrix)
         spread = blocks(matrix.inputs, part) if tile.spread else 1
+        # Neighbouring programs read the same weights, so that all but the first find them in the cache.
         grid = blocks(rows, tile.rows), blocks(outputs, tile.outputs), spread
         parts = x.new_empty(spread, rows, outputs, dtype=torch.float32) if spread > 1 else None
     ending = {
