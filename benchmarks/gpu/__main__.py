@@ -124,7 +124,7 @@ def run(stages: Sequence[Stage], seconds: float, report: Path) -> bool:
     """The report is written anew after each stage. Only a failure of the first, which installs, stops the others."""
     started, steps = time.monotonic(), [step for stage in stages for step in stage.steps]
     for stage in stages:
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(len(stage.steps)) as pool:
             try:
                 list(pool.map(Step.run, stage.steps, [started + stage.ends_at * seconds] * len(stage.steps)))
             finally:  # Ctrl-C reaches only this process
