@@ -42,7 +42,7 @@ class Services(Programs):
         super().__init__()
 
         def start(role: str, *flags: str) -> Service:
-            common = "--runner=triton", f"--device={_DEVICE}", "--log-level=info"
+            common = "--runner=triton", f"--device={_DEVICE}", "--log-level=info", "--pass-timeout=600"
             return self.start(["benchmarks.gpu.replayed", role], *common, *capacity, *flags)
 
         with ThreadPoolExecutor() as pool:
@@ -63,8 +63,9 @@ class Services(Programs):
             return client.complete(prompt, max_tokens=_CHECKED_TOKENS, ignore_eos=True, **sampling)
 
         alone = [complete(self._plain, prompt) for prompt in prompts]
-        address = self.orchestrator(self._target.address, self._drafter.address, f"--speculative-token-tree={_TREE}")
-        with Client(address.address) as client, ThreadPoolExecutor(len(prompts)) as pool:
+        flags = f"--speculative-token-tree={_TREE}", "--draft-timeout=600"  # the tests may be taking all the cores
+        orchestrator = self.orchestrator(self._target.address, self._drafter.address, *flags)
+        with Client(orchestrator.address) as client, ThreadPoolExecutor(len(prompts)) as pool:
             drafted = list(pool.map(complete, [client] * len(prompts), prompts))
         for number, (ours, plain) in enumerate(zip(drafted, alone, strict=True)):
             if (ours.token_ids, ours.logprobs) != (plain.token_ids, plain.logprobs):

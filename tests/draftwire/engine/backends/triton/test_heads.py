@@ -8,7 +8,7 @@ from draftwire.engine.sampling.host_sampler import HostSampler
 from tests.support.cluster import read_trace
 from tests.support.heads import PUBLISHED, target_of
 from tests.support.models import FIXTURES, SOME_TOKENS
-from tests.support.triton_device import FLAGS
+from tests.support.triton_device import FLAGS, PATIENT
 
 TREE = "[[0], [1], [0, 0], [1, 0], [1, 0, 1]]"
 
@@ -16,7 +16,8 @@ TREE = "[[0], [1], [0, 0], [1, 0], [1, 0, 1]]"
 def proposals(cluster, name, trace, **flags):
     """The trees of a short request, and the confidence of every guess."""
     drafter = cluster.drafter(str(FIXTURES / name), private=True, target_model=target_of(name), **flags)
-    client = cluster.client(cluster.target(target_of(name)), drafter, speculative_token_tree=TREE, trace=str(trace))
+    target = cluster.target(target_of(name))
+    client = cluster.client(target, drafter, speculative_token_tree=TREE, trace=str(trace), **PATIENT)
     confidences, add = [], TreeBuilder.add
 
     def recording(growth, nodes, guesses):

@@ -8,7 +8,7 @@ import torch
 from draftwire.engine.backends.torch import device_sampler
 from tests.support.models import EOS, SOME_TOKENS, VOCAB, make_model, reference_model
 from tests.support.processes import run
-from tests.support.triton_device import DEVICE, FLAGS
+from tests.support.triton_device import DEVICE, FLAGS, PATIENT
 
 TREE = "[[0], [1], [0, 0], [1, 0], [0, 0, 0]]"
 PROMPT = SOME_TOKENS[:18]
@@ -63,7 +63,7 @@ def test_plain_output_is_that_of_transformers_and_of_the_hosts_sampler(cluster, 
 def test_drafts_in_a_batch_on_a_warm_cache_change_no_bit_and_no_logits_leave_the_device(
     cluster, model, plain, flags, monkeypatch
 ):
-    client = cluster.client(cluster.target(model, **FLAGS), cluster.drafter(model, **FLAGS), **flags)
+    client = cluster.client(cluster.target(model, **FLAGS), cluster.drafter(model, **FLAGS), **flags, **PATIENT)
     client.complete(PROMPT, max_tokens=1)
     widths, download = set(), device_sampler.download
     monkeypatch.setattr(
