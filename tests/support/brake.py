@@ -6,11 +6,13 @@ runs one of the installed commands. While FILE exists, no sequence joins a pass 
 """
 
 import os
+import os
 import runpy
 import shutil
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 
 class Brake:
@@ -65,6 +67,8 @@ def run_in_this_process(executable, command, environment):
 def main():
     _, path, *sys.argv = sys.argv
     Brake(path).fit()
+    # As on hosts of their own, where the drafter runs a prompt while the target does.
+    patch("draftwire.engine.loading._host_mark", lambda: str(os.getpid())).start()
     os.execve = run_in_this_process
     runpy.run_path(shutil.which(sys.argv[0]), run_name="__main__")
 
