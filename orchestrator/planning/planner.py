@@ -19,6 +19,7 @@ _MOST_NODES, _MOST_CHILDREN = 31, 4
 _LEAST_CHANCE = 0.03  # that is worth the programs' own time for a node
 _OFFER_MARGIN = 0.8  # the drafter offers a little more than the cut is likely to take
 _BEST_CASE = {1: 1.75, 3: 2.9, 5: 3.6}  # the tokens in a round that a good drafter gives, by its nodes
+_LEAST_PROMISE = 1.15  # the speed-up of such passes alone, below which drafting and messages would take it all
 _FARTHEST = 2.0  # passes of round trip, beyond which waiting is not tried
 _FARTHEST_AHEAD = 1.5  # and beyond which a drafter that works ahead is not waited for either
 _JITTER_MS = 10.0
@@ -200,7 +201,7 @@ class Planner:
         passes = {
             tokens: self._costs.ms(self._sequences, nodes * self._sequences) for nodes, tokens in _BEST_CASE.items()
         }
-        if all(ms >= tokens * self._plain_ms for tokens, ms in passes.items()):
+        if all(tokens * self._plain_ms < _LEAST_PROMISE * ms for tokens, ms in passes.items()):
             return [Mode.PLAIN]
         modes = [Mode.PLAIN]
         if self.drafter_round_trip_ms + self.target_round_trip_ms < _FARTHEST * self._plain_ms + _JITTER_MS:

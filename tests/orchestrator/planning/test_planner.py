@@ -79,6 +79,7 @@ def test_a_drafter_that_claims_too_much_is_believed_less():
 def test_nothing_is_tried_that_could_not_pay():
     full = planner_for(CPU, sequences=32)
     assert not full.could_draft and "32 streams leave no room" in full.estimate().resting
+    assert not planner_for(((8, 48.0), (16, 82.0), (64, 320.0)), sequences=8).could_draft
     assert "verifies no proposals" in planner_for(FLAT, max_nodes=0).estimate().resting
 
     far = planner_for(FLAT)
