@@ -17,7 +17,7 @@ from orchestrator.rounds.sequence import RunningSequence
 
 _HELD_CHUNKS = 16  # of a sequence's hidden states, which wait for a message that has to be sent anyway
 _MESSAGE_BYTES = 8 * CHUNK_BYTES  # of hidden states, after which a message takes no more
-_READ_ON_SHARED_CORES = int(__import__("os").environ.get("WIN", 256))  # of a prompt's tokens
+_READ_ON_SHARED_CORES = 512  # of a prompt's tokens; docs/drafters.md has the trade
 
 
 @dataclass(frozen=True)
