@@ -6,7 +6,6 @@ runs one of the installed commands. While FILE exists, no sequence joins a pass 
 """
 
 import os
-import os
 import runpy
 import shutil
 import sys
