@@ -23,7 +23,7 @@ services:
       - ${NEURON_DEVICE:-/dev/neuron0}
 
   draft:
-    build: # the target no longer builds the CPU's image
+    build: # the CPU's image, since here the target builds Neuron's
       context: .
       target: service
       args: [BASE_IMAGE, TORCH_INDEX_URL]

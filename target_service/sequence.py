@@ -58,12 +58,11 @@ class TargetSequence(CachedSequence):
     def commit(self, tokens: list[int]) -> int:
         """Take a walk's tokens up to the first that ends the sequence, and give their number."""
         self.passes += 1
-        own, opening = self.tokens, self.opening
         for count, token in enumerate(tokens, 1):
             if token == NO_TOKEN:
                 raise DraftwireError("the model's logits are not finite, or every token is ruled out")
-            own.append(token)
-            if token in opening.stop_token_ids or len(own) >= opening.max_length:  # `ends_at`, without the call
+            self.tokens.append(token)
+            if self.ends_at(token, len(self.tokens)):
                 self.ended = True
                 return count
         return len(tokens)

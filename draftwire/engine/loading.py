@@ -51,8 +51,8 @@ def load_decoder(
     spec = LoadSpec(files, device, capacity, drafter, max_nodes, checkpoint, fused_draft_model)
     native = _runs_natively(spec)  # it names a bad field, which the tokenizer's loader would only trip over
     chosen = choose_device(device, drafter=drafter)
-    is_on_cpu = chosen == "cpu" and not wants_neuron(device, chosen)
-    if wants_neuron(device, chosen):
+    on_neuron = wants_neuron(device, chosen)
+    if on_neuron:
         refuse_cache_dtype(device, "this model runs on NxD Inference")
         from draftwire.engine.runners.neuron.compilation import load_neuron
 
@@ -91,7 +91,7 @@ def load_decoder(
         layers=layers,
         exact=loaded.exact,
         arithmetic=loaded.arithmetic,
-        cpu_host=_host_mark() if is_on_cpu else "",
+        cpu_host=_host_mark() if chosen == "cpu" and not on_neuron else "",
     )
     return LoadedModel(runner, info, tokenizer)
 

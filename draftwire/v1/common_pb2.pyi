@@ -731,7 +731,7 @@ class ModelInfo(_message.Message):
     """Whether its logits are the same bits under any drafting, load and cache."""
     arithmetic: _builtins.str
     """What else decides those bits: for the "triton" runner, the GPU's architecture, Triton's version, a hash of the
-    kernels and their tiles, and the number of ranks. Empty for the other runners.
+    kernels and their tiles, and the number of ranks. For "cpu", the kernels' revision and any int8 cache.
     """
     cpu_host: _builtins.str
     """If it runs on a machine's CPU, a mark that is the same for all the models on the same cores."""

@@ -18,9 +18,10 @@ def with_syntax(opening: Opening, prompt: Prompt, vocabulary: Vocabulary) -> tup
     if not isinstance(prompt, Chat):
         return opening, Syntax()
     tools, constraints = prompt.callable_tools(), opening.sampling.constraints
+    reasoning = _reasoning_form(opening, vocabulary)
     syntax = Syntax(
-        _reasoning_form(opening, vocabulary),
-        _thinking(opening, prompt, vocabulary),
+        reasoning,
+        _thinking(opening, prompt, vocabulary, reasoning),
         vocabulary.call_forms if tools else (),
         tools,
         forced=prompt.tool_choice == "required",
@@ -43,7 +44,7 @@ def with_thinking_budget(opening: Opening, prompt: Prompt, vocabulary: Vocabular
     form = _reasoning_form(opening, vocabulary)
     if form is None or tokens is None or opening.prompt_length + tokens >= opening.max_length:
         return opening
-    thinking = _thinking(opening, prompt, vocabulary)
+    thinking = _thinking(opening, prompt, vocabulary, form)
     if thinking == "over":
         return opening
 
@@ -73,8 +74,7 @@ def _ending(opening: Opening, vocabulary: Vocabulary) -> str:
     return vocabulary.decode(opening.tokens[-_ENDING_TOKENS:]).rstrip()
 
 
-def _thinking(opening: Opening, prompt: Prompt, vocabulary: Vocabulary) -> Thinking:
-    form = _reasoning_form(opening, vocabulary)
+def _thinking(opening: Opening, prompt: Prompt, vocabulary: Vocabulary, form: ReasoningForm | None) -> Thinking:
     if form is None:
         return "over"
     start = fill(form.open).strip()
