@@ -135,7 +135,9 @@ class Pool(Generic[InfoT]):
         self._supervised = supervised
 
     def usable(self) -> list[Replica[InfoT]]:
-        return [replica for replica in self.replicas.values() if replica.usable]
+        """In the order of the flags, however their names resolved, so that a tie goes to the one named first."""
+        usable = [replica for replica in self.replicas.values() if replica.usable]
+        return sorted(usable, key=lambda replica: self.names.index(replica.name))
 
     def end_start_up(self) -> None:
         self.starting = False

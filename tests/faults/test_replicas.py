@@ -1,5 +1,6 @@
 """Pools of replicas: who is in them, who gets a stream, and what happens when one goes."""
 
+import asyncio
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,23 @@ def test_streams_are_spread_by_load(cluster, pair, gate):
     eventually(lambda: open_streams(pair) == [2, 2])
     gate.opened.set()
     assert all(stream.wait().error is None for stream in streams)
+
+
+def test_a_tie_goes_to_the_replica_that_is_named_first_though_it_resolves_last(cluster, pair, gate, monkeypatch):
+    resolve, resolved = replicas._resolve, asyncio.Event()
+
+    async def second_first(name):
+        if str(name) == pair[0].address:
+            await resolved.wait()
+        resolved.set()
+        return await resolve(name)
+
+    monkeypatch.setattr(replicas, "_resolve", second_first)
+    stream = Stream(cluster.client(pair, **gate.flags), REQUEST)
+    eventually(lambda: any(open_streams(pair)))
+    assert open_streams(pair) == [1, 0]
+    gate.opened.set()
+    assert stream.wait().error is None
 
 
 def test_a_shared_prefix_goes_to_the_replica_that_has_it_until_that_one_is_busy(cluster, pair, gate):
