@@ -34,6 +34,7 @@ class Options(SamplingOptions, total=False):
     thinking_token_budget: int
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
+    bad_words: str | Sequence[str]
     ignore_eos: bool
     n: int
     echo: bool
@@ -130,22 +131,34 @@ class _Connection:
         return self._stub.Info(GenerationInfoRequest(), timeout=timeout, metadata=self._metadata)
 
     def _must_check_server(self, request: Request) -> bool:
-        has_new_field = request.model or request.user or request.thinking_token_budget is not None
-        return bool(has_new_field) and not self._has_seen_models
+        return not self._has_seen_models and bool(_newer_fields(request))
 
-    def _check_server(self, info: ServerInfo) -> None:
+    def _check_server(self, info: ServerInfo, request: Request) -> None:
         """One that has a model and lists no `models` lacks those fields, and protobuf would drop them in silence."""
         self._has_seen_models = bool(info.models)
-        problem = "this server would ignore model, user and thinking_token_budget: upgrade it"
+        problem = f"this server would ignore {' and '.join(_newer_fields(request))}: upgrade it"
         require(info.models or not info.model.name, problem)
+
+
+def _newer_fields(request: Request) -> list[str]:
+    """Those that it sets, of the fields that the first release lacks."""
+    given = {
+        "model": request.model,
+        "user": request.user,
+        "thinking_token_budget": request.thinking_token_budget is not None,
+        "bad_words": request.bad_words,
+        "allowed_token_ids": "allowed_token_ids" in request.sampling,
+    }
+    return [name for name, value in given.items() if value]
 
 
 def _request(prompt: Prompt, options: Options) -> Request:
     given: dict[str, Any] = {
         name: value for name, value in options.items() if value is not None and name not in _OF_THE_CALL
     }
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
+    for name in ("stop", "bad_words"):
+        if isinstance(given.get(name), str):
+            given[name] = [given[name]]
     sampling = {name: given.pop(name) for name in SamplingOptions.__annotations__ if name in given}
     return Request(prompt, cast(SamplingOptions, sampling), **given)
 
@@ -186,7 +199,7 @@ class Client(_Connection):
 
     def _stream(self, request: Request, options: Options) -> Iterator[Chunk]:
         if self._must_check_server(request):
-            self._check_server(self.info())
+            self._check_server(self.info(), request)
         with self._generation(request, options) as call:
             yield from map(wire.decode_chunk, call)
 
@@ -207,7 +220,7 @@ class AsyncClient(_Connection):
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncIterator[Chunk]:
         request = _request(prompt, options)
         if self._must_check_server(request):
-            self._check_server(await self.info())
+            self._check_server(await self.info(), request)
         with self._generation(request, options) as call:
             async for message in call:
                 yield wire.decode_chunk(message)

@@ -64,6 +64,7 @@ class Request:
     truncate_prompt_tokens: int | None = None
     num_speculative_tokens: int | None = None
     thinking_token_budget: int | None = None
+    bad_words: Sequence[str] = ()
     model: str = ""
     user: str = ""  # the end user, if the client names one
     client: str = ""  # who sent it: set by the server from the key, certificate or address, and never by the body

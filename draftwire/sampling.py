@@ -50,6 +50,7 @@ class SamplingOptions(TypedDict, total=False):
     regex: str
     choice: Sequence[str]
     grammar: str
+    allowed_token_ids: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class SamplingParams:
     regex: str | None = None
     choice: Sequence[str] = ()
     grammar: str | None = None
+    allowed_token_ids: Sequence[int] = ()
 
     @property
     def constraints(self) -> list[str]:
@@ -85,6 +87,9 @@ class SamplingParams:
         require_at_most(limits.MAX_LOGIT_BIASES, self.logit_bias, "logit_bias")
         validate_tokens(self.logit_bias, vocab_size, "logit_bias")
         require(all(-100 <= bias <= 100 for bias in self.logit_bias.values()), "logit_bias must be from -100 to 100")
+        if allowed := self.allowed_token_ids:
+            require_at_most(limits.MAX_ALLOWED_TOKENS, allowed, "allowed_token_ids")
+            validate_tokens((min(allowed), max(allowed)), vocab_size, "allowed_token_ids")
         if self.json_schema is not None:
             validate_schema(self.json_schema)
         require(len(self.constraints) <= 1, f"{' and '.join(self.constraints)} cannot be used together")
@@ -145,10 +150,16 @@ class Opening:
     prediction: tuple[int, ...] = ()
     tokenizer_fingerprint: str = ""  # for a drafter: whose ids these are, if not those of its Info
     thinking_budget: ThinkingBudget | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
 
     @property
     def has_grammar(self) -> bool:
         return bool(self.frame or self.sampling.constraints)
+
+    @property
+    def restricted(self) -> bool:
+        """Whether the request names tokens that it allows, or words that it bans."""
+        return bool(self.sampling.allowed_token_ids or self.bad_words)
 
     @cached_property
     def constrained(self) -> bool:
@@ -173,6 +184,10 @@ class Opening:
             self.frame.validate()
         if self.thinking_budget:
             self.thinking_budget.validate(vocab_size)
+        require(all(self.bad_words), "a bad word has no tokens")
+        bad_tokens = [token for word in self.bad_words for token in word]
+        require_at_most(limits.MAX_BAD_WORD_TOKENS, bad_tokens, "bad_words", "tokens")
+        validate_tokens(bad_tokens, vocab_size, "bad_words")
         validate_ranges({"prompt_logprobs": self.prompt_logprobs})
         require_at_most(limits.MAX_SALT_BYTES, self.cache_salt, "cache_salt", "bytes")
         validate_tokens(self.prediction, vocab_size, "the prediction")

@@ -31,12 +31,15 @@ def open_choices(
         vocabulary.require_plausible(request.prompt, _readable(request, model))
     texts = {request.prediction for request in requests if request.prediction}
     predictions = {text: Prediction(vocabulary.encode_prediction(text, model.max_model_len)) for text in texts}
+    word_lists = {tuple(request.bad_words) for request in requests}
+    bad_words = {words: vocabulary.encode_bad_words(words) for words in word_lists}
     numbered = sum(request.n for request in requests) > 1
     choices: list[Choice] = []
     logprobs = 0
     for request in requests:
         prediction = predictions.get(request.prediction)
         first = _opening(request, vocabulary, model, prediction)
+        first = replace(first, bad_words=bad_words[tuple(request.bad_words)])
         first, syntax = with_syntax(first, request.prompt, vocabulary)
         first = with_thinking_budget(first, request.prompt, vocabulary, request.thinking_token_budget)
         _validate_opening(request, first, model)
@@ -160,6 +163,11 @@ def _validate(request: Request) -> None:
     require(
         all(0 < len(stop) <= limits.MAX_STOP_CHARACTERS for stop in request.stop),
         f"each stop string must have from 1 to {limits.MAX_STOP_CHARACTERS} characters",
+    )
+    require_at_most(limits.MAX_BAD_WORDS, request.bad_words, "bad_words")
+    require(
+        all(0 < len(word) <= limits.MAX_BAD_WORD_CHARACTERS for word in request.bad_words),
+        f"each of bad_words must have from 1 to {limits.MAX_BAD_WORD_CHARACTERS} characters",
     )
     require(
         all(0 < len(tool.name) <= limits.MAX_TOOL_NAME for tool in getattr(request.prompt, "tools", ())),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from draftwire.engine.sampling.draws import NO_TOKEN, Constraint
 from draftwire.engine.sampling.penalties import Penalties
 from draftwire.engine.scheduler import CachedSequence
-from draftwire.errors import DraftwireError
+from draftwire.errors import DraftwireError, InvalidRequestError
 from draftwire.hidden_states import NO_STATES
 from draftwire.logprobs import TokenLogprobs
 from draftwire.verification import VerifyOpen
@@ -59,6 +59,8 @@ class TargetSequence(CachedSequence):
         """Take a walk's tokens up to the first that ends the sequence, and give their number."""
         self.passes += 1
         for count, token in enumerate(tokens, 1):
+            if token == NO_TOKEN and self.opening.restricted:
+                raise InvalidRequestError("allowed_token_ids or bad_words leave no token that may come next")
             if token == NO_TOKEN:
                 raise DraftwireError("the model's logits are not finite, or every token is ruled out")
             self.tokens.append(token)

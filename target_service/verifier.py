@@ -13,7 +13,7 @@ from draftwire.engine.engine import Engine
 from draftwire.engine.sampling.constraints import Constraints
 from draftwire.engine.sampling.draws import Constraint
 from draftwire.engine.scheduler import RETRY_SECONDS, Scheduler
-from draftwire.errors import DraftwireError, UnavailableError
+from draftwire.errors import DraftwireError, InvalidRequestError, UnavailableError
 from draftwire.info import TargetInfo
 from draftwire.packed_trees import ints
 from draftwire.verification import PassTiming, VerifyReply, VerifyRequest
@@ -160,7 +160,10 @@ class Verifier:
             if current.decoding[place].ended:
                 self.table.remove(current.decoding[place])
         for sequence, error in failures.items():
-            self._fail_all([sequence], str(error))
+            if isinstance(error, InvalidRequestError):
+                self.table.fail(sequence, error)
+            else:
+                self._fail_all([sequence], str(error))
 
     def _send_results(self) -> None:
         """Only once the next pass is ready to start, if one is due, or sending them would keep the device idle."""

@@ -49,9 +49,12 @@ def encode_sampling(options: Mapping[str, Any]) -> pb.SamplingParams:
 
 def decode_sampling(message: pb.SamplingParams) -> SamplingOptions:
     require_at_most(limits.MAX_LOGIT_BIASES, message.logit_bias, "logit_bias")
+    require_at_most(limits.MAX_ALLOWED_TOKENS, message.allowed_token_ids, "allowed_token_ids")
     options = {field.name: value for field, value in message.ListFields()}
     if message.logit_bias:
         options["logit_bias"] = dict(message.logit_bias)
+    if message.allowed_token_ids:
+        options["allowed_token_ids"] = tuple(message.allowed_token_ids)
     if message.choice:
         require_at_most(limits.MAX_SCHEMA_BYTES, message.choice, "choice")
         options["choice"] = tuple(message.choice)
@@ -71,6 +74,7 @@ def encode_opening(opening: Opening) -> pb.Opening:
         prediction=opening.prediction,
         tokenizer_fingerprint=opening.tokenizer_fingerprint,
         thinking_budget=pb.ThinkingBudget(**vars(opening.thinking_budget)) if opening.thinking_budget else None,
+        bad_words=[pb.BadWord(tokens=word) for word in opening.bad_words],
     )
 
 
@@ -86,6 +90,13 @@ def _decode_frame(message: pb.Frame) -> Frame:
 def _decode_budget(message: pb.ThinkingBudget) -> ThinkingBudget:
     markers = {name: tuple(getattr(message, name)) for name in ("open", "close", "resume", "answer")}
     return ThinkingBudget(tokens=message.tokens, begun=message.begun, **markers)
+
+
+def _decode_bad_words(words: Sequence[pb.BadWord]) -> tuple[tuple[int, ...], ...]:
+    limit = limits.MAX_BAD_WORD_TOKENS
+    require_at_most(limit, words, "bad_words")
+    require(sum(len(word.tokens) for word in words) <= limit, f"bad_words has more than {limit} tokens")
+    return tuple(tuple(word.tokens) for word in words)
 
 
 def decode_opening(message: pb.Opening) -> Opening:
@@ -104,6 +115,7 @@ def decode_opening(message: pb.Opening) -> Opening:
         tuple(message.prediction),
         message.tokenizer_fingerprint,
         _decode_budget(message.thinking_budget) if message.HasField("thinking_budget") else None,
+        _decode_bad_words(message.bad_words),
     )
 
 

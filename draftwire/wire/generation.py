@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from draftwire import limits
-from draftwire.errors import InvalidRequestError, require_at_most
+from draftwire.errors import InvalidRequestError, require, require_at_most
 from draftwire.generation import (
     Acceptance,
     Chat,
@@ -55,6 +55,7 @@ def encode_request(request: Request) -> pb.GenerateRequest:
             truncate_prompt_tokens=_within_int32(request.truncate_prompt_tokens),
             num_speculative_tokens=request.num_speculative_tokens,
             thinking_token_budget=_within_int32(request.thinking_token_budget),
+            bad_words=request.bad_words,
             model=request.model,
             user=request.user,
         )
@@ -67,6 +68,8 @@ def encode_request(request: Request) -> pb.GenerateRequest:
                 message.token_ids.CopyFrom(pb.TokenIds(ids=ids))
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"the request cannot be sent: {error}") from None
+    if "allowed_token_ids" in request.sampling:  # the server cannot tell an empty list from none
+        require(message.sampling.allowed_token_ids, "allowed_token_ids is empty")
     return message
 
 
@@ -85,6 +88,7 @@ def _decode_prompt(message: pb.GenerateRequest) -> Prompt:
 def decode_request(message: pb.GenerateRequest) -> Request:
     require_at_most(limits.MAX_STOP_STRINGS, message.stop, "stop", "strings")
     require_at_most(limits.MAX_STOP_TOKENS, message.stop_token_ids, "stop_token_ids")
+    require_at_most(limits.MAX_BAD_WORDS, message.bad_words, "bad_words")
     return Request(
         prompt=_decode_prompt(message),
         sampling=common.decode_sampling(message.sampling),
@@ -103,6 +107,7 @@ def decode_request(message: pb.GenerateRequest) -> Request:
         truncate_prompt_tokens=common.optional(message, "truncate_prompt_tokens"),
         num_speculative_tokens=common.optional(message, "num_speculative_tokens"),
         thinking_token_budget=common.optional(message, "thinking_token_budget"),
+        bad_words=tuple(message.bad_words),
         model=message.model,
         user=message.user,
     )

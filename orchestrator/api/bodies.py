@@ -27,6 +27,8 @@ _SIZES = {
     "stop_sequences": (limits.MAX_STOP_STRINGS, "strings"),
     "stop_token_ids": (limits.MAX_STOP_TOKENS, "entries"),
     "logit_bias": (limits.MAX_LOGIT_BIASES, "entries"),
+    "allowed_token_ids": (limits.MAX_ALLOWED_TOKENS, "entries"),
+    "bad_words": (limits.MAX_BAD_WORDS, "entries"),
     "messages": (limits.MAX_MESSAGES, "entries"),
     "input": (limits.MAX_MESSAGES, "entries"),
     "tools": (limits.MAX_TOOLS, "entries"),
@@ -160,6 +162,8 @@ class Body(Strict):
     min_tokens: int | None = None
     ignore_eos: bool = False
     stop_token_ids: Items[int] = []
+    allowed_token_ids: Items[int] | None = Field(None, min_length=1)
+    bad_words: Items[str] = []
     return_token_ids: bool = False
     prompt_logprobs: int | None = None
     cache_salt: str = ""
@@ -206,6 +210,7 @@ class Body(Strict):
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             num_speculative_tokens=self.num_speculative_tokens,
             thinking_token_budget=self.thinking_budget(),
+            bad_words=self.bad_words,
             model=self.model or "",
             user=end_user(self.user, self.safety_identifier, str(self.metadata.get("user_id") or "")),
         )

@@ -18,7 +18,6 @@ _VLLM: Neutral = {
     "length_penalty": (1,),
     "spaces_between_special_tokens": (True,),
     "truncation_side": ("left",),
-    "bad_words": ([],),
     "documents": ([],),
     "logits_processors": ([],),
     "media_io_kwargs": ({},),

@@ -21,6 +21,7 @@ _THINKING = "\x1b[2m{}\x1b[0m"
 _COMMANDS = {
     "/help": "Show this",
     "/clear": "Start the conversation over",
+    "/system": "Set the system message, or remove it with none. Alone, show it",
     "/drafting": "Set it to off, to auto, or to a number of tokens a round",
     "/exit": "Leave, as do /quit and Ctrl-D",
 }
@@ -37,7 +38,9 @@ def generate(client: Client, text: str, raw: bool, flags: OutputFlags, **fields:
     # Until a target has answered there is no template to see; the request then gets the server's own explanation.
     as_chat = not raw and (info.has_chat_template or not info.model.name)
     require(as_chat or not flags.system, "--system needs a chat template, and cannot be used with --raw")
-    _answer(client, Chat([*_system(flags), {"role": "user", "content": text}]) if as_chat else text, flags, fields)
+    _answer(
+        client, Chat([*_system(flags.system), {"role": "user", "content": text}]) if as_chat else text, flags, fields
+    )
 
 
 def chat(client: Client, flags: OutputFlags, history: str | None = "none", **fields: Any) -> None:
@@ -71,7 +74,8 @@ class _Conversation:
         self._client = client
         self._flags = flags
         self._fields = fields
-        self._messages = _system(flags)
+        self._system = flags.system
+        self._turns: list[dict[str, str]] = []
 
     def take(self, line: str, interactive: bool) -> None:
         match line.split():
@@ -82,15 +86,21 @@ class _Conversation:
             case ["/help" | "/?"]:
                 print("\n".join(f"{name:<12}{meaning}" for name, meaning in (_COMMANDS | _KEYS).items()))
             case ["/clear"]:
-                self._messages = _system(self._flags)
+                self._turns = []
+            case ["/system"]:
+                print(as_prose(self._system or "There is no system message."))
+            case ["/system", "none"]:
+                self._system = None
+            case ["/system", *_]:
+                self._system = line.removeprefix("/system").strip()
             case ["/drafting", *words]:
                 self._fields["num_speculative_tokens"] = _chain_length(" ".join(words))
             case [word] if interactive and re.fullmatch("/[a-z]+", word):
                 raise InvalidRequestError(f"there is no command {word}; /help lists them")
             case _:
-                asked = [*self._messages, {"role": "user", "content": line}]
-                answer = _answer(self._client, Chat(asked), self._flags, self._fields)
-                self._messages = [*asked, {"role": "assistant", "content": answer}]
+                asked = [*self._turns, {"role": "user", "content": line}]
+                answer = _answer(self._client, Chat([*_system(self._system), *asked]), self._flags, self._fields)
+                self._turns = [*asked, {"role": "assistant", "content": answer}]
 
 
 def _chain_length(setting: str) -> int | None:
@@ -101,8 +111,8 @@ def _chain_length(setting: str) -> int | None:
     return int(setting) if is_length else 0
 
 
-def _system(flags: OutputFlags) -> list[dict[str, str]]:
-    return [{"role": "system", "content": flags.system}] if flags.system else []
+def _system(text: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": text}] if text else []
 
 
 def _answer(client: Client, prompt: Prompt, flags: OutputFlags, fields: dict[str, Any]) -> str:

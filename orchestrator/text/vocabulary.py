@@ -1,6 +1,6 @@
 """Between text and token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from draftwire.chat.chat_template import ChatTemplates
 from draftwire.chat.forms import Parsers
@@ -61,6 +61,14 @@ class Vocabulary:
             if len(tokens) < context:
                 tokens += self._encoder.encode(text[start : start + _PIECE])
         return tokens[:context]
+
+    def encode_bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """Each as it begins a line, and as it follows a space. One that is all white space stays as it is."""
+        spellings = []
+        for word in words:
+            bare = word.lstrip()
+            spellings += [bare, f" {bare}"] if bare else [word]
+        return tuple(sorted({tuple(self._encoder.encode(text)) for text in spellings}))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """With special tokens. An id that the tokenizer lacks, such as one of a padded vocabulary, has no text."""

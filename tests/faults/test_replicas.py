@@ -130,6 +130,18 @@ def test_a_stream_moves_to_the_other_target_when_its_own_stops(cluster, gate):
     stream.assert_undisturbed(cluster.client())
 
 
+def test_a_bad_word_that_one_target_began_is_not_finished_by_the_next(cluster, gate):
+    options = {"temperature": 0, "max_tokens": 4, "bad_words": ["aa"]}
+    request = "Hi", options | {"allowed_token_ids": list(b"ab"), "logit_bias": {ord("a"): 100}}
+    targets = [cluster.target(private=True), cluster.target(private=True)]
+    stream = Stream(cluster.client(targets, **gate.flags), request)
+    gate.wait()
+    eventually(lambda: stream.tokens == list(b"a"))
+    targets[open_streams(targets).index(1)].stop()
+    gate.opened.set()
+    assert bytes(stream.wait().tokens) == b"abab"
+
+
 def test_with_no_target_clients_get_503_and_health_follows(cluster, monkeypatch):
     monkeypatch.setattr(orchestrator_module, "_ADMISSION_SECONDS", 0.1)
     target = cluster.target(private=True, listen=free_address())

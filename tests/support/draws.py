@@ -1,13 +1,15 @@
 """Draws as the services make them."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 from draftwire.engine.sampling.penalties import Penalties, draws_for
 from draftwire.sampling import Opening, SamplingParams
 
 
-def sampled_sequence(tokens=(1, 2), prompt_length=None, stop=(), **params):
+def sampled_sequence(tokens=(1, 2), prompt_length=None, stop=(), bad_words=(), **params):
     opening = Opening(tuple(tokens), prompt_length or len(tokens), SamplingParams(**params), frozenset(stop), 999)
+    opening = replace(opening, bad_words=bad_words)
     return SimpleNamespace(opening=opening, tokens=tokens, penalties=Penalties.of(opening, tokens))
 
 

@@ -1,12 +1,14 @@
 """What a sampler is asked, for a whole batch at once, and what it answers.
 
-Every back end's sampler takes the same steps in the same order: bias, penalties, grammar, temperature, min-p, top-k,
-top-p, noise. A draw's token depends on its own logits, and on nothing else that is drawn with it.
+Every back end's sampler takes the same steps in the same order: bias, penalties, bans, grammar, temperature, min-p,
+top-k, top-p, noise. A draw's token depends on its own logits, and on nothing else that is drawn with it.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
 
 from draftwire.logprobs import TokenLogprobs
 from draftwire.packed_trees import Bools, Floats, Ints
@@ -29,9 +31,10 @@ class Constraint(Protocol):
 
 
 class Edits(NamedTuple):
-    """Bias, penalties and `min_tokens` for some draws of one sequence, and only for the ids that they touch.
+    """Bias, penalties and bans for some draws of one sequence, and only for the ids that they touch.
 
     A logit gains its bias, is divided by `repetition` if it is then positive and else multiplied, and loses `penalty`.
+    A ban, by `min_tokens` or a bad word, is an infinite penalty.
     An id that the logits lack is passed over, since a drafter's vocabulary may lack the target's padding.
     """
 
@@ -40,6 +43,14 @@ class Edits(NamedTuple):
     bias: Floats  # [ids]
     repetition: Floats  # [draws, ids]
     penalty: Floats  # [draws, ids]
+    allowed_ids: Ints | None = None  # if all the others are banned
+
+    def outside_allowed(self, size: int) -> Bools:
+        """For logits of this size, and edits that have `allowed_ids`."""
+        assert self.allowed_ids is not None
+        outside = np.ones(size, bool)
+        outside[self.allowed_ids[self.allowed_ids < size]] = False
+        return outside
 
 
 @dataclass(slots=True)

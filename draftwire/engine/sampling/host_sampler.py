@@ -53,7 +53,7 @@ def _on_host(logits: torch.Tensor) -> NDArray[np.float32]:
 
 
 def _edited(rows: NDArray[np.float32], draws: Draws) -> Iterator[Row]:
-    """Each draw's logits, after bias, penalties and grammar."""
+    """Each draw's logits, after bias, penalties, bans and grammar."""
     places = {draw: (edits, place) for edits in draws.edits for place, draw in enumerate(edits.draws)}
     for draw, index in enumerate(draws.rows):
         row = rows[index]
@@ -68,6 +68,8 @@ def _edited(rows: NDArray[np.float32], draws: Draws) -> Iterator[Row]:
             values *= np.where(values > 0, 1 / repetition, repetition)
             values -= edits.penalty[place, known]
             row[edits.ids[known]] = values
+            if edits.allowed_ids is not None:
+                row[edits.outside_allowed(len(row))] = -np.inf
         if draw in draws.allowed:
             row[~draws.allowed[draw]] = -np.inf
         yield row

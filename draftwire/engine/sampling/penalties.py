@@ -1,14 +1,32 @@
 """The sampling parameters that depend on a sequence's tokens or name particular ids, as edits of the logits."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from draftwire.engine.sampling.draws import NO_TOKEN, Draws, Edits
-from draftwire.packed_trees import NO_INTS, ints
+from draftwire.packed_trees import NO_INTS, Ints, ints
 from draftwire.sampling import Opening
+
+
+class BadWords:
+    """A word's last token is banned wherever the output ends in its other tokens."""
+
+    def __init__(self, words: Sequence[tuple[int, ...]]) -> None:
+        self._endings: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by the tokens before them
+        for word in words:
+            self._endings[word[:-1]].append(word[-1])
+        self._lengths = set(map(len, self._endings))
+        self.memory = max(self._lengths, default=0)  # how many of the output's last tokens matter
+
+    def banned_after(self, output: tuple[int, ...]) -> list[int]:
+        banned: list[int] = []
+        for length in self._lengths:
+            if length <= len(output):
+                banned += self._endings.get(output[len(output) - length :], ())
+        return banned
 
 
 class Penalties:
@@ -22,11 +40,14 @@ class Penalties:
         self._counted = opening.prompt_length
         self._biased = ints(list(opening.sampling.logit_bias))
         self._biases = list(opening.sampling.logit_bias.values())
+        self._bad_words = BadWords(opening.bad_words)
+        allowed = opening.sampling.allowed_token_ids
+        self._allowed = ints(list(allowed)) if allowed else None
 
     @classmethod
     def of(cls, opening: Opening, tokens: Sequence[int]) -> "Penalties | None":
         params = opening.sampling
-        if params.logit_bias or params.penalized or params.min_tokens:
+        if params.logit_bias or params.penalized or params.min_tokens or opening.restricted:
             return cls(opening, tokens)
         return None
 
@@ -41,7 +62,8 @@ class Penalties:
 
         missing = self._opening.prompt_length + params.min_tokens - len(self._tokens)
         stops = ints(list(self._opening.stop_token_ids)) if missing > 0 else NO_INTS
-        touched = [self._biased, stops]
+        bad_rows, bad_tokens = self._bad_endings(paths)
+        touched = [self._biased, stops, bad_tokens]
         if params.penalized:
             touched += [self._prompt_ids, generated, assumed_tokens]
         ids = np.unique(np.concatenate(touched))
@@ -58,7 +80,17 @@ class Penalties:
         penalty = np.where(counts > 0, params.frequency_penalty * counts + params.presence_penalty, 0.0)
         too_short = np.flatnonzero([len(path) < missing for path in paths])
         penalty[too_short[:, None], ids.searchsorted(stops)] = np.inf
-        return Edits(draws, ids, bias, np.where(seen, params.repetition_penalty, 1.0), penalty)
+        penalty[bad_rows, ids.searchsorted(bad_tokens)] = np.inf
+        return Edits(draws, ids, bias, np.where(seen, params.repetition_penalty, 1.0), penalty, self._allowed)
+
+    def _bad_endings(self, paths: Sequence[Sequence[int]]) -> tuple[Ints, Ints]:
+        """Each token that would complete a bad word, and first, the path after which it would."""
+        if not self._opening.bad_words:
+            return NO_INTS, NO_INTS
+        recent = self._tokens[max(self._opening.prompt_length, len(self._tokens) - self._bad_words.memory) :]
+        banned = [self._bad_words.banned_after((*recent, *path)) for path in paths]
+        rows = np.arange(len(paths)).repeat(list(map(len, banned)))
+        return rows, ints([token for own in banned for token in own])
 
 
 class SampledSequence(Protocol):

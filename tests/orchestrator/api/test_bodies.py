@@ -61,7 +61,7 @@ def test_any_other_name_is_kept_whole(name):
 @every_route
 def test_a_field_that_is_not_built_is_taken_only_at_its_neutral_value(route):
     assert read(route, best_of=1, bad_words=[], mirostat=0, prompt_cache_options={"prewarm": False}) == read(route)
-    for name, value in [("best_of", 2), ("bad_words", ["a"]), ("prompt_cache_options", {"prewarm": True})]:
+    for name, value in [("best_of", 2), ("mirostat", 1), ("prompt_cache_options", {"prewarm": True})]:
         with pytest.raises(InvalidRequestError, match=f"{name}.* is not supported"):
             read(route, **{name: value})
 

@@ -31,6 +31,8 @@ COMMON = {
     "top_k": 3,
     "stop_token_ids": [1],
     "logit_bias": {"1": 2},
+    "allowed_token_ids": [1],
+    "bad_words": ["b"],
     "response_format": {"type": "json_schema", "json_schema": {"schema": {"$defs": {"a": {}}, "$ref": "#/$defs/a"}}},
 }
 CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}

@@ -8,6 +8,7 @@ import sys
 
 from draftwire.generation import Chunk, Part
 from orchestrator.cli import conversation
+from orchestrator.cli.options import OutputFlags
 from tests.support.cluster import eventually
 from tests.support.processes import command
 
@@ -43,6 +44,21 @@ def test_a_paste_is_one_message_and_can_be_recalled(cluster, tmp_path, caplog):
     assert b"Start the conversation over" in shown and b"there is no command /claer" in shown
     history = tmp_path / "draftwire/chat_history"
     assert "+Four\n+five\n" in history.read_text() and history.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_system_message_can_be_set_shown_and_removed(monkeypatch, capsys):
+    sent = []
+    monkeypatch.setattr(conversation, "_answer", lambda client, chat, *_: sent.append(chat.messages) or "Yes")
+    talk = conversation._Conversation(None, OutputFlags(system="First"), {})
+    for line in ("A", "/system Be\n  brief", "B", "/clear", "/system", "C", "/system none", "D"):
+        talk.take(line, interactive=True)
+    assert [[message["content"] for message in messages] for messages in sent] == [
+        ["First", "A"],
+        ["Be\n  brief", "A", "Yes", "B"],
+        ["Be\n  brief", "C"],
+        ["C", "Yes", "D"],
+    ]
+    assert sent[1][0]["role"] == "system" and capsys.readouterr().out == "Be\n  brief\n"
 
 
 def test_thinking_is_dimmed_and_not_part_of_the_answer(capsys, monkeypatch):

@@ -177,7 +177,9 @@ def test_one_models_backlog_shuts_out_no_other(cluster, other_model):
         assert [len(each.result().token_ids) for each in held] == [8, 8]
 
 
-@pytest.mark.parametrize("field", [{"model": TARGET}, {"user": "ann"}, {"thinking_token_budget": 0}])
+@pytest.mark.parametrize(
+    "field", [{"model": TARGET}, {"user": "ann"}, {"thinking_token_budget": 0}, {"bad_words": "a"}]
+)
 def test_a_field_is_not_sent_to_a_server_that_would_ignore_it(cluster, monkeypatch, field):
     client = cluster.client()
     without_models = replace(client.info(), names=(), models=())

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch.utils.weak import WeakIdKeyDictionary
 
 from draftwire.engine.backends.torch.transfer import download, select_rows, start_download, upload_all, upload_ids
-from draftwire.engine.sampling.draws import DRAFTED_GAP, NEGLIGIBLE, NO_TOKEN, SHARPNESS, Draws, Guesses, Picks
+from draftwire.engine.sampling.draws import DRAFTED_GAP, NEGLIGIBLE, NO_TOKEN, SHARPNESS, Draws, Edits, Guesses, Picks
 from draftwire.engine.sampling.noise import noise_key
 from draftwire.logprobs import Logprob, TokenLogprobs
 from draftwire.sampling import SEEDS, SamplingParams
@@ -134,6 +134,9 @@ class DeviceSampler:
         edited = logits.index_select(0, rows).float()
         if edits:
             _edit(edited, *edits)
+        for own in draws.edits:
+            if own.allowed_ids is not None:
+                _keep_allowed(edited, own)
         for draw, allowed in draws.allowed.items():
             edited[draw].masked_fill_(upload_all([~allowed], logits.device)[0], -torch.inf)
         scores = self._kernels.noisy_scores(edited, RowSettings(reals, on_device, any_noisy, any_truncated))
@@ -163,6 +166,13 @@ def _edit(logits: torch.Tensor, places: torch.Tensor, terms: torch.Tensor) -> No
     values = logits.view(-1).index_select(0, places) + bias
     values = torch.where(values > 0, values / repetition, values * repetition) - penalty
     logits.view(-1).index_copy_(0, places, values)
+
+
+def _keep_allowed(logits: torch.Tensor, edits: Edits) -> None:
+    """In place, with one mask for all of a sequence's draws."""
+    arrays = np.array(edits.draws, np.int64), edits.outside_allowed(logits.shape[1])
+    rows, outside = upload_all(arrays, logits.device)
+    logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(outside, -torch.inf))
 
 
 def _pack(all_params: Sequence[SamplingParams], size: int, *, guessing: bool) -> NDArray[Any]:

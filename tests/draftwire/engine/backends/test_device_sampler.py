@@ -32,6 +32,7 @@ REQUESTS = {
     "all three": {"top_k": 30, "top_p": 0.7, "min_p": 0.2, "temperature": 2},
     "penalties": {"temperature": 0.3, "repetition_penalty": 1.4, "frequency_penalty": 1.5, "presence_penalty": -1},
     "bias and min_tokens": {"logit_bias": {STOP: 50, 3: -100}, "min_tokens": 3},
+    "bans": {"allowed_token_ids": [3, 4, 5, 4400, 9000], "bad_words": ((5,), (4, 3), (3, 3, 4))},
 }
 
 

@@ -85,6 +85,19 @@ def test_bias_and_min_tokens():
     assert sample(floats(1, 2, 0), [0, 0, 0], 1, stop=[1], temperature=0, min_tokens=2) == 1
 
 
+def test_a_bad_word_bans_its_last_token_after_its_others_in_the_output():
+    logits, options = floats(1, 3, 2), {"temperature": 0, "bad_words": ((0, 2, 1),)}
+    assert sample(logits, [1, 0, 2], 1, **options) == 2
+    assert sample(logits, [1, 2, 2], 1, **options) == 1
+    assert sample(logits, [1, 0, 2], 2, **options) == 1
+    assert best_guess(logits, [2], [1, 0], 1, **options) == 2
+    assert sample(logits, temperature=0, bad_words=((1,), (2,))) == 0
+
+
+def test_allowed_ids_apply_before_top_k_and_outweigh_any_bias():
+    assert sample(floats(1, 30, 2), top_k=1, allowed_token_ids=[0, 2], logit_bias={1: 100}) == 2
+
+
 def test_logprobs_are_the_log_softmax():
     logits = torch.tensor([[0.0, 2, 1, -3]])
     (result,), expected = HostSampler().score(logits, [3], 2), logits[0].log_softmax(0).tolist()
