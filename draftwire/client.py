@@ -10,7 +10,20 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from draftwire.errors import ConfigError, require
-from draftwire.generation import Call, Chat, Chunk, Finish, Prompt, Request, ServerInfo, Tool, calls_of, text_of
+from draftwire.generation import (
+    Call,
+    Chat,
+    Chunk,
+    Finish,
+    Infill,
+    Prompt,
+    Request,
+    ServerInfo,
+    SourceFile,
+    Tool,
+    calls_of,
+    text_of,
+)
 from draftwire.logprobs import TokenLogprobs
 from draftwire.process.options import ORCHESTRATOR_ADDRESS
 from draftwire.process.telemetry.request_ids import REQUEST_ID, as_request_id
@@ -22,7 +35,18 @@ from draftwire.v1.generation_pb2 import GenerationInfoRequest
 from draftwire.v1.generation_pb2_grpc import GenerationStub
 from draftwire.wire import generation as wire
 
-__all__ = ["AsyncClient", "Chat", "Chunk", "Client", "ClientTls", "Completion", "Options", "Tool"]
+__all__ = [
+    "AsyncClient",
+    "Chat",
+    "Chunk",
+    "Client",
+    "ClientTls",
+    "Completion",
+    "Infill",
+    "Options",
+    "SourceFile",
+    "Tool",
+]
 
 
 class Options(SamplingOptions, total=False):
@@ -67,6 +91,7 @@ class Completion:
     calls: list[Call] = field(default_factory=list)
     prompt_token_ids: list[int] = field(default_factory=list)  # with `echo` or `prompt_logprobs`
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt: str = ""
 
     @classmethod
     def join(cls, chunks: Iterable[Chunk], index: int = 0) -> "Completion":
@@ -87,6 +112,7 @@ class Completion:
             calls_of(parts),
             [token for echo in echoes for token in echo.token_ids],
             [entry for echo in echoes for entry in echo.logprobs],
+            "".join(echo.text for echo in echoes),
         )
 
 
@@ -148,6 +174,8 @@ def _newer_fields(request: Request) -> list[str]:
         "thinking_token_budget": request.thinking_token_budget is not None,
         "bad_words": request.bad_words,
         "allowed_token_ids": "allowed_token_ids" in request.sampling,
+        "an infill": isinstance(request.prompt, Infill),
+        "raw_output": isinstance(request.prompt, Chat) and request.prompt.raw_output,
     }
     return [name for name, value in given.items() if value]
 
@@ -173,7 +201,7 @@ class Client(_Connection):
     _api = grpc
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Chunk]:
-        """Stream the continuation of text or token ids, or the answer to a `Chat`. Leaving early cancels it."""
+        """Stream what follows text or token ids, answers a `Chat` or fills an `Infill`. Leaving early cancels it."""
         yield from self._stream(_request(prompt, options), options)
 
     def send(self, request: Request, request_id: str = "") -> Iterator[Chunk]:

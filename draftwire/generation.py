@@ -1,5 +1,6 @@
 """What a client asks for and receives. generation.proto describes each field."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -33,6 +34,7 @@ class Chat:
     allowed_tools: Sequence[str] = ()
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
+    raw_output: bool = False
 
     def callable_tools(self) -> list[Tool]:
         known, allowed = {tool.name for tool in self.tools}, set(self.allowed_tools)
@@ -42,7 +44,24 @@ class Chat:
         return [tool for tool in self.tools if self.tool_choice != "none" and (not allowed or tool.name in allowed)]
 
 
-Prompt = str | Chat | Sequence[int]
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Infill:
+    """A gap in a file: the text before the cursor, and the text after it."""
+
+    prefix: str
+    suffix: str
+    files: Sequence[SourceFile] = ()
+    min_indent: int = 0
+    max_milliseconds: int = 0
+
+
+Prompt = str | Chat | Infill | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -162,6 +181,7 @@ class Chunk:
     usage: Usage = Usage()
     parts: tuple[Part, ...] = ()
     echo: Echo | None = None
+    seen_at: float = field(default_factory=time.monotonic, compare=False, repr=False)  # by this process
 
 
 ReplicaState = Literal["serving", "draining", "unavailable", "refused"]
@@ -192,6 +212,7 @@ class ServerInfo:
     draft_failovers: int = 0
     names: tuple[str, ...] = ()
     models: tuple["ServerInfo", ...] = ()
+    accepted_by_position: tuple[int, ...] = ()
 
     def for_model(self, name: str | None) -> "ServerInfo":
         """The part of it for the model that a request with this name gets. Until a target has answered, all of it."""

@@ -43,6 +43,7 @@ MAX_SCHEMA_REFERENCES = 512  # in one chain, each inside what the last refers to
 MAX_GRAMMAR_SECONDS = 5.0  # of processor time, to build a schema's grammar or to find the tokens that it allows next
 MAX_GRAMMAR_BYTES = 128 << 20
 
+MAX_SOURCE_FILES = 1024  # beside an infill's own
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 MAX_TOOL_NAME = 256  # characters

@@ -1,6 +1,10 @@
 """From text to token ids, for serving and for training alike."""
 
+import json
+from collections.abc import Collection
 from functools import cached_property
+from itertools import takewhile
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -56,6 +60,34 @@ class TextEncoder:
             for index, token in specials.tokens.items()
         ])  # fmt: skip
         return tokenizer, {_encode(tokenizer, specials.alias(index))[0]: index for index in specials.tokens}
+
+
+class PlainEncoder:
+    """For the pieces of a prompt that is put together from ids. It writes no special token, and none of `markers`."""
+
+    def __init__(self, encoder: TextEncoder, markers: Collection[str]) -> None:
+        spec = json.loads(encoder.tokenizer.to_str(), object_hook=_without_leading_space)
+        for token in spec["added_tokens"]:
+            token["special"] |= token["content"] in markers  # Qwen's and DeepSeek's are not special
+        self._tokenizer = _load(json.dumps(spec))
+        self._tokenizer.encode_special_tokens = True
+
+        word = encoder.encode("a")
+        # What the model's own tokenizer puts before a text: tokens such as a BOS, and SentencePiece's space.
+        self.opening = list(takewhile(lambda token: token != word[0], encoder.encode("a", add_special_tokens=True)))
+        self.leading_space = "" if self.encode("a") == word else " "
+
+    def encode(self, text: str) -> list[int]:
+        return _encode(self._tokenizer, text)
+
+
+def _without_leading_space(part: dict[str, Any]) -> dict[str, Any]:
+    """For each object in a tokenizer's JSON."""
+    if part.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    if part.get("type") == "Metaspace":
+        return part | {"prepend_scheme": "never"}
+    return part
 
 
 def _load(tokenizer_json: str) -> Tokenizer:

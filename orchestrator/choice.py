@@ -115,6 +115,8 @@ class Choice:
         is_last = is_stop or len(self.tokens) >= self.max_length
         may_stop = self.generated > self._opening.sampling.min_tokens
         parts = self._output.push(token, is_stop=is_stop, is_last=is_last, may_stop=may_stop)
+        if self._output.at_line_limit:
+            return parts, "length"
         return parts, "stop" if is_stop or self._output.stop_string else "length" if is_last else None
 
     def _finish(self, reason: FinishReason, usage: Usage) -> Finish:
@@ -124,7 +126,7 @@ class Choice:
             usage=usage,
             acceptance=self._acceptance,
             stop_string=self._output.stop_string,
-            context_full=reason == "length" and self.options.fills_context,
+            context_full=reason == "length" and self.options.fills_context and not self._output.at_line_limit,
         )
 
     def _usage(self) -> Usage:

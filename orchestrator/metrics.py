@@ -161,10 +161,13 @@ class ModelMetrics(FailureMetrics):
         if usage.completion_tokens > 1:
             self._token_time.observe(decode_seconds / (usage.completion_tokens - 1))
 
-    def _by_position(self) -> Reading:
+    def accepted_by_position(self) -> tuple[int, ...]:
         counts = self._rounds_by_accepted
         deepest = max((accepted for accepted, rounds in enumerate(counts) if rounds), default=0)
-        return {(str(position),): sum(counts[position + 1 :]) for position in range(max(deepest, 1))}
+        return tuple(sum(counts[position + 1 :]) for position in range(deepest))
+
+    def _by_position(self) -> Reading:
+        return {(str(position),): count for position, count in enumerate(self.accepted_by_position() or [0])}
 
 
 def _by_state(info: ServerInfo) -> Reading:

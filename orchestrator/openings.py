@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from draftwire import limits
 from draftwire.errors import ContextLengthError, require, require_at_most
-from draftwire.generation import Chat, Prompt, Request
+from draftwire.generation import Chat, Infill, Prompt, Request
 from draftwire.info import ModelInfo
 from draftwire.prediction import Prediction
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
@@ -16,6 +16,8 @@ from orchestrator.text.output import OutputOptions
 from orchestrator.text.syntax import with_syntax, with_thinking_budget
 from orchestrator.text.truncation import newest_turns
 from orchestrator.text.vocabulary import Vocabulary
+
+_INFILL_SHARE = 4  # an infill that is cut to fit leaves its output at most one part in this many of the context
 
 
 def open_choices(
@@ -40,6 +42,9 @@ def open_choices(
         prediction = predictions.get(request.prediction)
         first = _opening(request, vocabulary, model, prediction)
         first = replace(first, bad_words=bad_words[tuple(request.bad_words)])
+        infill = request.prompt if isinstance(request.prompt, Infill) else None
+        if infill:
+            first = _for_infill(first, infill, request.ignore_eos, vocabulary)
         first, syntax = with_syntax(first, request.prompt, vocabulary)
         first = with_thinking_budget(first, request.prompt, vocabulary, request.thinking_token_budget)
         _validate_opening(request, first, model)
@@ -50,7 +55,7 @@ def open_choices(
             f"the request asks for more than {limits.MAX_PROMPT_LOGPROBS} log-probabilities of its prompts",
         )
         options = ChoiceOptions(
-            OutputOptions(syntax, request.skip_special_tokens, request.include_stop_str_in_output),
+            OutputOptions(syntax, request.skip_special_tokens, request.include_stop_str_in_output, infill),
             _echo(request, first, vocabulary),
             prediction,
             fills_context=first.prompt_length + _max_tokens(request, vocabulary, model) > model.max_model_len,
@@ -85,6 +90,13 @@ def _opening(request: Request, vocabulary: Vocabulary, model: ModelInfo, predict
     )
 
 
+def _for_infill(opening: Opening, infill: Infill, ignore_eos: bool, vocabulary: Vocabulary) -> Opening:
+    """The client has made no prediction of the suffix, so the usage says nothing of how that fared."""
+    stops = opening.stop_token_ids.union(() if ignore_eos else vocabulary.infill.stop_token_ids)
+    prediction = opening.prediction or tuple(vocabulary.infill.prediction(infill)[: opening.max_length])
+    return replace(opening, stop_token_ids=stops, prediction=prediction)
+
+
 def _max_tokens(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> int:
     """It may be any size, since the end of the context ends the output anyway."""
     if request.max_tokens is None:
@@ -104,6 +116,8 @@ def _prompt(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[
             cause = f"the chat's system messages, tools and last turn are over the {most} tokens that it is cut to"
             raise ContextLengthError.of(context, cause)
         return tokens
+    if most and isinstance(request.prompt, Infill):
+        return vocabulary.encode_infill(request.prompt, _readable(request, model), request.add_special_tokens, most)
     tokens = encode(request.prompt)
     if most:
         tokens = tokens[-most:]
@@ -118,6 +132,8 @@ def _truncated_length(request: Request, model: ModelInfo) -> int | None:
     if most != -1:
         return most and min(most, context - 1)
     reserved = request.max_tokens or 1
+    if isinstance(request.prompt, Infill):
+        reserved = min(request.max_tokens or context, max(context // _INFILL_SHARE, 1))
     require(
         reserved < context,
         f"the prompt cannot be truncated to leave room for max_tokens {reserved} in the context of {context}",

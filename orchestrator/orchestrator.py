@@ -133,6 +133,7 @@ class Orchestrator:
             running=turns.running,
             waiting=turns.admitted - turns.running,
             acceptance=metrics.acceptance,
+            accepted_by_position=metrics.accepted_by_position(),
             generated_tokens=metrics.generated_tokens,
             speedup=estimate.speedup,
             resting=estimate.resting,

@@ -55,7 +55,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
     """An EOS token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
-    """`max_tokens`, or the end of the context."""
+    """`max_tokens`, the end of the context, or one of an infill's limits."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a choice ended."""
@@ -65,7 +65,7 @@ FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An EOS token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
-"""`max_tokens`, or the end of the context."""
+"""`max_tokens`, the end of the context, or one of an infill's limits."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 class _PartKind:
@@ -264,6 +264,7 @@ class Chat(_message.Message):
     ALLOWED_TOOLS_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    RAW_OUTPUT_FIELD_NUMBER: _builtins.int
     template_kwargs_json: _builtins.str
     """A JSON object of further variables for the template."""
     tool_choice: Global___ToolChoice.ValueType
@@ -272,6 +273,10 @@ class Chat(_message.Message):
     """Whether a reply may have several calls. Default true."""
     continue_final_message: _builtins.bool
     """The model goes on with the last turn, and does not begin a new one."""
+    raw_output: _builtins.bool
+    """The output is all text, as for a text prompt: neither thinking nor calls are read out of it, and a constraint holds
+    from its first token.
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The turns so far."""
@@ -294,10 +299,11 @@ class Chat(_message.Message):
         allowed_tools: _abc.Iterable[_builtins.str] | None = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
         continue_final_message: _builtins.bool = ...,
+        raw_output: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "parallel_tool_calls", b"parallel_tool_calls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "allowed_tools", b"allowed_tools", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "template_kwargs_json", b"template_kwargs_json", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "allowed_tools", b"allowed_tools", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "raw_output", b"raw_output", "template_kwargs_json", b"template_kwargs_json", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
@@ -330,6 +336,72 @@ class TokenIds(_message.Message):
 Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 
 @_typing.final
+class SourceFile(_message.Message):
+    """Another file of the project, or a part of one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its path."""
+    text: _builtins.str
+    """Its text."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SourceFile: _TypeAlias = SourceFile  # noqa: Y015
+
+@_typing.final
+class Infill(_message.Message):
+    """A gap in a file, for a model that has fill-in-the-middle tokens. No text here can spell a special token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFIX_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    MIN_INDENT_FIELD_NUMBER: _builtins.int
+    MAX_MILLISECONDS_FIELD_NUMBER: _builtins.int
+    prefix: _builtins.str
+    """The text before the cursor."""
+    suffix: _builtins.str
+    """The text after it. It is also the request's `prediction`, unless that is given."""
+    min_indent: _builtins.int
+    """The output ends at a line, after its first, that begins with fewer spaces and tabs than this."""
+    max_milliseconds: _builtins.int
+    """If not 0, the output ends at the first line break that comes this long after its first token."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourceFile]:
+        """For context. Under `truncate_prompt_tokens`, the first are dropped first."""
+
+    def __init__(
+        self,
+        *,
+        prefix: _builtins.str = ...,
+        suffix: _builtins.str = ...,
+        files: _abc.Iterable[Global___SourceFile] | None = ...,
+        min_indent: _builtins.int = ...,
+        max_milliseconds: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "max_milliseconds", b"max_milliseconds", "min_indent", b"min_indent", "prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Infill: _TypeAlias = Infill  # noqa: Y015
+
+@_typing.final
 class GenerateRequest(_message.Message):
     """What to generate."""
 
@@ -338,6 +410,7 @@ class GenerateRequest(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    INFILL_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
@@ -382,8 +455,8 @@ class GenerateRequest(_message.Message):
     include_stop_str_in_output: _builtins.bool
     """Keeps the stop string or stop token in the text."""
     truncate_prompt_tokens: _builtins.int
-    """Keeps at most this many tokens: a text's last, or a chat's system messages and newest whole turns. -1 is as many
-    as leave room for `max_tokens`.
+    """Keeps at most this many tokens: a text's last, a chat's system messages and newest whole turns, or those around
+    an infill's cursor. -1 is as many as leave room for `max_tokens`.
     """
     num_speculative_tokens: _builtins.int
     """Every round waits for a chain of this many, and 0 turns drafting off. It changes only the speed. Default: as the
@@ -402,6 +475,10 @@ class GenerateRequest(_message.Message):
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Tokens to continue."""
+
+    @_builtins.property
+    def infill(self) -> Global___Infill:
+        """A gap in code to fill."""
 
     @_builtins.property
     def sampling(self) -> _common_pb2.SamplingParams:
@@ -425,6 +502,7 @@ class GenerateRequest(_message.Message):
         text: _builtins.str = ...,
         chat: Global___Chat | None = ...,
         token_ids: Global___TokenIds | None = ...,
+        infill: Global___Infill | None = ...,
         sampling: _common_pb2.SamplingParams | None = ...,
         max_tokens: _builtins.int | None = ...,
         stop: _abc.Iterable[_builtins.str] | None = ...,
@@ -445,9 +523,9 @@ class GenerateRequest(_message.Message):
         thinking_token_budget: _builtins.int | None = ...,
         bad_words: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "max_tokens", b"max_tokens", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "infill", b"infill", "max_tokens", b"max_tokens", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "_num_speculative_tokens", b"_num_speculative_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "infill", b"infill", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "num_speculative_tokens", b"num_speculative_tokens", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -465,7 +543,7 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
     _WhichOneofReturnType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["truncate_prompt_tokens"]  # noqa: Y015
     _WhichOneofArgType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]  # noqa: Y015
-    _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "token_ids"]  # noqa: Y015
+    _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "token_ids", "infill"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
@@ -824,6 +902,7 @@ class GenerationInfoResponse(_message.Message):
     DRAFT_FAILOVERS_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_BY_POSITION_FIELD_NUMBER: _builtins.int
     has_chat_template: _builtins.bool
     """Whether chat prompts can be served."""
     running: _builtins.int
@@ -870,6 +949,10 @@ class GenerationInfoResponse(_message.Message):
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenerationInfoResponse]:
         """The same for each model alone, those whose targets are down included."""
 
+    @_builtins.property
+    def accepted_by_position(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One model's accepted tokens since start-up, by their depth in the proposal."""
+
     def __init__(
         self,
         *,
@@ -888,10 +971,11 @@ class GenerationInfoResponse(_message.Message):
         draft_failovers: _builtins.int = ...,
         names: _abc.Iterable[_builtins.str] | None = ...,
         models: _abc.Iterable[Global___GenerationInfoResponse] | None = ...,
+        accepted_by_position: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_speedup", b"_speedup", "acceptance", b"acceptance", "model", b"model", "speedup", b"speedup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speedup", b"_speedup", "acceptance", b"acceptance", "draft_failovers", b"draft_failovers", "drafters", b"drafters", "features", b"features", "generated_tokens", b"generated_tokens", "has_chat_template", b"has_chat_template", "model", b"model", "models", b"models", "names", b"names", "resting", b"resting", "running", b"running", "speedup", b"speedup", "target_failovers", b"target_failovers", "targets", b"targets", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speedup", b"_speedup", "acceptance", b"acceptance", "accepted_by_position", b"accepted_by_position", "draft_failovers", b"draft_failovers", "drafters", b"drafters", "features", b"features", "generated_tokens", b"generated_tokens", "has_chat_template", b"has_chat_template", "model", b"model", "models", b"models", "names", b"names", "resting", b"resting", "running", b"running", "speedup", b"speedup", "target_failovers", b"target_failovers", "targets", b"targets", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__speedup: _TypeAlias = _typing.Literal["speedup"]  # noqa: Y015
     _WhichOneofArgType__speedup: _TypeAlias = _typing.Literal["_speedup", b"_speedup"]  # noqa: Y015

@@ -30,6 +30,7 @@ def encode_chat(chat: Chat) -> pb.Chat:
         allowed_tools=chat.allowed_tools,
         parallel_tool_calls=chat.parallel_tool_calls,
         continue_final_message=chat.continue_final_message,
+        raw_output=chat.raw_output,
     )
 
 
@@ -48,6 +49,7 @@ def decode_chat(message: pb.Chat) -> Chat:
         tuple(message.allowed_tools),
         optional(message, "parallel_tool_calls", True),
         message.continue_final_message,
+        message.raw_output,
     )
 
 

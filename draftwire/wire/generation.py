@@ -1,6 +1,7 @@
 """The messages of generation.proto."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import get_args
 
 from draftwire import limits
@@ -11,6 +12,7 @@ from draftwire.generation import (
     Chunk,
     Echo,
     Finish,
+    Infill,
     Part,
     PartKind,
     Prompt,
@@ -18,6 +20,7 @@ from draftwire.generation import (
     ReplicaState,
     Request,
     ServerInfo,
+    SourceFile,
     Usage,
 )
 from draftwire.info import Load, ModelInfo
@@ -64,6 +67,8 @@ def encode_request(request: Request) -> pb.GenerateRequest:
                 message.text = text
             case Chat() as chat:
                 message.chat.CopyFrom(encode_chat(chat))
+            case Infill() as infill:
+                message.infill.CopyFrom(pb.Infill(**asdict(infill)))
             case ids:
                 message.token_ids.CopyFrom(pb.TokenIds(ids=ids))
     except (KeyError, TypeError, ValueError) as error:
@@ -78,10 +83,18 @@ def _within_int32(count: int | None) -> int | None:
     return count and min(count, 2**31 - 1)
 
 
+def _decode_infill(message: pb.Infill) -> Infill:
+    require_at_most(limits.MAX_SOURCE_FILES, message.files, "the infill", "files")
+    files = tuple(common.decode_flat(SourceFile, file) for file in message.files)
+    return Infill(message.prefix, message.suffix, files, message.min_indent, message.max_milliseconds)
+
+
 def _decode_prompt(message: pb.GenerateRequest) -> Prompt:
     if message.HasField("token_ids"):
         require_at_most(limits.MAX_SEQUENCE_TOKENS, message.token_ids.ids, "the prompt", "tokens")
         return list(message.token_ids.ids)
+    if message.HasField("infill"):
+        return _decode_infill(message.infill)
     return decode_chat(message.chat) if message.HasField("chat") else message.text
 
 
@@ -219,6 +232,7 @@ def encode_info(info: ServerInfo) -> pb.GenerationInfoResponse:
         draft_failovers=info.draft_failovers,
         names=info.names,
         models=map(encode_info, info.models),
+        accepted_by_position=info.accepted_by_position,
     )
 
 
@@ -238,4 +252,5 @@ def decode_info(message: pb.GenerationInfoResponse) -> ServerInfo:
         draft_failovers=message.draft_failovers,
         names=tuple(message.names),
         models=tuple(map(decode_info, message.models)),
+        accepted_by_position=tuple(message.accepted_by_position),
     )

@@ -31,6 +31,7 @@ _SIZES = {
     "bad_words": (limits.MAX_BAD_WORDS, "entries"),
     "messages": (limits.MAX_MESSAGES, "entries"),
     "input": (limits.MAX_MESSAGES, "entries"),
+    "input_extra": (limits.MAX_SOURCE_FILES, "entries"),
     "tools": (limits.MAX_TOOLS, "entries"),
 }
 _SPECULATION_FIGURES = ("rounds", "draft_tokens", "accepted_tokens")
@@ -188,6 +189,7 @@ class Body(Strict):
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "seed": None if self.seed in (None, -1) else (self.seed or 0) % SEEDS,
             "logit_bias": self._logit_bias(),
+            "allowed_token_ids": self.allowed_token_ids and tuple(self.allowed_token_ids),
             "logprobs": logprobs,
         }
         given: Any = {name: value for name, value in sampling.items() if value is not None}

@@ -1,8 +1,9 @@
 """How each API frames its events and words its errors."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fastapi.responses import JSONResponse, Response
@@ -37,18 +38,19 @@ class Reply(Protocol):
 
     def last_events(self) -> list[Json]: ...
 
-    def whole(self, chunks: Sequence[Chunk]) -> Json: ...
+    def whole(self, chunks: Sequence[Chunk]) -> Json | list[Json]: ...
 
 
 @dataclass(frozen=True)
 class Dialect:
     error_body: Callable[[DraftwireError], Json]
-    named_events: bool  # by their types; if not, [DONE] ends the stream
+    named_events: bool  # by their types
+    ending: str = ""  # of a stream whose events have no names
 
     def encode(self, events: Iterable[Json], last: bool = False) -> bytes:
         if self.named_events:
             return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events).encode()
-        return ("".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * last).encode()
+        return ("".join(f"data: {json.dumps(event)}\n\n" for event in events) + self.ending * last).encode()
 
     def error_response(self, error: Exception) -> Response:
         error = _as_ours(error)
@@ -56,12 +58,33 @@ class Dialect:
         return JSONResponse(self.error_body(error), error.http_status, headers)
 
 
+def whole_choices(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """One chunk for each choice, in order, with all of its output."""
+    by_choice: dict[int, list[Chunk]] = defaultdict(list)
+    for chunk in chunks:
+        by_choice[chunk.index].append(chunk)
+    return [_joined(by_choice[index]) for index in sorted(by_choice)]
+
+
+def _joined(chunks: Sequence[Chunk]) -> Chunk:
+    return replace(
+        chunks[-1],
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
+        logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+        parts=tuple(part for chunk in chunks for part in chunk.parts),
+        echo=chunks[0].echo,
+    )
+
+
 def dialect_of(path: str) -> Dialect:
     if path.startswith("/v1/messages"):
         return Dialect(_anthropic_error, named_events=True)
     if path.startswith("/v1/responses"):
         return Dialect(_responses_error, named_events=True)
-    return Dialect(_openai_error, named_events=False)
+    if path == "/infill":
+        return Dialect(_llama_cpp_error, named_events=False)
+    return Dialect(_openai_error, named_events=False, ending="data: [DONE]\n\n")
 
 
 def _openai_error(error: DraftwireError) -> Json:
@@ -69,6 +92,10 @@ def _openai_error(error: DraftwireError) -> Json:
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     code = error.code or _OPENAI_CODES.get(status, "invalid_request" if status < 500 else "server_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
+
+
+def _llama_cpp_error(error: DraftwireError) -> Json:
+    return {"error": _openai_error(error)["error"] | {"code": error.http_status}}
 
 
 def _responses_error(error: DraftwireError) -> Json:

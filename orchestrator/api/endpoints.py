@@ -12,6 +12,8 @@ from orchestrator.api.anthropic.messages_reply import MessagesReply
 from orchestrator.api.anthropic.messages_request import MessagesBody
 from orchestrator.api.bodies import Body, parse_body
 from orchestrator.api.dialects import Reply
+from orchestrator.api.llama_cpp.infill_reply import InfillReply
+from orchestrator.api.llama_cpp.infill_request import InfillBody
 from orchestrator.api.openai.messages import chat_request
 from orchestrator.api.openai.replies import ChatReply, CompletionReply
 from orchestrator.api.openai.responses_reply import ResponsesReply
@@ -58,6 +60,7 @@ ENDPOINTS = {
     "/v1/messages": Endpoint(
         "Anthropic's messages", "msg_", MessagesBody, lambda body: [body.as_request()], MessagesReply
     ),
+    "/infill": Endpoint("llama.cpp's code completion", "infill-", InfillBody, InfillBody.requests, InfillReply),
 }
 
 

@@ -91,7 +91,7 @@ def _failure(line: Line, error: DraftwireError, response: Json | None) -> Result
     return Result(line, _fields(line, response, problem))
 
 
-def _response(line: Line, status: int, body: Json) -> Json:
+def _response(line: Line, status: int, body: Json | list[Json]) -> Json:
     return {"status_code": status, "request_id": line.id, "body": body}
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from draftwire.generation import Part
+from draftwire.generation import Infill, Part
 from orchestrator.text.detokenizer import Detokenizer
+from orchestrator.text.infill.lines import LineLimits
 from orchestrator.text.parsing.markers import Markers
 from orchestrator.text.parsing.parser import Parser, Syntax
 from orchestrator.text.stops import StopStrings
@@ -16,6 +17,7 @@ class OutputOptions:
     syntax: Syntax = field(default_factory=Syntax)
     skip_special_tokens: bool = True
     include_stop: bool = False
+    infill: Infill | None = None
 
 
 class Output:
@@ -31,6 +33,12 @@ class Output:
         self._detokenizer = Detokenizer(vocabulary.tokenizer, prompt, self._specials.tokens)
         self._stops = StopStrings(list(dict.fromkeys([*stops, *map(markers.mark, stops)])), options.include_stop)
         self._parser = Parser(options.syntax, markers)
+        infill = options.infill
+        self._lines = infill and LineLimits(infill.min_indent, infill.max_milliseconds)
+
+    @property
+    def at_line_limit(self) -> bool:
+        return bool(self._lines and self._lines.reached)
 
     @property
     def stop_string(self) -> str:
@@ -45,6 +53,9 @@ class Output:
             text = self._stops.push(text)
         if is_last:
             text += self._stops.flush()
+        if self._lines:
+            text = self._lines.push(text)
+            is_last = is_last or self._lines.reached
         was_thinking = self._parser.thinking
         parts = self._parser.push(text.translate(self._hidden), is_last or self._stops.found)
         self.reasoning_tokens += was_thinking or self._parser.thinking

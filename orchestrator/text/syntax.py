@@ -17,6 +17,9 @@ _ENDING_TOKENS = 32
 def with_syntax(opening: Opening, prompt: Prompt, vocabulary: Vocabulary) -> tuple[Opening, Syntax]:
     if not isinstance(prompt, Chat):
         return opening, Syntax()
+    if prompt.raw_output:
+        require(prompt.tool_choice != "required", "raw_output cannot be used with a forced tool call")
+        return opening, Syntax()
     tools, constraints = prompt.callable_tools(), opening.sampling.constraints
     reasoning = _reasoning_form(opening, vocabulary)
     syntax = Syntax(

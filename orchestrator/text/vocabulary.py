@@ -1,18 +1,20 @@
 """Between text and token ids."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from draftwire.chat.chat_template import ChatTemplates
 from draftwire.chat.forms import Parsers
 from draftwire.chat.habits import find_habits
 from draftwire.chat.renderer import ChatRenderer
 from draftwire.errors import ContextLengthError
-from draftwire.generation import Chat, Prompt
+from draftwire.generation import Chat, Infill, Prompt
 from draftwire.info import TokenizerBundle
 from draftwire.json_limits import require_bounded
 from draftwire.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CHAT_DEPTH, MAX_CHAT_VALUES, MAX_VOCABULARY
 from draftwire.spelling import is_byte_level, piece_bytes
 from draftwire.text_encoder import TextEncoder
+from orchestrator.text.infill.encoder import InfillEncoder
 
 _PIECE = 1 << 16  # characters
 _CUT_TOKENS = 64  # the most that cutting a text in two can add
@@ -36,11 +38,18 @@ class Vocabulary:
         self.added_tokens = {token.content: index for index, token in self._added.items() if token.content.strip()}
         self._byte_level = is_byte_level(bundle.tokenizer_json)
 
+    @cached_property
+    def infill(self) -> InfillEncoder:
+        """Built at first use, since it holds a second tokenizer. It refuses a model that cannot fill in."""
+        return InfillEncoder(self._encoder)
+
     def require_plausible(self, prompt: Prompt, context: int) -> None:
         """The checks that cost nothing. `context` is the most tokens that could be of use."""
         if isinstance(prompt, Chat):
             given = [prompt.messages, prompt.template_kwargs, list(map(vars, prompt.tools))]
             require_bounded(given, "the chat", MAX_CHAT_DEPTH, MAX_CHAT_VALUES)
+        elif isinstance(prompt, Infill):
+            self.require_plausible(_all_text(prompt), context)
         elif isinstance(prompt, str) and len(prompt) > MAX_CHARACTERS_PER_TOKEN * context:
             raise ContextLengthError.of(context, f"the prompt has {len(prompt)} characters, far more than fit")
 
@@ -49,10 +58,19 @@ class Vocabulary:
         self.require_plausible(prompt, context)
         if isinstance(prompt, Chat):
             return self._encode_chat(prompt, context, bool(add_special_tokens))
+        if isinstance(prompt, Infill):
+            return self.encode_infill(prompt, context, add_special_tokens)
         if isinstance(prompt, str):
             self._require_hope_of_fitting(prompt, context)
             return self._encoder.encode(prompt, add_special_tokens is not False) if prompt else []
         return list(prompt)
+
+    def encode_infill(
+        self, infill: Infill, context: int, add_special_tokens: bool | None, most: int | None = None
+    ) -> list[int]:
+        """With `most`, it is cut to that many tokens."""
+        self._require_hope_of_fitting(_all_text(infill), context)
+        return self.infill.encode(infill, most, add_special_tokens is not False)
 
     def encode_prediction(self, text: str, context: int) -> list[int]:
         """As much of it as an output could repeat."""
@@ -97,3 +115,7 @@ class Vocabulary:
             tokens += len(self._encoder.encode(text[start : start + _PIECE])) - _CUT_TOKENS
             if tokens > context:
                 raise ContextLengthError.of(context, "the prompt has more tokens than fit")
+
+
+def _all_text(infill: Infill) -> str:
+    return "".join([infill.prefix, infill.suffix, *(file.name + file.text for file in infill.files)])

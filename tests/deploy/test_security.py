@@ -35,6 +35,7 @@ ROUTES = [
     ("GET", "/metrics"),
     ("GET", "/version"),
     ("GET", "/openapi.json"),
+    ("POST", "/infill"),
     ("GET", "/v1/models"),
     ("GET", "/v1/models/tiny"),
     ("POST", "/v1/completions"),

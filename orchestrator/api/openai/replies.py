@@ -11,6 +11,7 @@ from draftwire.generation import Chunk, Echo, Finish, Part, Usage, calls_of, tex
 from draftwire.logprobs import Logprob, TokenLogprobs
 from orchestrator.api.bodies import Body, Json, speculation_usage
 from orchestrator.api.chats import call_message
+from orchestrator.api.dialects import whole_choices
 from orchestrator.api.openai.schemas import ChatBody
 
 _COMPLETION_DETAILS = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
@@ -45,10 +46,7 @@ class ChoicesReply:
         return [{"id": self.id, **self._header, "choices": [], "usage": self._usage()}] if wanted else []
 
     def whole(self, chunks: Sequence[Chunk]) -> Json:
-        parts: dict[int, list[Chunk]] = defaultdict(list)
-        for chunk in chunks:
-            parts[chunk.index].append(chunk)
-        choices = [self._choice(_joined(parts[index])) for index in sorted(parts)]
+        choices = list(map(self._choice, whole_choices(chunks)))
         about_prompt = self._about_prompt(chunks[0], top=True)
         return {"id": self.id, **self._header, "choices": choices, "usage": self._usage(), **about_prompt}
 
@@ -170,17 +168,6 @@ def _apart(chunk: Chunk) -> Iterator[Chunk]:
         rest = Chunk(chunk.index, "", (), usage=chunk.usage)
     if chunk.finish:
         yield replace(rest, finish=chunk.finish)
-
-
-def _joined(chunks: Sequence[Chunk]) -> Chunk:
-    return replace(
-        chunks[-1],
-        text="".join(chunk.text for chunk in chunks),
-        token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
-        logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
-        parts=tuple(part for chunk in chunks for part in chunk.parts),
-        echo=chunks[0].echo,
-    )
 
 
 def _spelling(entry: Logprob) -> str:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from draftwire import limits
 from draftwire.errors import require
-from draftwire.generation import Request
+from draftwire.generation import Infill, Request
 from orchestrator.api.bodies import TOO_MANY_CHOICES, Body, Items, Strict
 from orchestrator.api.chats import ChatLike
 
@@ -17,11 +17,17 @@ class CompletionBody(Body):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: int | None = None
     echo: bool = False
+    suffix: str | None = None
 
     def requests(self) -> list[Request]:
         batched = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: Any = self.prompt if batched else [self.prompt]
         require(len(prompts) * max(self.n, 1) <= limits.MAX_CHOICES, TOO_MANY_CHOICES)
+        if self.suffix:
+            require(all(isinstance(prompt, str) for prompt in prompts), "with a suffix, the prompt must be text")
+            most = limits.MAX_REQUEST_BYTES  # each prompt has its own copy
+            require(len(prompts) * len(self.suffix) <= most, f"the prompts' suffixes are over {most} characters")
+            prompts = [Infill(prompt, self.suffix) for prompt in prompts]
         max_tokens = 16 if self.max_tokens is None else self.max_tokens  # OpenAI's default
         first = self.request(prompts[0], max_tokens, self.logprobs)
         if self.echo:

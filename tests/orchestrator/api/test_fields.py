@@ -94,10 +94,10 @@ def test_an_overflow_has_the_words_and_the_code_that_frameworks_look_for(server,
 
 
 def test_errors_have_openais_codes_and_name_the_field(server):
-    errors = [post(server, prompt="a", **fields).json()["error"] for fields in ({"model": "x"}, {"suffix": "x"})]
+    errors = [post(server, prompt="a", **fields).json()["error"] for fields in ({"model": "x"}, {"best_of": 2})]
     assert [(each["code"], each["param"]) for each in errors] == [
         ("model_not_found", "model"),
-        ("unsupported_parameter", "suffix"),
+        ("unsupported_parameter", "best_of"),
     ]
 
 

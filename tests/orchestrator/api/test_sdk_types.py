@@ -25,7 +25,6 @@ USABLE = {"schema": {}, "call_id": "1"}  # optional fields that a value is of no
 TEXT_DOCUMENT = {"type": "document", "source": {"type": "text", "data": "1"}}
 
 # Patterns for `field`, `field=value` and `field:type`.
-REFUSED_BY_COMPLETIONS = ["suffix"]
 REFUSED_BY_CHAT = [
     *("audio", "modalities=audio", "content:file", "content:image_url", "content:input_audio"),  # not text
     *("functions", "function_call", "messages"),  # the deprecated way to call, with its role `function`
@@ -115,7 +114,7 @@ def refusals(kind, name, is_taken):
 @pytest.mark.parametrize(
     ("route", "kind", "expected"),
     [
-        ("/v1/completions", completions.CompletionCreateParamsStreaming, REFUSED_BY_COMPLETIONS),
+        ("/v1/completions", completions.CompletionCreateParamsStreaming, []),
         ("/v1/chat/completions", chat.CompletionCreateParamsStreaming, REFUSED_BY_CHAT),
         ("/v1/responses", responses.ResponseCreateParamsStreaming, REFUSED_BY_RESPONSES),
         ("/v1/messages", messages.MessageCreateParamsStreaming, REFUSED_BY_MESSAGES),

@@ -1,0 +1,1 @@
+"""Code completion: filling in the middle of a file."""
