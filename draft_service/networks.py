@@ -33,10 +33,12 @@ _LONGEST = 1 << 20  # a head's declared positions are those that it was trained 
 
 
 def load_network_drafter(options: DraftOptions, reporter: Reporter, *, head_only: bool = False) -> Drafter:
-    revision = options.device.revision
+    revision, overrides = options.device.revision, options.device.hf_overrides
     if options.model == options.target.target_model:
         revision = revision or options.target.target_revision
+        overrides = overrides or options.target.target_hf_overrides
     files = ModelFiles(options.model, revision, reporter.progress).with_adapter(options.device.lora)
+    files = files.with_overrides(overrides)
     opened = open_draft(files, revision, options.target, options.drafter.head, head_only=head_only)
     reporter.names_target(opened.spec.trained_for if opened.spec else "")
     if opened.spec:

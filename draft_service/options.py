@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from draftwire.process.commands.json_flags import require_object
 from draftwire.process.flags import flag
 from draftwire.process.options import (
     DEFAULT_DRAFT,
@@ -18,6 +19,7 @@ from draftwire.process.options import (
 class TargetChoice:
     target_model: str | None = flag(None, "The target to draft for. Default: the one that a head names.")
     target_revision: str | None = flag(None, "That target's revision.")
+    target_hf_overrides: str | None = flag(None, "Its --hf-overrides, for its own MTP layer.", callback=require_object)
 
 
 @dataclass(frozen=True)

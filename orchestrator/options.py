@@ -9,11 +9,27 @@ from typing import TYPE_CHECKING, Literal
 
 from draftwire.errors import ConfigError, InvalidRequestError
 from draftwire.limits import MAX_TREE_NODES
+from draftwire.process.commands.json_flags import require_object
 from draftwire.process.flags import ENVIRONMENT_PREFIX, commas_in_environment, flag
 from draftwire.process.options import ORCHESTRATOR_ADDRESS, ServerOptions
 
 if TYPE_CHECKING:
     from draftwire.proposal import Budget
+
+
+@dataclass(frozen=True)
+class DefaultOptions:
+    """What a request gets unless it says otherwise."""
+
+    generation_config: str = flag(
+        "auto", "The sampling defaults: auto is the model's, vllm is none, or a folder with a generation_config.json."
+    )
+    override_generation_config: str | None = flag(
+        None, 'Changes to those, such as {"temperature": 0.6}. max_new_tokens is a limit.', callback=require_object
+    )
+    default_chat_template_kwargs: str | None = flag(
+        None, 'Variables for the chat template, such as {"enable_thinking": false}.', callback=require_object
+    )
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,7 @@ class RoundOptions:
     )
     tool_call_parser: str | None = flag(None, "How the model writes a call. Default: as its template does.")
     enable_auto_tool_choice: bool = flag(False, "Accepted, as by vLLM. It is always on.")
+    defaults: DefaultOptions = field(default_factory=DefaultOptions)
 
     def fixed_budget(self) -> "Budget | None":
         """The budget of every round, unless the planner is to decide."""
@@ -99,6 +116,8 @@ class FrontOptions:
     cache_scope: Literal["user", "client", "server"] = flag(
         "user", "Who shares caches: one user of one client, all the users of a client, or everyone."
     )
+    seed: int | None = flag(None, "Decides the seeds of requests that have none, in the order in which they come.")
+    any_port_if_taken: bool = flag(False, "If another program has --listen's port, take a free one.", hidden=True)
 
     def api_keys(self) -> list[str]:
         keys = _as_list(self.api_key)

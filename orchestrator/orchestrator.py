@@ -8,14 +8,13 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 
-from draftwire.chat.chat_template import read_template
-from draftwire.chat.forms import Parsers
 from draftwire.errors import FatalRequestError, OverloadedError
 from draftwire.generation import Chunk, Request, ServerInfo
 from draftwire.info import ModelInfo
 from draftwire.process.telemetry.spans import Span
 from draftwire.verification import PassResult
 from orchestrator.choice import Choice, Round
+from orchestrator.defaults import RequestDefaults
 from orchestrator.fatal_requests import FatalRequests
 from orchestrator.metrics import OrchestratorMetrics
 from orchestrator.openings import open_choices
@@ -40,10 +39,10 @@ class Orchestrator:
         rounds = options.rounds
         self.options = options
         self.ready = False
+        self._defaults = RequestDefaults(rounds, options.front.seed)
         self.services = Services(
             options.services,
-            chat_template=rounds.chat_template and read_template(rounds.chat_template),
-            parsers=Parsers(rounds.reasoning_parser, rounds.tool_call_parser),
+            make_vocabulary=self._defaults.vocabulary,
             default_names=options.front.model_names(),
             supervised=options.server.supervised,
             check=partial(check_shape, rounds),
@@ -92,6 +91,7 @@ class Orchestrator:
         All come from the model that the first request names, and `on_model` is told the name for the reply.
         `on_admitted` is called once nothing but the target can refuse them.
         """
+        requests = list(map(self._defaults.apply, requests))
         model_name = self.require_model(requests[0].model).name
         record = RequestRecord(name, model_name, self.metrics.of(model_name), span)
         turns = self._turns[model_name]

@@ -3,8 +3,10 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 
+from draftwire.errors import ConfigError
 from draftwire.limits import IDLE_SECONDS, MAX_REQUEST_BYTES
 from draftwire.process.reporting import Reporter
+from draftwire.rpc.address import Address
 from draftwire.rpc.serving import GrpcServer
 from draftwire.v1.generation_pb2_grpc import add_GenerationServicer_to_server
 from orchestrator.api.body_budget import BodyBudget
@@ -25,7 +27,7 @@ async def serve_orchestrator(options: OrchestratorOptions, reporter: Reporter) -
     """Serve until cancelled."""
     front = options.front
     async with AsyncExitStack() as cleanup:
-        server = GrpcServer("draftwire.v1.Generation", front.listen, options.server, _GRPC_OPTIONS, front.api_keys())
+        server = _grpc_server(options)
         orchestrator = Orchestrator(options)
         cleanup.callback(orchestrator.close)
         # Watching goes on through the drain, since an open stream may still need another target.
@@ -52,6 +54,20 @@ async def serve_orchestrator(options: OrchestratorOptions, reporter: Reporter) -
         cleanup.push_async_callback(_stop, running)
         for task in (await asyncio.wait([watching, running], return_when=asyncio.FIRST_COMPLETED))[0]:
             task.result()
+
+
+def _grpc_server(options: OrchestratorOptions) -> GrpcServer:
+    front = options.front
+
+    def listening_on(address: str) -> GrpcServer:
+        return GrpcServer("draftwire.v1.Generation", address, options.server, _GRPC_OPTIONS, front.api_keys())
+
+    try:
+        return listening_on(front.listen)
+    except ConfigError:
+        if not front.any_port_if_taken:
+            raise
+        return listening_on(str(Address(Address.parse(front.listen).host, 0)))
 
 
 async def _run(orchestrator: Orchestrator, server: GrpcServer, reporter: Reporter, where: str) -> None:

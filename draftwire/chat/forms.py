@@ -128,6 +128,7 @@ REASONING_FORMS: dict[str, Sequence[ReasoningForm]] = {
     "cohere_command3": [_between_tags("<|START_THINKING|>", "<|END_THINKING|>")],
     "mistral": [_between_tags("[THINK]", "[/THINK]")],
     **{name: [THINK] for name in ("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "kimi_k2", "minimax_m2")},
+    **{name: [THINK] for name in ("deepseek_v4", "glm47", "ling3", "mimo", "nemotron_v3", "poolside_v1", "step3p5")},
     "none": [],
 }
 
@@ -256,10 +257,8 @@ CALL_FORMS: dict[str, Sequence[CallForm]] = {
     ],
     "minimax_m2": [_invoke("minimax:tool_call")],
     "seed_oss": [_qwen_xml("seed:tool_call", "")],
-    "qwen3_coder": [_QWEN_XML],
-    "qwen3_xml": [_QWEN_XML],
-    "glm45": _GLM,
-    "glm47": _GLM,
+    **{name: [_QWEN_XML] for name in ("qwen3_coder", "qwen3_xml", "mimo", "step3p5")},
+    **dict.fromkeys(("glm45", "glm47", "ling3", "poolside_v1"), _GLM),
     "functionary": [CallForm(("<function=",), "<function={name}>{json}</function>")],
     # Its prompt ends with the first ">>>".
     "functionary_v32": [
@@ -297,7 +296,7 @@ CALL_FORMS: dict[str, Sequence[CallForm]] = {
     "firefunction": [CallForm(("functools[",), "{object}", "functools[", ", ", "]", lead=" ")],
     "granite": [_json_list("<|tool_call|>")],
     "hermes": [HERMES, *_LLAMA],
-    "llama3_json": [*_LLAMA, HERMES],
+    **{name: [*_LLAMA, HERMES] for name in ("llama3_json", "llama4_json")},
 }
 
 

@@ -9,12 +9,13 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
 
 from draftwire.process.commands.app import App
+from draftwire.process.commands.command_line import RUNNING, CommandLine
 
 T = TypeVar("T")
 
@@ -86,11 +87,10 @@ def flag_names(group: Any) -> set[str]:
     return {parameter.name.replace("_", "-") for parameter in _parameters(group, "")}
 
 
-def typed_flags(group: Any, arguments: Sequence[str]) -> list[str]:
-    """Those of the group's flags that are on the command line, as opposed to in the environment."""
+def typed_flags(group: Any) -> dict[str, str]:
+    """Those of the group's flags that the command line sets, as opposed to the environment, and how each was spelt."""
     names = flag_names(group)
-    typed = (argument.partition("=")[0] for argument in arguments if argument.startswith("--"))
-    return [flag for flag in typed if flag[2:].removeprefix("no-") in names]
+    return {flag: spelling for flag, spelling in RUNNING.get(CommandLine()).typed.items() if flag[2:] in names}
 
 
 def _group(annotation: Any) -> tuple[Any, str] | None:
@@ -136,8 +136,8 @@ def _parameters(group: Any, prefix: str, heading: str | None = None) -> Iterator
         name = prefix + field.name
         dashed = name.replace("_", "-")
         spelling = f"--{dashed}/--no-{dashed}" if field.default is True or field.type == bool | None else f"--{dashed}"
-        variable = variable_for(name)
-        option = typer.Option(spelling, envvar=variable, show_envvar=False, rich_help_panel=heading, **field.metadata)
+        settings = {"envvar": variable_for(name), **field.metadata}
+        option = typer.Option(spelling, show_envvar=False, rich_help_panel=heading, **settings)
         annotation = Annotated[field.type, option]  # type: ignore[name-defined]
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from draftwire.limits import MAX_TREE_NODES
+from draftwire.process.commands.json_flags import require_object
 from draftwire.process.commands.sizes import size_parser
 from draftwire.process.flags import flag
 
@@ -69,6 +70,7 @@ class DeviceOptions:
     kv_cache_dtype: Literal["auto", "int8"] = flag(
         "auto", "int8 nearly halves the KV cache, on the cpu runner. It changes the output slightly."
     )
+    hf_overrides: str | None = flag(None, "Fields to change in the model's config, as JSON.", callback=require_object)
 
 
 @dataclass(frozen=True)

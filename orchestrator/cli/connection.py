@@ -1,6 +1,5 @@
 """A client for a command: of the server that it names, or of three programs started for it."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,14 +31,14 @@ def private_stack(options: StackOptions, reporter: Reporter) -> Stack:
 
 def refuse_stack_flags() -> None:
     """A running server is not set up by its clients, and a flag is never ignored in silence."""
-    typed = [flag for flag in typed_flags(StackOptions, sys.argv) if flag != _CHAIN_FLAG]
+    typed = [spelling for flag, spelling in typed_flags(StackOptions).items() if flag != _CHAIN_FLAG]
     if typed:
         raise ConfigError(f"{typed[0]} sets up a server, so it cannot be used with one that is running")
 
 
 def request_fields(options: StackOptions) -> dict[str, Any]:
     """The one flag of a server's that a request can carry, and so a running server can be asked for."""
-    typed = _CHAIN_FLAG in typed_flags(StackOptions, sys.argv)
+    typed = _CHAIN_FLAG in typed_flags(StackOptions)
     return {"num_speculative_tokens": options.rounds.num_speculative_tokens} if typed else {}
 
 

@@ -20,6 +20,7 @@ def become(role: str, programs: Programs, reporter: Reporter) -> NoReturn:
     # These have been shared out, and would mean something else to the program.
     shared_out = {variable_for(name) for name in (*flag_names(StackOptions), "config")}
     environment = {name: value for name, value in os.environ.items() if name not in shared_out}
+    environment |= programs.service_variables()
 
     if role == "orchestrator":
         command = programs.orchestrator(ServiceOptions())
@@ -42,5 +43,5 @@ def _target_model(programs: Programs, reporter: Reporter) -> str | None:
     if not programs.drafter_names_target:
         return programs.options.target_model
     with closing(Supervisor(reporter)) as supervisor:
-        supervisor.start("draft", [*programs.draft(), ANY_PORT])
+        supervisor.start("draft", [*programs.draft(), ANY_PORT], programs.service_variables())
         return supervisor.wait_for("draft", "names_target")

@@ -1,10 +1,12 @@
 """The commands. Each imports what it needs only when it runs, so that --help is instant."""
 
 import io
+import logging
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,16 +14,22 @@ import typer
 
 from draftwire.errors import require
 from draftwire.process.commands.app import showing_first
+from draftwire.process.commands.command_line import RUNNING
 from draftwire.process.flags import new_app, with_groups
 from draftwire.process.options import ServerOptions
 from draftwire.process.reporting import Reporter, configure_logging
 from orchestrator.bench.options import BenchOptions
-from orchestrator.cli.options import BatchOptions, ChatOptions, OutputFlags, StackOptions
+from orchestrator.cli.options import BatchOptions, ChatOptions, HttpFlags, OutputFlags, StackOptions
+from orchestrator.cli.shorthand import front_of_up, with_http, with_model
 from orchestrator.options import FrontOptions, OrchestratorOptions, ServerChoice
 
-_FIRST_OF_UP = "--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"
+log = logging.getLogger(__name__)
+
+_FIRST_OF_UP = "--draft-model", "--host", "--port", "--max-model-len", "--api-key"
 _FIRST_OF_SERVE = "--target", "--draft", "--listen", "--http", "--api-key"
 _FIRST_OF_BENCH = "--compare", "--prompts", "--concurrency", "--max-tokens", "--server"
+
+_MODEL = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A hub name, a folder, a GGUF or repo:Q4_K_M.")]
 
 app = new_app(
     "Speculative decoding as gRPC services. Any flag can also be set as DRAFTWIRE_<FLAG>, or in a --config file."
@@ -33,6 +41,8 @@ def _command(log_level: str = "info", quiet_seconds: float = 45, supervised: boo
     from draftwire.process.program import errors_as_exit, report_to_parent
 
     configure_logging("draftwire", log_level)
+    if ignored := RUNNING.get().ignored:
+        log.info("these flags have no effect here, and cannot change an answer: %s", ", ".join(ignored))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say anything, whatever the terminal's encoding
     # Either stops the children in order. A shell's background job starts with SIGINT ignored, so that is set too.
@@ -69,13 +79,16 @@ def generate(
 
 @app.command()
 @with_groups
-def chat(output: OutputFlags, options: ChatOptions, server: ServerChoice, stack: StackOptions) -> None:
+def chat(
+    output: OutputFlags, options: ChatOptions, server: ServerChoice, stack: StackOptions, model: _MODEL = None
+) -> None:
     """Hold a conversation. Without --server, start the three programs for it."""
     from orchestrator.cli import connection, conversation
 
     with _command() as reporter:
         output.sampling.validate()
-        with connection.connect(server, stack, reporter) as client:
+        require(not (model and server.server), "MODEL starts a server; --model-name picks one of --server's models")
+        with connection.connect(server, with_model(stack, model), reporter) as client:
             conversation.chat(
                 client, output, options.history, model=server.model_name, **connection.request_fields(stack)
             )
@@ -85,39 +98,46 @@ def chat(output: OutputFlags, options: ChatOptions, server: ServerChoice, stack:
 @with_groups
 def up(
     stack: StackOptions,
+    http: HttpFlags,
     front: FrontOptions,
     server: ServerOptions,
+    model: _MODEL = None,
     only: Annotated[
         Literal["orchestrator", "target", "draft"] | None,
         typer.Option(help="Become this one program, as each of Compose's containers does."),
     ] = None,
 ) -> None:
-    """Run the draft service, the target service and the orchestrator on this host."""
+    """Run the draft service, the target service and the orchestrator on this host.
+
+    It also takes the flags of vllm serve, such as --speculative-config and --tensor-parallel-size, and those of
+    llama-server, such as -m, -md, -hf and -c.
+    """
     from orchestrator.cli.container import become
     from orchestrator.cli.programs import Programs
     from orchestrator.cli.stack import Stack
 
-    if only:
-        with _command(server.log_level, quiet_seconds=0) as reporter:
+    with _command(server.log_level, quiet_seconds=0, supervised=server.supervised) as reporter:
+        stack = with_model(stack, model)
+        front = front_of_up(front, http, stack, model, supervised=server.supervised)
+        if only:
             become(only, Programs(stack, front, server), reporter)
-    with (
-        _command(server.log_level, quiet_seconds=0, supervised=server.supervised) as reporter,
-        suppress(KeyboardInterrupt),
-        Stack(stack, front, server, reporter) as running,
-    ):
-        reporter.listening(running.address)
-        reporter.ready(running.announcement)
-        running.wait()
+        with suppress(KeyboardInterrupt), Stack(stack, front, server, reporter) as running:
+            reporter.listening(running.address)
+            reporter.ready(running.announcement)
+            running.wait()
 
 
 @app.command(cls=showing_first(*_FIRST_OF_SERVE), short_help="Run the orchestrator alone.")
 @with_groups
-def serve(options: OrchestratorOptions) -> None:
+def serve(options: OrchestratorOptions, http: HttpFlags) -> None:
     """Run the orchestrator alone, in front of services that run elsewhere."""
     from draftwire.process.program import run_server
     from orchestrator.server import serve_orchestrator
 
-    run_server("orchestrator", options.server, lambda reporter: serve_orchestrator(options, reporter))
+    async def run(reporter: Reporter) -> None:
+        await serve_orchestrator(replace(options, front=with_http(options.front, http)), reporter)
+
+    run_server("orchestrator", options.server, run)
 
 
 @app.command()
@@ -162,18 +182,9 @@ def batch(
         run_batch(requests, results, options, server, stack, reporter)
 
 
-def _spread_lists(arguments: list[str]) -> list[str]:
-    """`--target A B` as `--target A --target B`, which is the only form that typer reads."""
-    lists = ["--target", "--draft", "--served-model-name"]
-    if arguments[:1] in (["up"], ["serve"]):  # a client has one key, and its prompt may follow it
-        lists.append("--api-key")
-    spread: list[str] = []
-    for argument in arguments:
-        if not argument.startswith("-") and len(spread) > 1 and spread[-2] in lists:
-            spread.append(spread[-2])
-        spread.append(argument)
-    return spread
-
-
 def main() -> None:
-    app(_spread_lists(sys.argv[1:]), prog_name="draftwire")
+    arguments = sys.argv[1:]
+    # `vllm serve MODEL`, with only the program's name changed. Our own `serve` takes no model.
+    if arguments[:1] == ["serve"] and arguments[1:] and not arguments[1].startswith("-"):
+        arguments[0] = "up"
+    app(arguments, prog_name="draftwire")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, cast
 
+from draftwire.process.commands.json_flags import require_object
 from draftwire.process.flags import flag
 from draftwire.process.options import (
     DEFAULT_TARGET,
@@ -25,8 +26,7 @@ class StackOptions:
     )
     draft_model: str | None = flag(
         None,
-        "A draft model or head; suffix; or none. Default: SmolLM2-135M-Instruct for the default target, "
-        "or else the target's MTP layer, or else suffix.",
+        "A draft model or head; suffix; none; or auto, the default, which finds the best that there is.",
     )
     revision: str | None = flag(None, "The same as --target-revision.")
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
@@ -37,6 +37,17 @@ class StackOptions:
     drafter: Annotated[DrafterOptions, "draft"] = field(default_factory=DrafterOptions)
     lora: str | None = flag(None, "The same as --target-lora.")
     kv_cache_dtype: Literal["auto", "int8"] = flag("auto", "The same as --target-kv-cache-dtype.")
+    hf_overrides: str | None = flag(None, "The same as --target-hf-overrides.", callback=require_object)
+    download_dir: str | None = flag(None, "Where models from the Hub are kept. Default: HF_HUB_CACHE.")
+
+
+@dataclass(frozen=True)
+class HttpFlags:
+    """What clients see."""
+
+    # Kubernetes sets DRAFTWIRE_PORT for a Service that is called draftwire, so these two have no variables.
+    host: str | None = flag(None, "The host of --http. Default: 127.0.0.1.", envvar=None)
+    port: int | None = flag(None, "The port of --http. With MODEL, it is 8000.", envvar=None, min=0, max=65535)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Programs:
             options.target,
             revision=options.target.revision or options.revision,
             lora=options.target.lora or options.lora,
+            hf_overrides=options.target.hf_overrides or options.hf_overrides,
         )
         if self._target.kv_cache_dtype == "auto":
             self._target = replace(self._target, kv_cache_dtype=options.kv_cache_dtype)
@@ -44,7 +45,12 @@ class Programs:
         model = options.draft_model
         if not model and options.target_model not in (None, DEFAULT_TARGET):
             model = "auto"  # the default draft model suits only the default target
-        named = _given(model=model, target_model=options.target_model, target_revision=self._target.revision)
+        named = _given(
+            model=model,
+            target_model=options.target_model,
+            target_revision=self._target.revision,
+            target_hf_overrides=self._target.hf_overrides,
+        )
         groups = options.draft, options.capacity, options.drafter, self._service
         return serve_command("draft", *named, *to_arguments(*groups))
 
@@ -56,6 +62,10 @@ class Programs:
         services = replace(services, max_num_seqs=self.options.capacity.max_num_seqs)
         groups = services, replace(self._front, api_key=None), self.options.rounds, self._server
         return serve_command("orchestrator", *to_arguments(*groups))
+
+    def service_variables(self) -> dict[str, str]:
+        folder = self.options.download_dir
+        return {"HF_HUB_CACHE": folder} if folder else {}
 
     def orchestrator_variables(self) -> dict[str, str]:
         """The keys go by environment, which other users cannot read as they can a command line."""

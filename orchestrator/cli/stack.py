@@ -76,12 +76,13 @@ class Stack:
             )
         self._reporter.waiting("Starting the services")
         target_cores, draft_cores = divide_cores(options.target, options.draft, os.environ)
+        variables = programs.service_variables()
         if programs.has_drafter:
-            self._supervisor.start("draft", [*programs.draft(), *_PRIVATE], draft_cores)
+            self._supervisor.start("draft", [*programs.draft(), *_PRIVATE], variables | draft_cores)
         target_model = options.target_model
         if programs.drafter_names_target:
             target_model = self._await("draft", "names_target")
-        self._supervisor.start("target", [*programs.target(target_model), *_PRIVATE], target_cores)
+        self._supervisor.start("target", [*programs.target(target_model), *_PRIVATE], variables | target_cores)
 
         services = ServiceOptions(
             target=[self._await("target", "listening")],

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from draftwire.chat.forms import Parsers
 from draftwire.errors import ConfigError, UnavailableError
 from draftwire.generation import choose_model
-from draftwire.info import PROTOCOL, DraftInfo, TargetInfo
+from draftwire.info import PROTOCOL, DraftInfo, TargetInfo, TokenizerBundle
 from draftwire.rpc.security import ClientTls
 from draftwire.sampling import Opening
 from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
@@ -34,8 +33,7 @@ class Services:
         self,
         options: ServiceOptions,
         *,
-        chat_template: str | None,
-        parsers: Parsers,
+        make_vocabulary: Callable[[TokenizerBundle], Vocabulary],
         default_names: Sequence[str],
         supervised: bool,
         check: Callable[[TargetInfo], None],
@@ -49,8 +47,7 @@ class Services:
         self.options = options
         self.identities = Identities(default_names)
         self._check = check
-        self._chat_template = chat_template
-        self._parsers = parsers
+        self._make_vocabulary = make_vocabulary
         self._changed = changed = asyncio.Condition()
         self.targets = Pool(
             "target", options.target, tls, target_pb2_grpc.TargetStub, self._inspect_target, changed, supervised
@@ -163,7 +160,7 @@ class Services:
         if info not in self.identities:
             call = replica.stub.GetTokenizer(target_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
             bundle = target_wire.decode_tokenizer([part async for part in call])
-            vocabulary = await asyncio.to_thread(Vocabulary, bundle, self._chat_template, self._parsers)
+            vocabulary = await asyncio.to_thread(self._make_vocabulary, bundle)
             self.identities.add(info, vocabulary)
         others = (each.info for each in self.targets.replicas.values() if each is not replica and each.info)
         self.identities.observe(info, (*others, *self.targets.departed.values()))

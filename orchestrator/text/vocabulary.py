@@ -1,7 +1,9 @@
 """Between text and token ids."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from draftwire.chat.chat_template import ChatTemplates
 from draftwire.chat.forms import Parsers
@@ -22,9 +24,14 @@ _CUT_TOKENS = 64  # the most that cutting a text in two can add
 
 class Vocabulary:
     def __init__(
-        self, bundle: TokenizerBundle, chat_template: str | None = None, parsers: Parsers | None = None
+        self,
+        bundle: TokenizerBundle,
+        chat_template: str | None = None,
+        parsers: Parsers | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.bundle = bundle
+        self._template_kwargs = template_kwargs or {}  # for a chat that does not set them
         self._encoder = TextEncoder(bundle.tokenizer_json)
         self.tokenizer, self.specials = self._encoder.tokenizer, self._encoder.specials
         sources = bundle.chat_templates if chat_template is None else {"default": chat_template}
@@ -99,6 +106,7 @@ class Vocabulary:
         return piece.encode() if token in self._added else piece_bytes(piece, self._byte_level)
 
     def _encode_chat(self, chat: Chat, context: int, add_special_tokens: bool) -> list[int]:
+        chat = replace(chat, template_kwargs={**self._template_kwargs, **chat.template_kwargs})
         rendered = self._renderer.render(chat)
         text = self.specials.reveal(rendered)
         self.require_plausible(text, context)

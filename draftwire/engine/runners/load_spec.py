@@ -30,8 +30,9 @@ class LoadSpec:
     fused_draft_model: str | None = None
 
     def __post_init__(self) -> None:
-        """Here, so that no way of loading can overlook --lora."""
-        object.__setattr__(self, "files", self.files.with_adapter(self.options.lora))
+        """Here, so that no way of loading can overlook --lora or --hf-overrides."""
+        files = self.files.with_adapter(self.options.lora).with_overrides(self.options.hf_overrides)
+        object.__setattr__(self, "files", files)
 
     def longest(self, positions: int) -> int:
         """The context to load for, in a model that has this many positions."""

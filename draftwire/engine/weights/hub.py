@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from draftwire.engine.weights.formats.gguf.gguf_config import read_config, read_generation
 from draftwire.engine.weights.formats.gguf.gguf_files import choose_file, gguf_models, open_gguf
@@ -12,9 +12,11 @@ from draftwire.engine.weights.formats.gguf.header import Header
 from draftwire.engine.weights.formats.lora import ADAPTER_CONFIG, Adapter
 from draftwire.engine.weights.formats.modelopt import MODELOPT_CONFIG, with_modelopt_config
 from draftwire.engine.weights.formats.table import quantization_config
+from draftwire.engine.weights.overrides import changed_fields
 from draftwire.engine.weights.repository import Repository, place_and_file, require_readable
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
+from draftwire.process.commands.json_flags import read_object
 from draftwire.process.progress import Progress, no_progress
 
 # In the order in which transformers looks for them, and then Medusa's.
@@ -49,6 +51,7 @@ class ModelFiles:
         self.progress = progress
         self.gguf: Header | None = None
         self.adapter: Adapter | None = None
+        self.overrides: dict[str, Any] = {}  # the fields in which `config` differs from the file, by --hf-overrides
         place, wanted = place_and_file(name)
         repository = Repository(place, revision, progress)
         if wanted or not repository.has(ADAPTER_CONFIG):
@@ -77,6 +80,15 @@ class ModelFiles:
         adapted = copy.copy(self)
         adapted._adapt(_open_adapter(Repository(place, None, self.progress)))
         return adapted
+
+    def with_overrides(self, text: str | None) -> Self:
+        """The same model with --hf-overrides applied."""
+        if not text:
+            return self
+        changed = copy.copy(self)
+        changed.overrides = changed_fields(self.config, read_object(text))
+        changed.config = self.config.updated(changed.overrides)
+        return changed
 
     @property
     def folder(self) -> Path:

@@ -1,1 +1,1 @@
-"""What every command has: grouped help, --version, --config, and sizes such as 8k."""
+"""What every command has: grouped help, --version, --config, sizes such as 8k, and other servers' flags."""

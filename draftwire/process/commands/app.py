@@ -8,13 +8,32 @@ from typing import Annotated, Any, ClassVar
 import typer
 from typer.core import TyperCommand
 
+from draftwire.process.commands.command_line import RUNNING, read_command_line
+from draftwire.process.escaping import one_line
+from draftwire.process.reporting import PipeReporter
+
 _FIRST_HEADING = "Options"
 
 
 class GroupedCommand(TyperCommand):
-    """Its help has a section for each heading that its flags give."""
+    """It takes other servers' flags too, and its help has a section for each heading that its own give."""
 
     first: ClassVar[tuple[str, ...]] = ()
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        line = read_command_line(args, self.get_params(ctx))
+        RUNNING.set(line)
+        problems = line.problems
+        if not problems:
+            try:
+                return super().parse_args(ctx, list(line.words))
+            except typer.BadParameter as error:
+                problems = error.format_message().splitlines()
+        if "--supervised" in line.typed:
+            PipeReporter().failed("; ".join(problems))
+            raise typer.Exit(2)
+        ctx.fail("\n       ".join(map(one_line, problems)))
+        return []
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         shown: dict[tuple[str, ...], str] = {}  # headings, by what their sections say

@@ -3,12 +3,11 @@
 import re
 
 import pytest
-from typer.testing import CliRunner
 
-from draftwire.process.flags import flag_names, new_app, with_groups
+from draftwire.process.flags import flag_names
 from orchestrator.cli.options import StackOptions
-from orchestrator.options import FrontOptions
 from tests.support.commands import invoke
+from tests.support.commands import options_of_up as parse
 
 CONFIG = """\
 # As for vLLM
@@ -27,19 +26,6 @@ allowed-origins: ["https://a.example", "https://b.example"]
 speculative-token-tree: [[0], [0, 0]]
 override-neuron-config: {fused_qkv: true}
 """
-
-
-def parse(*arguments, **variables):
-    """The options, or else the error."""
-    app, parsed = new_app(""), []
-
-    @app.command()
-    @with_groups
-    def up(stack: StackOptions, front: FrontOptions):
-        parsed.extend((stack, front))
-
-    result = CliRunner().invoke(app, ["up", *map(str, arguments)], env=variables, catch_exceptions=False)
-    return parsed or result.stderr
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
@@ -93,14 +79,17 @@ def test_the_command_line_and_the_environment_override_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("http: a\nmax-modl-len: 8\n", "line 2: this command has no flag 'max-modl-len'; did you mean max-model-len?"),
-        ("model: a\ntarget-model: b\n", "line 2: --target-model is set twice"),
+        (
+            "http: a\nmax-modl-len: 8\n",
+            "line 2, max-modl-len: this command has no such flag; did you mean --max-model-len?",
+        ),
+        ("model: a\ntarget-model: b\n", "line 2, target-model: --target-model is set twice"),
         ("http: a\n\tport: 1\n", "line 2: this is not YAML"),
         ("--max-num-seqs 3\n", "must have a flag on each line"),
-        ("kv-cache-dtype: fp8\n", "--kv-cache-dtype"),
-        ("tokenizer-mode: slow\n", "line 1: tokenizer-mode can only be auto here"),
-        ("quantization: fp8\n", "leave quantization out for a checkpoint that is in FP8"),
-        ("speculative-config: {model: a, moe_backend: b}\n", "'moe_backend' has no equal here"),
+        ("kv-cache-dtype: fp8\n", "there is no FP8 cache"),
+        ("tokenizer-mode: slow\n", "line 1, tokenizer-mode: the model's own tokenizer.json"),
+        ("quantization: fp8\n", "leave it out for a checkpoint that is in FP8"),
+        ("speculative-config: {model: a, tokens: 3}\n", "'tokens' has no equal here"),
         ("speculative-config: {method: eagle}\n", "needs a model"),
         ("max-num-seqs: many\n", "--max-num-seqs"),
     ],
@@ -108,6 +97,11 @@ def test_the_command_line_and_the_environment_override_the_file(tmp_path):
 def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
     (tmp_path / "up.yaml").write_text(text)
     assert cause in parse("--config", tmp_path / "up.yaml")
+
+
+def test_a_port_on_the_command_line_keeps_the_files_host(tmp_path):
+    (tmp_path / "up.yaml").write_text("host: 127.0.0.2\nport: 9000\n")
+    assert parse("--port", 9001, "--config", tmp_path / "up.yaml")[1].http == "127.0.0.2:9001"
 
 
 def test_names_in_a_variable_are_separated_by_commas_and_keep_their_spaces():
@@ -124,6 +118,7 @@ def test_sizes_are_read_as_vllm_reads_them():
 
 def test_ups_help_begins_with_five_flags_and_has_all_the_others_in_groups():
     text = invoke("up", "--help").stdout
-    sections = [re.findall(r"^  (--[\w-]+)", section, re.MULTILINE) for section in text.split("\n\n")[2:]]
-    assert sections[0] == ["--target-model", "--draft-model", "--http", "--max-model-len", "--api-key"]
+    groups = text.partition("\nOptions:\n")[2].split("\n\n")
+    sections = [re.findall(r"^  (--[\w-]+)", section, re.MULTILINE) for section in groups]
+    assert sections[0] == ["--draft-model", "--host", "--port", "--max-model-len", "--api-key"]
     assert len(sections) > 6 and flag_names(StackOptions) <= set(re.findall(r"--([\w-]+)", text))

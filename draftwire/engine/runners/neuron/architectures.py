@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import transformers
-
 from draftwire.engine.models.families import parse_config
 from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.rope import scaling
+from draftwire.engine.runners.transformers.module import auto_config
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
@@ -41,7 +40,7 @@ def implementation(files: ModelFiles, *, fused_qkv: bool) -> str:
 
 
 def transformers_config(files: ModelFiles) -> Any:
-    config = transformers.AutoConfig.from_pretrained(files.folder)
+    config = auto_config(files)
     vars(config).update(rope_fields(files.config, config.model_type))
     config.head_dim = parse_config(files.config).head_size
     # No layer has a window or chunks, but NxD Inference obeys these fields even where transformers does not.

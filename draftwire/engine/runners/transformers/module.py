@@ -1,5 +1,6 @@
 """A model as transformers loads it."""
 
+import copy
 import inspect
 import re
 from collections.abc import Sequence
@@ -29,12 +30,20 @@ def read_config(files: ModelFiles) -> Any:
     if family not in transformers.CONFIG_MAPPING:
         raise files.config.error("model_type", f"'{family}' is not known to transformers {transformers.__version__}")
     try:
-        config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+        config = auto_config(files)
     except Exception as error:  # each architecture checks its own fields, and raises what it likes
         raise ConfigError(f"transformers cannot read the config of {files.name}: {first_line(error)}") from None
     if config.is_encoder_decoder or not _auto_class(config):
         raise files.config.error("model_type", f"'{family}' is not a decoder-only language model")
     return config
+
+
+def auto_config(files: ModelFiles) -> Any:
+    if not files.overrides:
+        return transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    # Built anew, since a config derives some fields from others only as it is made.
+    stored, _ = transformers.PretrainedConfig.get_config_dict(files.folder)
+    return transformers.AutoConfig.for_model(**(stored | copy.deepcopy(files.overrides)))
 
 
 class TransformersModel:
