@@ -156,12 +156,15 @@ class _Connection:
     def _info(self, timeout: float) -> Any:
         return self._stub.Info(GenerationInfoRequest(), timeout=timeout, metadata=self._metadata)
 
+    def _noted(self, info: ServerInfo) -> ServerInfo:
+        self._has_seen_models = bool(info.models)
+        return info
+
     def _must_check_server(self, request: Request) -> bool:
         return not self._has_seen_models and bool(_newer_fields(request))
 
     def _check_server(self, info: ServerInfo, request: Request) -> None:
         """One that has a model and lists no `models` lacks those fields, and protobuf would drop them in silence."""
-        self._has_seen_models = bool(info.models)
         problem = f"this server would ignore {' and '.join(_newer_fields(request))}: upgrade it"
         require(info.models or not info.model.name, problem)
 
@@ -214,7 +217,7 @@ class Client(_Connection):
 
     def info(self, timeout: float = 10) -> ServerInfo:
         with self._errors():
-            return wire.decode_info(self._info(timeout))
+            return self._noted(wire.decode_info(self._info(timeout)))
 
     def close(self) -> None:
         self._channel.close()
@@ -259,7 +262,7 @@ class AsyncClient(_Connection):
 
     async def info(self, timeout: float = 10) -> ServerInfo:  # noqa: ASYNC109
         with self._errors():
-            return wire.decode_info(await self._info(timeout))
+            return self._noted(wire.decode_info(await self._info(timeout)))
 
     async def close(self) -> None:
         await self._channel.close()

@@ -182,7 +182,7 @@ def test_one_models_backlog_shuts_out_no_other(cluster, other_model):
 )
 def test_a_field_is_not_sent_to_a_server_that_would_ignore_it(cluster, monkeypatch, field):
     client = cluster.client()
-    without_models = replace(client.info(), names=(), models=())
+    without_models = replace(Client(client.address).info(), names=(), models=())
     monkeypatch.setattr(client, "info", lambda: without_models)
     assert answer(client).token_ids
     with pytest.raises(InvalidRequestError, match="would ignore"):
