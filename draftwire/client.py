@@ -24,6 +24,7 @@ from draftwire.generation import (
     calls_of,
     text_of,
 )
+from draftwire.images.content import Image
 from draftwire.logprobs import TokenLogprobs
 from draftwire.process.options import ORCHESTRATOR_ADDRESS
 from draftwire.process.telemetry.request_ids import REQUEST_ID, as_request_id
@@ -42,6 +43,7 @@ __all__ = [
     "Client",
     "ClientTls",
     "Completion",
+    "Image",
     "Infill",
     "Options",
     "SourceFile",
@@ -171,6 +173,7 @@ class _Connection:
 
 def _newer_fields(request: Request) -> list[str]:
     """Those that it sets, of the fields that the first release lacks."""
+    messages = request.prompt.messages if isinstance(request.prompt, Chat) else ()
     given = {
         "model": request.model,
         "user": request.user,
@@ -179,6 +182,7 @@ def _newer_fields(request: Request) -> list[str]:
         "allowed_token_ids": "allowed_token_ids" in request.sampling,
         "an infill": isinstance(request.prompt, Infill),
         "raw_output": isinstance(request.prompt, Chat) and request.prompt.raw_output,
+        "a message's parts": any(isinstance(message.get("content"), list | tuple) for message in messages),
     }
     return [name for name, value in given.items() if value]
 

@@ -24,7 +24,7 @@ class Tool:
 @dataclass(frozen=True)
 class Chat:
     """A conversation. A message has a `role` and a `content`, and may have a `reasoning`, `tool_calls` in OpenAI's
-    shape, or a `tool_call_id`.
+    shape, or a `tool_call_id`. A content is a text, or a list of texts and `Image`s.
     """
 
     messages: Sequence[Mapping[str, Any]]

@@ -81,3 +81,5 @@ class TokenizerBundle:
     sampling_defaults: SamplingOptions
     max_tokens: int | None
     chat_bos_token_id: int | None = None
+    image_marker: str = ""
+    image_token_id: int = 0

@@ -1,8 +1,9 @@
 """Bounds on what one request or message may ask for. docs/api.md lists them for users."""
 
-MAX_REQUEST_BYTES = 4 << 20  # a client's gRPC message or HTTP body
+MAX_REQUEST_BYTES = 64 << 20  # a client's gRPC message or HTTP body
+MAX_TEXT_BYTES = 4 << 20  # of that, all but its images
 MAX_MESSAGE_BYTES = 64 << 20  # between the services, where a deep path's hidden states are the largest message
-MAX_VERIFY_BYTES = 16 << 20  # a message to the target, where the longest opening is the largest
+MAX_VERIFY_BYTES = 33 << 20  # a message to the target, where an image is the largest
 CHUNK_BYTES = 1 << 20  # one piece of a tokenizer, or of a prompt's hidden states
 MAX_BACKLOG_BYTES = 64 << 20  # hidden states that one stream holds for a slow reader
 
@@ -50,3 +51,9 @@ MAX_TOOL_NAME = 256  # characters
 MAX_CHAT_VALUES = 200_000  # in all that a chat template is given
 MAX_CHAT_DEPTH = 128
 MAX_BRACKETS = 500_000  # in a request's JSON: a million empty lists take Python a second to make
+
+MAX_IMAGES = 256  # in a chat
+MAX_IMAGE_BYTES = 32 << 20
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_REQUEST_PIXELS = 2_000_000_000  # of all a chat's images
+FETCH_SECONDS = 30.0  # for all the images that a chat gives by their URLs

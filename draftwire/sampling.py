@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from draftwire import limits
 from draftwire.errors import require, require_at_most
+from draftwire.images.spans import ImageSpan, validate_spans
 from draftwire.json_limits import validate_schema
 from draftwire.tree import validate_tokens
 
@@ -151,6 +152,7 @@ class Opening:
     tokenizer_fingerprint: str = ""  # for a drafter: whose ids these are, if not those of its Info
     thinking_budget: ThinkingBudget | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
+    images: tuple[ImageSpan, ...] = ()
 
     @property
     def has_grammar(self) -> bool:
@@ -177,6 +179,7 @@ class Opening:
         require(1 <= self.prompt_length <= length, f"prompt_length must be from 1 to the {length} tokens given")
         require(length < self.max_length, f"max_length {self.max_length} leaves no room after {length} tokens")
         validate_tokens(self.tokens, vocab_size, "the prompt")
+        validate_spans(self.images, self.prompt_length)
         require_at_most(limits.MAX_STOP_TOKENS, self.stop_token_ids, "stop_token_ids")
         validate_tokens(self.stop_token_ids, vocab_size, "stop_token_ids")
         self.sampling.validate(vocab_size)

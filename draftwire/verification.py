@@ -59,3 +59,4 @@ class VerifyReply:
     hidden_states: dict[int, HiddenStates] = field(default_factory=dict)
     result: PassResult | None = None
     errors: dict[int, DraftwireError] = field(default_factory=dict)
+    wanted_images: dict[int, bytes] = field(default_factory=dict)

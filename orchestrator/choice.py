@@ -22,6 +22,7 @@ class ChoiceOptions:
     prompt_only: bool = False  # the round that runs the prompt gives a token, which is then dropped
     speculative_tokens: int | None = None  # the length of every round's chain, if the request fixes it
     metadata: Mapping[str, str] = field(default_factory=dict)  # for the services' logs and spans
+    image_files: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)  # by digest
 
 
 @dataclass(slots=True)

@@ -33,4 +33,4 @@ def _key(choice: Choice) -> int:
     """
     opening = choice.opening()
     sampling = repr(replace(opening.sampling, seed=0))
-    return hash((opening.cache_salt, opening.tokens[: opening.prompt_length], sampling, opening.frame))
+    return hash((opening.cache_salt, opening.tokens[: opening.prompt_length], opening.images, sampling, opening.frame))

@@ -4,10 +4,12 @@ import hashlib
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from draftwire import limits
 from draftwire.errors import ContextLengthError, require, require_at_most
 from draftwire.generation import Chat, Infill, Prompt, Request
+from draftwire.images.content import MeasuredImage, images_in
 from draftwire.info import ModelInfo
 from draftwire.prediction import Prediction
 from draftwire.sampling import SEEDS, Opening, SamplingOptions, SamplingParams
@@ -15,7 +17,7 @@ from orchestrator.choice import Choice, ChoiceOptions
 from orchestrator.text.output import OutputOptions
 from orchestrator.text.syntax import with_syntax, with_thinking_budget
 from orchestrator.text.truncation import newest_turns
-from orchestrator.text.vocabulary import Vocabulary
+from orchestrator.text.vocabulary import EncodedPrompt, Vocabulary
 
 _INFILL_SHARE = 4  # an infill that is cut to fit leaves its output at most one part in this many of the context
 
@@ -62,6 +64,7 @@ def open_choices(
             prompt_only=request.max_tokens == 0,
             speculative_tokens=request.num_speculative_tokens,
             metadata=metadata or {},
+            image_files=_image_files(request.prompt),
         )
         for opening in _seeded(first, request.n):
             own = f"{name}-{len(choices)}" if numbered else name
@@ -70,8 +73,8 @@ def open_choices(
 
 
 def _opening(request: Request, vocabulary: Vocabulary, model: ModelInfo, prediction: Prediction | None) -> Opening:
-    defaults, tokens = vocabulary.bundle, _prompt(request, vocabulary, model)
-    max_tokens = _max_tokens(request, vocabulary, model)
+    defaults, prompt = vocabulary.bundle, _prompt(request, vocabulary, model)
+    tokens, max_tokens = prompt.tokens, _max_tokens(request, vocabulary, model)
     # A fresh seed is small enough for any JSON reader to hold exactly.
     sampling = SamplingParams(
         **SamplingOptions(seed=secrets.randbits(48)) | defaults.sampling_defaults | request.sampling
@@ -87,7 +90,13 @@ def _opening(request: Request, vocabulary: Vocabulary, model: ModelInfo, predict
         prompt_logprobs=request.prompt_logprobs,
         cache_salt=hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b"",
         prediction=prediction.tokens if prediction else (),
+        images=prompt.images,
     )
+
+
+def _image_files(prompt: Prompt) -> dict[bytes, bytes]:
+    images = images_in(prompt.messages) if isinstance(prompt, Chat) else ()
+    return {image.digest: image.data for image in images if isinstance(image, MeasuredImage)}
 
 
 def _for_infill(opening: Opening, infill: Infill, ignore_eos: bool, vocabulary: Vocabulary) -> Opening:
@@ -104,27 +113,25 @@ def _max_tokens(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> i
     return max(request.max_tokens, 1)  # the round that scores a prompt gives one token
 
 
-def _prompt(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> list[int]:
+def _prompt(request: Request, vocabulary: Vocabulary, model: ModelInfo) -> EncodedPrompt:
     context, most = model.max_model_len, _truncated_length(request, model)
-
-    def encode(prompt: Prompt) -> list[int]:
-        return vocabulary.encode(prompt, _readable(request, model), request.add_special_tokens)
-
-    if most and isinstance(request.prompt, Chat):
-        tokens = newest_turns(request.prompt, most, encode)
-        if tokens is None:
-            cause = f"the chat's system messages, tools and last turn are over the {most} tokens that it is cut to"
-            raise ContextLengthError.of(context, cause)
-        return tokens
-    if most and isinstance(request.prompt, Infill):
-        return vocabulary.encode_infill(request.prompt, _readable(request, model), request.add_special_tokens, most)
-    tokens = encode(request.prompt)
-    if most:
-        tokens = tokens[-most:]
-    if len(tokens) >= context:
-        cause = f"the prompt has {len(tokens)} tokens, which leaves no room in the context of {context}"
+    prompt, readable, add_special = request.prompt, _readable(request, model), request.add_special_tokens
+    encoded: EncodedPrompt | None
+    if isinstance(prompt, Chat):
+        encode = partial(vocabulary.encode_chat, context=readable, add_special_tokens=add_special)
+        encoded = newest_turns(prompt, most, encode) if most else encode(prompt)
+    elif most and isinstance(prompt, Infill):
+        encoded = EncodedPrompt(vocabulary.encode_infill(prompt, readable, add_special, most))
+    else:
+        tokens = vocabulary.encode(prompt, readable, add_special)
+        encoded = EncodedPrompt(tokens[-most:] if most else tokens)
+    if encoded is None:
+        cause = f"the chat's system messages, tools and last turn are over the {most} tokens that it is cut to"
         raise ContextLengthError.of(context, cause)
-    return tokens
+    if len(encoded) >= context:
+        cause = f"the prompt has {len(encoded)} tokens, which leaves no room in the context of {context}"
+        raise ContextLengthError.of(context, cause)
+    return encoded
 
 
 def _truncated_length(request: Request, model: ModelInfo) -> int | None:

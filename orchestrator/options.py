@@ -113,6 +113,12 @@ class FrontOptions:
     allowed_hosts: str | None = flag(
         None, "Without a key, the names by which the HTTP API may be called, besides local ones; or *."
     )
+    allowed_media_domains: list[str] | None = flag(
+        None,
+        "The hosts from which a request's images may be fetched. Default: none.",
+        metavar="HOST...",
+        callback=commas_in_environment,
+    )
     cache_scope: Literal["user", "client", "server"] = flag(
         "user", "Who shares caches: one user of one client, all the users of a client, or everyone."
     )
@@ -131,6 +137,13 @@ class FrontOptions:
 
     def origins(self) -> list[str]:
         return _read_list(self.allowed_origins, "--allowed-origins", example="https://example.com")
+
+    def media_hosts(self) -> list[str]:
+        hosts = [host.lower() for host in _as_list(self.allowed_media_domains)]
+        for host in hosts:
+            if not re.fullmatch(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]+", host):  # the second is for IPv6
+                raise ConfigError(f"--allowed-media-domains takes whole host names such as example.com, not {host}")
+        return hosts
 
     def hosts(self) -> list[str]:
         return [host.lower() for host in _read_list(self.allowed_hosts, "--allowed-hosts", example="example.com")]

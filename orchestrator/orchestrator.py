@@ -9,13 +9,14 @@ from dataclasses import replace
 from functools import partial
 
 from draftwire.errors import FatalRequestError, OverloadedError
-from draftwire.generation import Chunk, Request, ServerInfo
+from draftwire.generation import Chunk, Prompt, Request, ServerInfo
 from draftwire.info import ModelInfo
 from draftwire.process.telemetry.spans import Span
 from draftwire.verification import PassResult
 from orchestrator.choice import Choice, Round
 from orchestrator.defaults import RequestDefaults
 from orchestrator.fatal_requests import FatalRequests
+from orchestrator.images.measuring import with_measured_images
 from orchestrator.metrics import OrchestratorMetrics
 from orchestrator.openings import open_choices
 from orchestrator.options import OrchestratorOptions
@@ -50,6 +51,7 @@ class Orchestrator:
         self._dispatcher = Dispatcher(self.services, rounds, self._observe_pass)
         self.metrics = OrchestratorMetrics(self._listed, self._describe)
         self._fatal = FatalRequests()
+        self._media_hosts = options.front.media_hosts()
         self._trace = Trace(rounds.trace) if rounds.trace else None
         # For each model, so that one's backlog shuts out no other.
         self._turns = defaultdict[str, Turns](lambda: Turns(options.services.max_num_seqs))
@@ -78,18 +80,22 @@ class Orchestrator:
     def info(self) -> ServerInfo:
         return combined([self._describe(name) for name in self._listed()])
 
+    async def measure_images(self, prompt: Prompt, model: ServedModel) -> Prompt:
+        """The prompt, ready to be tokenized for this model."""
+        return await with_measured_images(prompt, model, self.services.targets_for(model), self._media_hosts)
+
     async def generate(
         self,
         requests: Sequence[Request],
         name: str = "",
         on_model: Callable[[str], None] = lambda name: None,
         span: Span | None = None,
-        on_admitted: Callable[[bool], None] = lambda has_grammar: None,
+        on_admitted: Callable[[bool], None] = lambda may_be_refused: None,
     ) -> AsyncGenerator[Chunk]:
         """The chunks of all the choices, numbered across the requests, as they come. Closing this cancels them.
 
         All come from the model that the first request names, and `on_model` is told the name for the reply.
-        `on_admitted` is called once nothing but the target can refuse them.
+        `on_admitted` is called once nothing but the target can refuse them, as it may a grammar or an image.
         """
         requests = list(map(self._defaults.apply, requests))
         model_name = self.require_model(requests[0].model).name
@@ -99,9 +105,10 @@ class Orchestrator:
             self._require_room(turns, 1)
             model = await self.services.require_target(model_name, _ADMISSION_SECONDS)
             on_model(model.name)
+            requests = [replace(each, prompt=await self.measure_images(each.prompt, model)) for each in requests]
             choices = await asyncio.to_thread(self._open, requests, record, model)
             self._require_room(turns, len(choices))
-            on_admitted(any(choice.opening().constrained for choice in choices))
+            on_admitted(any(choice.options.image_files or choice.opening().constrained for choice in choices))
             run = RequestRun(choices, turns, record, partial(self._rounds, model, choices[0]))
             with suppress(ModelReplacedError):
                 async with aclosing(run.chunks()) as chunks:

@@ -8,9 +8,8 @@ from draftwire.limits import IDLE_SECONDS, MAX_REQUEST_BYTES
 from draftwire.process.reporting import Reporter
 from draftwire.rpc.address import Address
 from draftwire.rpc.serving import GrpcServer
-from draftwire.v1.generation_pb2_grpc import add_GenerationServicer_to_server
 from orchestrator.api.body_budget import BodyBudget
-from orchestrator.api.grpc_service import GenerationServicer
+from orchestrator.api.grpc_service import SERVICE, GenerationServicer
 from orchestrator.options import OrchestratorOptions
 from orchestrator.orchestrator import Orchestrator
 
@@ -34,7 +33,7 @@ async def serve_orchestrator(options: OrchestratorOptions, reporter: Reporter) -
         watching = asyncio.create_task(orchestrator.services.watch())
         cleanup.push_async_callback(_stop, watching)
         bodies = BodyBudget()
-        add_GenerationServicer_to_server(GenerationServicer(orchestrator, bodies), server.grpc)
+        GenerationServicer(orchestrator, bodies).add_to(server.grpc)
         where, drains = f"{server.address} (gRPC)", [server.drain]
 
         async def drain() -> None:
@@ -60,7 +59,7 @@ def _grpc_server(options: OrchestratorOptions) -> GrpcServer:
     front = options.front
 
     def listening_on(address: str) -> GrpcServer:
-        return GrpcServer("draftwire.v1.Generation", address, options.server, _GRPC_OPTIONS, front.api_keys())
+        return GrpcServer(SERVICE, address, options.server, _GRPC_OPTIONS, front.api_keys())
 
     try:
         return listening_on(front.listen)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from draftwire.chat.image_marks import NO_IMAGES
 from draftwire.engine.engine import on_this_loop
 from draftwire.errors import InvalidRequestError, OutOfStepError, UnavailableError, require
 from draftwire.hidden_states import HiddenStates
@@ -88,6 +89,14 @@ class TargetServicer(ModelServicer["Target", VerifyStream], target_pb2_grpc.Targ
                 await context.write(
                     pb.GetPromptStatesResponse(hidden_states=common.encode_states(request.sequence, states))
                 )
+
+    async def GetImageLayouts(self, request: pb.GetImageLayoutsRequest, context: Context) -> pb.GetImageLayoutsResponse:
+        async with errors_as_status(context):
+            raise InvalidRequestError(NO_IMAGES)
+
+    async def PutImage(self, request: pb.PutImageRequest, context: Context) -> pb.PutImageResponse:
+        async with errors_as_status(context):
+            raise InvalidRequestError(NO_IMAGES)
 
     def _receive(self, stream: VerifyStream, message: pb.VerifyRequest) -> None:
         errors: common.Errors = {}

@@ -8,6 +8,7 @@ from draft_service.drafters.base.neural import Branches, NeuralDrafter
 from draft_service.tree.growth import TreeBuilder
 from draft_service.tree.sequence import DraftSequence
 from draftwire.engine.runner import Segment
+from draftwire.images.spans import text_around
 from draftwire.packed_trees import Ints
 from draftwire.proposal import Budget
 from draftwire.sampling import Opening
@@ -21,7 +22,7 @@ class ModelSequence(DraftSequence):
         self, opening: Opening, vocab_size: int, own: list[int], to_own: Callable[[Sequence[int]], list[int]]
     ) -> None:
         super().__init__(opening, vocab_size)
-        self.own = own  # the committed text in the model's ids
+        self.own = own  # the committed text in the model's ids, without any image
         self.to_own = to_own
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -40,7 +41,8 @@ class ModelSequence(DraftSequence):
 
 class ModelDrafter(NeuralDrafter[ModelSequence]):
     def open(self, opening: Opening, vocab_size: int) -> ModelSequence:
-        return ModelSequence(opening, vocab_size, self.known(opening.tokens), self.known)
+        own = self.known(text_around(opening.tokens, opening.images))
+        return ModelSequence(opening, vocab_size, own, self.known)
 
     def prepare(self, sequences: Sequence[Any], budgets: Sequence[Budget]) -> list[DraftSequence]:
         if self.runner.capabilities.short_context:

@@ -19,6 +19,7 @@ from draftwire.engine.runner import Segment
 from draftwire.engine.sampling.host_sampler import HostSampler, Row
 from draftwire.engine.scheduler import Scheduler
 from draftwire.errors import UnavailableError
+from draftwire.images.spans import text_around
 from draftwire.info import DraftInfo
 from draftwire.packed_trees import Ints, ints
 from draftwire.sampling import Opening
@@ -35,7 +36,7 @@ OwnPath = tuple[int, ...]  # the model's own tokens, from the root of a tree
 class MappedSequence(ModelSequence):
     def __init__(self, opening: Opening, vocab_size: int, mapping: VocabularyMap) -> None:
         prompt, output = opening.tokens[: opening.prompt_length], opening.tokens[opening.prompt_length :]
-        own = mapping.prompt_to_own(prompt) + mapping.each_to_own(output)
+        own = mapping.prompt_to_own(text_around(prompt, opening.images)) + mapping.each_to_own(output)
         super().__init__(opening, vocab_size, own, mapping.each_to_own)
         self.mapping = mapping
 

@@ -34,7 +34,7 @@ class ChatFormat:
         """For `encode`. Without a template, it is the messages' texts."""
         chat = Chat(messages, {"add_generation_prompt": to_answer}, tools=list(_functions(tools or ())))
         try:
-            return self._renderer.render(chat)
+            return self._renderer.render(chat).texts[0]
         except InvalidRequestError as error:
             raise ConfigError(str(error)) from None
 

@@ -371,6 +371,44 @@ class ThinkingBudget(_message.Message):
 Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
+class ImageSpan(_message.Message):
+    """Consecutive tokens of a prompt that are placeholders for an image, or for one of its tiles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The position of the first."""
+    length: _builtins.int
+    """How many there are."""
+    digest: _builtins.bytes
+    """The SHA-256 of the image's file."""
+    offset: _builtins.int
+    """How many placeholders the same image has in earlier spans."""
+    columns: _builtins.int
+    """As in `ImageLayout`."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        length: _builtins.int = ...,
+        digest: _builtins.bytes = ...,
+        offset: _builtins.int = ...,
+        columns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "digest", b"digest", "length", b"length", "offset", b"offset", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageSpan: _TypeAlias = ImageSpan  # noqa: Y015
+
+@_typing.final
 class Opening(_message.Message):
     """Everything that a service needs to start a sequence, or to resume one that another replica began."""
 
@@ -388,6 +426,7 @@ class Opening(_message.Message):
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _builtins.int
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of the tokens are the prompt."""
     max_length: _builtins.int
@@ -426,6 +465,10 @@ class Opening(_message.Message):
     def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___BadWord]:
         """The request's bad words, in each of their spellings."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]:
+        """Where the prompt has images, in order."""
+
     def __init__(
         self,
         *,
@@ -441,10 +484,11 @@ class Opening(_message.Message):
         tokenizer_fingerprint: _builtins.str = ...,
         thinking_budget: Global___ThinkingBudget | None = ...,
         bad_words: _abc.Iterable[Global___BadWord] | None = ...,
+        images: _abc.Iterable[Global___ImageSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "frame", b"frame", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "frame", b"frame", "max_length", b"max_length", "prediction", b"prediction", "prompt_length", b"prompt_length", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "thinking_budget", b"thinking_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "frame", b"frame", "images", b"images", "max_length", b"max_length", "prediction", b"prediction", "prompt_length", b"prompt_length", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "thinking_budget", b"thinking_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

@@ -157,11 +157,32 @@ class VerifyResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class WantedImagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ADMITTED_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
+    WANTED_IMAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def admitted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Suspects that may now be given a limit, within ten seconds."""
@@ -182,6 +203,10 @@ class VerifyResponse(_message.Message):
     def errors(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.SequenceError]:
         """Sequences that have failed."""
 
+    @_builtins.property
+    def wanted_images(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
+        """By sequence: the digest of an image that it waits for. One that the caches have is never asked for."""
+
     def __init__(
         self,
         *,
@@ -190,10 +215,11 @@ class VerifyResponse(_message.Message):
         hidden_states: _abc.Iterable[_common_pb2.HiddenStates] | None = ...,
         result: Global___PassResult | None = ...,
         errors: _abc.Iterable[_common_pb2.SequenceError] | None = ...,
+        wanted_images: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "errors", b"errors", "hidden_states", b"hidden_states", "prompt_logprobs", b"prompt_logprobs", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "errors", b"errors", "hidden_states", b"hidden_states", "prompt_logprobs", b"prompt_logprobs", "result", b"result", "wanted_images", b"wanted_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,7 +353,7 @@ class PassTiming(_message.Message):
     nodes: _builtins.int
     """The nodes of their trees."""
     prefill_rows: _builtins.int
-    """The rows that were parts of long prompts."""
+    """The rows that were parts of long prompts, and those of images that were encoded since the last pass."""
     idle_ms: _builtins.float
     """Milliseconds from the end of the previous pass to the start of this one."""
     compute_ms: _builtins.float
@@ -609,10 +635,16 @@ class TokenizerSettings(_message.Message):
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     CHAT_BOS_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    IMAGE_MARKER_FIELD_NUMBER: _builtins.int
+    IMAGE_TOKEN_ID_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The default output length, when generation_config.json sets one."""
     chat_bos_token_id: _builtins.int
     """When set, a chat begins with exactly one of this token, whether or not its template writes it."""
+    image_marker: _builtins.str
+    """What a chat template writes for an image. Empty if the target takes none."""
+    image_token_id: _builtins.int
+    """The token that holds an image's places in a prompt."""
     @_builtins.property
     def chat_templates(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Jinja chat templates by name, such as "default" and "tool_use"."""
@@ -638,10 +670,12 @@ class TokenizerSettings(_message.Message):
         sampling_defaults: _common_pb2.SamplingParams | None = ...,
         max_tokens: _builtins.int | None = ...,
         chat_bos_token_id: _builtins.int | None = ...,
+        image_marker: _builtins.str = ...,
+        image_token_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_bos_token_id", b"_chat_bos_token_id", "_max_tokens", b"_max_tokens", "chat_bos_token_id", b"chat_bos_token_id", "max_tokens", b"max_tokens", "sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_bos_token_id", b"_chat_bos_token_id", "_max_tokens", b"_max_tokens", "chat_bos_token_id", b"chat_bos_token_id", "chat_templates", b"chat_templates", "eos_token_ids", b"eos_token_ids", "max_tokens", b"max_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_bos_token_id", b"_chat_bos_token_id", "_max_tokens", b"_max_tokens", "chat_bos_token_id", b"chat_bos_token_id", "chat_templates", b"chat_templates", "eos_token_ids", b"eos_token_ids", "image_marker", b"image_marker", "image_token_id", b"image_token_id", "max_tokens", b"max_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_bos_token_id: _TypeAlias = _typing.Literal["chat_bos_token_id"]  # noqa: Y015
     _WhichOneofArgType__chat_bos_token_id: _TypeAlias = _typing.Literal["_chat_bos_token_id", b"_chat_bos_token_id"]  # noqa: Y015
@@ -653,3 +687,154 @@ class TokenizerSettings(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
 
 Global___TokenizerSettings: _TypeAlias = TokenizerSettings  # noqa: Y015
+
+@_typing.final
+class ImageSize(_message.Message):
+    """The size of an upright image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    width: _builtins.int
+    """In pixels."""
+    height: _builtins.int
+    """Likewise."""
+    def __init__(
+        self,
+        *,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageSize: _TypeAlias = ImageSize  # noqa: Y015
+
+@_typing.final
+class ImageLayout(_message.Message):
+    """What takes the place of the chat template's `image_marker`: a text, a span of placeholders, a text, and so on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    columns: _builtins.int
+    """For a model whose positions in an image go by row and column: the placeholders in a row. Otherwise 0."""
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One more than there are spans."""
+
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The spans' lengths."""
+
+    def __init__(
+        self,
+        *,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        columns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "lengths", b"lengths", "texts", b"texts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageLayout: _TypeAlias = ImageLayout  # noqa: Y015
+
+@_typing.final
+class GetImageLayoutsRequest(_message.Message):
+    """Asks what room images take."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSize]:
+        """At most 256."""
+
+    def __init__(
+        self,
+        *,
+        sizes: _abc.Iterable[Global___ImageSize] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sizes", b"sizes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetImageLayoutsRequest: _TypeAlias = GetImageLayoutsRequest  # noqa: Y015
+
+@_typing.final
+class GetImageLayoutsResponse(_message.Message):
+    """What room they take."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYOUTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def layouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageLayout]:
+        """One for each size."""
+
+    def __init__(
+        self,
+        *,
+        layouts: _abc.Iterable[Global___ImageLayout] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layouts", b"layouts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetImageLayoutsResponse: _TypeAlias = GetImageLayoutsResponse  # noqa: Y015
+
+@_typing.final
+class PutImageRequest(_message.Message):
+    """An image that was asked for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """The sequence that waits for it."""
+    data: _builtins.bytes
+    """Its file."""
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "sequence", b"sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutImageRequest: _TypeAlias = PutImageRequest  # noqa: Y015
+
+@_typing.final
+class PutImageResponse(_message.Message):
+    """The image has been decoded."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutImageResponse: _TypeAlias = PutImageResponse  # noqa: Y015

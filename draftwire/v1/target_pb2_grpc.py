@@ -55,6 +55,16 @@ class TargetStub(object):
                 request_serializer=draftwire_dot_v1_dot_target__pb2.GetTokenizerRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_target__pb2.GetTokenizerResponse.FromString,
                 _registered_method=True)
+        self.GetImageLayouts = channel.unary_unary(
+                '/draftwire.v1.Target/GetImageLayouts',
+                request_serializer=draftwire_dot_v1_dot_target__pb2.GetImageLayoutsRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_target__pb2.GetImageLayoutsResponse.FromString,
+                _registered_method=True)
+        self.PutImage = channel.unary_unary(
+                '/draftwire.v1.Target/PutImage',
+                request_serializer=draftwire_dot_v1_dot_target__pb2.PutImageRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_target__pb2.PutImageResponse.FromString,
+                _registered_method=True)
 
 
 class TargetServicer(object):
@@ -91,6 +101,21 @@ class TargetServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetImageLayouts(self, request, context):
+        """Says what stands in a prompt for images of these sizes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutImage(self, request, context):
+        """Hands over an image that a Verify stream has asked for. It can be tens of MB, so call this on a connection of its
+        own. A file that cannot be decoded is INVALID_ARGUMENT, and the caller then closes the sequence.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TargetServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -113,6 +138,16 @@ def add_TargetServicer_to_server(servicer, server):
                     servicer.GetTokenizer,
                     request_deserializer=draftwire_dot_v1_dot_target__pb2.GetTokenizerRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_target__pb2.GetTokenizerResponse.SerializeToString,
+            ),
+            'GetImageLayouts': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetImageLayouts,
+                    request_deserializer=draftwire_dot_v1_dot_target__pb2.GetImageLayoutsRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_target__pb2.GetImageLayoutsResponse.SerializeToString,
+            ),
+            'PutImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutImage,
+                    request_deserializer=draftwire_dot_v1_dot_target__pb2.PutImageRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_target__pb2.PutImageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -224,6 +259,60 @@ class Target(object):
             '/draftwire.v1.Target/GetTokenizer',
             draftwire_dot_v1_dot_target__pb2.GetTokenizerRequest.SerializeToString,
             draftwire_dot_v1_dot_target__pb2.GetTokenizerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetImageLayouts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.Target/GetImageLayouts',
+            draftwire_dot_v1_dot_target__pb2.GetImageLayoutsRequest.SerializeToString,
+            draftwire_dot_v1_dot_target__pb2.GetImageLayoutsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.Target/PutImage',
+            draftwire_dot_v1_dot_target__pb2.PutImageRequest.SerializeToString,
+            draftwire_dot_v1_dot_target__pb2.PutImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,12 @@ class TargetStub:
     """Describes the model and what the runner can verify."""
     GetTokenizer: _grpc.UnaryStreamMultiCallable[_target_pb2.GetTokenizerRequest, _target_pb2.GetTokenizerResponse]
     """Hands over what the orchestrator needs to turn text into tokens and back."""
+    GetImageLayouts: _grpc.UnaryUnaryMultiCallable[_target_pb2.GetImageLayoutsRequest, _target_pb2.GetImageLayoutsResponse]
+    """Says what stands in a prompt for images of these sizes."""
+    PutImage: _grpc.UnaryUnaryMultiCallable[_target_pb2.PutImageRequest, _target_pb2.PutImageResponse]
+    """Hands over an image that a Verify stream has asked for. It can be tens of MB, so call this on a connection of its
+    own. A file that cannot be decoded is INVALID_ARGUMENT, and the caller then closes the sequence.
+    """
 
 @_typing.type_check_only
 class TargetAsyncStub(TargetStub):
@@ -63,6 +69,12 @@ class TargetAsyncStub(TargetStub):
     """Describes the model and what the runner can verify."""
     GetTokenizer: _aio.UnaryStreamMultiCallable[_target_pb2.GetTokenizerRequest, _target_pb2.GetTokenizerResponse]  # type: ignore[assignment]
     """Hands over what the orchestrator needs to turn text into tokens and back."""
+    GetImageLayouts: _aio.UnaryUnaryMultiCallable[_target_pb2.GetImageLayoutsRequest, _target_pb2.GetImageLayoutsResponse]  # type: ignore[assignment]
+    """Says what stands in a prompt for images of these sizes."""
+    PutImage: _aio.UnaryUnaryMultiCallable[_target_pb2.PutImageRequest, _target_pb2.PutImageResponse]  # type: ignore[assignment]
+    """Hands over an image that a Verify stream has asked for. It can be tens of MB, so call this on a connection of its
+    own. A file that cannot be decoded is INVALID_ARGUMENT, and the caller then closes the sequence.
+    """
 
 class TargetServicer(metaclass=_abc_1.ABCMeta):
     """Runs the target model. It holds only caches, so any replica can take over a sequence."""
@@ -102,5 +114,23 @@ class TargetServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_target_pb2.GetTokenizerResponse], _abc.AsyncIterator[_target_pb2.GetTokenizerResponse]]:
         """Hands over what the orchestrator needs to turn text into tokens and back."""
+
+    @_abc_1.abstractmethod
+    def GetImageLayouts(
+        self,
+        request: _target_pb2.GetImageLayoutsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_target_pb2.GetImageLayoutsResponse, _abc.Awaitable[_target_pb2.GetImageLayoutsResponse]]:
+        """Says what stands in a prompt for images of these sizes."""
+
+    @_abc_1.abstractmethod
+    def PutImage(
+        self,
+        request: _target_pb2.PutImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_target_pb2.PutImageResponse, _abc.Awaitable[_target_pb2.PutImageResponse]]:
+        """Hands over an image that a Verify stream has asked for. It can be tens of MB, so call this on a connection of its
+        own. A file that cannot be decoded is INVALID_ARGUMENT, and the caller then closes the sequence.
+        """
 
 def add_TargetServicer_to_server(servicer: TargetServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

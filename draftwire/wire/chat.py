@@ -7,6 +7,7 @@ from typing import Any
 from draftwire import limits
 from draftwire.errors import require, require_at_most
 from draftwire.generation import Chat, Tool, ToolChoice
+from draftwire.images.content import Content, Image, as_content, joined
 from draftwire.json_limits import parse_json
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.wire.common import optional
@@ -38,8 +39,8 @@ def decode_chat(message: pb.Chat) -> Chat:
     require_at_most(limits.MAX_MESSAGES, message.messages, "the chat", "messages")
     require_at_most(limits.MAX_TOOLS, message.tools, "tools")
     require_at_most(limits.MAX_TOOLS, message.allowed_tools, "allowed_tools")
-    calls = sum(len(turn.tool_calls) for turn in message.messages)
-    require(calls <= limits.MAX_CHAT_VALUES, f"the chat holds more than {limits.MAX_CHAT_VALUES} values")
+    values = sum(len(turn.tool_calls) + len(turn.parts) for turn in message.messages)
+    require(values <= limits.MAX_CHAT_VALUES, f"the chat holds more than {limits.MAX_CHAT_VALUES} values")
     require(message.tool_choice in _TOOL_CHOICE_NAMES, f"tool_choice {message.tool_choice} is not a known value")
     return Chat(
         list(map(_decode_turn, message.messages)),
@@ -54,12 +55,32 @@ def decode_chat(message: pb.Chat) -> Chat:
 
 
 def _encode_turn(turn: Mapping[str, Any]) -> pb.ChatMessage:
-    others = _other_fields(turn)
+    fields, others = {name: turn[name] for name in _TEXT_FIELDS if name in turn}, _other_fields(turn)
+    if isinstance(turn.get("content"), list | tuple):
+        content = fields["content"] = as_content(turn["content"])
+        if isinstance(content, list):
+            fields |= {"content": "", "parts": map(_encode_part, content)}
     return pb.ChatMessage(
-        **{name: turn[name] for name in _TEXT_FIELDS if name in turn},
+        **fields,
         tool_calls=map(_encode_call, turn.get("tool_calls") or ()),
         other_fields_json=json.dumps(others) if others else "",
     )
+
+
+def _encode_part(part: str | Image) -> pb.ContentPart:
+    if isinstance(part, str):
+        return pb.ContentPart(text=part)
+    return pb.ContentPart(image_url=part.url) if part.url else pb.ContentPart(image=part.data)
+
+
+def _decode_part(part: pb.ContentPart) -> str | Image:
+    if part.HasField("image_url"):
+        return Image.from_url(part.image_url)
+    return Image(part.image) if part.HasField("image") else part.text
+
+
+def _decode_content(turn: pb.ChatMessage) -> Content:
+    return joined([turn.content, *map(_decode_part, turn.parts)], "") if turn.parts else turn.content
 
 
 def _encode_call(call: Mapping[str, Any]) -> pb.ToolCall:
@@ -80,7 +101,7 @@ def _decode_turn(turn: pb.ChatMessage) -> dict[str, Any]:
     known = {"reasoning": turn.reasoning, "tool_calls": calls, "tool_call_id": turn.tool_call_id}
     given = {name: value for name, value in known.items() if value}
     others = _other_fields(_object(turn.other_fields_json, "other_fields_json")) if turn.other_fields_json else {}
-    return {"role": turn.role, "content": turn.content, **given, **others}
+    return {"role": turn.role, "content": _decode_content(turn), **given, **others}
 
 
 def _encode_tool(tool: Tool) -> pb.Tool:

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from draftwire import limits
 from draftwire.errors import DraftwireError, error_for_status, require, require_at_most, status_details
 from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices, HiddenStates, Rows
+from draftwire.images.spans import ImageSpan
 from draftwire.info import PROTOCOL
 from draftwire.logprobs import Logprob, TokenLogprobs
 from draftwire.sampling import (
@@ -75,6 +76,7 @@ def encode_opening(opening: Opening) -> pb.Opening:
         tokenizer_fingerprint=opening.tokenizer_fingerprint,
         thinking_budget=pb.ThinkingBudget(**vars(opening.thinking_budget)) if opening.thinking_budget else None,
         bad_words=[pb.BadWord(tokens=word) for word in opening.bad_words],
+        images=[pb.ImageSpan(**vars(span)) for span in opening.images],
     )
 
 
@@ -103,6 +105,7 @@ def decode_opening(message: pb.Opening) -> Opening:
     require_at_most(limits.MAX_SEQUENCE_TOKENS, message.tokens, "the opening", "tokens")
     require_at_most(limits.MAX_STOP_TOKENS, message.stop_token_ids, "stop_token_ids")
     require_at_most(limits.MAX_SEQUENCE_TOKENS, message.prediction, "the prediction", "tokens")
+    require_at_most(len(message.tokens), message.images, "the opening", "spans of images")
     return Opening(
         tuple(message.tokens),
         message.prompt_length,
@@ -116,6 +119,7 @@ def decode_opening(message: pb.Opening) -> Opening:
         message.tokenizer_fingerprint,
         _decode_budget(message.thinking_budget) if message.HasField("thinking_budget") else None,
         _decode_bad_words(message.bad_words),
+        images=tuple(decode_flat(ImageSpan, span) for span in message.images),
     )
 
 

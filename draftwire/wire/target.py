@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from draftwire.errors import require
+from draftwire.images.spans import ImageLayout
 from draftwire.info import Load, ModelInfo, TargetInfo, TokenizerBundle
 from draftwire.limits import CHUNK_BYTES, LOGPROBS_IN_A_MESSAGE, MAX_WAIT_MS
 from draftwire.logprobs import TokenLogprobs
@@ -63,6 +64,7 @@ def encode_reply(reply: VerifyReply) -> Iterator[pb.VerifyResponse]:
         message.hidden_states.append(common.encode_states(sequence, states))
         size += len(states.data)
     message.admitted.extend(reply.admitted)
+    message.wanted_images.update(reply.wanted_images)
     message.errors.extend(common.encode_errors(reply.errors))
     if reply.result:
         _fill_result(message.result, reply.result)
@@ -76,6 +78,7 @@ def decode_reply(message: pb.VerifyResponse) -> VerifyReply:
         hidden_states={each.sequence: common.decode_states(each) for each in message.hidden_states[:]},
         result=_decode_result(message.result) if message.HasField("result") else None,
         errors=common.decode_errors(message.errors[:]),
+        wanted_images=dict(message.wanted_images),
     )
 
 
@@ -154,6 +157,8 @@ def encode_tokenizer(bundle: TokenizerBundle) -> Iterator[pb.GetTokenizerRespons
         sampling_defaults=common.encode_sampling(bundle.sampling_defaults),
         max_tokens=bundle.max_tokens,
         chat_bos_token_id=bundle.chat_bos_token_id,
+        image_marker=bundle.image_marker,
+        image_token_id=bundle.image_token_id,
     )
     data = bundle.tokenizer_json.encode()
     for start in range(0, len(data), CHUNK_BYTES):
@@ -172,4 +177,18 @@ def decode_tokenizer(parts: Sequence[pb.GetTokenizerResponse]) -> TokenizerBundl
         common.decode_sampling(settings.sampling_defaults),
         max_tokens=common.optional(settings, "max_tokens"),
         chat_bos_token_id=common.optional(settings, "chat_bos_token_id"),
+        image_marker=settings.image_marker,
+        image_token_id=settings.image_token_id,
     )
+
+
+def encode_sizes(sizes: Sequence[tuple[int, int]]) -> pb.GetImageLayoutsRequest:
+    return pb.GetImageLayoutsRequest(sizes=[pb.ImageSize(width=width, height=height) for width, height in sizes])
+
+
+def encode_layouts(layouts: Sequence[ImageLayout]) -> pb.GetImageLayoutsResponse:
+    return pb.GetImageLayoutsResponse(layouts=[pb.ImageLayout(**vars(layout)) for layout in layouts])
+
+
+def decode_layouts(message: pb.GetImageLayoutsResponse) -> list[ImageLayout]:
+    return [ImageLayout(tuple(each.texts), tuple(each.lengths), each.columns) for each in message.layouts]

@@ -14,6 +14,7 @@ from draftwire.json_limits import parse_json, require_bounded, schema_text
 from draftwire.sampling import CONSTRAINTS, SEEDS, SamplingOptions
 from orchestrator.api.end_user import end_user
 from orchestrator.api.neutral import NEUTRAL, Neutral
+from orchestrator.api.request_size import require_short_json
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Strict")
@@ -252,6 +253,7 @@ class Body(Strict):
 
 
 def parse_body(kind: type[B], data: bytes) -> B:
+    require_short_json(data)
     fields = parse_json(data, "the body")
     require(isinstance(fields, dict), "the body must be a JSON object")
     _require_within_limits(fields)

@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from orchestrator.api.bodies import Body, Items, Json, Strict
+from draftwire.errors import InvalidRequestError
+from draftwire.images.content import Content, Image, joined
+from orchestrator.api.bodies import Body, Items, Json, Strict, text_of_parts, type_of
 
 
 class ChatLike(Body):
@@ -52,3 +54,24 @@ def thinking_switches(on: bool) -> Json:
 
 def call_message(call_id: str, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def content_of_parts(content: Any, where: str) -> Content:
+    """From text, or from a list of any dialect's parts of text and images."""
+    if not isinstance(content, list):
+        return text_of_parts(content, where)
+    return joined(_image(part, where) or text_of_parts([part], where) for part in content)
+
+
+def _image(part: Any, where: str) -> Image | None:
+    match part:
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
+            return Image.from_url(url, where)
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return Image.from_url(url, where)
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return Image.from_base64(data, where)
+        case {"type": "image_url" | "input_image" | "image"}:
+            problem = "needs its URL or its data in base64; a stored file is not supported"
+            raise InvalidRequestError(f"{where}: a part of type {type_of(part)} {problem}")
+    return None

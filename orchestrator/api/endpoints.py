@@ -5,9 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from draftwire.errors import TooLargeError
 from draftwire.generation import Request
-from draftwire.limits import MAX_REQUEST_BYTES
 from orchestrator.api.anthropic.messages_reply import MessagesReply
 from orchestrator.api.anthropic.messages_request import MessagesBody
 from orchestrator.api.bodies import Body, parse_body
@@ -42,7 +40,6 @@ class Endpoint:
 
     def read(self, data: bytes, reply_id: str) -> Exchange:
         """The reply is yet to be told the model's name."""
-        require_size(len(data))
         body = parse_body(self.body, data)
         return Exchange(body, self.requests(body), self.reply(body, reply_id))
 
@@ -62,8 +59,3 @@ ENDPOINTS = {
     ),
     "/infill": Endpoint("llama.cpp's code completion", "infill-", InfillBody, InfillBody.requests, InfillReply),
 }
-
-
-def require_size(size: int) -> None:
-    if size > MAX_REQUEST_BYTES:
-        raise TooLargeError(f"the body is larger than {MAX_REQUEST_BYTES} bytes")

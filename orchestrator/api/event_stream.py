@@ -30,9 +30,9 @@ class EventStream:
         self._next_keep_alive = 0.0
         self._keeping_alive: asyncio.Task[None] | None = None
 
-    def admitted(self, has_grammar: bool) -> None:
+    def admitted(self, may_be_refused: bool) -> None:
         if not self._keeping_alive:
-            wait = GRAMMAR_STATUS_WAIT_SECONDS if has_grammar else STATUS_WAIT_SECONDS
+            wait = GRAMMAR_STATUS_WAIT_SECONDS if may_be_refused else STATUS_WAIT_SECONDS
             self._keeping_alive = asyncio.create_task(self._keep_alive(wait))
 
     async def send_all(self, chunks: AsyncIterable[Chunk]) -> None:

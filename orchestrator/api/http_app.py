@@ -88,7 +88,8 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
 
     async def count(body: MessagesBody | ResponsesBody) -> int:
         model, chat = orchestrator.require_model(body.model), await asyncio.to_thread(body.as_request)
-        return len(await asyncio.to_thread(tokenize, chat.prompt, model, body.add_special_tokens))
+        prompt = await orchestrator.measure_images(chat.prompt, model)
+        return len(await asyncio.to_thread(tokenize, prompt, model, body.add_special_tokens))
 
     @guarded.post("/v1/messages/count_tokens")
     async def count_tokens(request: fastapi.Request) -> Response:
@@ -102,7 +103,9 @@ def build_app(orchestrator: Orchestrator) -> fastapi.FastAPI:
     @guarded.post("/tokenize")
     async def to_tokens(request: fastapi.Request) -> Response:
         body = await _read(TokenizeBody, request)
-        return JSONResponse(await asyncio.to_thread(body.answer, orchestrator.require_model(body.model)))
+        model = orchestrator.require_model(body.model)
+        prompt = await orchestrator.measure_images(await asyncio.to_thread(body.as_prompt), model)
+        return JSONResponse(await asyncio.to_thread(body.answer, prompt, model))
 
     @guarded.post("/detokenize")
     async def to_text(request: fastapi.Request) -> Response:

@@ -18,8 +18,9 @@ from draftwire.process.telemetry.request_ids import REQUEST_ID, request_id_in
 from draftwire.process.telemetry.spans import Span
 from orchestrator.api.body_budget import HeldBody
 from orchestrator.api.dialects import Reply, dialect_of
-from orchestrator.api.endpoints import ENDPOINTS, Exchange, require_size
+from orchestrator.api.endpoints import ENDPOINTS, Exchange
 from orchestrator.api.event_stream import EventStream
+from orchestrator.api.request_size import require_size
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.request_record import observed_request
 

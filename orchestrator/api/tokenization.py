@@ -16,9 +16,11 @@ class TokenizeBody(ChatBody):
     prompt: str | None = None
     return_token_strs: bool = False
 
-    def answer(self, model: ServedModel) -> Json:
+    def as_prompt(self) -> Prompt:
         require((self.prompt is None) == bool(self.messages), "give either prompt or messages")
-        prompt = chat_request(self).prompt if self.prompt is None else self.prompt
+        return chat_request(self).prompt if self.prompt is None else self.prompt
+
+    def answer(self, prompt: Prompt, model: ServedModel) -> Json:
         tokens = tokenize(prompt, model, self.add_special_tokens)
         pieces = list(map(model.vocabulary.tokenizer.id_to_token, tokens)) if self.return_token_strs else None
         context = model.target.model.max_model_len

@@ -3,13 +3,14 @@
 import re
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from draftwire.client import Chat, Chunk, Client
+from draftwire.client import Chat, Chunk, Client, Image
 from draftwire.errors import DraftwireError, InvalidRequestError, require
 from draftwire.generation import Prompt, text_of
 from draftwire.limits import MAX_TREE_NODES
@@ -32,15 +33,28 @@ _KEYS = {
 }
 
 
-def generate(client: Client, text: str, raw: bool, flags: OutputFlags, **fields: Any) -> None:
+def read_images(paths: Iterable[Path]) -> list[Image]:
+    """They are checked here, before a model is loaded for nothing."""
+    images = []
+    for path in paths:
+        from draftwire.images.files import upright_size  # only images need Pillow
+
+        images.append(Image.from_file(path))
+        upright_size(images[-1].data, str(path))
+    return images
+
+
+def generate(
+    client: Client, text: str, raw: bool, flags: OutputFlags, images: Sequence[Image] = (), **fields: Any
+) -> None:
     """`fields` are further ones for the request."""
     info = client.info().for_model(fields.get("model"))
     # Until a target has answered there is no template to see; the request then gets the server's own explanation.
     as_chat = not raw and (info.has_chat_template or not info.model.name)
     require(as_chat or not flags.system, "--system needs a chat template, and cannot be used with --raw")
-    _answer(
-        client, Chat([*_system(flags.system), {"role": "user", "content": text}]) if as_chat else text, flags, fields
-    )
+    require(as_chat or not images, "--image needs a chat template, and cannot be used with --raw")
+    question = {"role": "user", "content": [*images, text] if images else text}
+    _answer(client, Chat([*_system(flags.system), question]) if as_chat else text, flags, fields)
 
 
 def chat(client: Client, flags: OutputFlags, history: str | None = "none", **fields: Any) -> None:

@@ -63,6 +63,10 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", envvar="DRAFTWIRE_RAW", help="Continue the text, with no chat template.")
     ] = False,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", envvar="DRAFTWIRE_IMAGE", help="An image to ask about. May be repeated."),
+    ] = None,
 ) -> None:
     """Answer one prompt. Without --server, start the three programs for it."""
     from orchestrator.cli import connection, conversation
@@ -70,10 +74,11 @@ def generate(
     with _command() as reporter:
         text = sys.stdin.read() if prompt == "-" else prompt
         require(text, "the prompt is empty")
+        images = conversation.read_images(image or ())
         output.sampling.validate()
         with connection.connect(server, stack, reporter) as client:
             conversation.generate(
-                client, text, raw, output, model=server.model_name, **connection.request_fields(stack)
+                client, text, raw, output, images, model=server.model_name, **connection.request_fields(stack)
             )
 
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from draftwire.images.spans import spans_between
 from draftwire.sampling import Opening
 from orchestrator.replicas.pool import InfoT, Replica
 
@@ -23,7 +24,8 @@ class Router:
             return idlest
         tokens, keys = opening.tokens, [hash(opening.cache_salt)]  # only its own scope's prefixes are of use to it
         for start in range(0, len(tokens) - _BLOCK + 1, _BLOCK):
-            keys.append(hash((keys[-1], tokens[start : start + _BLOCK])))
+            images = spans_between(opening.images, start, start + _BLOCK)
+            keys.append(hash((keys[-1], tokens[start : start + _BLOCK], images)))
         eligible = {replica.address: replica for replica in replicas if replica.load <= idlest.load + _SLACK}
         seen_by = (self._last_seen.get(key) for key in reversed(keys[1:]))
         chosen = next((eligible[address] for address in seen_by if address in eligible), idlest)

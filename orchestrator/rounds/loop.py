@@ -9,6 +9,7 @@ The target never waits for this loop unless it is told to, so the loop is driven
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from draftwire.hidden_states import NO_STATES
 from draftwire.info import TargetInfo
@@ -17,6 +18,7 @@ from draftwire.packed_trees import PackedTrees, ints
 from draftwire.proposal import Budget, Proposals
 from draftwire.rpc.calls import Ending
 from draftwire.verification import PassResult, VerifyReply
+from orchestrator.images.sending import send_image
 from orchestrator.planning.overlap import Mode
 from orchestrator.planning.planner import Planner
 from orchestrator.replicas.pool import Replica
@@ -84,6 +86,9 @@ class RoundLoop:
             self._target.start_suspect(sequence)
         for sequence in self._table.among(reply.prompt_logprobs):
             sequence.prompt_logprobs += reply.prompt_logprobs[sequence.id]
+        for sequence in self._table.among(reply.wanted_images):
+            data = sequence.choice.options.image_files[reply.wanted_images[sequence.id]]
+            send_image(self._target.replica, sequence.id, data, on_failure=partial(self.remove, sequence))
         if reply.hidden_states:
             self._drafters.forward(reply.hidden_states)
         if reply.result:

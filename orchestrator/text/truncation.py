@@ -1,23 +1,26 @@
 """Shortening a chat by whole turns. A turn is a user's message, with the replies, calls and results that follow it."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import replace
 from functools import cache
+from typing import TypeVar
 
 from draftwire.errors import ContextLengthError
 from draftwire.generation import Chat
 
+Tokens = TypeVar("Tokens", bound=Sized)
+
 _INSTRUCTIONS = ("system", "developer")
 
 
-def newest_turns(chat: Chat, most: int, encode: Callable[[Chat], list[int]]) -> list[int] | None:
+def newest_turns(chat: Chat, most: int, encode: Callable[[Chat], Tokens]) -> Tokens | None:
     """The tokens of the system messages and of as many turns as fit in `most`. None if the last turn does not."""
     users = [index for index, message in enumerate(chat.messages) if message.get("role") == "user"]
     starts = sorted({0, *users}, reverse=True)
 
     @cache
-    def tokens_of(turns: int) -> list[int] | None:
+    def tokens_of(turns: int) -> Tokens | None:
         start = starts[turns - 1]
         instructions = [message for message in chat.messages[:start] if message.get("role") in _INSTRUCTIONS]
         try:

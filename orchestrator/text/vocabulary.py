@@ -1,7 +1,7 @@
 """Between text and token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from draftwire.chat.habits import find_habits
 from draftwire.chat.renderer import ChatRenderer
 from draftwire.errors import ContextLengthError
 from draftwire.generation import Chat, Infill, Prompt
+from draftwire.images.spans import ImageSpan
 from draftwire.info import TokenizerBundle
 from draftwire.json_limits import require_bounded
 from draftwire.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CHAT_DEPTH, MAX_CHAT_VALUES, MAX_VOCABULARY
@@ -20,6 +21,15 @@ from orchestrator.text.infill.encoder import InfillEncoder
 
 _PIECE = 1 << 16  # characters
 _CUT_TOKENS = 64  # the most that cutting a text in two can add
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    tokens: list[int]
+    images: tuple[ImageSpan, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
 
 
 class Vocabulary:
@@ -39,7 +49,7 @@ class Vocabulary:
         habits, parsers = find_habits(self.templates), parsers or Parsers()
         self.reasoning_forms = parsers.reasoning_forms(habits.evidence)
         self.call_forms = parsers.call_forms(habits.evidence)
-        self._renderer = ChatRenderer(self.templates, habits, self.call_forms[0], self.specials)
+        self._renderer = ChatRenderer(self.templates, habits, self.call_forms[0], self.specials, bundle.image_marker)
         self._added = self.tokenizer.get_added_tokens_decoder()
         # Some tokenizers add runs of whitespace too, which are text like any other.
         self.added_tokens = {token.content: index for index, token in self._added.items() if token.content.strip()}
@@ -62,15 +72,32 @@ class Vocabulary:
 
     def encode(self, prompt: Prompt, context: int, add_special_tokens: bool | None = None) -> list[int]:
         """By default the tokenizer adds its special tokens to text, and leaves those of a chat to the template."""
-        self.require_plausible(prompt, context)
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, context, bool(add_special_tokens))
+            return self.encode_chat(prompt, context, add_special_tokens).tokens
+        self.require_plausible(prompt, context)
         if isinstance(prompt, Infill):
             return self.encode_infill(prompt, context, add_special_tokens)
         if isinstance(prompt, str):
             self._require_hope_of_fitting(prompt, context)
             return self._encoder.encode(prompt, add_special_tokens is not False) if prompt else []
         return list(prompt)
+
+    def encode_chat(self, chat: Chat, context: int, add_special_tokens: bool | None = None) -> EncodedPrompt:
+        """Its images must have been measured."""
+        self.require_plausible(chat, context)
+        chat = replace(chat, template_kwargs={**self._template_kwargs, **chat.template_kwargs})
+        rendered = self._renderer.render(chat)
+        text = self.specials.reveal("".join(rendered.texts))
+        self.require_plausible(text, context)
+        self._require_hope_of_fitting(text, context)
+        if (placeholders := sum(span.length for span in rendered.spans)) > context:
+            raise ContextLengthError.of(context, f"the images alone take {placeholders} tokens")
+        tokens = self._encoder.encode_chat(rendered.texts[0], bool(add_special_tokens))
+        tokens, spans = self._encoder.with_one_bos(tokens, self.bundle.chat_bos_token_id), []
+        for span, following in zip(rendered.spans, rendered.texts[1:], strict=True):
+            spans.append(replace(span, start=len(tokens)))
+            tokens += [self.bundle.image_token_id] * span.length + self._encoder.encode_chat(following)
+        return EncodedPrompt(tokens, tuple(spans))
 
     def encode_infill(
         self, infill: Infill, context: int, add_special_tokens: bool | None, most: int | None = None
@@ -104,15 +131,6 @@ class Vocabulary:
         """One token's text, which may be part of a character."""
         piece: str = self.tokenizer.id_to_token(token) or ""
         return piece.encode() if token in self._added else piece_bytes(piece, self._byte_level)
-
-    def _encode_chat(self, chat: Chat, context: int, add_special_tokens: bool) -> list[int]:
-        chat = replace(chat, template_kwargs={**self._template_kwargs, **chat.template_kwargs})
-        rendered = self._renderer.render(chat)
-        text = self.specials.reveal(rendered)
-        self.require_plausible(text, context)
-        self._require_hope_of_fitting(text, context)
-        tokens = self._encoder.encode_chat(rendered, add_special_tokens)
-        return self._encoder.with_one_bos(tokens, self.bundle.chat_bos_token_id)
 
     def _require_hope_of_fitting(self, text: str, context: int) -> None:
         """Tokenizing takes a hundred times the text's memory, so a long one is first counted piece by piece."""

@@ -96,7 +96,7 @@ def test_an_enormous_opening_is_refused_by_both_services(cluster):
         (reply,) = verify(iter([target_pb2.VerifyRequest(opened=opened(3_000_000))]))
         assert "the limit is 2097152" in reply.errors[0].details
         with pytest.raises(grpc.RpcError, match="larger than max"):
-            list(verify(iter([target_pb2.VerifyRequest(opened=opened(10_000_000))])))
+            list(verify(iter([target_pb2.VerifyRequest(opened=[{"output_fingerprint": "x" * (34 << 20)}])])))
     with grpc.insecure_channel(cluster.drafter().address) as channel:
         propose = draft_pb2_grpc.DraftStub(channel).Propose
         (reply,) = propose(iter([draft_pb2.ProposeRequest(opened=opened(10_000_000))]))

@@ -8,10 +8,11 @@ from pydantic import Field
 
 from draftwire.errors import require
 from draftwire.generation import Chat, Request, ToolChoice
+from draftwire.images.content import Content, joined
 from orchestrator.api.anthropic.messages_tools import Toolbox
 from orchestrator.api.anthropic.signatures import thought_in
 from orchestrator.api.bodies import Items, Json, Strict, text_field, text_of_parts, type_of
-from orchestrator.api.chats import ChatLike, call_message, thinking_switches
+from orchestrator.api.chats import ChatLike, call_message, content_of_parts, thinking_switches
 
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _KEEP_ALL_THINKING = [
@@ -129,7 +130,8 @@ def _turns(message: Message, toolbox: Toolbox, where: str) -> list[Json]:
     require("content" in message.model_fields_set or message.role == "system", f"{where} is missing")
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
-    results, thoughts, calls, texts = [], [], [], []
+    results, thoughts, calls = [], [], []
+    contents: list[Content] = []
     for block in message.content:
         match message.role, type_of(block):
             case "user", "tool_result":
@@ -144,34 +146,35 @@ def _turns(message: Message, toolbox: Toolbox, where: str) -> list[Json]:
             case "assistant", "redacted_thinking":
                 pass  # only the service that wrote it can read it
             case "system", "tool_addition" | "tool_removal":
-                texts.append(toolbox.change(block, where))
+                contents.append(toolbox.change(block, where))
             case _:
-                texts.append(_text(block, toolbox, where))
+                contents.append(_content(block, toolbox, where))
     others = {name: value for name, value in (("reasoning", "\n".join(thoughts)), ("tool_calls", calls)) if value}
-    turn = {"role": message.role, "content": "\n".join(texts), **others}
-    return results if results and not texts else [*results, turn]
+    turn = {"role": message.role, "content": joined(contents), **others}
+    return results if results and not contents else [*results, turn]
 
 
 def _result(block: Json, toolbox: Toolbox, where: str) -> Json:
-    content = block.get("content") or ""
-    if isinstance(content, list):
-        content = "\n".join(_text(part, toolbox, where) for part in content)
-    text = text_of_parts(content, where)
+    given = block.get("content") or ""
+    if isinstance(given, list):
+        content = joined(_content(part, toolbox, where) for part in given)
+    else:
+        content = text_of_parts(given, where)
     if block.get("is_error") or block.get("status") == "failed":
-        text = f"Error: {text}"  # templates have no other place for it
-    return {"role": "tool", "tool_call_id": text_field(block, "tool_use_id", where), "content": text}
+        content = joined(["Error: ", content], "")  # templates have no other place for it
+    return {"role": "tool", "tool_call_id": text_field(block, "tool_use_id", where), "content": content}
 
 
-def _text(block: Json, toolbox: Toolbox, where: str) -> str:
+def _content(block: Json, toolbox: Toolbox, where: str) -> Content:
     match type_of(block):
         case "tool_reference":
             return toolbox.load(text_field(block, "tool_name", where))
         case "document" | "search_result":
             return _document(block, where)
-    return text_of_parts([block], where)
+    return content_of_parts([block], where)
 
 
-def _document(block: Json, where: str) -> str:
+def _document(block: Json, where: str) -> Content:
     """Its text, after whatever the client says about it."""
     kind, source = type_of(block), block.get("source") or {}
     require(block.get("citations") != {"enabled": True}, f"{where}: citations of a {kind} are not supported")
@@ -183,4 +186,4 @@ def _document(block: Json, where: str) -> str:
         require(type_of(source) == "content", f"{where}: a document of type {type_of(source)} is not supported")
         content = source.get("content")
     about = [f"{key}: {block[key]}" for key in ("title", "source", "context") if isinstance(block.get(key), str)]
-    return "\n".join([f"<{kind}>", *about, text_of_parts(content, where), f"</{kind}>"])
+    return joined([f"<{kind}>", *about, content_of_parts(content, where), f"</{kind}>"])

@@ -5,7 +5,8 @@ from typing import Any
 from draftwire import generation
 from draftwire.errors import require
 from draftwire.generation import Chat, Request, ToolChoice
-from orchestrator.api.bodies import Json, text_field, text_of_parts, type_of
+from orchestrator.api.bodies import Json, text_field, type_of
+from orchestrator.api.chats import content_of_parts
 from orchestrator.api.openai.schemas import ChatBody, Tool, ToolSubset
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -52,7 +53,7 @@ def _for_template(message: Json, where: str) -> Json:
     _require_calls(result.get("tool_calls", []), where)
     return result | {
         "role": "system" if role == "developer" else role,
-        "content": text_of_parts(content, f"{where}.content"),
+        "content": content_of_parts(content, f"{where}.content"),
     }
 
 

@@ -8,8 +8,9 @@ from pydantic import Field
 
 from draftwire.errors import FieldError, InvalidRequestError, require
 from draftwire.generation import Chat, Request, ToolChoice
+from draftwire.images.content import joined
 from orchestrator.api.bodies import Items, Json, Strict, text_field, text_of_parts, type_of, validated
-from orchestrator.api.chats import ChatLike, call_message
+from orchestrator.api.chats import ChatLike, call_message, content_of_parts
 from orchestrator.api.openai.responses_tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, function_name, is_hosted
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -133,7 +134,7 @@ def _messages(items: list[Json], instructions: str | None, toolbox: Toolbox) -> 
         if role == "tool":
             messages[-1]["tool_call_id"] = text_field(item, "call_id", f"input.{index}")
     texts = ("content", "reasoning")
-    return [each | {key: "\n\n".join(each[key]) for key in texts if key in each} for each in messages]
+    return [each | {key: joined(each[key], "\n\n") for key in texts if key in each} for each in messages]
 
 
 def _read_item(item: Json, toolbox: Toolbox, where: str) -> tuple[str, str, Any]:
@@ -141,7 +142,7 @@ def _read_item(item: Json, toolbox: Toolbox, where: str) -> tuple[str, str, Any]
     match kind := item.get("type") or "message":
         case "message":
             require(str(item.get("role")) in _ROLES, f"{where}.role must be one of {', '.join(_ROLES)}")
-            return _ROLES[item["role"]], "content", text_of_parts(item.get("content"), f"{where}.content")
+            return _ROLES[item["role"]], "content", content_of_parts(item.get("content"), f"{where}.content")
         case "reasoning":
             return "assistant", "reasoning", text_of_parts(item.get("content") or item.get("summary") or [], where)
         case "function_call":
@@ -151,7 +152,7 @@ def _read_item(item: Json, toolbox: Toolbox, where: str) -> tuple[str, str, Any]
         case "tool_search_call":
             return "assistant", "tool_calls", _call(item | {"name": SEARCH}, item.get("arguments"), where)
         case "function_call_output" | "custom_tool_call_output":
-            return "tool", "content", text_of_parts(item.get("output"), f"{where}.output")
+            return "tool", "content", content_of_parts(item.get("output"), f"{where}.output")
         case "tool_search_output":
             return "tool", "content", f"Tools now available: {', '.join(_load_tools(item, toolbox, where)) or 'none'}"
     problem = _STATELESS if kind == "item_reference" else "is not supported"

@@ -301,7 +301,10 @@ def test_messages_with_a_forced_tool_a_format_or_an_error(serve):
     assert isinstance(api.messages.parse(**request, output_format=Verdict).parsed_output, Verdict)
     for fields, cause in [
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, "prompt is too long"),
-        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image is not supported"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]},
+            "image needs its URL",
+        ),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type"),
     ]:
         with pytest.raises(anthropic.BadRequestError, match=cause) as caught:

@@ -191,7 +191,7 @@ def test_tools_tool_messages_and_kwargs_reach_the_template(cluster):
         ({"stop_token_ids": [-1]}, 400, "stop_token_ids"),
         ({"messages": []}, 400, "empty"),
         ({"messages": [{"role": "king", "content": ""}]}, 400, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url is not supported"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url needs its URL"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "UTF-8"),
         ({"messages": [{"role": "user", "content": "x" * (4 << 20)}]}, 413, "larger than"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, 400, "not among"),

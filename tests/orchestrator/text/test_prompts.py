@@ -131,5 +131,5 @@ def test_a_bad_request_is_refused_by_name(cluster, fields, cause):
 
 
 def test_an_oversized_message_is_refused(cluster):
-    with pytest.raises(OverloadedError, match="larger than max"):
+    with pytest.raises(OverloadedError, match="without its images, the request is larger than"):
         cluster.client().complete("x" * (5 << 20))

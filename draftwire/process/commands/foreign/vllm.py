@@ -90,7 +90,6 @@ RULES = {
     # Images.
     "--language-model-only": no_effect("nothing"),
     "--limit-mm-per-prompt": no_effect(),
-    "--allowed-media-domains": no_effect("values"),
     "--allowed-local-media-path": no_effect(),
     "--disable-chunked-mm-input --skip-mm-profiling": no_effect("nothing"),
     "--mm-encoder-attn-backend --mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type": no_effect(),
