@@ -102,7 +102,12 @@ class Usage:
         if self.loop and 0 < depth < 8 * self.held:
             yield "is too shallow to add its inputs in the usual order"
         # The shallowest tiles have so few factors that Triton may load them through registers.
-        if depth > LEAST_DEPTH and re.search(r"\b(STS|STSM|LDG)\b", self.loop):
+        # IQ3_S cannot look its grid up before it has loaded the rows' numbers.
+        if (
+            depth > LEAST_DEPTH
+            and launch.constants.get("VALUES") != "iq3"
+            and re.search(r"\b(STS|STSM|LDG)\b", self.loop)
+        ):
             yield "loads an operand late, or passes one through shared memory after expanding it"
 
 

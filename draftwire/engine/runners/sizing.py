@@ -17,7 +17,6 @@ from draftwire.engine.runners.paged import Features, LargestPass, PagedRunner, n
 from draftwire.engine.runners.recurrent_states import state_bytes
 from draftwire.engine.runners.static_runner import StaticRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
-from draftwire.engine.weights.formats.nvfp4 import NVFP4
 from draftwire.engine.weights.names import HEAD
 from draftwire.errors import ConfigError
 from draftwire.limits import MAX_TREE_NODES
@@ -57,7 +56,6 @@ def require_room_for_weights(
     size = weights * dtype.itemsize // options.tensor_parallel_size
     if native_quantization and checkpoint.quantization != "none":
         size = checkpoint.bytes
-        size += int(checkpoint.count_weights(NVFP4) * (4 - 4.5 / 8))  # no CPU kernel reads these, so they are float32
     elif native_quantization and native_quantization != "none":
         size = int(weights * _ROUNDED_BYTES[native_quantization.removesuffix("-a8")])
     remedy = "give it more memory, or take a smaller or quantized model"

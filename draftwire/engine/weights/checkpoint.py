@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import accumulate
-from math import prod
 from operator import itemgetter
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from draftwire.engine.weights.formats.gguf.decoding import check_types, quantiza
 from draftwire.engine.weights.formats.gguf.tensors import gguf_tensors
 from draftwire.engine.weights.formats.table import format_of
 from draftwire.engine.weights.hub import WEIGHT_FILES, ModelFiles
-from draftwire.engine.weights.quantized import Form, QuantizedMatrix, Weight, dense
+from draftwire.engine.weights.quantized import QuantizedMatrix, Weight, dense
 from draftwire.engine.weights.stored import Stored, StoredMatrix, Tensors, digest_of, stored_bytes, tensors_in
 from draftwire.engine.weights.stored import View as View
 from draftwire.errors import ConfigError
@@ -65,11 +64,6 @@ class Checkpoint:
 
     def is_quantized(self, name: str) -> bool:
         return isinstance(self._tensors.get(name), StoredMatrix)
-
-    def count_weights(self, form: Form) -> int:
-        """Those that are known to have this form before any is read."""
-        matrices = [tensor for tensor in self._tensors.values() if isinstance(tensor, StoredMatrix)]
-        return sum(prod(matrix.shape) for matrix in matrices if matrix.form == form)
 
     def float_type(self, name: str) -> torch.dtype:
         """The model's: that of this tensor, or in a quantized checkpoint the one that its config declares."""

@@ -13,6 +13,13 @@ from typing import Literal, NamedTuple
 import torch
 
 FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1's, doubled: the scales make up for it
+TABLES = {  # the value of each level, by a form's `values`
+    "fp4": FP4_VALUES,
+    "nvfp4": FP4_VALUES,  # its multipliers are the bits of E4M3s
+    "iq4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    "iq3": (*range(1, 16, 2), *range(-1, -16, -2)),  # its levels lie on `iq3_grid`; its multipliers are odd, up to 31
+}
+WHOLE_ROW = 1 << 30  # as a span
 
 _BATCH_ITEMS = 1 << 20  # weights expanded at a time
 
@@ -24,7 +31,7 @@ class Form:
     bits: int  # of a level, up to 8
     span: int  # a row's last span may be shorter
     zero: int = 0  # an integer level's value is level - zero
-    values: Literal["integer", "fp4", "fp8"] = "integer"  # or the level indexes FP4_VALUES, or is an E4M3's bits
+    values: Literal["integer", "fp8", "fp4", "nvfp4", "iq4", "iq3"] = "integer"  # or an E4M3's bits, or one of TABLES
     group: Literal[16, 32] = 32
 
 
@@ -36,6 +43,15 @@ class Blocks(NamedTuple):
     multipliers: torch.Tensor | None = None  # [rows, groups], int8
     offsets: torch.Tensor | None = None  # [rows, spans]
     minimums: torch.Tensor | None = None  # [rows, groups], uint8
+
+    @property
+    def has_zero_points(self) -> bool:
+        """Whether a weight is (level - minimum) * scale."""
+        return self.offsets is self.scales and self.minimums is not None and self.multipliers is None
+
+
+Q2_K = Form(2, 256, group=16)  # a multiplier and a minimum have 4 bits each, so that they can share a byte
+NVFP4 = Form(4, WHOLE_ROW, values="nvfp4", group=16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +108,23 @@ def expand(form: Form, blocks: Blocks) -> torch.Tensor:
     inputs = blocks.levels.shape[1]
 
     def for_each_input(coarse: torch.Tensor, fine: torch.Tensor | None) -> torch.Tensor:
-        factors = coarse.float().repeat_interleave(form.span, dim=1)[:, :inputs]
+        factors = coarse.float().repeat_interleave(min(form.span, inputs), dim=1)[:, :inputs]
         return factors if fine is None else factors * fine.repeat_interleave(form.group, dim=1)[:, :inputs]
 
-    weights = _values(form, blocks.levels) * for_each_input(blocks.scales, blocks.multipliers)
+    multipliers = blocks.multipliers
+    if form.values == "nvfp4" and multipliers is not None:
+        multipliers = _from_fp8(multipliers)
+    weights = _values(form, blocks.levels) * for_each_input(blocks.scales, multipliers)
     return weights if blocks.offsets is None else weights - for_each_input(blocks.offsets, blocks.minimums)
 
 
 def _values(form: Form, levels: torch.Tensor) -> torch.Tensor:
     if form.values == "fp8":
-        return levels.view(torch.float8_e4m3fn).float()
-    if form.values == "fp4":
-        return torch.tensor(FP4_VALUES, dtype=torch.float32)[levels.long()]
+        return _from_fp8(levels)
+    if form.values in TABLES:
+        return torch.tensor(TABLES[form.values], dtype=torch.float32)[levels.long()]
     return levels.float() - form.zero
+
+
+def _from_fp8(bits: torch.Tensor) -> torch.Tensor:
+    return bits.view(torch.float8_e4m3fn).float()

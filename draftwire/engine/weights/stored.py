@@ -9,7 +9,7 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from draftwire.engine.weights.quantized import Form, QuantizedMatrix, Weight
+from draftwire.engine.weights.quantized import QuantizedMatrix, Weight
 from draftwire.errors import ConfigError, first_line
 
 View = Callable[[torch.Tensor], torch.Tensor]
@@ -32,7 +32,6 @@ class StoredMatrix:
     shape: tuple[int, ...]
     read: Callable[[], QuantizedMatrix]
     digest: Callable[[], bytes]  # of the bytes that it is decoded from
-    form: Form | None = None  # if that is known before it is read
 
     def viewed(self, view: View) -> "StoredMatrix":
         """The view may choose and reorder rows, and nothing else."""

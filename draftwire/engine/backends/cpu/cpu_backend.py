@@ -9,14 +9,21 @@ import torch
 
 from draftwire.engine.backends.cpu.cpu_cache import CpuCache, slot_bytes
 from draftwire.engine.backends.cpu.cpu_grouped import GroupedMatrix, alike_runs, has_kernel
-from draftwire.engine.backends.cpu.cpu_matrix import FORMATS, CpuMatrix, JoinedMatrix, PackedMatrix
+from draftwire.engine.backends.cpu.cpu_matrix import (
+    FORMATS,
+    AnyMatrix,
+    CpuMatrix,
+    GatedPair,
+    JoinedMatrix,
+    PackedMatrix,
+)
 from draftwire.engine.backends.cpu.cpu_memory import WeightArena
 from draftwire.engine.backends.cpu.cpu_program import CpuProgram
 from draftwire.engine.backends.cpu.cpu_rounding import rounded
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.backends.topology import nodes_of_threads
 from draftwire.engine.models.layers.layout import CacheShape
-from draftwire.engine.models.layers.ops import Activation, Embedding, Function
+from draftwire.engine.models.layers.ops import SILU, Activation, Embedding, Function
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.sampling.host_sampler import HostSampler
 from draftwire.engine.weights.quantized import QuantizedMatrix, Stack, Weight, dense, parts_of
@@ -69,9 +76,7 @@ class CpuBackend:
             self._cache_dtype = torch.int8
             self.arithmetic += ", int8 KV cache"
 
-    def matrix(
-        self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False
-    ) -> CpuMatrix | JoinedMatrix:
+    def matrix(self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False) -> AnyMatrix:
         parts = parts_of(weight)
         if any(isinstance(part, QuantizedMatrix) for part in parts):
             return self._quantized_matrix(parts, bias, gated)
@@ -109,17 +114,20 @@ class CpuBackend:
     def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
         return ()
 
-    def _quantized_matrix(
-        self, parts: list[Weight], bias: torch.Tensor | None, gated: bool | Activation
-    ) -> CpuMatrix | JoinedMatrix:
-        """Parts in different formats become matrices of their own, unless a gate needs them in one."""
+    def _quantized_matrix(self, parts: list[Weight], bias: torch.Tensor | None, gated: bool | Activation) -> AnyMatrix:
+        """Parts in different formats become matrices of their own."""
         runs = alike_runs(parts)
-        if len(runs) > 1 and not gated:
+        if len(runs) > 1:
             biases = repeat(None) if bias is None else bias.split([sum(map(len, run)) for run in runs])
-            return JoinedMatrix([cast(CpuMatrix, each) for each in map(self.matrix, runs, biases)])
-        if len(runs) == 1 and has_kernel(parts[0]):
-            return GroupedMatrix(cast(list[QuantizedMatrix], parts), bias, gated, self._arena, self.compile)
-        self._warn_of_expansion(" with ".join(getattr(run[0], "kind", "floats") for run in runs))
+            matrices = [cast(CpuMatrix, each) for each in map(self.matrix, runs, biases)]
+            if not gated:
+                return JoinedMatrix(matrices)
+            gate, up = matrices
+            return GatedPair(gate, up, gated if isinstance(gated, Activation) else SILU)
+        quantized = cast(list[QuantizedMatrix], parts)
+        if has_kernel(quantized[0]):
+            return GroupedMatrix(quantized, bias, gated, self._arena, self.compile)
+        self._warn_of_expansion(quantized[0].kind)
         return PackedMatrix(dense(parts), bias, gated, torch.float32, "none", self._arena)
 
     def _warn_of_expansion(self, kind: str) -> None:

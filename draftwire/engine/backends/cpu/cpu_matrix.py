@@ -125,3 +125,18 @@ class JoinedMatrix:
     def rows(self, ids: Sequence[int]) -> torch.Tensor:
         places = [(part, row) for part in self.parts for row in range(part.outputs)]
         return torch.cat([part.rows([row]) for part, row in (places[index] for index in ids)])
+
+
+@dataclass(frozen=True)
+class GatedPair:
+    """A gate and its other half, where they differ in form and so cannot share a strip."""
+
+    gate: CpuMatrix
+    up: CpuMatrix
+    activation: Activation
+
+    def rows(self, ids: Sequence[int]) -> torch.Tensor:
+        return JoinedMatrix([self.gate, self.up]).rows(ids)
+
+
+AnyMatrix = CpuMatrix | JoinedMatrix | GatedPair

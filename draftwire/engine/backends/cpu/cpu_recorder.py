@@ -6,10 +6,10 @@ from typing import Literal
 
 import torch
 
-from draftwire.engine.backends.cpu.cpu_matrix import CpuMatrix, JoinedMatrix
+from draftwire.engine.backends.cpu.cpu_matrix import AnyMatrix, CpuMatrix, GatedPair, JoinedMatrix
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.models.layers.layout import CacheShape
-from draftwire.engine.models.layers.ops import Attention, DeltaRule, Experts, Norm
+from draftwire.engine.models.layers.ops import Activation, Attention, DeltaRule, Experts, Norm
 
 
 @dataclass(eq=False)
@@ -36,9 +36,9 @@ class Recorder:
         self.tensors: list[torch.Tensor] = []  # those whose addresses the operations hold
         self._cache = cache
 
-    def linear(self, x: Value, matrix: CpuMatrix | JoinedMatrix, residual: Value | None = None) -> Value:
-        if isinstance(matrix, JoinedMatrix):
-            joined = reduce(self.concat, [self.linear(x, part) for part in matrix.parts])
+    def linear(self, x: Value, matrix: AnyMatrix, residual: Value | None = None) -> Value:
+        if not isinstance(matrix, CpuMatrix):
+            joined = self._in_parts(x, matrix)
             return joined if residual is None else self.add(joined, residual)
         expect(x.width == matrix.inputs and (residual is None or residual.width == matrix.outputs))
         weights, bias = self._address(matrix.data), self._address(matrix.bias)
@@ -121,15 +121,19 @@ class Recorder:
 
     def experts(self, x: Value, logits: Value, experts: Experts) -> Value:
         first, routing, count = experts.gate_ups[0], experts.routing, len(experts.gate_ups)
+        fields, inner = _gate_up_fields(first), experts.downs[0].inputs
         group_size = count // routing.groups
-        expect(logits.width == count == group_size * routing.groups and first.gated)
+        expect(logits.width == count == group_size * routing.groups and bool(fields["gated"]))
         expect(routing.chosen <= min(routing.kept_groups, routing.groups) * group_size)
         expect(routing.kept_groups >= routing.groups or group_size >= 2)
         addresses: list[int] = []
         for gate_up, down in zip(experts.gate_ups, experts.downs, strict=True):
-            expect(gate_up.inputs == down.outputs == x.width and gate_up.outputs == down.inputs == first.outputs)
-            expect(_matrix_fields(gate_up) == _matrix_fields(first) and down.format == experts.downs[0].format)
-            addresses += map(self._address, (gate_up.data, gate_up.bias, down.data, down.bias))
+            gate, up = (gate_up.gate, gate_up.up) if isinstance(gate_up, GatedPair) else (gate_up, None)
+            expect(all(half.inputs == x.width and half.outputs == inner for half in (gate, up or gate)))
+            expect(down.inputs == inner and down.outputs == x.width)
+            expect(_gate_up_fields(gate_up) == fields and down.format == experts.downs[0].format)
+            for part in gate, up, down:  # as in `struct expert`
+                addresses += (self._address(part.data), self._address(part.bias)) if part else (0, 0)
         return self._add(
             _native.EXPERTS,
             x,
@@ -138,9 +142,9 @@ class Recorder:
             weights=self._address(torch.tensor(addresses)),
             bias=self._floats(experts.choice_bias, count),
             experts=count,
-            inner=first.outputs,
+            inner=inner,
             down_format=experts.downs[0].format,
-            **_matrix_fields(first),
+            **fields,
             **vars(routing),
         )
 
@@ -163,6 +167,13 @@ class Recorder:
             value_size=shape.value_size,
             taps=shape.taps,
         )
+
+    def _in_parts(self, x: Value, matrix: JoinedMatrix | GatedPair) -> Value:
+        if isinstance(matrix, JoinedMatrix):
+            return reduce(self.concat, [self.linear(x, part) for part in matrix.parts])
+        gates, ups = self.linear(x, matrix.gate), self.linear(x, matrix.up)
+        expect(gates.width == ups.width)
+        return self._add(_native.GATE, ups, ups.width, gates, width=ups.width, **_activation_fields(matrix.activation))
 
     def _checked_cache(self, attention: Attention) -> CacheShape:
         assert self._cache
@@ -192,7 +203,17 @@ def expect(condition: bool) -> None:
         raise ValueError("the operands of a kernel do not fit each other")
 
 
+def _activation_fields(activation: Activation) -> dict[str, float]:
+    return {"gated": getattr(_native, activation.kind.upper()), "alpha": activation.alpha, "limit": activation.limit}
+
+
 def _matrix_fields(matrix: CpuMatrix) -> dict[str, float]:
-    activation = matrix.activation
-    gated = getattr(_native, activation.kind.upper()) if matrix.gated else 0
-    return {"format": matrix.format, "gated": gated, "alpha": activation.alpha, "limit": activation.limit}
+    if not matrix.gated:
+        return {"format": matrix.format, "gated": 0}
+    return {"format": matrix.format, **_activation_fields(matrix.activation)}
+
+
+def _gate_up_fields(matrix: CpuMatrix | GatedPair) -> dict[str, float]:
+    if isinstance(matrix, CpuMatrix):
+        return _matrix_fields(matrix)
+    return {"format": matrix.gate.format, "up_format": matrix.up.format, **_activation_fields(matrix.activation)}

@@ -51,15 +51,16 @@ class TritonBackend:
     ) -> TritonMatrix:
         activation = gated if isinstance(gated, Activation) else SILU if gated else None
         runs = alike_runs(parts_of(weight))
-        if (gated and len(runs) > 1) or not all(has_kernel(run[0]) for run in runs):
+        if not all(has_kernel(run[0]) for run in runs):
             if not self._has_expanded:
                 log.warning(
                     "no kernel reads some of this checkpoint's matrices, so they are expanded to %s", self.dtype
                 )
             runs, self._has_expanded = [[dense(weight, self.dtype)]], True
         biases = repeat(None) if bias is None else bias.split([sum(map(len, run)) for run in runs])
-        settings = activation, self.dtype, self.device, self.tiles
-        return TritonMatrix([pack(run, own, *settings) for run, own in zip(runs, biases, strict=False)])
+        fused, apart = (activation, None) if len(runs) == 1 else (None, activation)
+        settings = fused, self.dtype, self.device, self.tiles
+        return TritonMatrix([pack(run, own, *settings) for run, own in zip(runs, biases, strict=False)], apart)
 
     def exact_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> TritonMatrix:
         return self.matrix(weight, bias)

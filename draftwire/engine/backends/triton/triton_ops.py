@@ -10,17 +10,16 @@ import torch
 
 from draftwire.engine.backends.triton.kernels import cache_write, delta_rule, routing
 from draftwire.engine.backends.triton.kernels.attention import attend
-from draftwire.engine.backends.triton.kernels.elementwise import elementwise
+from draftwire.engine.backends.triton.kernels.elementwise import elementwise, join_halves
 from draftwire.engine.backends.triton.kernels.norm import normalize
 from draftwire.engine.backends.triton.kernels.product import Assignment, multiply
 from draftwire.engine.backends.triton.kernels.weights import Packed
 from draftwire.engine.backends.triton.tables import Tables
 from draftwire.engine.backends.triton.tiles import Tiles
-from draftwire.engine.backends.triton.triton_matrix import TritonMatrix, address_tables
-from draftwire.engine.models.layers.ops import Attention, DeltaRule, Experts, Norm
+from draftwire.engine.backends.triton.triton_matrix import Addresses, ExpertTables, TritonMatrix
+from draftwire.engine.models.layers.ops import Activation, Attention, DeltaRule, Experts, Norm
 
-Addresses = list[tuple[Packed, torch.Tensor]]
-KnownExperts = dict[int, tuple[Experts, Addresses, Addresses]]  # by `id`; holding the experts keeps that theirs
+KnownExperts = dict[int, tuple[Experts, ExpertTables, ExpertTables]]  # by `id`; holding the experts keeps that theirs
 
 
 class TritonOps:
@@ -35,7 +34,12 @@ class TritonOps:
     def linear(self, x: torch.Tensor, matrix: TritonMatrix, residual: torch.Tensor | None = None) -> torch.Tensor:
         if len(matrix.parts) == 1:
             return self._multiply(x, matrix.parts[0], residual)
-        joined = torch.cat([self._multiply(x, part, None) for part in matrix.parts], dim=1)
+        products = [self._multiply(x, part, None) for part in matrix.parts]
+        if matrix.activation:
+            gates, ups = products
+            joined = self._join(gates, ups, matrix.activation)
+        else:
+            joined = torch.cat(products, dim=1)
         return joined if residual is None else self.add(joined, residual)
 
     def reduce(self, x: torch.Tensor) -> torch.Tensor:
@@ -77,12 +81,12 @@ class TritonOps:
     def experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
         _expect(logits.shape[1] == len(experts.downs))
         if id(experts) not in self._known:
-            self._known[id(experts)] = experts, address_tables(experts.gate_ups), address_tables(experts.downs)
+            self._known[id(experts)] = experts, ExpertTables(experts.gate_ups), ExpertTables(experts.downs)
         _, gate_ups, downs = self._known[id(experts)]
         live = self._tables.live if self._tables else x.new_full((1,), len(x), dtype=torch.int32)
         assignment, shares = routing.route(self._tiles, logits.float(), experts, live)
-        inner = self._multiply_pairs(x.to(self._dtype), gate_ups, assignment, shares.numel())
-        return routing.mix(self._tiles, self._multiply_pairs(inner, downs, assignment, len(inner)), shares, live)
+        inner = self._gate_pairs(x.to(self._dtype), gate_ups, assignment, shares.numel())
+        return routing.mix(self._tiles, self._multiply_pairs(inner, downs.whole, assignment, len(inner)), shares, live)
 
     def delta_rule(self, x: torch.Tensor, rule: DeltaRule) -> torch.Tensor:
         assert self._tables
@@ -96,11 +100,27 @@ class TritonOps:
         multiply(self._tiles, x.to(self._dtype), matrix, result, residual)
         return result
 
+    def _join(self, gates: torch.Tensor, ups: torch.Tensor, activation: Activation) -> torch.Tensor:
+        _expect(gates.shape == ups.shape)
+        return join_halves(self._tiles, gates, ups, activation, self._dtype)
+
+    def _gate_pairs(self, x: torch.Tensor, tables: ExpertTables, assignment: Assignment, pairs: int) -> torch.Tensor:
+        if not tables.activation:
+            return self._multiply_pairs(x, tables.whole, assignment, pairs)
+        gates, ups = (self._multiply_pairs(x, half, assignment, pairs) for half in (tables.gates, tables.ups))
+        return self._fill_pairs(self._join(gates, ups, tables.activation), x, tables.whole, assignment)
+
     def _multiply_pairs(self, x: torch.Tensor, forms: Addresses, assignment: Assignment, pairs: int) -> torch.Tensor:
         first = forms[0][0]
         result = x.new_empty(pairs, first.outputs, dtype=self._dtype if first.activation else torch.float32)
+        return self._fill_pairs(result, x, forms, assignment)
+
+    def _fill_pairs(
+        self, result: torch.Tensor, x: torch.Tensor, forms: Addresses, assignment: Assignment
+    ) -> torch.Tensor:
+        """Writes the rows of the experts that have these forms, and no others."""
         for matrix, addresses in forms:
-            _expect((matrix.inputs, matrix.outputs) == (x.shape[1], first.outputs))
+            _expect((matrix.inputs, matrix.outputs) == (x.shape[1], result.shape[1]))
             multiply(self._tiles, x, matrix, result, experts=(addresses, assignment))
         return result
 

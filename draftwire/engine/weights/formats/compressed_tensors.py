@@ -52,7 +52,7 @@ class CompressedTensors:
     def assemble(self, tensors: Tensors, model: str) -> None:
         drop_run_time_scales(tensors)
         for layer in layers_with("weight_global_scale", tensors, model):
-            put_nvfp4(layer, levels="weight_packed", global_scale="weight_global_scale", apply=torch.div)
+            put_nvfp4(layer, levels="weight_packed", global_scale="weight_global_scale", inverted=True)
         for layer in layers_with("weight_scale", tensors, model):
             if "weight_packed" in layer:
                 outputs, words = layer.claim("weight_packed", None, None)

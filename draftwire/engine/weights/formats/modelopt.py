@@ -1,10 +1,9 @@
 """NVIDIA's ModelOpt: FP8 and NVFP4. A layer's tensors show which of the two it has."""
 
-import torch
-
 from draftwire.engine.weights.formats.fp8 import Fp8
-from draftwire.engine.weights.formats.nvfp4 import NVFP4, put_nvfp4
+from draftwire.engine.weights.formats.nvfp4 import put_nvfp4
 from draftwire.engine.weights.formats.stored_layer import layers_with
+from draftwire.engine.weights.quantized import NVFP4
 from draftwire.engine.weights.settings import Settings
 from draftwire.engine.weights.stored import Tensors
 from draftwire.errors import ConfigError
@@ -36,7 +35,7 @@ class ModelOpt:
             if name.endswith(".weight_scale") and tensor.shape[1::2] == (1, 1):  # blocks, as [down, 1, across, 1]
                 tensors[name] = tensor.viewed(lambda scales: scales.flatten(1))
         for layer in layers_with("weight_scale_2", tensors, model):
-            put_nvfp4(layer, levels="weight", global_scale="weight_scale_2", apply=torch.mul)
+            put_nvfp4(layer, levels="weight", global_scale="weight_scale_2")
         self._fp8.assemble(tensors, model)
 
 
@@ -53,8 +52,8 @@ def _check(scheme: Settings) -> None:
     algorithm = scheme.get("quant_algo", str, "FP8").upper()
     if algorithm not in _ALGORITHMS:
         raise scheme.error("quant_algo", f"is '{algorithm}', and Draftwire reads only {', '.join(_ALGORITHMS)}")
-    if "NVFP4" in algorithm and scheme.size("group_size", NVFP4.span) != NVFP4.span:
-        raise scheme.error("group_size", f"must be {NVFP4.span} for {algorithm}")
+    if "NVFP4" in algorithm and scheme.size("group_size", NVFP4.group) != NVFP4.group:
+        raise scheme.error("group_size", f"must be {NVFP4.group} for {algorithm}")
     for option in ("pre_quant_scale", "has_zero_point"):
         if scheme.get(option, bool, False):
             raise scheme.error(option, "is set, which Draftwire does not apply")

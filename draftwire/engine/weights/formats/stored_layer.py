@@ -64,11 +64,11 @@ class StoredLayer:
             raise self.error(f"has a {part} in {tensor.dtype}, which Draftwire does not read")
         return tensor
 
-    def put(self, outputs: int, inputs: int, read: Callable[[], QuantizedMatrix], form: Form | None = None) -> None:
+    def put(self, outputs: int, inputs: int, read: Callable[[], QuantizedMatrix]) -> None:
         def digest() -> bytes:
             return b"".join(digest_of(part.read()) for _, part in sorted(self._parts.items()))
 
-        self._tensors[f"{self.name}.weight"] = StoredMatrix((outputs, inputs), read, digest, form)
+        self._tensors[f"{self.name}.weight"] = StoredMatrix((outputs, inputs), read, digest)
 
     def span(self, inputs: int, groups: int, declared: int | None) -> int:
         """The inputs that share a scale. A layer may differ from the config, but then its groups are all whole."""

@@ -20,35 +20,50 @@ static float *random_floats(float scale) {
     return values;
 }
 
-/* A form for each row count, so that every kind of level runs. One span holds all the inputs. */
+/* Each strip begins with so many bytes of scales, of `item` bytes each. */
+static void *random_strips(struct form form, size_t scales, size_t item, int top_byte) {
+    uint8_t *bytes = malloc(ITEMS);
+    for (size_t i = 0; i < ITEMS - 64; i++)
+        bytes[64 + i] = i % form.strip_bytes < scales && i % item == item - 1 ? top_byte : random_bits();
+    return memcpy(bytes, &form, sizeof form);
+}
+
+/* A form for each row count, so that every width of level runs. One span holds all the inputs. */
 static void *random_grouped(int rows) {
     static const struct form forms[] = {
-        {.bits = 4, .zero = 8, .scale_format = FLOAT16},
-        {.bits = 4, .fp4 = 1, .scale_format = BFLOAT16},
-        {.bits = 5, .scale_format = FLOAT16, .offsets = 1, .minimums = 1},
-        {.bits = 6, .zero = 32, .scale_format = FLOAT16},
-        {.bits = 8, .zero = 128, .scale_format = FLOAT32},
-        {.bits = 8, .scale_format = FLOAT16, .offsets = 1, .minimums = 1},
+        {.type = 4, .zero = 8, .scale_format = FLOAT16},
+        {.type = 4, .scale_format = BFLOAT16, .offsets = 1},
+        {.type = 5, .scale_format = FLOAT16, .offsets = 1, .minimums = 1},
+        {.type = 6, .zero = 32, .scale_format = FLOAT16},
+        {.type = 8, .zero = 128, .scale_format = FLOAT32},
+        {.type = 8, .scale_format = FLOAT16, .offsets = 1, .minimums = 1},
     };
     struct form form = forms[rows % 6];
     form.span_blocks = 3;
     const int item = form.scale_format == FLOAT32 ? 4 : 2;
     const size_t scales = STRIP * item * (1 + form.offsets);
-    form.strip_bytes = scales + 3 * STRIP * (form.minimums + form.bits * BLOCK / 8);
-    const int top_byte = form.scale_format != FLOAT16 ? (form.fp4 ? 0x3c : 0x3a) : form.bits > 4 ? 0x10 : 0x24;
-    uint8_t *bytes = malloc(ITEMS);
-    for (size_t i = 0; i < ITEMS - 64; i++)
-        bytes[64 + i] = i % form.strip_bytes < scales && i % item == item - 1u ? top_byte : random_bits();
-    return memcpy(bytes, &form, sizeof form);
+    form.strip_bytes = scales + 3 * STRIP * (form.minimums + form.type * BLOCK / 8);
+    const int top_byte = form.scale_format == FLOAT16 ? (form.type > 4 ? 0x10 : 0x24) : item == 2 ? 0x3c : 0x3a;
+    return random_strips(form, scales, item, top_byte);
 }
 
-/* Q4_K, Q5_K or Q6_K, with one span. Scales are small, since levels and multipliers are as large as they can be. */
+/* Likewise for each type whose levels index a table. */
+static void *random_table_type(int rows) {
+    static const struct { int type, block_bytes, top_byte; } types[] = {
+        {MXFP4, 16, 0x24}, {NVFP4, 18, 0x24}, {IQ4_NL, 16, 0x14}, {IQ4_XS, 17, 0x01}, {IQ3_S, 15, 0x10},
+    };
+    uint16_t *grid = malloc((GRID + 1) * sizeof *grid);
+    for (int i = 0; i <= GRID; i++) grid[i] = random_bits() & 0x7777;
+    const struct form form = {.grid = grid, .strip_bytes = STRIP * (2 + 3 * types[rows % 5].block_bytes),
+                              .type = types[rows % 5].type, .span_blocks = 3, .scale_format = FLOAT16};
+    return random_strips(form, 2 * STRIP, 2, types[rows % 5].top_byte);
+}
+
+/* Q2_K to Q6_K, with one span. Scales are small, since levels and multipliers are as large as they can be. */
 static void *random_k_quant(int bits) {
-    const size_t scales = 2 * STRIP * (bits == 6 ? 1 : 2);
-    const struct form form = {.strip_bytes = scales + STRIP * (16 + bits * SPAN / 8), .bits = bits};
-    uint8_t *bytes = malloc(ITEMS);
-    for (size_t i = 0; i < ITEMS - 64; i++) bytes[64 + i] = i % form.strip_bytes < scales && i % 2 ? 0x02 : random_bits();
-    return memcpy(bytes, &form, sizeof form);
+    const size_t scales = 2 * STRIP * (bits % 3 ? 2 : 1);
+    const struct form form = {.strip_bytes = scales + STRIP * (16 + bits * SPAN / 8), .type = bits};
+    return random_strips(form, scales, 2, bits == 2 ? 0x18 : 0x02);
 }
 
 static void *random_float8s(void) {
@@ -58,10 +73,14 @@ static void *random_float8s(void) {
     return bytes;
 }
 
+/* The kinds of weights are the formats, with K_QUANT in each of its five widths, and then the types with tables. */
+enum { TABLES = K_QUANT + 5 };
+
 /* Small and finite numbers are valid weights in any order. Some of the float16 ones are subnormal. */
 static void *random_weights(int format, int rows) {
     if (format == GROUPED) return random_grouped(rows);
-    if (format >= K_QUANT) return random_k_quant(4 + format - K_QUANT);
+    if (format == TABLES) return random_table_type(rows);
+    if (format >= K_QUANT) return random_k_quant(2 + format - K_QUANT);
     if (format == FLOAT8) return random_float8s();
     if (format == FLOAT32) return random_floats(0.2f);
     const int levels = GROUP * STRIP / (format == INT8 ? 2 : 4), block = levels + STRIP; /* in 16-bit words */
@@ -78,13 +97,14 @@ static void *random_weights(int format, int rows) {
 enum { EXPERTS_COUNT = 6, KEY = 10, TAPS = 4, MIXED = 2 * KV_HEADS * KEY + WIDTH + 2 * HEADS };
 
 static int run_layer(int kind, int rows) {
-    const int format = kind < K_QUANT ? kind : K_QUANT;
+    const int format = kind == TABLES ? GROUPED : kind < K_QUANT ? kind : K_QUANT;
     float *buffers[BUFFERS];
     for (int i = 0; i < BUFFERS; i++) buffers[i] = random_floats(1);
     const float *norm = random_floats(2), *bias = random_floats(0.1f);
     const void *weights = random_weights(kind, rows);
     struct expert experts[EXPERTS_COUNT];
-    for (int i = 0; i < EXPERTS_COUNT; i++) experts[i] = (struct expert){weights, bias + i, weights, bias + 2 * i};
+    for (int i = 0; i < EXPERTS_COUNT; i++) /* in one pass of three, with the halves apart */
+        experts[i] = (struct expert){{{weights, bias + i}, {rows % 3 ? NULL : weights, bias}, {weights, bias + 2 * i}}};
     const float rates[2 * HEADS] = {0.1f, 0.5f, 1, 3, -1, 0, 1, 2};
     const struct op ops[] = {
         {NORM, 0, 1, -1, WIDTH, WIDTH, norm, .eps = 1e-5f},
@@ -96,7 +116,7 @@ static int run_layer(int kind, int rows) {
         {COLUMNS, 6, 7, -1, WIDTH, EXPERTS_COUNT, .first = 3},
         {EXPERTS, 1, 8, 7, WIDTH, WIDTH, experts, bias, format, CLAMPED_SILU, .scale = 1, .alpha = 1.7f, .limit = 2,
          .experts = EXPERTS_COUNT, .chosen = 2, .inner = INNER, .groups = 3, .kept_groups = 2, .sigmoid = rows % 2,
-         .down_format = format},
+         .up_format = format, .down_format = format},
         {LINEAR, 8, 9, -1, WIDTH, MIXED, weights, NULL, format},
         {DELTA_RULE, 9, 10, -1, MIXED, WIDTH, norm, rates, .heads = HEADS, .layers = 1, .key_heads = KV_HEADS,
          .key_size = KEY, .value_size = SIZE, .taps = TAPS},
@@ -118,7 +138,7 @@ static int run_layer(int kind, int rows) {
 }
 
 int main(void) {
-    for (int kind = FLOAT32; kind < K_QUANT + 3; kind++) /* each format, and K_QUANT with each of its three widths */
+    for (int kind = FLOAT32; kind <= TABLES; kind++)
         for (int rows = 1; rows <= TILE + 1; rows++)
             if (run_layer(kind, rows > TILE ? ROWS : rows)) return 1;
     return 0;

@@ -1,6 +1,5 @@
 """Quantized matrices on the native kernels, in every form that a format can map to."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 
@@ -10,8 +9,10 @@ from torch.nn import functional
 
 from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.cpu.kernels import _native
-from draftwire.engine.models.layers.ops import Experts, Routing
-from draftwire.engine.weights.quantized import Blocks, Form, QuantizedMatrix, dense
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
+from draftwire.engine.models.layers.ops import SILU, Activation, Experts, Routing
+from draftwire.engine.weights.iq3_grid import grid_levels
+from draftwire.engine.weights.quantized import NVFP4, Q2_K, Blocks, Form, QuantizedMatrix, dense
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 FORMS = {
@@ -19,11 +20,18 @@ FORMS = {
     "Q4_1": (Form(4, 32), HALF, "offsets"),
     "Q5_0": (Form(5, 32, zero=16), HALF, ""),
     "Q8_0": (Form(8, 32, zero=128), HALF, ""),
+    "Q2_K": (Q2_K, HALF, "multipliers offsets minimums"),
+    "Q3_K": (Form(3, 256, zero=4, group=16), HALF, "multipliers"),
     "Q4_K": (Form(4, 256), HALF, "multipliers offsets minimums"),
     "Q5_K": (Form(5, 256), HALF, "multipliers offsets minimums"),
     "Q6_K": (Form(6, 256, zero=32, group=16), HALF, "multipliers"),
+    "IQ3_S": (Form(4, 256, values="iq3"), HALF, "multipliers"),
+    "IQ4_NL": (Form(4, 32, values="iq4"), HALF, ""),
+    "IQ4_XS": (Form(4, 256, values="iq4"), HALF, "multipliers"),
+    "NVFP4": (NVFP4, SINGLE, "multipliers"),
     "MXFP4": (Form(4, 32, values="fp4"), BRAIN, ""),
     "shuffled, with zero points": (Form(4, 128), BRAIN, "offsets minimums order"),
+    "AWQ": (Form(4, 64), BRAIN, "zeros minimums"),
     "3 bits": (Form(3, 64, zero=4), HALF, ""),
     "6 bits": (Form(6, 64, zero=32), HALF, "offsets minimums"),
     "8 bits by channel": (Form(8, 10_000), SINGLE, "offsets minimums"),
@@ -50,10 +58,19 @@ def random_matrix(name, outputs, inputs, form=None):
         "offsets": (torch.randn(spans) / 100).to(dtype),
         "minimums": torch.randint(64 if "multipliers" in has else 256, groups, dtype=torch.uint8),
     }
+    if form == Q2_K:
+        optional["multipliers"] &= 15
+        optional["minimums"] &= 15
+    if form == NVFP4:
+        optional["multipliers"][optional["multipliers"] & 127 == 127] = 0
+    if form.values == "iq3":
+        levels = levels & 8 | grid_levels(torch.randint(512, (outputs, inputs // 4)))
+        optional["multipliers"] = optional["multipliers"] & 31 | 1
     whole = Blocks(levels, (torch.randn(spans) / 100).to(dtype), **{k: v for k, v in optional.items() if k in has})
 
     def read(rows):
-        return Blocks(*(None if each is None else each[rows] for each in whole))
+        blocks = Blocks(*(None if each is None else each[rows] for each in whole))
+        return blocks._replace(offsets=blocks.scales) if "zeros" in has else blocks
 
     order = torch.randperm(inputs) if "order" in has else None
     return QuantizedMatrix(name, form, torch.arange(outputs), inputs, read, order)
@@ -109,18 +126,22 @@ def test_the_largest_products_do_not_overflow(bits, kernels):
     ]
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "NVFP4"])
 @pytest.mark.parametrize("kernels", _native.instruction_sets())
-def test_a_k_quants_largest_products_do_not_overflow(name, kernels):
+def test_with_multipliers_the_largest_products_do_not_overflow(name, kernels):
     weight = random_matrix(name, 2, 256)
     blocks = weight.blocks()
-    blocks.levels[0], blocks.levels[1], blocks.multipliers[:] = 0, (1 << weight.form.bits) - 1, -128
+    blocks.levels[0], blocks.levels[1], blocks.multipliers[:] = (
+        0,
+        (1 << weight.form.bits) - 1,
+        -2 if name == "NVFP4" else -128,
+    )
     weight = replace(weight, read=lambda rows: Blocks(*(None if each is None else each[rows] for each in blocks)))
     x = torch.tensor([[127.0], [-127.0]]).expand(2, 256)
     assert_near(product(x, weight, kernels=kernels), x @ weight.expand().T)
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K", "Q4_0"])
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "NVFP4"])
 @pytest.mark.parametrize("kernels", _native.instruction_sets())
 def test_every_height_of_tile_and_band_gives_the_same_bits(name, kernels):
     weight, x = random_matrix(name, 64, 512), torch.randn(17, 512)
@@ -162,13 +183,41 @@ def test_stacked_matrices_may_differ_in_form(names, caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("names", [("Q4_K", "Q4_K"), ("FP8 by block", "FP8 by block"), ("Q4_0", "Q5_K")])
-def test_gated_matrices(names, caplog):
-    gate, up = (random_matrix(name, 50, 256) for name in names)
-    x = whole_inputs(3, gate)
-    with caplog.at_level(logging.WARNING):
-        assert_near(product(x, [gate, up], gated=True), functional.silu(x @ gate.expand().T) * (x @ up.expand().T))
-    assert ("Q4_0 with Q5_K matrices, so they take 32 bits" in caplog.text) == (names[0] != names[1])
+@pytest.mark.parametrize(
+    "names", [("Q4_K", "Q4_K"), ("FP8 by block", "FP8 by block"), ("NVFP4", "NVFP4"), ("Q4_0", "Q5_K"), (None, "IQ3_S")]
+)
+def test_gated_matrices_stay_quantized(names, caplog):
+    gate, up = (random_matrix(name, 50, 256) if name else torch.randn(50, 256) for name in names)
+    x, bias = whole_inputs(3, up), torch.randn(100)
+    gates, ups = (x @ dense([gate, up]).T + bias).chunk(2, dim=1)
+    assert_near(product(x, [gate, up], bias, gated=True), functional.silu(gates) * ups)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("activation", [SILU, Activation("gelu_tanh"), Activation("clamped_silu", 1.7, 3.0)])
+def test_a_gate_may_differ_in_form_from_its_other_half_in_experts_too(activation):
+    halves = [[random_matrix("Q3_K", 40, 256), random_matrix("IQ4_XS", 40, 256)] for _ in range(3)]
+    downs, bias = torch.randn(3, 256, 40), torch.randn(80)
+    x, logits = whole_inputs(9, halves[0][0]), torch.randn(9, 3)
+
+    def run(backend):
+        gate_ups = [backend.matrix(each, bias, gated=activation) for each in halves]
+        experts = Experts(gate_ups, list(map(backend.matrix, downs)), Routing(2))
+        return backend.compile(lambda ops, x, logits: [ops.linear(x, gate_ups[0]), ops.experts(x, logits, experts)])
+
+    program = run(CpuBackend(SINGLE, threads=2))
+    results = program(x, logits)
+    for result, expected in zip(results, run(TorchBackend(SINGLE))(x, logits), strict=True):
+        assert_near(result, expected)
+    assert torch.equal(program(x[4:5], logits[4:5])[1], results[1][4:5])
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    {"Q2_K": 2.625, "Q3_K": 3.4375, "IQ3_S": 3.4375, "IQ4_XS": 4.25, "IQ4_NL": 4.5, "NVFP4": 4.5}.items(),
+)
+def test_a_type_takes_little_more_than_its_bits_in_a_file(name, bits):
+    assert CpuBackend(SINGLE).matrix(random_matrix(name, 64, 1024)).data.nbytes <= 1.12 * 64 * 1024 * bits / 8
 
 
 @pytest.mark.parametrize(("name", "form"), [("Q8_0", Form(8, 16, zero=128)), ("Q6_K", Form(4, 256))])

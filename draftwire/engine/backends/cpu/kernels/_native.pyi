@@ -13,6 +13,12 @@ GROUPED: int
 K_QUANT: int
 SPAN: int
 
+MXFP4: int
+NVFP4: int
+IQ4_NL: int
+IQ4_XS: int
+IQ3_S: int
+
 CAUSAL: int
 BLOCK_CAUSAL: int
 BLOCK_FULL: int

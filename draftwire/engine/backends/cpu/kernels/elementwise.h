@@ -1,7 +1,7 @@
 /* Operations in which an output depends on one column of each operand. */
 #pragma once
 
-#include "norm.h"
+#include "linear.h"
 
 static void copy_columns(float *result, const float *source, int first, int end) {
     if (first < end) memcpy(result + first, source + first, (end - first) * sizeof(float));
@@ -18,7 +18,7 @@ static void compute_columns(const struct op *op, float *result, const float *sou
             values = op->cap ? soft_cap(values * op->scale, op->cap) : values * op->scale;
         } else {
             floats gates = op->width == 1 ? splat(*other) : load_some(other + i, left);
-            values *= op->gated == SILU ? silu(gates) : sigmoid(gates);
+            values = op->gated == SIGMOID ? values * sigmoid(gates) : activate(op, gates, values);
         }
         store_some(result + i, values, left);
     }

@@ -2,6 +2,7 @@
  * is. A row then adds up its experts' outputs from its first choice to its last, whatever else is in the pass. */
 #pragma once
 
+#include "elementwise.h"
 #include "linear.h"
 
 struct choice {
@@ -15,6 +16,8 @@ struct mixture {
     const struct pass *pass;
     struct choice *choices; /* [rows, chosen] */
     float *outputs;         /* [places, outputs] */
+    const int *ends;        /* of each expert's places */
+    char *scratch;          /* for a product's inputs */
 };
 
 /* The largest of the keys that are open, which it then closes. Ties take the lowest index. */
@@ -91,13 +94,12 @@ static void sort_choices(const struct op *op, struct choice *choices, int places
     for (int i = 0; i < places; i++) rows[choices[i].place = ends[choices[i].expert]++] = i / op->chosen;
 }
 
-static int expert_bands(const struct op *op, const int *ends, int down, struct band *bands) {
+static int expert_bands(const struct op *op, const int *ends, enum expert_part part, struct band *bands) {
     const struct expert *experts = op->weights;
     int count = 0;
     for (int i = 0, first = 0; i < op->experts; first = ends[i++]) {
-        const struct expert own = experts[i];
-        count += cut_bands(bands + count, (struct band){down ? own.down : own.gate_up,
-                                                        down ? own.down_bias : own.gate_up_bias, first, ends[i] - first}, 0);
+        const struct matrix own = experts[i].parts[part];
+        count += cut_bands(bands + count, (struct band){own.weights, own.bias, first, ends[i] - first}, 0);
     }
     return count;
 }
@@ -109,33 +111,65 @@ static size_t extend(size_t *size, size_t bytes) {
     return offset;
 }
 
+/* The product with one part of each expert. */
+static struct op part_op(const struct op *op, enum expert_part part) {
+    const struct expert *first = op->weights;
+    struct op own = *op;
+    if (part == DOWN) own.inputs = op->inner;
+    else own.outputs = op->inner;
+    if (part != GATE_UP) own.format = part == UP ? op->up_format : op->down_format;
+    if (part == DOWN || first->parts[UP].weights) own.gated = UNGATED;
+    return own;
+}
+
+/* Multiplies each place by one part of its expert. `rows` has each place's row in `source`, unless they are in order. */
+static void multiply_part(const struct mixture *mixture, enum expert_part part, const float *source, const int *rows,
+                          float *result) {
+    const struct op op = part_op(mixture->op, part);
+    const int places = mixture->pass->rows * op.chosen;
+    struct band bands[op.experts + places / BAND];
+    struct product product = {&op, places, expert_bands(&op, mixture->ends, part, bands), bands, source, rows, .result = result};
+    multiply(mixture->pass->pool, &product, mixture->scratch);
+}
+
+/* Replaces gates that were multiplied apart from their other halves by the activation of both. */
+static void join_halves(const struct mixture *mixture, float *gates, float *ups) {
+    const struct op *op = mixture->op;
+    const struct op join = {GATE, .source = 1, .result = 0, .other = 0, op->inner, op->inner, .gated = op->gated,
+                            .alpha = op->alpha, .limit = op->limit, .width = op->inner};
+    float *const buffers[] = {gates, ups};
+    run_elementwise(&join, &(struct pass){mixture->pass->pool, mixture->pass->rows * op->chosen, buffers});
+}
+
 static int run_experts(const struct op *op, const struct pass *pass) {
     const int places = pass->rows * op->chosen;
-    struct op up = *op, down = *op;
-    up.outputs = down.inputs = op->inner;
-    down.gated = UNGATED;
-    down.format = op->down_format;
-
-    size_t size = 0;
-    const size_t up_bytes = product_scratch_bytes(&up, places), down_bytes = product_scratch_bytes(&down, places);
-    extend(&size, up_bytes > down_bytes ? up_bytes : down_bytes);
-    const size_t choices = extend(&size, places * sizeof(struct choice)), rows = extend(&size, places * sizeof(int));
-    const size_t hidden = extend(&size, (size_t)places * op->inner * sizeof(float));
+    const int apart = ((const struct expert *)op->weights)->parts[UP].weights != NULL;
+    size_t for_inputs = 0, size = 0;
+    for (int part = 0; part < EXPERT_PARTS; part++) {
+        const struct op own = part_op(op, part);
+        const size_t bytes = product_scratch_bytes(&own, places);
+        if (bytes > for_inputs) for_inputs = bytes;
+    }
+    extend(&size, for_inputs);
+    const size_t choices = extend(&size, places * sizeof(struct choice)), rows_at = extend(&size, places * sizeof(int));
+    const size_t hidden_bytes = (size_t)places * op->inner * sizeof(float);
+    const size_t hidden_at = extend(&size, hidden_bytes), ups_at = extend(&size, apart * hidden_bytes);
     const size_t outputs = extend(&size, (size_t)places * op->outputs * sizeof(float));
     char *scratch = pool_scratch(pass->pool, size);
     if (!scratch) return -1;
 
-    struct mixture mixture = {op, pass, (struct choice *)(scratch + choices), (float *)(scratch + outputs)};
-    int ends[op->experts];
+    int ends[op->experts], *rows = (int *)(scratch + rows_at);
+    float *hidden = (float *)(scratch + hidden_at), *ups = (float *)(scratch + ups_at);
+    const struct mixture mixture = {op, pass, (struct choice *)(scratch + choices), (float *)(scratch + outputs), ends, scratch};
     pool_run(pass->pool, pass->rows, route_task, &mixture);
-    sort_choices(op, mixture.choices, places, (int *)(scratch + rows), ends);
+    sort_choices(op, mixture.choices, places, rows, ends);
 
-    struct band bands[op->experts + places / BAND];
-    struct product first = {&up, places, expert_bands(op, ends, 0, bands), bands, pass->buffers[op->source],
-                            (int *)(scratch + rows), .result = (float *)(scratch + hidden)};
-    multiply(pass->pool, &first, scratch);
-    struct product second = {&down, places, expert_bands(op, ends, 1, bands), bands, first.result, .result = mixture.outputs};
-    multiply(pass->pool, &second, scratch);
+    multiply_part(&mixture, GATE_UP, pass->buffers[op->source], rows, hidden);
+    if (apart) {
+        multiply_part(&mixture, UP, pass->buffers[op->source], rows, ups);
+        join_halves(&mixture, hidden, ups);
+    }
+    multiply_part(&mixture, DOWN, hidden, NULL, mixture.outputs);
     pool_run(pass->pool, pass->rows, combine_task, &mixture);
     return 0;
 }

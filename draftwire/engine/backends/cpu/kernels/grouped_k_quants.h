@@ -6,20 +6,30 @@
 
 #include "grouped_levels.h"
 
-enum { SPAN_BLOCKS = SPAN / BLOCK, Q6_ZERO = 32 };
+enum { SPAN_BLOCKS = SPAN / BLOCK };
 
-/* Q6_K has groups of 16 and a zero. Q4_K and Q5_K have groups of 32, and minimums. */
-INLINE int has_minimums(int bits) { return bits < 6; }
-INLINE int block_groups(int bits) { return bits == 6 ? 2 : 1; }
+/* A K-quant's type is the width of its levels. Q3_K and Q6_K have a zero, and the others have minimums. */
+INLINE int level_zero(int bits) { return bits == 3 || bits == 6 ? 1 << (bits - 1) : 0; }
+INLINE int has_minimums(int bits) { return !level_zero(bits); }
+INLINE int block_groups(int bits) { return bits == 4 || bits == 5 ? 1 : 2; }
+INLINE int span_groups(int bits) { return SPAN_BLOCKS * block_groups(bits); }
 
-/* Where the parts of a strip's span begin. Its scales come first. */
+/* Where the parts of a strip's span begin. Its scales come first. Q2_K's multipliers are in the bytes of its minimums. */
 enum { OFFSETS_AT = 2 * STRIP, MINIMUMS_AT = 4 * STRIP };
-INLINE int multipliers_at(int bits) { return has_minimums(bits) ? MINIMUMS_AT + SPAN_BLOCKS * STRIP : OFFSETS_AT; }
-INLINE int levels_at(int bits) { return multipliers_at(bits) + SPAN_BLOCKS * block_groups(bits) * STRIP; }
+INLINE int multipliers_at(int bits) { return has_minimums(bits) ? MINIMUMS_AT + span_groups(bits) * STRIP : OFFSETS_AT; }
+INLINE int levels_at(int bits) { return multipliers_at(bits) + (bits == 2 ? 0 : span_groups(bits) * STRIP); }
 INLINE int span_bytes(int bits) { return levels_at(bits) + SPAN_BLOCKS * level_bytes(bits); }
 
-INLINE const char *span_multipliers(int bits, const char *span, size_t block) {
-    return span + multipliers_at(bits) + block * block_groups(bits) * STRIP;
+/* Of LANES outputs, in one of a block's groups. */
+INLINE ints span_multipliers(int bits, const char *span, size_t block, int group, int output) {
+    if (bits == 2) return (ints)load_byte_pairs(span + MINIMUMS_AT + 2 * (block * STRIP + output)) >> 16 * group & 15;
+    return load_bytes(span + multipliers_at(bits) + (block * block_groups(bits) + group) * STRIP + output);
+}
+
+/* Of LANES outputs, in a pair of the span's groups. */
+INLINE pairs span_minimums(int bits, const char *span, int pair, int output) {
+    const pairs stored = load_byte_pairs(span + MINIMUMS_AT + 2 * (pair * STRIP + output));
+    return bits == 2 ? stored >> 4 & 15 : stored;
 }
 
 INLINE const char *span_column(int bits, const char *span, size_t block, int output) {
@@ -29,23 +39,24 @@ INLINE const char *span_column(int bits, const char *span, size_t block, int out
 /* A run is as many quads as add_multiples can take at once. 16 bits hold 16 products with levels of magnitude up to 15,
  * and 8 with levels up to 32. */
 INLINE int run_quads(int bits) {
-    if (!SHORT_SUMS) return QUADS / block_groups(bits);
-    return (bits == 4 ? 4 : 2) * SHORT_SUMS;
+    const int group = QUADS / block_groups(bits);
+    if (!SHORT_SUMS) return group;
+    return min((bits <= 4 ? 4 : 2) * SHORT_SUMS, group);
 }
 
 /* SPAN inputs of one row. */
 struct rounded_span {
     _Alignas(LINE) int8_t levels[SPAN];
     float scale;
-    int16_t sums[SPAN_BLOCKS];   /* of each block's levels, negated, for the minimums */
-    int16_t starts[SPAN / 8][2]; /* of each run's short sums, in Q6_K */
+    int16_t sums[2 * SPAN_BLOCKS]; /* of each group's levels, negated, for the minimums */
+    int16_t starts[SPAN / 8][2];   /* of each run's short sums, where levels have a zero */
 };
 
-/* x86 multiplies only unsigned levels, so each short sum starts at minus what Q6_ZERO adds to it. On its way it may
+/* x86 multiplies only unsigned levels, so each short sum starts at minus what their zero adds to it. On its way it may
  * wrap around, but it ends within 16 bits. */
-INLINE void find_starts(struct rounded_span *span) {
-    const int run = run_quads(6);
-    const words zeros = (words){0} + Q6_ZERO * 0x01010101u;
+INLINE void find_starts(int bits, struct rounded_span *span) {
+    const int run = run_quads(bits);
+    const words zeros = (words){0} + level_zero(bits) * 0x01010101u;
     int16_t of_quads[SPAN / 4][2];
     for (int i = 0; i < SPAN; i += 4 * LANES)
         store(of_quads[i / 4], (floats)add_quad((ints){0}, zeros, (words)load(span->levels + i)));
@@ -56,19 +67,24 @@ INLINE void find_starts(struct rounded_span *span) {
     }
 }
 
+INLINE void find_sums(int groups, const int32_t levels[SPAN], struct rounded_span *span) {
+    for (int group = 0; group < groups; group++) {
+        int32_t sum = 0;
+        for (int i = 0; i < SPAN / groups; i++) sum -= levels[group * (SPAN / groups) + i];
+        span->sums[group] = (int16_t)sum;
+    }
+}
+
 static void round_span(const struct form *form, const float *source, struct rounded_span *span) {
     const float scale = largest_magnitude(source, SPAN) / 127;
     int32_t levels[SPAN];
     span->scale = scale < 1e-30f ? 0 : scale;
     round_inputs(source, SPAN, span->scale, levels, span->levels);
-    if (!has_minimums(form->bits)) {
-        if (!SIGNED_LEVELS) find_starts(span);
-        return;
-    }
-    for (int block = 0; block < SPAN_BLOCKS; block++) {
-        int32_t sum = 0;
-        for (int i = 0; i < BLOCK; i++) sum -= levels[block * BLOCK + i];
-        span->sums[block] = (int16_t)sum;
+    switch (form->type) {
+    case 2: find_sums(span_groups(2), levels, span); break;
+    case 3: if (!SIGNED_LEVELS) find_starts(3, span); break;
+    case 6: if (!SIGNED_LEVELS) find_starts(6, span); break;
+    default: find_sums(SPAN_BLOCKS, levels, span);
     }
 }
 
@@ -90,7 +106,7 @@ struct span_tile {
 INLINE words tile_levels(int bits, int role, const char *column, words *kept, int q) {
     if (role == LATER_TILE) return kept[q];
     words levels = unpack(bits, column, q);
-    if (bits == 6 && SIGNED_LEVELS) levels = (words)((bytes)levels - Q6_ZERO);
+    if (SIGNED_LEVELS) levels = (words)((bytes)levels - (int8_t)level_zero(bits));
     if (role == FIRST_TILE) kept[q] = levels;
     return levels;
 }
@@ -101,13 +117,12 @@ INLINE void add_block(int rows, int bits, int role, const struct span_tile *tile
     const int run = run_quads(bits);
     const size_t stride = sizeof *tile->inputs;
     const char *column = span_column(bits, tile->span, block, tile->first);
-    const char *multipliers = span_multipliers(bits, tile->span, block) + tile->first;
     const int8_t *inputs = opaque(tile->inputs->levels + block * BLOCK);
     const char *starts = opaque(tile->inputs->starts[block * (QUADS / run)]);
     UNROLL for (int first = 0; first < QUADS; first += run, starts += sizeof *tile->inputs->starts) {
         ints sums[TILE][SPAN_VECTORS];
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN_VECTORS; v++)
-            sums[r][v] = bits == 6 && !SIGNED_LEVELS ? (ints)splat_quad(starts + r * stride) : (ints){0};
+            sums[r][v] = level_zero(bits) && !SIGNED_LEVELS ? (ints)splat_quad(starts + r * stride) : (ints){0};
 
         words levels[SPAN_VECTORS][QUADS];
         UNROLL for (int q = first; q < first + run; q += QUADS_AT_ONCE) {
@@ -122,7 +137,7 @@ INLINE void add_block(int rows, int bits, int role, const struct span_tile *tile
 
         const int group = first * block_groups(bits) / QUADS;
         UNROLL for (int v = 0; v < SPAN_VECTORS; v++) {
-            const ints multiplier = as_multipliers(load_bytes(multipliers + group * STRIP + v * LANES));
+            const ints multiplier = as_multipliers(span_multipliers(bits, tile->span, block, group, tile->first + v * LANES));
             UNROLL for (int r = 0; r < rows; r++) totals[r][v] = add_multiples(totals[r][v], sums[r][v], multiplier);
         }
     }
@@ -134,14 +149,14 @@ INLINE void finish_span(int rows, int bits, const struct span_tile *tile, ints t
         const char *own = tile->span + 2 * (tile->first + v * LANES);
         const floats scales = load_halves(own), offsets = load_halves(own + OFFSETS_AT);
         const struct rounded_span *inputs = opaque(tile->inputs);
-        pairs minimums[SPAN_BLOCKS / 2];
-        UNROLL for (int i = 0; i < SPAN_BLOCKS / 2; i++)
-            minimums[i] = load_byte_pairs(own + MINIMUMS_AT + 2 * i * STRIP);
+        pairs minimums[SPAN_BLOCKS];
+        UNROLL for (int i = 0; i < span_groups(bits) / 2; i++)
+            minimums[i] = span_minimums(bits, tile->span, i, tile->first + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             floats value = __builtin_convertvector(totals[r][v], floats) * scales;
             if (has_minimums(bits)) {
                 ints taken = {0};
-                UNROLL for (int i = 0; i < SPAN_BLOCKS / 2; i++)
+                UNROLL for (int i = 0; i < span_groups(bits) / 2; i++)
                     taken = add_products(taken, minimums[i], (pairs)splat_quad(inputs[r].sums + 2 * i));
                 value = fused(__builtin_convertvector(taken, floats), offsets, value);
             }
@@ -200,33 +215,33 @@ INLINE void multiply_spans(int bits, const struct grouped_strip *strip) {
 }
 
 /* Each in a function of its own: inlined together, they get a far worse allocation of registers. */
-NOINLINE void k_quant_4(const struct grouped_strip *strip) { multiply_spans(4, strip); }
-NOINLINE void k_quant_5(const struct grouped_strip *strip) { multiply_spans(5, strip); }
-NOINLINE void k_quant_6(const struct grouped_strip *strip) { multiply_spans(6, strip); }
+#define K_QUANT_VARIANT(bits) \
+    static void k_quant_##bits(const struct grouped_strip *strip) { multiply_spans(bits, strip); }
+K_QUANT_VARIANT(2) K_QUANT_VARIANT(3) K_QUANT_VARIANT(4) K_QUANT_VARIANT(5) K_QUANT_VARIANT(6)
 
 static void multiply_k_quant(const struct grouped_strip *strip) {
-    if (strip->form->bits == 4) k_quant_4(strip);
-    else if (strip->form->bits == 5) k_quant_5(strip);
-    else k_quant_6(strip);
+    static void (*const variants[])(const struct grouped_strip *) = {
+        [2] = k_quant_2, [3] = k_quant_3, [4] = k_quant_4, [5] = k_quant_5, [6] = k_quant_6,
+    };
+    variants[strip->form->type](strip);
 }
 
 static void expand_k_quant_row(const struct form *form, int row, int width, float *result) {
-    const int bits = form->bits, output = row % STRIP, lane = output % LANES, first = output - lane;
-    for (int start = 0; start < width; start += BLOCK) {
-        const int block = start % SPAN / BLOCK;
+    const int bits = form->type, output = row % STRIP, lane = output % LANES, first = output - lane;
+    const int groups = block_groups(bits), size = BLOCK / groups;
+    for (int start = 0; start < width; start += size) {
+        const int group = start % SPAN / size, block = group / groups;
         const char *span = strip_weights(form, row / STRIP) + start / SPAN * span_bytes(bits);
-        const float scale = load_halves(span + 2 * first)[lane];
+        const int multiplier = span_multipliers(bits, span, block, group % groups, first)[lane];
+        const float scale = load_halves(span + 2 * first)[lane] * multiplier;
         float offset = 0;
         if (has_minimums(bits)) {
-            const int8_t minimum = span[MINIMUMS_AT + 2 * (block / 2 * STRIP + output) + block % 2];
+            const int minimum = span_minimums(bits, span, group / 2, first)[2 * lane + group % 2];
             offset = load_halves(span + OFFSETS_AT + 2 * first)[lane] * minimum;
         }
-        int levels[BLOCK];
-        unpack_lane(bits, span_column(bits, span, block, first), lane, levels);
-        for (int i = 0; i < min(BLOCK, width - start); i++) {
-            const int group = i * block_groups(bits) / BLOCK;
-            const int8_t multiplier = span_multipliers(bits, span, block)[group * STRIP + output];
-            result[start + i] = (float)(levels[i] - form->zero) * (scale * multiplier) - offset;
-        }
+        words quads[QUADS];
+        for (int q = 0; q < QUADS; q++) quads[q] = unpack(bits, span_column(bits, span, block, first), q);
+        for (int i = start; i < min(start + size, width); i++)
+            result[i] = (float)(lane_level(quads, lane, i % BLOCK) - level_zero(bits)) * scale - offset;
     }
 }

@@ -8,8 +8,6 @@
 enum {
     QUADS = BLOCK / 4, /* a lane holds the levels of four inputs */
     COLUMN = LINE / 4, /* outputs whose levels are stored together */
-    FP4 = 0,           /* stands for a form's `bits` where its levels index a table */
-    FP4_ZERO = 12,
 };
 
 /* One task's share of a product. */
@@ -26,8 +24,7 @@ INLINE const char *strip_weights(const struct form *form, int strip) {
     return (const char *)form + LINE + strip * form->strip_bytes;
 }
 
-INLINE int stored_bits(int bits) { return bits == FP4 ? 4 : bits; }
-INLINE int level_bytes(int bits) { return stored_bits(bits) * STRIP * BLOCK / 8; }
+INLINE int level_bytes(int bits) { return bits * STRIP * BLOCK / 8; }
 
 /* Where an output's levels begin, among columns that have so many lines each. */
 INLINE const char *column_at(const char *levels, int lines, unsigned output) {
@@ -36,30 +33,29 @@ INLINE const char *column_at(const char *levels, int lines, unsigned output) {
 
 INLINE words line_of(const char *column, int line) { return (words)load(column + line * LINE); }
 
+/* Quad q of those in three lines: one from each line, and then one from the highest bits of all three. */
+INLINE words six_bits(const char *three, int q) {
+    if (q < 3) return line_of(three, q) & 0x3f3f3f3fu;
+    const words low = (line_of(three, 0) >> 6 & 0x03030303u) | (line_of(three, 1) >> 4 & 0x0c0c0c0cu);
+    return low | (line_of(three, 2) >> 2 & 0x30303030u);
+}
+
 /* Quad q of a block's levels for LANES outputs, a byte each. */
 INLINE words unpack(int bits, const char *column, int q) {
-    static const uint8_t fp4[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     if (bits == 8) return line_of(column, q) ^ (SIGNED_LEVELS ? 0x80808080u : 0);
-    if (bits == 6) {
-        const char *three = column + q / 4 * 3 * LINE;
-        if (q % 4 < 3) return line_of(three, q % 4) & 0x3f3f3f3fu;
-        const words low = (line_of(three, 0) >> 6 & 0x03030303u) | (line_of(three, 1) >> 4 & 0x0c0c0c0cu);
-        return low | (line_of(three, 2) >> 2 & 0x30303030u);
-    }
+    if (bits == 6) return six_bits(column + q / 4 * 3 * LINE, q % 4);
+    if (bits == 3) return (q < 6 ? line_of(column, q / 2) : six_bits(column, 3)) >> q % 2 * 3 & 0x07070707u;
+    if (bits == 2) return line_of(column, q / 4) >> q % 4 * 2 & 0x03030303u;
     const words low = line_of(column, q / 2) >> q % 2 * 4 & 0x0f0f0f0fu;
     if (bits == 4) return low;
-    if (bits == FP4) return look_up(fp4, low);
     const words high = q < 4 ? line_of(column, 4) << (4 - q) : line_of(column, 4) >> (q - 4);
     return low | (high & 0x10101010u);
 }
 
-/* One lane's levels in a block. */
-INLINE void unpack_lane(int bits, const char *column, int lane, int levels[BLOCK]) {
-    for (int q = 0; q < QUADS; q++) {
-        const uint32_t quad = unpack(bits, column, q)[lane];
-        for (int i = 0; i < 4; i++)
-            levels[4 * q + i] = SIGNED_LEVELS ? (int8_t)(quad >> 8 * i) : (uint8_t)(quad >> 8 * i);
-    }
+/* One lane's level for one of a block's inputs. */
+INLINE int lane_level(const words quads[QUADS], int lane, int input) {
+    const uint32_t level = quads[input / 4][lane] >> input % 4 * 8;
+    return SIGNED_LEVELS ? (int8_t)level : (uint8_t)level;
 }
 
 /* Hides where a pointer came from. GCC would otherwise give each of a tile's addresses a register, and spill them. */

@@ -4,25 +4,17 @@
  * blocks in input order. */
 #pragma once
 
-#include "grouped_levels.h"
+#include "grouped_types.h"
 
 enum { WIDTH = GROUPED_VECTORS * LANES }; /* outputs in a tile */
-
-INLINE int level_kind(const struct form *form) { return form->fp4 ? FP4 : form->bits; }
-
-/* What to take from an unpacked level to get its value. */
-INLINE int unpacked_zero(const struct form *form) {
-    if (form->fp4) return FP4_ZERO;
-    return form->zero - (SIGNED_LEVELS && form->bits == 8 ? 128 : 0);
-}
 
 /* BLOCK inputs of one row. Their sum of products starts at ROUNDER's bits, so that it can be read as a float without a
  * conversion: that float * scale + shift is the product, rounded once. */
 struct rounded {
     _Alignas(LINE) int8_t levels[BLOCK];
     float scale, shift;
-    int32_t start; /* ROUNDER's bits, less what the levels' zero adds to the sum */
-    float sum;     /* of the inputs, negated, for the offsets */
+    int32_t starts[2]; /* for each group: ROUNDER's bits, less what the levels' zero adds to the sum */
+    float sum;         /* of the inputs, negated, for the offsets */
 };
 
 INLINE void round_block(const struct form *form, const float *source, struct rounded *result) {
@@ -33,7 +25,10 @@ INLINE void round_block(const struct form *form, const float *source, struct rou
     for (int i = 0; i < BLOCK; i++) sum += levels[i];
     result->scale = scale.value;
     result->shift = scale.value * -ROUNDER;
-    result->start = start.bits - unpacked_zero(form) * sum;
+    int32_t later = 0;
+    if (multiplier_groups(form->type) == 2) for (int i = BLOCK / 2; i < BLOCK; i++) later += levels[i];
+    result->starts[0] = start.bits - unpacked_zero(form) * (sum - later);
+    result->starts[1] = start.bits - unpacked_zero(form) * later;
     result->sum = scale.value * (float)-sum;
 }
 
@@ -66,7 +61,7 @@ INLINE const char *read_scales(int format, const char *source, float *result) {
 }
 
 /* Reads the next block's scales and offsets, and returns its levels. */
-INLINE const char *next_block(int bits, int offsets, struct cursor *cursor) {
+INLINE const char *next_block(int type, int offsets, struct cursor *cursor) {
     const struct form *form = &cursor->form;
     const char *next = cursor->next;
     if (!cursor->blocks_left--) {
@@ -81,120 +76,135 @@ INLINE const char *next_block(int bits, int offsets, struct cursor *cursor) {
         }
         next += STRIP;
     }
-    cursor->next = next + level_bytes(bits);
+    cursor->next = next + grouped_block_bytes(type);
     return next;
 }
 
 struct grouped_tile {
     words levels[GROUPED_VECTORS][QUADS];
     words high_levels[GROUPED_VECTORS][QUADS]; /* only where the levels are split */
-    floats scales[GROUPED_VECTORS], offsets[GROUPED_VECTORS];
+    floats scales[2][GROUPED_VECTORS];         /* for each group */
+    floats offsets[GROUPED_VECTORS];
 };
 
 /* Where add_quad sums in 16 bits, one pair of 8-bit levels can overflow them. Those go as two halves of 4 bits. */
-INLINE int is_split(int bits) { return SHORT_SUMS == 2 && bits == 8; }
+INLINE int is_split(int type) { return SHORT_SUMS == 2 && unpacked_bits(type) == 8; }
 
-/* Adds a whole block's products times `weight`, in runs of as many quads as 16 bits can add up. */
-INLINE void add_in_runs(int rows, int bits, ints sums[][2], const words levels[][QUADS], int weight,
+/* Adds the products of `count` quads times `weight`, in runs of as many quads as 16 bits can add up. */
+INLINE void add_in_runs(int rows, int bits, ints sums[][2], const words levels[][QUADS], int first, int count, int weight,
                         const struct rounded *inputs) {
     const int run = QUADS >> (bits - 4);
-    UNROLL for (int first = 0; first < QUADS; first += run) {
+    UNROLL for (int q = first; q < first + count; q += run) {
         ints shorts[GROUPED_ROWS][2] = {0};
-        add_quads(rows, GROUPED_VECTORS, shorts, levels, first, run, inputs->levels, sizeof *inputs);
+        add_quads(rows, GROUPED_VECTORS, shorts, levels, q, run, inputs->levels, sizeof *inputs);
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < GROUPED_VECTORS; v++)
             sums[r][v] = add_products(sums[r][v], (pairs)shorts[r][v], (pairs){0} + (int16_t)weight);
     }
 }
 
-INLINE void grouped_rows(int rows, int bits, int offsets, const struct grouped_tile *tile, const struct rounded *inputs,
-                         float *totals) {
+INLINE void add_group(int rows, int type, int offsets, const struct grouped_tile *tile, int group,
+                      const struct rounded *inputs, float *totals) {
+    const int count = QUADS / multiplier_groups(type), first = group * count;
     ints sums[GROUPED_ROWS][2];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < GROUPED_VECTORS; v++)
-        sums[r][v] = (ints){0} + inputs[r].start;
-    if (is_split(bits)) {
-        add_in_runs(rows, 4, sums, tile->levels, 1, inputs);
-        add_in_runs(rows, 4, sums, tile->high_levels, 16, inputs);
+        sums[r][v] = (ints){0} + inputs[r].starts[group];
+    if (is_split(type)) {
+        add_in_runs(rows, 4, sums, tile->levels, first, count, 1, inputs);
+        add_in_runs(rows, 4, sums, tile->high_levels, first, count, 16, inputs);
     } else if (SHORT_SUMS == 2) {
-        add_in_runs(rows, bits == FP4 ? 5 : bits, sums, tile->levels, 1, inputs);
+        add_in_runs(rows, unpacked_bits(type), sums, tile->levels, first, count, 1, inputs);
     } else {
         transpose_pairs(rows, GROUPED_VECTORS, sums);
-        add_quads(rows, GROUPED_VECTORS, sums, tile->levels, 0, QUADS, inputs->levels, sizeof *inputs);
+        add_quads(rows, GROUPED_VECTORS, sums, tile->levels, first, count, inputs->levels, sizeof *inputs);
         transpose_pairs(rows, GROUPED_VECTORS, sums);
     }
     UNROLL for (int r = 0; r < rows; r++) {
         const floats scale = splat(inputs[r].scale), shift = splat(inputs[r].shift), sum = splat(inputs[r].sum);
         UNROLL for (int v = 0; v < GROUPED_VECTORS; v++) {
             float *place = totals + r * STRIP + v * LANES;
-            floats total = fused(fused((floats)sums[r][v], scale, shift), tile->scales[v], load(place));
+            floats total = fused(fused((floats)sums[r][v], scale, shift), tile->scales[group][v], load(place));
             store(place, offsets ? fused(sum, tile->offsets[v], total) : total);
         }
     }
 }
 
-INLINE void grouped_tile(int bits, int offsets, const struct cursor *cursor, const char *block, int first, unsigned rows,
+INLINE void grouped_rows(int rows, int type, int offsets, const struct grouped_tile *tile, const struct rounded *inputs,
+                         float *totals) {
+    UNROLL for (int group = 0; group < multiplier_groups(type); group++)
+        add_group(rows, type, offsets, tile, group, inputs, totals);
+}
+
+INLINE void grouped_tile(int type, int offsets, const struct cursor *cursor, const char *block, int first, unsigned rows,
                          const struct rounded *inputs, float *totals) {
     struct grouped_tile tile;
     UNROLL for (int v = 0; v < GROUPED_VECTORS; v++) {
         const int output = first + v * LANES;
-        const char *column = column_at(block, stored_bits(bits), output);
-        UNROLL for (int q = 0; q < QUADS; q++) tile.levels[v][q] = unpack(bits, column, q);
-        if (is_split(bits)) UNROLL for (int q = 0; q < QUADS; q++) {
+        unpack_block(type, cursor->form.grid, block, output, tile.levels[v]);
+        if (is_split(type)) UNROLL for (int q = 0; q < QUADS; q++) {
             tile.high_levels[v][q] = tile.levels[v][q] >> 4 & 0x0f0f0f0fu;
             tile.levels[v][q] &= 0x0f0f0f0fu;
         }
-        tile.scales[v] = load(cursor->scales + output);
+        UNROLL for (int group = 0; group < multiplier_groups(type); group++)
+            tile.scales[group][v] = group_scales(type, cursor->scales, block, group, output);
         if (offsets) tile.offsets[v] = load(cursor->offsets + output);
     }
     totals += first;
     for (; rows % GROUPED_ROWS; rows--, inputs++, totals += STRIP)
-        grouped_rows(1, bits, offsets, &tile, inputs, totals);
+        grouped_rows(1, type, offsets, &tile, inputs, totals);
     for (; rows; rows -= GROUPED_ROWS, inputs += GROUPED_ROWS, totals += GROUPED_ROWS * STRIP)
-        grouped_rows(GROUPED_ROWS, bits, offsets, &tile, inputs, totals);
+        grouped_rows(GROUPED_ROWS, type, offsets, &tile, inputs, totals);
 }
 
-INLINE void grouped_blocks(int bits, int offsets, const struct grouped_strip *strip) {
+INLINE void grouped_blocks(int type, int offsets, const struct grouped_strip *strip) {
     const int rows = strip->rows;
     const struct rounded *inputs = strip->inputs;
     const size_t share = strip->form->strip_bytes / strip->blocks / (STRIP / WIDTH);
     struct cursor cursor;
     open_strip(&cursor, strip->form, strip->weights);
     for (int i = 0; i < strip->blocks; i++, inputs += strip->stride) {
-        const char *block = next_block(bits, offsets, &cursor);
+        const char *block = next_block(type, offsets, &cursor);
         const char *place = strip->weights + i * share * (STRIP / WIDTH);
 #if LANES > 4 /* with narrower vectors, the code would outgrow the processor's cache */
         UNROLL
 #endif
         for (int first = 0; first < STRIP; first += WIDTH, place += share) {
-            prefetch_ahead(place, (level_bytes(bits) + 4 * STRIP) * WIDTH / STRIP);
-            grouped_tile(bits, offsets, &cursor, block, first, rows, inputs, strip->sums);
+            prefetch_ahead(place, (level_bytes(column_lines(type)) + 4 * STRIP) * WIDTH / STRIP);
+            grouped_tile(type, offsets, &cursor, block, first, rows, inputs, strip->sums);
         }
     }
 }
 
 /* Each in a function of its own: inlined together, they get a far worse allocation of registers. */
-#define VARIANTS(bits)                                                                                \
-    static void grouped_##bits(const struct grouped_strip *strip) { grouped_blocks(bits, 0, strip); } \
-    static void grouped_##bits##_offsets(const struct grouped_strip *strip) { grouped_blocks(bits, 1, strip); }
-VARIANTS(FP4) VARIANTS(4) VARIANTS(5) VARIANTS(6) VARIANTS(8)
+#define VARIANT(type) \
+    static void grouped_##type(const struct grouped_strip *strip) { grouped_blocks(type, 0, strip); }
+#define VARIANTS(bits) \
+    VARIANT(bits) static void grouped_##bits##_offsets(const struct grouped_strip *strip) { grouped_blocks(bits, 1, strip); }
+VARIANTS(4) VARIANTS(5) VARIANTS(6) VARIANTS(8)
+VARIANT(MXFP4) VARIANT(NVFP4) VARIANT(IQ4_NL) VARIANT(IQ4_XS) VARIANT(IQ3_S)
 
 static void multiply_grouped(const struct grouped_strip *strip) {
     static void (*const variants[][2])(const struct grouped_strip *) = {
-        [FP4] = {grouped_FP4, grouped_FP4_offsets}, [4] = {grouped_4, grouped_4_offsets}, [5] = {grouped_5, grouped_5_offsets},
-        [6] = {grouped_6, grouped_6_offsets},       [8] = {grouped_8, grouped_8_offsets},
+        [4] = {grouped_4, grouped_4_offsets}, [5] = {grouped_5, grouped_5_offsets},
+        [6] = {grouped_6, grouped_6_offsets}, [8] = {grouped_8, grouped_8_offsets},
+        [MXFP4] = {grouped_MXFP4}, [NVFP4] = {grouped_NVFP4},
+        [IQ4_NL] = {grouped_IQ4_NL}, [IQ4_XS] = {grouped_IQ4_XS}, [IQ3_S] = {grouped_IQ3_S},
     };
-    variants[level_kind(strip->form)][strip->form->offsets](strip);
+    variants[strip->form->type][strip->form->offsets](strip);
 }
 
 static void expand_grouped_row(const struct form *form, int row, int width, float *result) {
-    const int bits = level_kind(form), output = row % STRIP, lane = output % LANES;
+    const int type = form->type, output = row % STRIP, lane = output % LANES, zero = unpacked_zero(form);
+    const int group_size = BLOCK / multiplier_groups(type);
     struct cursor cursor;
     open_strip(&cursor, form, strip_weights(form, row / STRIP));
     for (int first = 0; first < width; first += BLOCK) {
-        int levels[BLOCK];
-        const char *block = next_block(bits, form->offsets, &cursor);
-        unpack_lane(bits, column_at(block, stored_bits(bits), output - lane), lane, levels);
+        words quads[QUADS];
+        const char *block = next_block(type, form->offsets, &cursor);
+        unpack_block(type, form->grid, block, output - lane, quads);
+        float scale = 0;
         for (int i = 0; i < min(BLOCK, width - first); i++) {
-            float weight = (float)(levels[i] - unpacked_zero(form)) * cursor.scales[output];
+            if (!(i & (group_size - 1))) scale = group_scales(type, cursor.scales, block, i / group_size, output - lane)[lane];
+            float weight = (float)(lane_level(quads, lane, i) - zero) * scale;
             if (form->offsets) weight -= cursor.offsets[output];
             result[form->order ? form->order[first + i] : first + i] = weight;
         }

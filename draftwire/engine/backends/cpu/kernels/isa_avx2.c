@@ -45,6 +45,13 @@ INLINE words look_up(const uint8_t table[16], words indices) {
     return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
 }
 
+/* A gather reads 32 bits, so one more number follows the grid. */
+INLINE pairs look_up_grid(const uint16_t grid[GRID], pairs rows) {
+    const __m256i low = _mm256_i32gather_epi32((const int *)grid, (__m256i)((words)rows & 0xffff), 2);
+    const __m256i high = _mm256_i32gather_epi32((const int *)grid, (__m256i)((words)rows >> 16), 2);
+    return (pairs)_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa);
+}
+
 #if defined(VNNI)
 /* In assembly, since compilers differ in what they call these, and GCC 12 copies every sum around the intrinsics. */
 INLINE ints add_products(ints sums, pairs weights, pairs inputs) {

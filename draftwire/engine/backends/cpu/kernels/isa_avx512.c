@@ -46,6 +46,18 @@ INLINE words look_up(const uint8_t table[16], words indices) {
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
 }
 
+/* One permutation chooses among 64 rows. A gather would be several times slower on processors that mitigate Downfall. */
+INLINE pairs look_up_grid(const uint16_t grid[GRID], pairs rows) {
+    __m512i found[GRID / 64];
+    UNROLL for (int i = 0; i < GRID / 64; i++)
+        found[i] = _mm512_permutex2var_epi16((__m512i)load(grid + 64 * i), (__m512i)rows, (__m512i)load(grid + 64 * i + 32));
+    UNROLL for (int bit = 6; bit < 9; bit++) {
+        const __mmask32 is_set = _mm512_test_epi16_mask((__m512i)rows, _mm512_set1_epi16(1 << bit));
+        UNROLL for (int i = 0; i < GRID / 2 >> bit; i++) found[i] = _mm512_mask_blend_epi16(is_set, found[2 * i], found[2 * i + 1]);
+    }
+    return (pairs)found[0];
+}
+
 INLINE ints add_quad(ints sums, words levels, words inputs) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(inputs));
     return sums;

@@ -35,6 +35,12 @@ INLINE floats load_float8s(const void *source) {
 }
 
 INLINE ints load_bytes(const void *source) { return (ints)(splat_quad(source) << (words){24, 16, 8, 0}) >> 24; }
+
+INLINE pairs look_up_grid(const uint16_t grid[GRID], pairs rows) {
+    UNROLL for (int i = 0; i < 2 * LANES; i++) rows[i] = (int16_t)grid[rows[i]];
+    return rows;
+}
+
 INLINE ints as_multipliers(ints values) { return values; }
 INLINE ints add_multiples(ints totals, ints sums, ints multipliers) { return totals + sums * multipliers; }
 

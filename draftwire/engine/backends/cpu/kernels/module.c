@@ -90,6 +90,7 @@ static const struct field {
     FIELD(first), FIELD(width), FIELD(query_rotary), FIELD(key_rotary), FIELD(unrotated), FIELD(experts), FIELD(chosen),
     FIELD(inner), FIELD(groups), FIELD(kept_groups), FIELD(sigmoid), FIELD(normalize), FIELD(layers), FIELD(key_heads),
     FIELD(key_size), FIELD(value_size), FIELD(taps), FIELD(down_format), FIELD(strips), FIELD(strip_bytes),
+    FIELD(up_format),
 };
 
 static PyObject *encode(PyObject *module, PyObject *args, PyObject *keywords) {
@@ -166,6 +167,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                     EXPORT(ATTEND) && EXPORT(COLUMNS) && EXPORT(ADD) && EXPORT(SCALE) && EXPORT(GATE) &&
                     EXPORT(EXPERTS) && EXPORT(DELTA_RULE) && EXPORT(SILU) && EXPORT(GELU_TANH) &&
                     EXPORT(CLAMPED_SILU) && EXPORT(SIGMOID) && EXPORT(BLOCK) && EXPORT(FLOAT8) &&
+                    EXPORT(MXFP4) && EXPORT(NVFP4) && EXPORT(IQ4_NL) && EXPORT(IQ4_XS) && EXPORT(IQ3_S) &&
                     EXPORT(GROUPED) && EXPORT(K_QUANT) && EXPORT(SPAN) && EXPORT(EMBED)))
         Py_CLEAR(module);
     return module;

@@ -11,17 +11,22 @@ enum {
     GROUP = 64, /* inputs that share a scale in an INT8 or INT4 matrix */
     BLOCK = 32, /* 8-bit inputs that share a scale, for a GROUPED matrix */
     SPAN = 256, /* the same for a K_QUANT matrix */
+    GRID = 512, /* rows in IQ3_S's grid */
     PAGE = 16,  /* slots in a page of the KV cache */
     TILE = 6,   /* rows whose sums stay in registers */
 };
 
 enum format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FLOAT8, GROUPED, K_QUANT };
 
+/* The types of a GROUPED matrix whose levels index a table. Any other's type is the width of its levels, up to 8. */
+enum table_type { MXFP4 = 9, NVFP4, IQ4_NL, IQ4_XS, IQ3_S };
+
 /* The first line of a GROUPED or K_QUANT matrix. `Form` and `Blocks` in quantized.py say what these mean. */
 struct form {
     const int32_t *order; /* or NULL */
+    const uint16_t *grid; /* IQ3_S's */
     size_t strip_bytes;
-    int32_t bits, fp4, zero, span_blocks, scale_format;
+    int32_t type, zero, span_blocks, scale_format;
     int32_t offsets, minimums; /* whether it has them */
 };
 
@@ -50,16 +55,20 @@ struct op {
     float alpha, limit;                      /* of CLAMPED_SILU */
     int first, width;                        /* COLUMNS: where they start. NORM: of each group. Else of `other`. */
     int query_rotary, key_rotary, unrotated; /* two columns of `rotations`, and how much of a head they leave alone */
-    int experts, chosen, inner, groups, kept_groups, sigmoid, normalize, down_format;
+    int experts, chosen, inner, groups, kept_groups, sigmoid, normalize, up_format, down_format;
     int layers, key_heads, key_size, value_size, taps;
     int strips, strip_bytes; /* LINEAR: for prefetching */
 };
 
+struct matrix {
+    const void *weights;
+    const float *bias;
+};
+
+/* Where a gate and its other half differ in format, GATE_UP is the gate alone. Otherwise UP's weights are NULL. */
+enum expert_part { GATE_UP, UP, DOWN, EXPERT_PARTS };
 struct expert {
-    const void *gate_up;
-    const float *gate_up_bias;
-    const void *down;
-    const float *down_bias;
+    struct matrix parts[EXPERT_PARTS];
 };
 
 /* `matrices` are [layers, heads, key_size, padded value_size], and `recent` is [rows, layers, inputs]. */

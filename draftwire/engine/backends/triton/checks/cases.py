@@ -11,7 +11,8 @@ from draftwire.engine.backends.shapes import Shapes
 from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.ops import Attention, Backend, DeltaRule, Experts, Function, Mask, Norm, Ops
 from draftwire.engine.models.layers.rope import Rope
-from draftwire.engine.weights.quantized import Blocks, Form, QuantizedMatrix, Weight
+from draftwire.engine.weights.iq3_grid import grid, grid_levels
+from draftwire.engine.weights.quantized import NVFP4, Q2_K, Blocks, Form, QuantizedMatrix, Stack, Weight, parts_of
 from draftwire.engine.weights.stored import stored_bytes
 
 _DISTINCT_EXPERTS = 3  # the others repeat these, which saves memory
@@ -21,12 +22,17 @@ _BRIEF_SIDE = 512
 # Between them they take every way through the expansion. Each lists the fields of `Blocks` that it has besides scales.
 FORMS = {
     "4-bit": (Form(4, 128, zero=8), ()),
+    "4-bit with zero points": (Form(4, 128), ("offsets", "minimums")),
+    "2-bit with minimums": (Q2_K, ("multipliers", "offsets", "minimums")),
+    "3-bit in groups of 16": (Form(3, 256, zero=4, group=16), ("multipliers",)),
     "4-bit with minimums": (Form(4, 256), ("multipliers", "offsets", "minimums")),
     "5-bit with minimums": (Form(5, 256), ("multipliers", "offsets", "minimums")),
     "6-bit in groups of 16": (Form(6, 256, zero=32, group=16), ("multipliers",)),
     "8-bit": (Form(8, 32, zero=128), ()),
     "FP4": (Form(4, 32, values="fp4"), ()),
-    "NVFP4": (Form(4, 16, values="fp4", group=16), ()),
+    "NVFP4": (NVFP4, ("multipliers",)),
+    "IQ4_XS": (Form(4, 256, values="iq4"), ("multipliers",)),
+    "IQ3_S": (Form(4, 256, values="iq3"), ("multipliers",)),
     "FP8": (Form(8, 128, values="fp8"), ()),
 }
 
@@ -87,21 +93,24 @@ class Cases:
             return values.to(home, dtype)
 
         def factors() -> torch.Tensor:
-            dtype = torch.float32 if name == "NVFP4" else torch.float16
-            return integers(64, spans, dtype) * 2.0 ** (-12 - form.bits)
+            dtype = torch.float16 if "multipliers" in further else self._dtype
+            return integers(64, spans, torch.float32 if form == NVFP4 else dtype) * 2.0 ** (-12 - form.bits)
 
-        levels = integers(1 << form.bits, inputs, torch.uint8)
+        levels, scales = integers(1 << form.bits, inputs, torch.uint8), factors()
         if form.values == "fp8":
             levels &= 0xFE  # its two NaNs end in a one
+        if form.values == "iq3" and not levels.is_meta:
+            levels = levels & 8 | grid_levels(integers(len(grid()), -(-inputs // 4), torch.int32))[:, :inputs]
         optional = {
-            "multipliers": integers(16, groups, torch.int8),
-            "offsets": factors(),
-            "minimums": integers(64, groups, torch.uint8),
+            "multipliers": integers(80 if form == NVFP4 else 16, groups, torch.int8) | (form.values == "iq3"),
+            "offsets": factors() if "multipliers" in further else scales,
+            "minimums": integers(16, groups, torch.uint8),
         }
-        whole = Blocks(levels, factors(), **{field: optional[field] for field in further})
+        whole = Blocks(levels, scales, **{field: optional[field] for field in further})
 
         def read(rows: torch.Tensor) -> Blocks:
-            return Blocks._make(None if each is None else each[rows] for each in whole)
+            blocks = Blocks._make(None if each is None else each[rows] for each in whole)
+            return blocks._replace(offsets=blocks.scales) if whole.has_zero_points else blocks
 
         return QuantizedMatrix(name, form, torch.arange(outputs), inputs, read)
 
@@ -112,21 +121,24 @@ class Cases:
             yield self.product(f"the product, {name}", self.quantized(name, side, shapes.inner))
         # The gate comes after the sums, and so is alike in every form.
         yield self.product("the gated product, 4-bit", self.quantized("4-bit", 2 * shapes.inner, side), gated=True)
+        halves: list[Weight] = [self.quantized(name, side, shapes.inner) for name in ("4-bit", "8-bit")]
+        yield self.product("the gated product, in two forms", halves, gated=True)
         if shapes.routing:
             yield self._experts("the experts, FP4", partial(self.quantized, "FP4"))
 
     def matrix(self, outputs: int, inputs: int) -> torch.Tensor:
         return self.random(outputs, inputs, spread=inputs**-0.5).to(self._dtype)
 
-    def product(self, name: str, weight: Weight, *, gated: bool = False, adds: bool = True) -> Case:
+    def product(self, name: str, weight: Stack, *, gated: bool = False, adds: bool = True) -> Case:
         """With `adds`, one that is not gated is added to a residual."""
-        outputs, inputs = weight.shape
+        parts = parts_of(weight)
+        outputs, inputs = parts[0].shape
 
         def build(backend: Backend) -> Function:
             matrix = backend.matrix(weight, gated=gated)
             return lambda ops, x, *residual: [ops.linear(x, matrix, *residual)]
 
-        return Case(name, (inputs, outputs) if adds and not gated else (inputs,), build, stored_bytes(weight))
+        return Case(name, (inputs, outputs) if adds and not gated else (inputs,), build, sum(map(stored_bytes, parts)))
 
     def _norm(self) -> Case:
         norm = Norm(1 + self.random(self.shapes.hidden, spread=0.1), 1e-6)

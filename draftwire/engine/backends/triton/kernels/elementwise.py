@@ -6,6 +6,7 @@ import triton.language as tl
 
 from draftwire.engine.backends.triton.launching import blocks, launch
 from draftwire.engine.backends.triton.tiles import Tiles
+from draftwire.engine.models.layers.ops import Activation
 
 
 @triton.jit
@@ -61,6 +62,33 @@ def _elementwise(
         else:
             values = values * (others * sigmoid(others))
     tl.store(result + index, values, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _join_halves(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    result: tl.tensor,
+    count: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    inside = index < count
+    joined = activate(tl.load(gates + index, inside), tl.load(ups + index, inside), ACTIVATION, ALPHA, LIMIT)
+    tl.store(result + index, joined.to(result.dtype.element_ty), inside)
+
+
+def join_halves(
+    tiles: Tiles, gates: torch.Tensor, ups: torch.Tensor, activation: Activation, dtype: torch.dtype
+) -> torch.Tensor:
+    """The end of a gated product whose halves were multiplied apart, in float32."""
+    result, count = torch.empty_like(gates, dtype=dtype), gates.numel()
+    settings = activation.kind, float(activation.alpha), float(activation.limit), tiles.elements
+    launch(_join_halves, (blocks(count, tiles.elements),), gates, ups, result, count, *settings)
+    return result
 
 
 def elementwise(

@@ -62,6 +62,7 @@ def _product(
     offsets: tl.tensor,
     minimums: tl.tensor,
     bias: tl.tensor,
+    iq3_grid: tl.tensor,
     addresses: tl.tensor,  # [experts, arrays]. With it, the arrays above give only their types.
     busy: tl.tensor,
     counts: tl.tensor,
@@ -79,6 +80,7 @@ def _product(
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
     HELD: tl.constexpr,
+    NARROW: tl.constexpr,
     PART: tl.constexpr,  # inputs
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -105,6 +107,7 @@ def _product(
         if bias is not None:
             bias = _array(bias, own + 6)
 
+    factors = scales if NARROW and VALUES == "nvfp4" else None  # `output_scales`
     SUMMED: tl.constexpr = INPUTS if parts is None else PART
     origin = 0 if parts is None else tl.program_id(2) * PART
     output = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
@@ -122,8 +125,8 @@ def _product(
                 left = tl.load(weights + output[:, None] * INPUTS + inputs[None, :], inside, 0)
             else:
                 left = expand(
-                    weights, high_bits, scales, multipliers, offsets, minimums, output, origin + step,
-                    OUTPUTS, INPUTS, LOW, HIGH, VALUES, ZERO, SPAN, GROUP, HELD, DEPTH, right.dtype,
+                    weights, high_bits, scales, multipliers, offsets, minimums, iq3_grid, output, origin + step,
+                    OUTPUTS, INPUTS, LOW, HIGH, VALUES, ZERO, SPAN, GROUP, HELD, NARROW, DEPTH, right.dtype,
                 )  # fmt: skip
             total = tl.dot(left, right, total, input_precision="ieee")
             if PART < SUMMED:  # noqa: SIM102 (the compiler settles this one)
@@ -135,12 +138,12 @@ def _product(
         if parts is not None:
             _store(tl.trans(total), parts, None, tl.program_id(2) * rows + row, live, OUTPUTS)
         elif ROWS * COLUMNS <= _FINISHED_AT_ONCE:
-            _finish(tl.trans(total), result, residual, bias, row, live, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
+            _finish(tl.trans(total), result, residual, factors, bias, row, live, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
         else:
             totals = tl.split(tl.permute(tl.reshape(total, (COLUMNS, 2, ROWS // 2)), (2, 0, 1)))
             for half in tl.static_range(2):
-                some, are_live = _rows(pairs, first + half * (ROWS // 2), count, ROWS // 2)
-                _finish(totals[half], result, residual, bias, some, are_live, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
+                some, exist = _rows(pairs, first + half * (ROWS // 2), count, ROWS // 2)
+                _finish(totals[half], result, residual, factors, bias, some, exist, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
         first += tl.num_programs(0) * ROWS
 
 
@@ -149,6 +152,7 @@ def _add_parts(
     parts: tl.tensor,
     result: tl.tensor,
     residual: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -165,7 +169,7 @@ def _add_parts(
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(parts + (part * rows + row[:, None]) * OUTPUTS + output, inside, 0)
-    _finish(total, result, residual, bias, row, row < rows, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
+    _finish(total, result, residual, factors, bias, row, row < rows, ACTIVATION, ALPHA, LIMIT, OUTPUTS)
 
 
 @triton.jit
@@ -173,6 +177,7 @@ def _finish(
     total: tl.tensor,  # [rows, outputs]
     result: tl.tensor,
     residual: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
@@ -181,8 +186,10 @@ def _finish(
     LIMIT: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    output = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])
+    if factors is not None:
+        total *= tl.load(factors + output, output < OUTPUTS, 0)[None, :]
     if bias is not None:
-        output = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])
         total += tl.load(bias + output, output < OUTPUTS, 0)[None, :]
     if ACTIVATION is None:
         _store(total, result, residual, row, live, OUTPUTS)
@@ -212,8 +219,8 @@ def _part_length(tiles: Tiles, matrix: Packed) -> int:
 
 
 def _depth(tile: Tile, matrix: Packed) -> int:
-    """Levels of more than 4 bits are expanded in float32, which takes twice the registers."""
-    if matrix.form and matrix.form.bits > 4 and tile.depth > LEAST_DEPTH:
+    """Expanding in float32 takes twice the registers."""
+    if matrix.form and not matrix.narrow and tile.depth > LEAST_DEPTH:
         return tile.depth // 2
     return tile.depth
 
@@ -255,10 +262,11 @@ def multiply(
         _product,
         grid,
         x if matrix.order is None else x.index_select(1, matrix.order),
-        *(result, residual, parts, rows, *matrix.arrays, *tables),
+        *(result, residual, parts, rows, *matrix.arrays, matrix.grid, *tables),
         SHARING=len(result) // len(x),
         **ending,
         **matrix.format(),
+        NARROW=matrix.narrow,
         PART=part,
         ROWS=tile.rows,
         COLUMNS=tile.outputs,
@@ -272,7 +280,7 @@ def multiply(
         launch(
             _add_parts,
             (blocks(rows, height), blocks(outputs, width)),
-            *(parts, result, residual, matrix.arrays.bias, rows),
+            *(parts, result, residual, matrix.output_scales, matrix.arrays.bias, rows),
             **ending,
             OUTPUTS=outputs,
             PARTS=len(parts),

@@ -17,7 +17,8 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 
 # A file has room for one EOS, where generation_config.json had a list. So llama.cpp knows the others by their text.
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
-_ENDS_IN_HARMONY = {"<|return|>", "<|call|>"}  # where <|end|> only closes a message
+# In a vocabulary that has one of these pairs, gpt-oss's or Solar Open's, <|end|> only closes a message.
+_ENDS_IN_PLACE_OF_END = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 
 _LONGEST_PIECE = 1024  # SentencePiece's own limit is 512
 _ONLY_RULE = {"gpt-oss": "gpt-4o", "qwen35": "qwen35", "qwen35moe": "qwen35"}  # of an architecture
@@ -65,7 +66,7 @@ class GgufTokenizer:
 
     @property
     def eos_token_ids(self) -> set[int]:
-        ends = _ENDS | (_ENDS_IN_HARMONY if self._ids.keys() >= _ENDS_IN_HARMONY else {"<|end|>"})
+        ends = _ENDS | next((pair for pair in _ENDS_IN_PLACE_OF_END if self._ids.keys() >= pair), {"<|end|>"})
         known = (self._ids[text] for text in ends if text in self._ids)
         named = (self._id(name) for name in ("eos", "eot", "eom"))
         listed = (index for index in self._own.ids("eos_token_ids") if index < len(self._tokens))

@@ -42,17 +42,28 @@ def test_parts_in_different_forms_are_stacked_with_their_biases(backend):
     assert_near(product(backend, x, backend.matrix(parts, bias)), x @ dense(parts).T + bias)
 
 
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    {"Q2_K": 2.625, "Q3_K": 3.4375, "IQ3_S": 3.4375, "IQ4_XS": 4.25, "IQ4_NL": 4.5, "NVFP4": 4.5}.items(),
+)
+def test_a_type_takes_little_more_than_its_bits_in_a_file(backend, name, bits):
+    arrays = backend.matrix(random_matrix(name, 16, 1024)).parts[0].arrays
+    assert sum(each.nbytes for each in arrays if each is not None) <= 1.04 * 16 * 1024 * bits / 8
+
+
 @pytest.mark.parametrize(("up", "form"), [("Q8_0", None), ("Q4_0", Form(4, 48, zero=8))])
-def test_what_no_kernel_reads_is_expanded_with_a_warning(backend, caplog, up, form):
+def test_a_gate_is_expanded_only_if_no_kernel_reads_it(backend, caplog, up, form):
     parts, x = [random_matrix("Q4_0", 10, 96, form), random_matrix(up, 10, 96, form)], torch.randn(2, 96)
-    gate, other = (x @ dense(parts).T).chunk(2, dim=1)
-    assert_near(product(backend, x, backend.matrix(parts, gated=True)), functional.silu(gate) * other)
-    assert "are expanded to" in caplog.text
+    bias = torch.randn(20)
+    gate, other = (x @ dense(parts).T + bias).chunk(2, dim=1)
+    assert_near(product(backend, x, backend.matrix(parts, bias, gated=True)), functional.silu(gate) * other)
+    assert ("are expanded to" in caplog.text) == bool(form)
 
 
-def test_experts_may_differ_in_form(backend):
+def test_experts_and_their_halves_may_differ_in_form(backend):
     names = "MXFP4", "Q8_0", "shuffled, with zero points"
-    weights = [(random_matrix(name, 64, 96), random_matrix(name, 96, 32)) for name in names]
+    weights = [(random_matrix(name, 64, 96), random_matrix(name, 96, 32)) for name in names[:2]]
+    weights.append(([random_matrix(names[2], 32, 96), random_matrix("IQ3_S", 32, 96)], random_matrix(names[2], 96, 32)))
     x, logits = torch.randn(5, 96) / 10, torch.randn(5, 3)
 
     def run(each):

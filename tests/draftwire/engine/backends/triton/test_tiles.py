@@ -41,6 +41,7 @@ def product(backend, matrix, x, *residual):
         ("sm_90", "Q4_0", False, 17),
         ("sm_86", "Q4_K", True, 3),
         ("sm_86", "Q5_0", False, 3),
+        ("sm_90", "NVFP4", True, 3),
         ("gfx942", "MXFP4", False, 3),
     ],
 )
@@ -72,13 +73,18 @@ def test_the_control_without_a_split_is_close_and_differs():
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, "bfloat16") for name in FORMS), ("Q4_K", "float16"), ("MXFP4", "float16")]
+    ("name", "dtype"),
+    [*((name, "bfloat16") for name in FORMS), *((name, "float16") for name in ("Q4_0", "Q4_K", "MXFP4", "NVFP4"))],
 )
-def test_a_form_is_expanded_to_within_the_rounding_of_16_bits(name, dtype):
+def test_a_weight_is_rounded_once_and_nvfp4s_not_at_all(name, dtype):
     backend, weight = backend_of("sm_90", getattr(torch, dtype)), random_matrix(name, 37, 300)
     columns = torch.randperm(300)[:16]
     weights = product(backend, backend.matrix(weight), torch.eye(300)[columns])
-    assert_near(weights, dense(weight).T[columns], 2 * torch.finfo(backend.dtype).eps)
+    stored = dense(weight).T[columns]
+    if name == "NVFP4":
+        torch.testing.assert_close(weights, stored, rtol=3e-7, atol=0)
+    else:
+        assert torch.equal(weights, stored.to(backend.dtype).float())
 
 
 def test_a_tree_whose_path_crosses_from_the_last_partition_back_into_the_first():

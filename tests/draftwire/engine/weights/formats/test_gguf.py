@@ -104,7 +104,7 @@ def test_a_common_type_stays_quantized_with_the_packages_own_values(kind, tmp_pa
     np.testing.assert_array_equal(part, expected[:, 7:300])
 
 
-@pytest.mark.parametrize("kind", [Type.Q2_K, Type.IQ4_XS], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [Type.IQ2_XS, Type.IQ3_XXS], ids=lambda kind: kind.name)
 def test_another_type_is_expanded_and_its_cost_is_said(kind, tmp_path, caplog):
     blocks = random_blocks(kind, 2000, 512)
     weight = holding(tmp_path / "one.gguf", kind, blocks).take_matrix(EMBEDDING, 2000, 512)

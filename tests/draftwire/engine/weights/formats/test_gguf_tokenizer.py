@@ -119,6 +119,7 @@ def test_sentencepiece(pieces, text):
         (["</s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"], {0, 2, 3}),
         (["<|endoftext|>", "<|assistant|>", "<|end|>"], {0, 2}),
         (["<|return|>", "<|end|>", "<|call|>"], {0, 2}),
+        (["<|endoftext|>", "<|end|>", "<|flush|>", "<|calls|>"], {0, 2, 3}),
     ],
 )
 def test_the_tokens_that_end_a_turn(tmp_path, controls, ends):

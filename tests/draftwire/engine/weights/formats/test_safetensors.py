@@ -17,7 +17,7 @@ from draft_service.drafters.base.borrowing import TargetParts
 from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
-from draftwire.engine.weights.quantized import Form, QuantizedMatrix
+from draftwire.engine.weights.quantized import NVFP4, Form, QuantizedMatrix
 from draftwire.errors import ConfigError
 from draftwire.process.progress import no_progress
 from tests.support.gguf_files import SIZES, make_original
@@ -79,7 +79,9 @@ def compressed_nvfp4():
         parts = BaseCompressor.get_value_from_registry(layout).compress(parts, scheme)
         # These are the steps of its `decompress`, which would round the result to bfloat16.
         values = unpack_fp4_from_uint8(parts["weight_packed"], *weight.shape, dtype=torch.float32)
-        exact = dequantize(values, scales, args=scheme.weights, global_scale=overall)
+        theirs = dequantize(values, scales, args=scheme.weights, global_scale=overall)
+        exact = values * (scales * (1 / overall)).repeat_interleave(16, 1)  # it divides, which rounds otherwise
+        torch.testing.assert_close(exact, theirs, rtol=3e-7, atol=0)
         return parts | {"input_global_scale": torch.ones(1)}, exact
 
     groups = {"group_0": json.loads(scheme.model_dump_json())}
@@ -89,8 +91,6 @@ def compressed_nvfp4():
 def modelopt(algorithm, quantize, **options):
     return partial(quantize, **options), {"quant_method": "modelopt", "quant_algo": algorithm}
 
-
-NVFP4 = Form(4, 16, values="fp4", group=16)
 
 # How to write each, and the form in which a matrix with 96 inputs should arrive.
 CASES = {
@@ -165,7 +165,7 @@ def test_modelopt_mixes_types_and_may_say_so_only_in_its_own_file(config, tmp_pa
     Path(quantized, "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
     checkpoint = Checkpoint(ModelFiles(quantized))
     assert checkpoint.quantization == "modelopt"
-    assert checkpoint.count_weights(NVFP4) == 2 * 64 * (64 + 32 + 32 + 64)  # two layers of attention
+    assert checkpoint.take_matrix("model.layers.0.self_attn.o_proj.weight", 64, 64).form == NVFP4
     np.testing.assert_array_equal(prompt_logits(quantized), prompt_logits(twin))
 
 
@@ -186,9 +186,11 @@ def test_an_fp8_gate_stays_quantized_when_only_its_scale_is_a_round_number(origi
     assert "no kernel" not in caplog.text
 
 
-def test_nvfp4_serves_and_drafts_on_the_cpu(cluster, original, tmp_path):
-    quantized, twin = quantize_model(original, tmp_path, *CASES["modelopt-nvfp4"][0])
-    assert served_tokens(cluster, quantized, cluster.drafter(quantized, private=True)) == served_tokens(cluster, twin)
+def test_nvfp4_serves_and_drafts_on_the_cpu_without_being_expanded(cluster, original, tmp_path, caplog):
+    quantized, _ = quantize_model(original, tmp_path, *CASES["modelopt-nvfp4"][0])
+    drafter = cluster.drafter(quantized, private=True)
+    assert served_tokens(cluster, quantized, drafter) == served_tokens(cluster, quantized)
+    assert "no kernel" not in caplog.text
 
 
 def test_mxfp4_experts_equal_transformers_expansion(tmp_path):
