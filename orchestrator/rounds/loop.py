@@ -110,9 +110,10 @@ class RoundLoop:
         else:
             half = len(sequences) / 2
             self._planner.observe(result, is_planned=planned > half, has_new_prompts=new > half)
+        times = self._clock.end(result)  # before the next round begins, which the drafter's time is a part of
         self._propose()
         # Only now, so that the next round's messages leave before any text is made.
-        self._observe(sequences, result, self._clock.end(result))
+        self._observe(sequences, result, times)
         # On a busy target, making the text would hold up the proposals, so it waits until they have been passed on.
         if not (self._table.is_paced and self._drafters.are_awaited):
             self._table.wake_readers()
