@@ -55,10 +55,10 @@ class Identities:
     def add(self, info: TargetInfo, vocabulary: Vocabulary) -> None:
         self._known.setdefault(_key(info), _Version(info, vocabulary, time.monotonic()))
 
-    def observe(self, info: TargetInfo, others: Iterable[TargetInfo]) -> None:
+    def observe(self, info: TargetInfo, started: float, others: Iterable[TargetInfo]) -> None:
         """Take in one replica's Info, and forget what no replica runs, so that a rollback counts as new."""
         version = self._known[_key(info)]
-        version.info, version.since = info, min(version.since, time.monotonic() - info.uptime_seconds)
+        version.info, version.since = info, min(version.since, started)
         running = {_key(each) for each in (info, *others)}
         self._known = {key: each for key, each in self._known.items() if key in running}
         for each in self._known.values():

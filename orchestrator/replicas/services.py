@@ -156,6 +156,7 @@ class Services:
 
     async def _inspect_target(self, replica: Replica[TargetInfo]) -> TargetInfo:
         info = target_wire.decode_info(await _ask_info(replica, target_pb2.TargetInfoRequest()))
+        started = time.monotonic() - info.uptime_seconds  # now, since its tokenizer may take seconds to come
         self._check(info)
         if info not in self.identities:
             call = replica.stub.GetTokenizer(target_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
@@ -163,7 +164,7 @@ class Services:
             vocabulary = await asyncio.to_thread(self._make_vocabulary, bundle)
             self.identities.add(info, vocabulary)
         others = (each.info for each in self.targets.replicas.values() if each is not replica and each.info)
-        self.identities.observe(info, (*others, *self.targets.departed.values()))
+        self.identities.observe(info, started, (*others, *self.targets.departed.values()))
         return info
 
     async def _inspect_drafter(self, replica: Replica[DraftInfo]) -> DraftInfo:
