@@ -1,10 +1,10 @@
 """Checks a request, and applies the model's defaults to it."""
 
 import hashlib
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from secrets import randbits
 
 from draftwire import limits
 from draftwire.errors import ContextLengthError, require, require_at_most
@@ -76,9 +76,7 @@ def _opening(request: Request, vocabulary: Vocabulary, model: ModelInfo, predict
     defaults, prompt = vocabulary.bundle, _prompt(request, vocabulary, model)
     tokens, max_tokens = prompt.tokens, _max_tokens(request, vocabulary, model)
     # A fresh seed is small enough for any JSON reader to hold exactly.
-    sampling = SamplingParams(
-        **SamplingOptions(seed=secrets.randbits(48)) | defaults.sampling_defaults | request.sampling
-    )
+    sampling = SamplingParams(**SamplingOptions(seed=randbits(48)) | defaults.sampling_defaults | request.sampling)
     require(sampling.min_tokens <= max_tokens, f"min_tokens {sampling.min_tokens} is more than max_tokens {max_tokens}")
     eos = () if request.ignore_eos else (token for token in defaults.eos_token_ids if token < model.vocab_size)
     return Opening(

@@ -1,9 +1,15 @@
 import gc
+import random
+import threading
 
 import pytest
+import torch
 from hypothesis import settings
 
+from orchestrator import openings
+from tests.support.brake import Brake
 from tests.support.cluster import Cluster
+from tests.support.gate import Gate
 from tests.support.models import make_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -20,6 +26,34 @@ def pytest_unconfigure():
     gc.unfreeze()  # Triton reports whatever outlives it as a leak
 
 
+def seed_with(name):
+    """Each test and fixture draws the same numbers in every run, whatever ran before it."""
+    random.seed(name)
+    torch.default_generator.manual_seed(random.getrandbits(48))
+
+
+def pytest_fixture_setup(fixturedef):
+    seed_with(fixturedef.argname)
+
+
+def pytest_runtest_call(item):
+    seed_with(item.originalname)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(monkeypatch):
+    """A request that brings no seed would otherwise meet EOS at once in one run of a few hundred."""
+    monkeypatch.setattr(openings, "randbits", random.Random(0).getrandbits)
+
+
+@pytest.fixture
+def own_log(caplog):
+    """For a test of all that is logged: without other tests' servers, or asyncio's reports on their garbage."""
+    thread = threading.get_ident()
+    with caplog.filtering(lambda record: record.thread == thread and record.name != "asyncio"):
+        yield caplog
+
+
 @pytest.fixture(scope="session")
 def shared_cluster():
     cluster = Cluster()
@@ -31,6 +65,25 @@ def shared_cluster():
 def cluster(shared_cluster):
     yield shared_cluster
     shared_cluster.end_test()
+
+
+@pytest.fixture
+def gate(cluster):
+    """Holds every stream of an orchestrator that has its `flags` after the first token, until it is opened."""
+    gate = Gate()
+    gate.flags = {"drafter": cluster.scripted(gate), "num_speculative_tokens": 1, "draft_timeout": 300}
+    yield gate
+    gate.opened.set()
+
+
+@pytest.fixture
+def brake(tmp_path, monkeypatch):
+    """Holds every sequence on its target at 24 tokens, until it is released."""
+    brake = Brake(tmp_path / "brake")
+    brake.fit(monkeypatch.setattr)
+    brake.stop_at(24)
+    yield brake
+    brake.release()
 
 
 @pytest.fixture(scope="session")

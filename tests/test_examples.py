@@ -80,5 +80,5 @@ def test_grpcurl(server):
 def test_node_with_the_protos_alone(server, tmp_path):
     shutil.copytree(ROOT / "protos", tmp_path / "protos")
     folder = shutil.copytree(EXAMPLES / "node", tmp_path / "examples/node")
-    output("npm", "install", "--no-audit", "--no-fund", "--ignore-scripts", cwd=folder)
+    output("npm", "install", "--prefer-offline", "--no-audit", "--no-fund", "--ignore-scripts", cwd=folder)
     assert output("node", "client.mjs", server.address, cwd=folder) == answer(server) + "\n"

@@ -23,7 +23,7 @@ from draftwire.client import Client
 from draftwire.errors import DraftwireError
 from draftwire.process.open_files import raise_open_files_limit
 from draftwire.process.options import DEFAULT_DRAFT
-from tests.faults.programs import free_address
+from tests.support.ports import free_address
 
 LONGEST_PAUSE_SECONDS = 1.0
 USUAL_OPEN_FILES = 1024

@@ -17,7 +17,7 @@ import psutil
 from benchmarks.isolation.case import Case, Servers
 from benchmarks.programs import Programs
 from draftwire.client import Client
-from tests.faults.programs import free_address
+from tests.support.ports import free_address
 from tests.support.raw_clients import STRANGER, Sockets, post_headers, status_on
 
 _MAKE_CERTIFICATES = Path(__file__).parents[2] / "deploy/make-certificates.sh"

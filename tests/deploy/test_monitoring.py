@@ -14,8 +14,8 @@ import yaml
 from draftwire.client import Client
 from draftwire.errors import InvalidRequestError, UnavailableError
 from tests.deploy.compose import ROOT
-from tests.faults.programs import free_address
 from tests.support.cluster import ANY_PORT, eventually
+from tests.support.ports import free_address
 
 FILES = ROOT / "deploy/monitoring"
 DASHBOARD = json.loads((FILES / "dashboard.json").read_text())

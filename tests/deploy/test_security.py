@@ -25,8 +25,9 @@ from draftwire.v1 import draft_pb2, generation_pb2, target_pb2
 from orchestrator.api import http_server
 from orchestrator.options import FrontOptions, ServerChoice
 from orchestrator.orchestrator import Orchestrator
-from tests.faults.programs import free_address, is_serving
+from tests.faults.programs import is_serving
 from tests.support.cluster import ANY_PORT, eventually
+from tests.support.ports import free_address
 from tests.support.raw_clients import STRANGER, Sockets, is_closed
 
 KEY = "correct-horse-battery"
@@ -328,6 +329,6 @@ def test_unusable_tls_files_are_named(cluster, certificates):
         ("0.0.0.0", TlsOptions("cert", "key", "authority"), None, None),
     ],
 )
-def test_listening_beyond_loopback_unprotected_gives_a_warning(caplog, host, tls, key, warning):
+def test_listening_beyond_loopback_unprotected_gives_a_warning(own_log, host, tls, key, warning):
     warn_if_exposed(Address(host, 1), tls, key)
-    assert [message.rpartition(" has ")[2] for message in caplog.messages] == ([warning] if warning else [])
+    assert [message.rpartition(" has ")[2] for message in own_log.messages] == ([warning] if warning else [])

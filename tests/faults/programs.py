@@ -1,14 +1,10 @@
 """The three programs as real processes, each at an address that it keeps when it is started again."""
 
-import os
-import random
-import socket
-from contextlib import suppress
-
 from draftwire.errors import DraftwireError
 from draftwire.probe import require_serving
 from tests.support.cluster import drafter_load, eventually, target_load
 from tests.support.models import FIXTURES, TARGET
+from tests.support.ports import free_address
 from tests.support.processes import Program, command
 
 # One drafter that reads tokens alone, and one that reads the target's hidden states.
@@ -16,23 +12,6 @@ DRAFTERS = {
     "model": ("--model", TARGET),
     "eagle3": ("--model", FIXTURES / "speculators-eagle3-a", "--target-model", TARGET),
 }
-
-# A port must not be stolen while its program is down. So these are below the range that connections take their own
-# from, and no two pytest workers have one in common.
-_WORKER, _WORKERS = int(os.getenv("PYTEST_XDIST_WORKER", "gw0")[2:]), int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1"))
-_OWN_PORTS = range(20000 + _WORKER, 30000, _WORKERS)
-_ports = iter(random.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS)))
-
-
-def free_port():
-    for port in _ports:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise RuntimeError("no port is free")
-
-
-def free_address():
-    return f"127.0.0.1:{free_port()}"
 
 
 def is_serving(address):

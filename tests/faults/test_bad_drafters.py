@@ -111,7 +111,7 @@ def before_each_walk(monkeypatch):
 def test_nonsense_is_waited_for_once_and_changes_no_token(cluster, raw_drafter, before_each_walk, monkeypatch, kind):
     monkeypatch.setattr(drafters_module, "_RETRY_SECONDS", 600)
     drafter = raw_drafter(NONSENSE[kind])
-    before_each_walk(lambda committed, tree: committed > 20 and not drafter.asked and time.sleep(1))
+    before_each_walk(lambda committed, tree: committed > 20 and eventually(lambda: drafter.asked))
     stream = Stream(cluster.client(drafter=drafter, num_speculative_tokens=2, draft_timeout=0.1), REQUEST)
     stream.assert_undisturbed(cluster.client())
     assert stream.chunks[-1].finish.acceptance.drafts == 0
@@ -168,10 +168,16 @@ def test_speculation_resumes_in_mid_stream_when_a_late_drafter_catches_up(cluste
 
 
 def test_a_stream_that_is_stuck_moves_to_another_drafter(cluster, raw_drafter, monkeypatch):
-    # Under the first wait, and over what the working drafter takes: at 0, that one could be given up too.
-    monkeypatch.setattr(drafters_module, "_STUCK_SECONDS", 1.5)
+    monkeypatch.setattr(drafters_module, "_STUCK_SECONDS", 0)
     monkeypatch.setattr(drafters_module, "_RETRY_SECONDS", 0)
-    first = []
+    first, drop_stuck = [], drafters_module.Drafters.drop_stuck
+
+    def lose_patience_once(self, at_least):
+        if first:
+            monkeypatch.setattr(drafters_module.Drafters, "drop_stuck", drop_stuck)
+            drop_stuck(self, at_least=0)
+
+    monkeypatch.setattr(drafters_module.Drafters, "drop_stuck", lose_patience_once)
 
     def answer(name):
         def only_the_second_to_be_asked(round, context):
@@ -183,7 +189,7 @@ def test_a_stream_that_is_stuck_moves_to_another_drafter(cluster, raw_drafter, m
     drafters = [raw_drafter(answer(name)) for name in "ab"]
     # Long enough that the router would send it back to where its prefix is.
     stream = Stream(
-        cluster.client(drafter=drafters, num_speculative_tokens=1, draft_timeout=2), seeded_request(3, 100, 30)
+        cluster.client(drafter=drafters, num_speculative_tokens=1, draft_timeout=300), seeded_request(3, 100, 30)
     )
     stream.assert_undisturbed(cluster.client())
     assert first.count(first[0]) == 1 and stream.chunks[-1].finish.acceptance.drafts > 20

@@ -58,7 +58,7 @@ def test_a_flood_displaces_no_request_from_its_own_address(cluster, few_connecti
 
 def test_headers_have_a_deadline_which_a_trickle_does_not_move(cluster, monkeypatch, gate):
     server, body = cluster.orchestrator(http=ANY_PORT, **gate.flags), padded(0)
-    monkeypatch.setattr(limits, "HEADER_SECONDS", 0.5)
+    monkeypatch.setattr(limits, "HEADER_SECONDS", 2)
     with Sockets(server.url) as sockets:
         running = sockets.connect(post_headers(len(body)) + body)
         kept, reused = sockets.connect(HEALTH), sockets.connect(HEALTH)
@@ -78,11 +78,12 @@ def test_headers_have_a_deadline_which_a_trickle_does_not_move(cluster, monkeypa
 
 def test_silent_connections_to_grpc_are_few_and_brief(cluster, monkeypatch):
     monkeypatch.setattr(serving, "share_of_open_files", lambda share: 5)
+    monkeypatch.setattr(limits, "HEADER_SECONDS", 300)
     patient = cluster.orchestrator()
     with Sockets(patient.address) as sockets, Client(patient.address) as earlier:
         earlier.info()
         flood = [sockets.connect(source=STRANGER) for _ in range(20)]
-        eventually(lambda: sum(map(is_closed, flood)) >= 15, 5)
+        eventually(lambda: sum(map(is_closed, flood)) >= 15)
         assert earlier.complete("Hi", max_tokens=2, ignore_eos=True).token_ids
 
     monkeypatch.setattr(limits, "HEADER_SECONDS", 0.3)

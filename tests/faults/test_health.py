@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -21,10 +20,11 @@ from draftwire.process.progress import count_step
 from orchestrator.replicas import pool, services
 from target_service import target as target_module
 from target_service.server import TargetServicer
-from tests.faults.programs import free_address, is_serving
+from tests.faults.programs import is_serving
 from tests.faults.streams import Stream, seeded_request
-from tests.support.cluster import eventually, is_empty, target_load
+from tests.support.cluster import eventually, is_empty, target_load, wait_for_drafter
 from tests.support.models import TARGET, copy_model
+from tests.support.ports import free_address
 
 REQUEST = seeded_request(1, 40, 30)
 MARK = [261, 261]
@@ -71,7 +71,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_useless_target_says_so_loses_its_streams_and_can_recover(cluster, gate, afflict, fault):
     victim, spare = cluster.target(private=True, pass_timeout=1), free_address()
-    stream = Stream(cluster.client([victim, spare], startup_timeout=0, **gate.flags), REQUEST)
+    wait_for_drafter(client := cluster.client([victim, spare], startup_timeout=0, **gate.flags))
+    stream = Stream(client, REQUEST)
     gate.wait()
     cluster.target(private=True, listen=spare)  # with no short timeout, which a busy machine could trip
     cured = afflict(FAULTS[fault])
@@ -96,37 +97,47 @@ def test_a_target_that_stays_stuck_ends(cluster, afflict, monkeypatch):
     ("runner", "module"), [("cpu", cpu_program), ("torch", torch_cache), ("transformers", transformers_module)]
 )
 def test_a_slow_pass_that_advances_is_logged_and_left_to_finish(cluster, monkeypatch, caplog, runner, module):
-    client = cluster.client(cluster.target(private=True, runner=runner, pass_timeout=0.7), target_grace=0)
-    delays = [0.15] * 7  # each of them well within the timeout, and together beyond it
+    watchdogs, tick, problems = {}, health.Watchdog._watch_pass, []
+    monkeypatch.setattr(health.Watchdog, "_watch_pass", lambda self: watchdogs.update({self._engine.thread: self}))
+    client = cluster.client(cluster.target(private=True, runner=runner, pass_timeout=0.7))
 
-    def slow_step():
-        time.sleep(delays.pop() if delays else 0)
+    def step_of_two_ticks():
+        """A watchdog counts time in ticks of 0.25 s. Each step is within the timeout, and any two are beyond it."""
+        watchdog = eventually(lambda: watchdogs.get(threading.current_thread()))
+        for _ in range(2):
+            tick(watchdog)
+            problems.append(watchdog.problem)
         count_step()
 
-    monkeypatch.setattr(module, "count_step", slow_step)
+    monkeypatch.setattr(module, "count_step", step_of_two_ticks)
     monkeypatch.setattr(cpu_program, "_ROW_OPERATIONS", 100)
-    monkeypatch.setattr(health, "_REPORT_SECONDS", 0.75)
+    monkeypatch.setattr(health, "_REPORT_SECONDS", 1)
     with caplog.at_level(logging.INFO, "draftwire"):
         assert client.complete([*range(12)], max_tokens=1).token_ids
-    assert "a pass of 12 rows has run for 1 s" in caplog.text and "not serving" not in caplog.text
+    assert "a pass of 12 rows has run for 2 s" in caplog.text and not any(problems)
 
 
 def test_a_slow_start_says_what_it_is_doing(cluster, afflict, monkeypatch, caplog):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
     monkeypatch.setattr(target_module, "_TIMING_SECONDS", 0)
     passes = []
-    afflict(lambda output, cured: passes.append(time.sleep(0.1)))
+
+    def last_until_reported(output, cured):
+        passes.append(stage := "Timing the passes of" if passes else "Trying")
+        eventually(lambda: f"{stage} {TARGET}" in caplog.text)
+
+    afflict(last_until_reported)
     with caplog.at_level(logging.INFO, "draftwire"):
         cluster.target(private=True)
-    assert f"Trying {TARGET}" in caplog.text and f"Timing the passes of {TARGET}" in caplog.text
     assert len(passes) == 3  # the trial, and no more timing than the planner needs
 
 
 def test_a_request_whose_pass_fails_gets_the_error_and_its_neighbours_their_tokens(cluster, monkeypatch):
     target, run, shared = cluster.target(private=True), PagedRunner.run, []
+    failed_again = threading.Event()
 
     def fail_on_the_mark(self, segments):
-        time.sleep(0.01)  # long enough for the streams to share passes
+        failed_again.wait(0.01)  # long enough for the streams to share passes
         if any(list(segment.trunk[:2]) == MARK for segment in segments):
             shared.append(len(segments) > 1)
             raise ZeroDivisionError
@@ -142,6 +153,7 @@ def test_a_request_whose_pass_fails_gets_the_error_and_its_neighbours_their_toke
     eventually(lambda: all(stream.chunks for stream in neighbours))
     with pytest.raises(DraftwireError, match="pass failed"):
         client.complete(MARK)
+    failed_again.set()
     for stream in neighbours:
         stream.wait()
     monkeypatch.undo()

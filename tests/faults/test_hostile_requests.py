@@ -23,10 +23,6 @@ def post(server, route, body):
     return httpx.post(server.url + route, content=json.dumps(body, separators=(",", ":")), timeout=120)
 
 
-def grammar_workers():
-    return [child for child in psutil.Process().children() if "grammar_worker" in " ".join(child.cmdline())]
-
-
 @pytest.mark.parametrize("kind", HOSTILE)
 def test_it_gets_a_400_that_names_the_limit_and_a_neighbour_its_tokens(cluster, gate, kind):
     route, body, cause = HOSTILE[kind]()
@@ -77,11 +73,11 @@ def test_a_grammar_that_is_slow_in_mid_stream_holds_up_nobody(cluster, monkeypat
 
 
 def test_grammars_leave_no_process_and_outlive_their_worker(cluster):
-    client = cluster.client()
+    client, others = cluster.client(cluster.target(private=True)), psutil.Process().children()
     expected = client.complete("Hi", json_schema=ONE_OR_TWO, seed=1).text
-    eventually(lambda: not any(worker.children() for worker in grammar_workers()))
-    for worker in grammar_workers():
-        worker.kill()
+    (worker,) = (child for child in psutil.Process().children() if child not in others)
+    eventually(lambda: not worker.children())
+    worker.kill()
     assert client.complete("Hi", json_schema=ONE_OR_TWO, seed=1).text == expected
 
 

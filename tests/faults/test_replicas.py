@@ -13,9 +13,10 @@ from draftwire.client import Chat, Client, Completion, Tool
 from draftwire.errors import DeadlineError, DraftwireError, UnavailableError
 from orchestrator import orchestrator as orchestrator_module
 from orchestrator.replicas import pool as replicas
-from tests.faults.programs import free_address, free_port, is_serving
+from tests.faults.programs import is_serving
 from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import ANY_PORT, drafter_load, eventually, is_empty, target_load
+from tests.support.ports import free_address, free_port
 
 REQUEST = seeded_request(1, 40, 30)
 
@@ -30,7 +31,9 @@ def open_streams(targets):
 
 @pytest.fixture
 def pair(cluster):
-    return [cluster.target(), cluster.target(max_num_seqs=63)]
+    targets = [cluster.target(), cluster.target(max_num_seqs=63)]
+    eventually(lambda: not any(open_streams(targets)))  # an earlier test's would count as load
+    return targets
 
 
 @pytest.fixture
@@ -144,7 +147,7 @@ def test_a_bad_word_that_one_target_began_is_not_finished_by_the_next(cluster, g
 
 def test_with_no_target_clients_get_503_and_health_follows(cluster, monkeypatch):
     monkeypatch.setattr(orchestrator_module, "_ADMISSION_SECONDS", 0.1)
-    target = cluster.target(private=True, listen=free_address())
+    target = cluster.target(private=True)
     server = cluster.orchestrator(target, http=ANY_PORT)
     target.stop()
     eventually(lambda: not is_serving(server.address))

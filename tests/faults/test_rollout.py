@@ -1,5 +1,6 @@
 """Changing the weights under one name, under load: no request fails, and none mixes the two."""
 
+import asyncio
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,12 @@ import pytest
 
 from draftwire.client import Client
 from draftwire.errors import UnavailableError
-from tests.faults.programs import bring_up, free_address, orchestrator_program, target_program
+from orchestrator.rounds.dispatch import Dispatcher
+from tests.faults.programs import bring_up, orchestrator_program, target_program
 from tests.faults.streams import Stream, seeded_request
-from tests.support.cluster import ANY_PORT, eventually
+from tests.support.cluster import ANY_PORT, eventually, wait_for_drafter
 from tests.support.models import FIXTURES, TARGET, copy_model
+from tests.support.ports import free_address
 
 REQUEST = seeded_request(1, 40, 30)
 
@@ -67,6 +70,7 @@ def test_real_targets_are_replaced_one_by_one_under_load(cluster, other_model, t
 def test_an_open_stream_stays_while_new_requests_move(cluster, other_model, gate):
     old, address = cluster.target(private=True), free_address()
     client = cluster.client([old, address], startup_timeout=0, served_model_name="chat", **gate.flags)
+    wait_for_drafter(client)
     early = Stream(client, REQUEST)
     gate.wait()
     new = cluster.target(other_model, private=True, listen=address)
@@ -94,18 +98,26 @@ def test_an_orchestrator_that_starts_in_a_rollout_takes_the_newer_model(cluster,
 
 
 @pytest.mark.parametrize("difference", ["weights", "quantization", "runner"])
-def test_a_started_stream_never_crosses_over_but_a_queued_one_does(cluster, gate, other_model, difference):
+def test_a_started_stream_never_crosses_over_but_a_queued_one_does(cluster, gate, other_model, monkeypatch, difference):
     flags = {"weights": {"model": other_model}, "quantization": {"quantization": "int8"}, "runner": {"runner": "torch"}}
-    old = cluster.target(private=True, listen=free_address())
-    client = cluster.client(old, target_grace=3.0, max_num_seqs=1, served_model_name="chat", **gate.flags)
+    old = cluster.target(private=True)
+    client = cluster.client(old, target_grace=0.1, max_num_seqs=1, served_model_name="chat", **gate.flags)
     before = client.info().model
     started = Stream(client, REQUEST)
     gate.wait()
     queued = Stream(client, REQUEST)
     eventually(lambda: client.info().waiting)
+    replaced, choose_target = threading.Event(), Dispatcher._choose_target
+
+    async def choose_once_replaced(*arguments):
+        await asyncio.to_thread(replaced.wait, 120)
+        return await choose_target(*arguments)
+
+    monkeypatch.setattr(Dispatcher, "_choose_target", choose_once_replaced)
     old.stop()
     new = cluster.target(private=True, listen=old.address, **flags[difference])
     eventually(lambda: client.info().model != before)
+    replaced.set()
     gate.opened.set()
     assert isinstance(started.wait().error, UnavailableError) and difference in str(started.error)
     assert len(started.tokens) == 1

@@ -1,7 +1,6 @@
 """Many requests at once: batching, memory, the prefix cache, and requests that end badly."""
 
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,7 +76,8 @@ def test_a_warm_chat_equals_a_cold_one_and_caches_as_much_as_plain(cluster, toke
     assert [usage.cached_tokens for usage in plain] == [0, *earlier]
 
 
-def test_no_cache_is_left_held_however_requests_end(cluster, tmp_path):
+def test_no_cache_is_left_held_however_requests_end(cluster, brake, tmp_path):
+    brake.release()
     target, drafter = cluster.target(private=True), cluster.drafter(private=True)
     flags = "--target", target.address, "--draft", drafter.address, "--listen", "127.0.0.1:0"
 
@@ -103,6 +103,7 @@ def test_no_cache_is_left_held_however_requests_end(cluster, tmp_path):
             list(pool.map(ask, range(200)))
         eventually(lambda: both_empty() and client.info().running == client.info().waiting == 0)
 
+        brake.stop_at(24)
         streams = [client.generate("Hi", ignore_eos=True) for _ in range(4)]
         for stream in streams:
             next(stream)
@@ -120,16 +121,12 @@ def test_a_finished_request_does_not_cancel_its_call_to_the_target(cluster, monk
     assert eventually(lambda: endings) == ["OK"]
 
 
-def test_past_the_queue_requests_are_refused_and_the_others_finish(cluster):
-    gate = threading.Event()
-    drafter = cluster.scripted(lambda tokens, budget: gate.wait(120) and [])
-    client = cluster.client(
-        drafter=drafter, num_speculative_tokens=1, draft_timeout=120, max_num_seqs=1, max_num_queued=2
-    )
+def test_past_the_queue_requests_are_refused_and_the_others_finish(cluster, gate):
+    client = cluster.client(max_num_seqs=1, max_num_queued=2, **gate.flags)
     with ThreadPoolExecutor(3) as pool:
         admitted = [pool.submit(client.complete, "Hi", max_tokens=4, ignore_eos=True) for _ in range(3)]
         eventually(lambda: (client.info().running, client.info().waiting) == (1, 2))
         with pytest.raises(OverloadedError, match="queue is full"):
             client.complete("Hi")
-        gate.set()
+        gate.opened.set()
         assert [len(future.result().token_ids) for future in admitted] == [4] * 3

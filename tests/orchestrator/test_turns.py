@@ -50,19 +50,15 @@ def test_one_that_never_reads_again_is_ended(cluster, monkeypatch):
             list(stalled)
 
 
-def test_a_newcomer_does_not_wait_for_another_requests_choices_to_finish(cluster):
-    may_go_on = threading.Event()
-
-    def slowly(tokens, budget):
-        may_go_on.wait(0.05)
-        return []
-
-    client = cluster.client(drafter=cluster.scripted(slowly), num_speculative_tokens=1, max_num_seqs=2)
-    options = {"seed": 1, "n": 3, "max_tokens": 200, "ignore_eos": True, "repetition_penalty": 1.2, "logprobs": 1}
-    with ThreadPoolExecutor(1) as threads:
-        many = threads.submit(outputs, client.generate("Hi", **options), 3)
-        eventually(lambda: client.info().running == 2)
-        client.complete("Hello", max_tokens=2)
-        assert client.info().generated_tokens < 200  # so none of them has finished
-        may_go_on.set()
+def test_a_newcomer_does_not_wait_for_another_requests_choices_to_finish(cluster, gate, brake):
+    client = cluster.client(max_num_seqs=2, **gate.flags)
+    options = {"seed": 1, "n": 3, "max_tokens": 50, "ignore_eos": True, "repetition_penalty": 1.2, "logprobs": 1}
+    with ThreadPoolExecutor(2) as threads:
+        many = threads.submit(outputs, client.generate("Hi", timeout=120, **options), 3)
+        eventually(lambda: (client.info().running, client.info().waiting) == (2, 1))
+        newcomer = threads.submit(client.complete, "Hello", max_tokens=2, timeout=120)
+        eventually(lambda: client.info().waiting == 2)
+        gate.opened.set()
+        assert newcomer.result().finish  # while the brake keeps the others from finishing
+        brake.release()
         assert many.result() == outputs(cluster.client().generate("Hi", **options), 3)

@@ -23,6 +23,7 @@ from orchestrator.server import serve_orchestrator
 from target_service.options import TargetOptions
 from target_service.server import serve_target
 from tests.support.models import TARGET, VOCAB
+from tests.support.ports import free_address
 
 ANY_PORT = "127.0.0.1:0"
 
@@ -185,9 +186,9 @@ class Cluster:
         return self._private[-1]
 
     def _service(self, serve, defaults, private, **flags):
-        options = with_flags(
-            defaults, **{"listen": ANY_PORT, "drain_seconds": 0, "threads": 1, "device": "cpu", **flags}
-        )
+        # A private service may be stopped while an orchestrator still calls it, and no other must get its port then.
+        listen = free_address() if private else ANY_PORT
+        options = with_flags(defaults, **{"listen": listen, "drain_seconds": 0, "threads": 1, "device": "cpu", **flags})
         if private:
             return self._own(lambda reporter: serve(options, reporter))
         if options not in self._shared:
@@ -207,6 +208,11 @@ def drafter_load(server):
 
 def is_empty(load):
     return load.open_sequences == 0 and load.free_cache_tokens == load.cache_tokens
+
+
+def wait_for_drafter(client):
+    """With --startup-timeout 0, an orchestrator serves before it has heard from its drafter."""
+    eventually(lambda: any(not each.problem for each in client.info().drafters))
 
 
 def read_trace(path):

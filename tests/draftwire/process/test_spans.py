@@ -14,9 +14,9 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 from draftwire.errors import ConfigError
 from draftwire.process.telemetry import spans
 from draftwire.process.telemetry.otlp import Exporter
-from tests.faults.programs import free_port
 from tests.support.cluster import eventually
 from tests.support.models import TARGET
+from tests.support.ports import free_port
 from tests.support.processes import serving
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"

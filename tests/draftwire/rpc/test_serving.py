@@ -36,9 +36,9 @@ async def serve_calls(send, calls, leave):
     await server.drain()
 
 
-def test_a_client_that_leaves_during_a_reply_is_not_logged_as_an_error(caplog):
+def test_a_client_that_leaves_during_a_reply_is_not_logged_as_an_error(own_log):
     asyncio.run(serve_calls(lambda context: context.write(MESSAGE), calls=20, leave=True))
-    assert not caplog.text
+    assert not own_log.text
 
 
 def test_a_send_that_grpc_refuses_is_logged(caplog):

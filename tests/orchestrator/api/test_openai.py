@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from draftwire.client import Chat, Client
-from tests.faults.programs import free_address
 from tests.support.cluster import eventually, is_empty, read_trace, target_load
 from tests.support.metrics import metric
+from tests.support.ports import free_address
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"model": "tiny", "seed": 4, "max_tokens": 20}

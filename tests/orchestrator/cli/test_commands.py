@@ -15,10 +15,10 @@ import pytest
 from draftwire.client import Chat, Client
 from orchestrator.cli.options import StackOptions
 from orchestrator.cli.stack import _with_our_flags
-from tests.faults.programs import free_address
 from tests.support.cluster import eventually, read_trace
 from tests.support.commands import invoke
 from tests.support.models import FIXTURES, TARGET, copy_model
+from tests.support.ports import free_address
 from tests.support.processes import command, error_line, is_gone, run, serving
 
 SHORT = ("--seed", "3", "--max-tokens", "12", "--top-k", "9")

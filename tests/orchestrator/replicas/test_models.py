@@ -14,11 +14,11 @@ from draftwire.rpc.address import Address
 from draftwire.v1.generation_pb2 import GenerationInfoRequest
 from draftwire.v1.generation_pb2_grpc import GenerationStub
 from orchestrator.replicas import pool
-from tests.faults.programs import free_address
 from tests.support.cluster import ANY_PORT, eventually
 from tests.support.commands import invoke
 from tests.support.metrics import metric
 from tests.support.models import FIXTURES, TARGET, copy_model
+from tests.support.ports import free_address
 
 HEAD = str(FIXTURES / "speculators-eagle3-a")
 

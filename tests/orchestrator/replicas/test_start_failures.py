@@ -15,9 +15,9 @@ from orchestrator.replicas import pool
 from orchestrator.server import serve_orchestrator
 from target_service.options import TargetOptions
 from target_service.server import serve_target
-from tests.faults.programs import free_address
 from tests.support.cluster import ANY_PORT, Server, eventually, with_flags
 from tests.support.commands import invoke
+from tests.support.ports import free_address
 
 REASON = "it failed to start: model folder ./mistyped does not exist"
 
@@ -38,7 +38,7 @@ def start(cluster):
     started = []
 
     def start(serve, defaults, **flags):
-        options = with_flags(defaults, **{"listen": ANY_PORT, "drain_seconds": 0, **flags})
+        options = with_flags(defaults, **{"listen": free_address(), "drain_seconds": 0, **flags})
         started.append(Unready(cluster._loop, partial(serve, options)))
         return started[-1]
 
@@ -61,7 +61,8 @@ def test_the_reason_outlasts_the_target_and_a_change_of_address_until_one_serves
         return " ".join(invoke("status", "--server", server.address).stdout.split())
 
     def complete():
-        return httpx.post(f"http://{http}/v1/completions", json={"prompt": "Hi", "max_tokens": 1}, trust_env=False)
+        body = {"prompt": "Hi", "max_tokens": 1}
+        return httpx.post(f"http://{http}/v1/completions", json=body, trust_env=False, timeout=60)
 
     eventually(lambda: REASON in status())
     failing.stop()

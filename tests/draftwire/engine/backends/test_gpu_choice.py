@@ -49,8 +49,8 @@ def test_the_kernels_need_a_gpu_or_the_interpreter(gpu):
         gpu(runner="triton", device="cpu")
 
 
-def test_torch_is_not_held_up_by_the_self_check(gpu, caplog):
-    assert gpu(runner="torch").name == "torch" and not caplog.text
+def test_torch_is_not_held_up_by_the_self_check(gpu, own_log):
+    assert gpu(runner="torch").name == "torch" and not own_log.text
 
 
 def test_a_self_check_whose_process_dies_has_failed(monkeypatch):
@@ -58,24 +58,24 @@ def test_a_self_check_whose_process_dies_has_failed(monkeypatch):
     assert "No module named" in triton_choice.run_self_check(Shapes(), torch.float32, "cpu", with_graphs=False)
 
 
-def test_bfloat16_weights_run_in_float16_before_ampere_unless_told(gpu, caplog):
+def test_bfloat16_weights_run_in_float16_before_ampere_unless_told(gpu, own_log):
     assert gpu((8, 0), runner="torch").dtype == gpu((7, 5), runner="torch", dtype="bfloat16").dtype == torch.bfloat16
-    assert not caplog.text
-    assert gpu((7, 5), runner="torch").dtype == torch.float16 and "runs in float16" in caplog.text
+    assert not own_log.text
+    assert gpu((7, 5), runner="torch").dtype == torch.float16 and "runs in float16" in own_log.text
 
 
 @pytest.mark.parametrize(
     ("cuda", "visible", "said"),
     [("13.0", "0", "needs driver 580 or later"), (None, "0", "built without CUDA"), ("13.0", "", None)],
 )
-def test_a_gpu_that_torch_cannot_use_is_spoken_of_once(monkeypatch, tmp_path, caplog, cuda, visible, said):
+def test_a_gpu_that_torch_cannot_use_is_spoken_of_once(monkeypatch, tmp_path, own_log, cuda, visible, said):
     monkeypatch.setattr(devices, "_NVIDIA_DRIVER", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     devices._explain_idle_gpu.cache_clear()
     assert {devices.choose_device(DeviceOptions(), drafter=True) for _ in range(2)} == {"cpu"}
-    assert [said in message for message in caplog.messages] == [True] * bool(said)
+    assert [said in message for message in own_log.messages] == [True] * bool(said)
 
 
 def test_replicas_on_other_architectures_do_not_share_an_identity():

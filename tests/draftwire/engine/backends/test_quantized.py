@@ -176,11 +176,11 @@ def test_a_row_with_nan_gives_nan_and_harms_no_other():
 
 
 @pytest.mark.parametrize("names", [("Q4_K", "Q4_K", "Q4_K"), ("Q4_K", "Q4_K", "Q6_K"), ("Q8_0", None, "Q4_1")])
-def test_stacked_matrices_may_differ_in_form(names, caplog):
+def test_stacked_matrices_may_differ_in_form(names, own_log):
     parts = [random_matrix(name, 40, 256) if name else torch.randn(40, 256) for name in names]
     x, bias = whole_inputs(3, parts[0]), torch.randn(120)
     assert_near(product(x, parts, bias), x @ dense(parts).T + bias)
-    assert not caplog.records
+    assert not own_log.records
 
 
 @pytest.mark.parametrize(
