@@ -26,7 +26,7 @@ class TargetChoice:
 class DraftOptions:
     model: str = flag(
         DEFAULT_DRAFT,
-        "A draft model or head, as a hub name, a folder or a GGUF; suffix; or auto, the target's MTP layer or suffix.",
+        "A draft model or head, as a hub name, a folder or a GGUF; suffix; or auto, which finds one for the target.",
     )
     listen: str = flag(DRAFT_ADDRESS, "The gRPC address.")
     metrics_listen: str | None = flag(None, "An HTTP address for Prometheus metrics.")

@@ -4,10 +4,12 @@ import logging
 from dataclasses import replace
 from pathlib import PurePath
 
+from draft_service.candidates import Candidate, candidates
 from draft_service.drafters.base.drafter import Drafter
 from draft_service.drafters.suffix import SuffixDrafter
 from draft_service.options import DraftOptions
-from draftwire.errors import ConfigError
+from draftwire.engine.backends.host_memory import free_memory
+from draftwire.errors import ConfigError, first_line
 from draftwire.process.options import HeadOptions
 from draftwire.process.reporting import Reporter
 
@@ -16,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def load_drafter(options: DraftOptions, reporter: Reporter) -> Drafter:
     if options.model == "auto":
-        return _targets_own_layer(options, reporter) or load_drafter(replace(options, model="suffix"), reporter)
+        return _best_drafter(options, reporter)
     if options.model == "suffix":
         if options.drafter.head != HeadOptions():
             raise ConfigError("the suffix drafter has no aux layers, RoPE base or norm flags to override")
@@ -28,22 +30,35 @@ def load_drafter(options: DraftOptions, reporter: Reporter) -> Drafter:
     return load_network_drafter(options, reporter)
 
 
-def _targets_own_layer(options: DraftOptions, reporter: Reporter) -> Drafter | None:
-    """Nobody asked for it by name, so one that cannot be used is no error."""
-    from draft_service.mtp_layers import declares_mtp_layers
-
+def _best_drafter(options: DraftOptions, reporter: Reporter) -> Drafter:
+    """Nobody asked for any of them by name, so one that cannot be downloaded or used is no error."""
     target = options.target.target_model
     if not target:
         raise ConfigError("--model auto chooses by the target, so give --target-model")
-    if options.drafter.suffix_store_tokens or not declares_mtp_layers(target, options.target.target_revision):
-        return None
-    from draft_service.networks import load_network_drafter
+    free = free_memory().bytes  # now, since the target may be loading beside this program
+    if not options.drafter.suffix_store_tokens:
+        for candidate in candidates(target, options.target.target_revision):
+            try:
+                return _load_candidate(candidate, options, free, reporter)
+            except (ConfigError, OSError, RuntimeError) as error:  # torch's lack of memory is the last of these
+                log.warning("not drafting with %s: %s", candidate.description, first_line(error))
+    log.info("drafting by suffix, which needs no model; --draft-model names a small model or a head")
+    return load_drafter(replace(options, model="suffix"), reporter)
 
-    try:
-        return load_network_drafter(replace(options, model=target), reporter, head_only=True)
-    except ConfigError as error:
-        log.warning("drafting by suffix, since the target's MTP layer cannot be used: %s", error)
-        return None
+
+def _load_candidate(candidate: Candidate, options: DraftOptions, free: int, reporter: Reporter) -> Drafter:
+    # These import torch, which the suffix drafter does without.
+    from draft_service.networks import load_network_drafter
+    from draft_service.suitability import require_suitable
+
+    download = require_suitable(candidate, options, free, reporter.progress)
+    otherwise = "--draft-model names another, or suffix, or none"
+    if download:  # a warning, which the commands that are otherwise quiet show too
+        log.warning("drafting with %s: a download of %.0f MB; %s", candidate.description, download / 1e6, otherwise)
+    else:
+        log.info("drafting with %s: nothing to download; %s", candidate.description, otherwise)
+    chosen = replace(options, model=candidate.model, device=replace(options.device, revision=candidate.revision))
+    return load_network_drafter(chosen, reporter, head_only=candidate.model == options.target.target_model)
 
 
 def assigned(drafter: Drafter, target: str | None) -> Drafter:

@@ -10,6 +10,7 @@ from draft_service.drafters.table import METHODS
 from draft_service.mtp_layers import language_model
 from draft_service.options import TargetChoice
 from draftwire.engine.weights.checkpoint import Checkpoint, tensor_names
+from draftwire.engine.weights.formats.gguf.gguf_files import is_named_as_head
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
@@ -37,7 +38,7 @@ def open_draft(
         raise ConfigError(f"its config says so, but {files.name} lacks the tensors")
     checkpoint = Checkpoint(files, only=inner)
     spec = read_head(files.config, checkpoint, overrides)
-    if spec and inner:
+    if spec and inner and not is_named_as_head(files.location):
         spec.trained_for = files.name
     if named.name or not spec:
         return OpenedDraft(spec, checkpoint, named)

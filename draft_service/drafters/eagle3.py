@@ -79,6 +79,9 @@ class Eagle3Head(HeadMethod):
         if not options.get("use_aux_hidden_state", bool, True):
             return
         ids = aux_layer_ids(options)
+        if options.get("aux_ids_are_inputs", bool, False):  # as in a GGUF
+            spec.aux_layers, spec.aux_count = tuple(ids), len(ids) or 3
+            return
         certain = spec.format == "SpecForge" and AUX_KEY in nested
         shift = int(certain or ids[:1] == [1])
         spec.aux_layers, spec.aux_count = tuple(k + shift for k in ids), len(ids) or 3

@@ -42,12 +42,14 @@ class Programs:
 
     def draft(self) -> list[str]:
         options = self.options
-        model = options.draft_model
-        if not model and options.target_model not in (None, DEFAULT_TARGET):
-            model = "auto"  # the default draft model suits only the default target
+        model, target = options.draft_model, options.target_model
+        if target:
+            model = model or "auto"  # the service's own default suits only the default target
+        elif model == "auto":
+            target = DEFAULT_TARGET
         named = _given(
             model=model,
-            target_model=options.target_model,
+            target_model=target,
             target_revision=self._target.revision,
             target_hf_overrides=self._target.hf_overrides,
         )

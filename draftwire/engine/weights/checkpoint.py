@@ -11,10 +11,13 @@ import torch
 import xxhash
 
 from draftwire.engine.weights.formats.gguf.decoding import check_types, quantization_of
+from draftwire.engine.weights.formats.gguf.header import Header
+from draftwire.engine.weights.formats.gguf.heads import head_tensors, is_head
 from draftwire.engine.weights.formats.gguf.tensors import gguf_tensors
 from draftwire.engine.weights.formats.table import format_of
 from draftwire.engine.weights.hub import WEIGHT_FILES, ModelFiles
 from draftwire.engine.weights.quantized import QuantizedMatrix, Weight, dense
+from draftwire.engine.weights.settings import Settings
 from draftwire.engine.weights.stored import Stored, StoredMatrix, Tensors, digest_of, stored_bytes, tensors_in
 from draftwire.engine.weights.stored import View as View
 from draftwire.errors import ConfigError
@@ -42,7 +45,7 @@ class Checkpoint:
         if files.gguf:
             check_types(files.gguf)
             self.bytes = sum(entry.size for entry in files.gguf.entries.values())
-            self.quantization, tensors = quantization_of(files.gguf), gguf_tensors(files.gguf, files.config)
+            self.quantization, tensors = quantization_of(files.gguf), _from_gguf(files.gguf, files.config)
             tensors = _of_modules(tensors, () if files.adapter else only)
         else:
             tensors = self._from_shards(files, () if files.adapter else only)
@@ -179,6 +182,10 @@ def stacked_rows(heights: Mapping[str, int]) -> dict[str, View]:
     }
 
 
+def _from_gguf(header: Header, config: Settings) -> Tensors:
+    return head_tensors(header, config) if is_head(header) else gguf_tensors(header, config)
+
+
 def _joined(model: str, paths: list[Path]) -> Tensors:
     tensors: Tensors = {}
     for shard in map(tensors_in, paths):
@@ -205,7 +212,7 @@ class NoWeightsError(ConfigError):
 def tensor_names(files: ModelFiles) -> list[str]:
     """As they are stored. Where there is an index, no shard is fetched."""
     if files.gguf:
-        return list(gguf_tensors(files.gguf, files.config))
+        return list(_from_gguf(files.gguf, files.config))
     chosen = _choose_file(files)
     if chosen.endswith(_INDEX):
         return list(files.settings(chosen).get("weight_map", dict))

@@ -9,6 +9,7 @@ from typing import Any, Self
 from draftwire.engine.weights.formats.gguf.gguf_config import read_config, read_generation
 from draftwire.engine.weights.formats.gguf.gguf_files import choose_file, gguf_models, open_gguf
 from draftwire.engine.weights.formats.gguf.header import Header
+from draftwire.engine.weights.formats.gguf.heads import head_config, is_head
 from draftwire.engine.weights.formats.lora import ADAPTER_CONFIG, Adapter
 from draftwire.engine.weights.formats.modelopt import MODELOPT_CONFIG, with_modelopt_config
 from draftwire.engine.weights.formats.table import quantization_config
@@ -137,7 +138,7 @@ class ModelFiles:
         self._repository = repository
         if wanted or (not _has_checkpoint(repository) and gguf_models(repository)):
             self.gguf = open_gguf(repository, choose_file(repository, wanted))
-            self.config = read_config(self.gguf)
+            self.config = head_config(self.gguf) if is_head(self.gguf) else read_config(self.gguf)
         elif repository.has(_CONFIG):
             _fetch_settings(repository, _CONFIG)
             self.config = Settings.read(self.folder / _CONFIG)

@@ -11,9 +11,9 @@ from functools import cached_property, partial
 from http.client import HTTPException
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_token, hf_hub_download, hf_hub_url
 from tqdm import tqdm
 
 from draftwire.engine.weights.excerpts import download_excerpt, read_range
@@ -26,6 +26,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _DOWNLOADS = 8  # at once
+
+
+class Size(NamedTuple):
+    """Of some files, in bytes."""
+
+    total: int = 0
+    to_download: int = 0
 
 
 class Repository:
@@ -74,6 +81,15 @@ class Repository:
                 list(pool.imap_unordered(partial(self._download, revision=self.folder.name), wanted))
         return [self.folder / filename for filename in filenames if self.has(filename)]
 
+    def size(self, filenames: Sequence[str]) -> Size:
+        """Nothing is downloaded for it."""
+        folder = self.folder if self._is_local else _cached_folder(self.name, self._revision or "main")
+        here = {name: (folder / name).stat().st_size for name in filenames if folder and (folder / name).is_file()}
+        wanted = [name for name in filenames if name in self._on_hub and name not in here]
+        with ThreadPool(_DOWNLOADS) as pool:
+            missing = sum(pool.map(self._size_on_hub, wanted))
+        return Size(sum(here.values()) + missing, missing)
+
     def excerpt(self, shard: str, tensors: Sequence[str]) -> Path | None:
         """A file with only these tensors of a shard on the Hub. None if the shard itself is to be used."""
         is_on_hub = shard in self._on_hub and self._pinned
@@ -115,6 +131,12 @@ class Repository:
         # The huggingface_hub that transformers 4 needs draws its own bar.
         options = {"tqdm_class": bar} if "tqdm_class" in inspect.signature(hf_hub_download).parameters else {}
         return Path(self._ask(hf_hub_download, revision, filename=filename, **options))
+
+    def _size_on_hub(self, filename: str) -> int:
+        def request(name: str, revision: str | None, token: bool | None) -> int:
+            return get_hf_file_metadata(hf_hub_url(name, filename, revision=revision), token=token).size or 0
+
+        return self._ask(request, self._revision)
 
     def _ask(self, request: Callable[..., T], revision: str | None, **options: Any) -> T:
         token = False if self._token_problem else None

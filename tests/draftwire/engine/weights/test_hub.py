@@ -237,8 +237,9 @@ def test_one_gguf_is_downloaded_alone_and_then_opens_offline(gguf_hub, monkeypat
         ModelFiles("acme/model:Q6_K")
 
 
-def test_a_repository_with_several_gguf_files_lists_them(gguf_hub):
-    with pytest.raises(ConfigError, match=r"name one, as in acme/model:Q8_0: .*m-Q4_0, m-Q4_0_4_4$"):
+def test_a_repository_with_several_gguf_files_and_no_usual_type_lists_them(gguf_hub):
+    gguf_hub.files = {name: data for name, data in gguf_hub.files.items() if "Q8_0" not in name}
+    with pytest.raises(ConfigError, match=r"name one, as in acme/model:Q4_0: .*m-Q4_0, m-Q4_0_4_4$"):
         ModelFiles("acme/model")
 
 

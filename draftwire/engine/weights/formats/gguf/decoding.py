@@ -19,13 +19,14 @@ from draftwire.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-_FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16, Type.F64: torch.float64}
+_PLAIN = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16, Type.F64: torch.float64}
+_PLAIN[Type.I64] = torch.int64  # a draft head's table of ids
 _FILE_TYPES = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in gguf.LlamaFileType if "Q" in kind.name}
 
 
 def stored(entry: Entry) -> Stored:
-    if entry.type in _FLOATS:
-        return StoredTensor(entry.shape, lambda: torch.from_numpy(entry.bytes()).view(_FLOATS[entry.type]))
+    if entry.type in _PLAIN:
+        return StoredTensor(entry.shape, lambda: torch.from_numpy(entry.bytes()).view(_PLAIN[entry.type]))
     if entry.type in BLOCK_TYPES and len(entry.shape) == 2:
         return StoredMatrix(entry.shape, partial(_matrix, entry), lambda: xxhash.xxh3_128_digest(entry.bytes().data))
     return StoredTensor(entry.shape, lambda: torch.from_numpy(gguf.dequantize(entry.bytes(), entry.type)))
@@ -35,7 +36,7 @@ def quantization_of(header: Header) -> str:
     """The name of the file's mixture of types, or else of the type that takes most of it."""
     sizes: Counter[str] = Counter()
     for entry in header.entries.values():
-        if entry.type not in _FLOATS:
+        if entry.type not in _PLAIN:
             sizes[entry.type.name] += entry.size
     if not sizes:
         return "none"
@@ -44,7 +45,7 @@ def quantization_of(header: Header) -> str:
 
 def check_types(header: Header) -> None:
     """Refuse a type that cannot be read, and say what those cost that must be expanded."""
-    others = {name: each for name, each in header.entries.items() if each.type not in (*_FLOATS, *BLOCK_TYPES)}
+    others = {name: each for name, each in header.entries.items() if each.type not in (*_PLAIN, *BLOCK_TYPES)}
     for name, entry in others.items():
         if not _can_expand(entry.type):
             raise ConfigError(f"{entry.path}: {name} has the type {entry.type.name}, which Draftwire does not read")

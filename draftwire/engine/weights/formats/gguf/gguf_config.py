@@ -16,6 +16,8 @@ from draftwire.errors import ConfigError
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
+_MOST_LAYERS = 4096
+
 # The names that Ollama and llama.cpp's earlier releases have for a key.
 _ALIASES = {
     "attention.head_dim": "attention.key_length",
@@ -81,7 +83,8 @@ def read_config(header: Header) -> Settings:
     if "token_embd.weight" not in entries:
         raise ConfigError(f"{metadata.source} lacks the tensor token_embd.weight")
     blocks, mtp_layers = own.size("block_count"), own.get("nextn_predict_layers", int, 0)
-    if blocks > len(entries):
+    # An MTP layer may be published without the model's others.
+    if blocks > (_MOST_LAYERS if mtp_layers else len(entries)):
         raise own.error("block_count", f"is {blocks}, but the file has only {len(entries)} tensors")
     if not 0 <= mtp_layers < blocks:
         raise own.error("nextn_predict_layers", f"is {mtp_layers}, but the file has only {blocks} layers")
