@@ -9,7 +9,7 @@ from draftwire.errors import require
 ROOT = -1
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # it never changes, but a frozen one takes three times as long to make
 class TokenTree:
     """Parents come before their children. `ROOT` is the last committed token."""
 
@@ -31,12 +31,9 @@ class TokenTree:
     def is_chain(self) -> bool:
         return is_chain(self.parents)
 
-    def child(self, parent: int, token: int) -> int | None:
-        if token in self.tokens:
-            for node in range(parent + 1, len(self.tokens)):
-                if self.tokens[node] == token and self.parents[node] == parent:
-                    return node
-        return None
+    def tokens_to(self, node: int) -> list[int]:
+        """Those on the path to a node, its own included."""
+        return [self.tokens[each] for each in path_to(node, self.parents)]
 
     def follow(self, tokens: Sequence[int]) -> list[int]:
         """The nodes of the longest path that spells a beginning of `tokens`."""
@@ -61,6 +58,15 @@ def depths_of(parents: tuple[int, ...]) -> tuple[int, ...]:
             raise ValueError("a branch node must come after its parent")
         depths.append(1 if parent == ROOT else depths[parent] + 1)
     return tuple(depths)
+
+
+def path_to(node: int, parents: Sequence[int]) -> list[int]:
+    """The node's ancestors from the top down, and then the node. Empty for ROOT."""
+    path = []
+    while node != ROOT:
+        path.append(node)
+        node = parents[node]
+    return path[::-1]
 
 
 def is_chain(parents: tuple[int, ...]) -> bool:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from copy import copy
 from typing import cast
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 
 from draftwire.engine.backends.torch.transfer import wait_for
 from draftwire.engine.runner import Output, RunnerAhead, Segment
+from draftwire.engine.sampling.draws import Draws, Picks
 from draftwire.engine.scheduler import DECODE_ROWS, Scheduler
 from draftwire.engine.state_packing import pack_rows, pack_states
 from draftwire.errors import DraftwireError
@@ -99,15 +99,11 @@ class ForwardPass:
         # One may have lost its cache to another's reservation.
         return granted == decoding and all(self._runner.length(each.number) == len(each.tokens) for each in decoding)
 
-    def walk_and_run_ahead(self) -> tuple[dict[int, Walk], "ForwardPass"]:
-        """Once `reserve_ahead` has agreed. Gives this pass's walks, and the next pass, which is running."""
-        walker, roots = self.walker(), list(range(len(self.decoding)))
-        following = copy(self)
-        following.prefill_rows, following.rounds = 0, {caller: caller.round for caller in self.rounds}
-        picks, following._output = cast(RunnerAhead, self._runner).sample_and_run_ahead(
-            self._output.logits, walker.draws_everywhere(roots), [each.number for each in self.decoding]
-        )
-        return dict(enumerate(walker.follow(roots, picks))), following
+    def sample_and_run(self, logits: torch.Tensor, draws: Draws) -> Picks:
+        """In place of `run`: draw this pass's tokens from the last one's logits, and start before they have arrived."""
+        numbers = [sequence.number for sequence in self.decoding]
+        picks, self._output = cast(RunnerAhead, self._runner).sample_and_run_ahead(logits, draws, numbers)
+        return picks
 
     def commit(self, walks: Mapping[int, Walk]) -> tuple[dict[Caller, VerifyReply], dict[TargetSequence, Exception]]:
         """Commit these walks, which are by place in `decoding`. Gives the callers' replies, and what has failed."""
@@ -117,16 +113,14 @@ class ForwardPass:
         for place, walk in walks.items():
             sequence = self.decoding[place]
             try:
-                count = sequence.commit(walk.tokens)
+                sequence.commit(walk.tokens)
             except DraftwireError as error:
                 failures[sequence] = error
                 continue
-            if count < len(walk.tokens):
-                del walk.tokens[count:], walk.accepted[count:], walk.logprobs[count:]
             places[sequence.caller].append(place)
             # The last token stays out of the cache. While a grammar was slow, the cache may also have been lost.
             if self._branches[place].tokens and sequence.reserved and self._runner.branch(sequence.number).tokens:
-                paths[sequence.number] = walk.accepted[: count - 1]
+                paths[sequence.number] = walk.nodes[:-1]
         if paths:
             self._runner.commit(paths)
         return {caller: self._reply(own, walks) for caller, own in places.items()}, failures
@@ -188,7 +182,7 @@ class ForwardPass:
             verified.sequences.append(sequence.id)
             verified.bases.append(len(sequence.tokens) - len(walk.tokens))
             result.tokens.append(walk.tokens)
-            result.nodes.append([*walk.accepted, ROOT][: len(walk.tokens)])
+            result.nodes.append(walk.nodes)
             if walk.logprobs:
                 result.logprobs[sequence.id] = walk.logprobs
             if sequence.number in taps:
@@ -205,7 +199,7 @@ class ForwardPass:
         chosen, starts = {}, []
         for place in places:
             sequence, walk, nodes = self.decoding[place], walks[place], len(self._branches[place].tokens)
-            rows = [node - nodes for node in (ROOT, *walk.accepted[: len(walk.tokens) - 1])]
+            rows = [node - nodes for node in (ROOT, *walk.nodes[:-1])]
             if sequence.wanted_states.rows == Rows.LAST:
                 rows = rows[-1:]
             chosen[sequence.number] = rows

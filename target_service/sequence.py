@@ -55,16 +55,13 @@ class TargetSequence(CachedSequence):
     def ends_at(self, token: int, length: int) -> bool:
         return token in self.opening.stop_token_ids or length >= self.opening.max_length
 
-    def commit(self, tokens: list[int]) -> int:
-        """Take a walk's tokens up to the first that ends the sequence, and give their number."""
+    def commit(self, tokens: list[int]) -> None:
+        """Take a walk's tokens, of which only the last can end the sequence or be missing."""
         self.passes += 1
-        for count, token in enumerate(tokens, 1):
-            if token == NO_TOKEN and self.opening.restricted:
+        if tokens[-1] == NO_TOKEN:
+            if self.opening.restricted:
                 raise InvalidRequestError("allowed_token_ids or bad_words leave no token that may come next")
-            if token == NO_TOKEN:
-                raise DraftwireError("the model's logits are not finite, or every token is ruled out")
-            self.tokens.append(token)
-            if self.ends_at(token, len(self.tokens)):
-                self.ended = True
-                return count
-        return len(tokens)
+            raise DraftwireError("the model's logits are not finite, or every token is ruled out")
+        self.tokens += tokens
+        if self.ends_at(tokens[-1], len(self.tokens)):
+            self.ended = True

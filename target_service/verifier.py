@@ -120,17 +120,19 @@ class Verifier:
 
     def _walk(self, current: ForwardPass, started: float) -> dict[int, Walk]:
         """By each sequence's place in the pass. One whose grammar is slow or fails is left out, and concluded later."""
-        if self._may_run_ahead(current):
-            walks, self._ahead = current.walk_and_run_ahead()
-            return walks
         walker, decoding = current.walker(), current.decoding
+        if self._may_run_ahead(current):
+            following = ForwardPass(self._scheduler, self._info, decoding, current.trees)
+            walks = walker.walk_together(range(len(decoding)), following.sample_and_run)
+            self._ahead = following
+            return walks
         slow = {
-            place: self._grammar_threads.submit(walker.walk_under_grammar, place)
+            place: self._grammar_threads.submit(walker.walk_alone, place)
             for place, sequence in enumerate(decoding)
             if sequence.constraint
         }
         free = [place for place in range(len(decoding)) if place not in slow and not decoding[place].ended]
-        walks = dict(zip(free, walker.walk_together(free), strict=True))
+        walks = walker.walk_together(free)
         if slow:
             current.wait_for_device()  # or a pass in which nothing has been sampled yet would seem to take no time
             wait(slow.values(), max(_GRAMMAR_SHARE * (time.monotonic() - started), _GRAMMAR_SECONDS))

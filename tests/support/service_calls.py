@@ -40,7 +40,7 @@ def proposals(trees, bases):
     return Proposals(list(trees), [bases[sequence] for sequence in trees], PackedTrees.of(list(trees.values())))
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class ProposedTree(TokenTree):
     chances: list[float] = field(default_factory=list, compare=False)
 

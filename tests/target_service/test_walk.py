@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from draftwire.engine.sampling.draws import Draws
 from draftwire.engine.sampling.host_sampler import HostSampler
 from draftwire.sampling import OpenedSequence, Opening, SamplingParams
-from draftwire.tree import TokenTree
+from draftwire.tree import ROOT, TokenTree
 from draftwire.verification import VerifyOpen
 from target_service.sequence import TargetSequence
 from target_service.walk import Walker
@@ -42,7 +42,7 @@ def draw(model, sequences, paths):
 def walk(sequences, trees, kind=HostSampler):
     rows = [row for each, tree in zip(sequences, trees, strict=True) for row in (each.tokens[-1], *tree.tokens)]
     walker = Walker(kind(), torch.tensor(TARGET[rows]), sequences, trees)
-    return walker.walk_together(list(range(len(trees))))
+    return walker.walk_together(range(len(trees))).values()
 
 
 def generate(verify):
@@ -86,7 +86,8 @@ def test_a_walk_gives_plain_decodings_tokens_for_as_long_as_its_tree_has_them(tr
     sequences = [start(stop=[7], min_tokens=2, seed=seed + index, **params) for index in range(len(trees))]
     walks = walk(sequences, trees, EveryNodeSampler if on_device else HostSampler)
     for sequence, tree, walked in zip(sequences, trees, walks, strict=True):
-        while tuple(sequence.tokens[1:]) in [(), *paths_of(tree)]:
-            sequence.tokens += walk([sequence], [TokenTree()])[0].tokens
+        while not sequence.ended and tuple(sequence.tokens[1:]) in [(), *paths_of(tree)]:
+            (plain,) = walk([sequence], [TokenTree()])
+            sequence.commit(plain.tokens)
         assert walked.tokens == sequence.tokens[1:]
-        assert walked.accepted == tree.follow(walked.tokens)
+        assert walked.nodes == [*tree.follow(walked.tokens), ROOT][: len(walked.tokens)]

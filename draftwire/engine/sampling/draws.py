@@ -55,13 +55,19 @@ class Edits(NamedTuple):
 
 @dataclass(slots=True)
 class Draws:
-    """The first three have an entry for each draw."""
+    """The first three have an entry for each draw, unless there are `counts`."""
 
     rows: Sequence[int]  # of the logits
     params: Sequence[SamplingParams]
     positions: Sequence[int]  # of the token that is drawn, the prompt counted
     edits: Sequence[Edits] = ()
     allowed: Mapping[int, Bools] = field(default_factory=dict)  # by draw: the [vocabulary] that a grammar leaves
+    counts: Sequence[int] = ()  # of the consecutive draws that share each of the `params`
+
+    def params_by_draw(self) -> Sequence[SamplingParams]:
+        if not self.counts:
+            return self.params
+        return [params for params, count in zip(self.params, self.counts, strict=True) for _ in range(count)]
 
 
 class Picks(NamedTuple):
@@ -79,7 +85,7 @@ class Guesses(NamedTuple):
 class Sampler(Protocol):
     """`logits` are [rows, vocabulary], and stay as they are. Log-probabilities are those of the unedited logits."""
 
-    on_device: bool  # so that one call for every node of a tree is cheaper than one for each level that is reached
+    on_device: bool  # so that one call for every node of a tree is cheaper than one for each that is reached
 
     def sample(self, logits: "torch.Tensor", draws: Draws) -> Picks:
         """Also for other threads than the one that runs passes, which then do not wait for a running pass."""

@@ -23,9 +23,9 @@ class HostSampler:
 
     def sample(self, logits: torch.Tensor, draws: Draws) -> Picks:
         rows = _on_host(logits)
-        tokens, logprobs = [], {}
+        tokens, logprobs, all_params = [], {}, draws.params_by_draw()
         for draw, edited in enumerate(_edited(rows, draws)):
-            params = draws.params[draw]
+            params = all_params[draw]
             token = _sample(edited, params, draws.positions[draw])
             tokens.append(token)
             if params.logprobs is not None and token != NO_TOKEN:
@@ -33,11 +33,11 @@ class HostSampler:
         return Picks(ints(tokens), logprobs)
 
     def guess(self, logits: torch.Tensor, draws: Draws, count: int) -> Guesses:
-        shape = len(draws.rows), count
+        shape, all_params = (len(draws.rows), count), draws.params_by_draw()
         guesses = Guesses(np.full(shape, NO_TOKEN), np.zeros(shape))
         for draw, edited in enumerate(_edited(_on_host(logits), draws)):
             if np.isfinite(best := edited.max()):
-                ids, scores = _contenders(edited, best, draws.params[draw], draws.positions[draw], count)
+                ids, scores = _contenders(edited, best, all_params[draw], draws.positions[draw], count)
                 weights = np.exp(SHARPNESS * (scores - scores.max()))
                 order = _largest(scores, count)
                 guesses.tokens[draw, : len(order)] = ids[order]

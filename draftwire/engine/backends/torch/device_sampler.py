@@ -1,6 +1,5 @@
 """The sampler for logits on a device. It makes all its draws at once, and only ids and a few floats reach the host."""
 
-import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -20,10 +19,6 @@ from draftwire.sampling import SEEDS, SamplingParams
 
 _COLDEST = 1e-30  # a temperature that float32 can still divide by
 _FARTHEST = 3e38
-
-# One draw's parameters, packed by `struct` and read by numpy, which is the quickest way from objects to arrays.
-_PACKING = struct.Struct("=4fqQ")
-_PACKED = np.dtype([("reals", "f4", 3), ("sharpness", "f4"), ("top_k", "i8"), ("seed", "u8")])
 
 
 class RowSettings(NamedTuple):
@@ -48,6 +43,20 @@ class SamplingKernels(Protocol):
         """
 
 
+class _Table(NamedTuple):
+    """Some parameters as arrays on the host, with a row for each."""
+
+    params: list[SamplingParams]
+    purpose: tuple[int, bool]  # the size of the vocabulary, and whether a drafter is guessing
+    reals: NDArray[np.float32]  # as in `RowSettings`
+    integers: NDArray[np.int64]  # likewise, with the noise's key left at 0
+    sharpness: NDArray[np.float32]
+    seeds: NDArray[np.uint64]
+    any_noisy: bool
+    any_truncated: bool
+    any_logprobs: bool
+
+
 class Drawing(NamedTuple):
     """Draws that the device may still be making."""
 
@@ -64,6 +73,7 @@ class DeviceSampler:
         self._kernels = kernels
         self._passes = WeakIdKeyDictionary()  # by a pass's logits: its thread, and the event that ends it
         self._side_stream: torch.cuda.Stream | None = None
+        self._latest_table: _Table | None = None
 
     def note_pass(self, logits: torch.Tensor) -> None:
         """The device may still be computing these logits, and another thread may ask for tokens from them."""
@@ -85,8 +95,9 @@ class DeviceSampler:
 
     def guess(self, logits: torch.Tensor, draws: Draws, count: int) -> Guesses:
         with self._stream_for(logits):
-            ids, scores, totals = download(self._choose(logits, draws, count, guessing=True))
-        sharpness = torch.tensor([_sharpness(params) for params in draws.params], dtype=torch.float64)
+            table = self._table(draws, logits.shape[1], guessing=True)
+            ids, scores, totals = download(self._choose(logits, draws, table, count))
+        sharpness = torch.tensor([_sharpness(params) for params in draws.params_by_draw()], dtype=torch.float64)
         scores = scores.double()
         confidences = (sharpness[:, None] * (scores - scores[:, :1])).exp() / totals[:, None]
         return Guesses(ids.long().numpy(), confidences.masked_fill(ids == NO_TOKEN, 0).numpy())
@@ -111,35 +122,38 @@ class DeviceSampler:
 
     def _draw(self, logits: torch.Tensor, draws: Draws) -> tuple[list[torch.Tensor], dict[int, int]]:
         """The [draws, 1] ids, then what `_measure` gives; and by draw, how many alternatives are to be reported."""
-        wanted = {draw: params.logprobs for draw, params in enumerate(draws.params) if params.logprobs is not None}
-        ids, _, _ = self._choose(logits, draws, 1, guessing=False)
-        if not wanted:
-            return [ids], wanted
+        table = self._table(draws, logits.shape[1], guessing=False)
+        ids, _, _ = self._choose(logits, draws, table, 1)
+        if not table.any_logprobs:
+            return [ids], {}
+        asked = [params.logprobs for params in draws.params_by_draw()]
+        wanted = {draw: count for draw, count in enumerate(asked) if count is not None}
         rows = select_rows(logits, [draws.rows[draw] for draw in wanted])
         return [ids, *self._measure(rows, select_rows(ids, list(wanted)), max(wanted.values()))], wanted
 
-    def _choose(self, logits: torch.Tensor, draws: Draws, count: int, *, guessing: bool) -> list[torch.Tensor]:
-        """What `largest` gives for the scores of each draw."""
-        size = logits.shape[1]
-        packed = _pack(draws.params, size, guessing=guessing)
-        is_noisy, top_p = packed["reals"][:, 0] > 0, packed["reals"][:, 2]
-        integers = np.zeros((len(packed), 3), np.int64)
-        integers[:, 0] = packed["top_k"]
-        if any_noisy := bool(is_noisy.any()):
-            integers[:, 1], integers[:, 2] = noise_key(packed["seed"], np.array(draws.positions, np.uint64))
-        any_truncated = any_noisy and bool(top_p.min() < 1 or packed["top_k"].min() < size)
+    def _table(self, draws: Draws, size: int, *, guessing: bool) -> _Table:
+        """A pass mostly has the sequences of the one before, so the latest is kept."""
+        params, table = list(draws.params), self._latest_table
+        if not table or table.purpose != (size, guessing) or table.params != params:
+            table = self._latest_table = _tabulate(params, size, guessing)
+        return table
 
-        arrays = np.array(draws.rows, np.int64), packed["reals"], integers, packed["sharpness"], *_edits(draws, size)
-        rows, reals, on_device, sharpness, *edits = upload_all(arrays, logits.device)
-        edited = logits.index_select(0, rows).float()
-        if edits:
-            _edit(edited, *edits)
-        for own in draws.edits:
-            if own.allowed_ids is not None:
-                _keep_allowed(edited, own)
-        for draw, allowed in draws.allowed.items():
-            edited[draw].masked_fill_(upload_all([~allowed], logits.device)[0], -torch.inf)
-        scores = self._kernels.noisy_scores(edited, RowSettings(reals, on_device, any_noisy, any_truncated))
+    def _choose(self, logits: torch.Tensor, draws: Draws, table: _Table, count: int) -> list[torch.Tensor]:
+        """What `largest` gives for the scores of each draw."""
+        counts = np.array(draws.counts or 1)
+        integers = table.integers.repeat(counts, axis=0)
+        if table.any_noisy:
+            positions = np.array(draws.positions, np.uint64)
+            integers[:, 1], integers[:, 2] = noise_key(table.seeds.repeat(counts), positions)
+        arrays = [table.reals.repeat(counts, axis=0), integers, table.sharpness.repeat(counts)]
+        needs_copy = draws.edits or draws.allowed or draws.rows != range(len(logits))
+        if needs_copy:
+            arrays += np.array(draws.rows, np.int64), *_edits(draws, logits.shape[1])
+        reals, on_device, sharpness, *for_copy = upload_all(arrays, logits.device)
+        if needs_copy:
+            logits = _edited_rows(logits, draws, *for_copy)
+        settings = RowSettings(reals, on_device, table.any_noisy, table.any_truncated)
+        scores = self._kernels.noisy_scores(logits.float().contiguous(), settings)
         return self._kernels.largest(scores, sharpness, count)
 
     def _measure(self, logits: torch.Tensor, tokens: torch.Tensor, alternatives: int) -> list[torch.Tensor]:
@@ -147,6 +161,19 @@ class DeviceSampler:
         logits = logits.float().contiguous()
         chosen = logits.gather(1, tokens.long().clamp(min=0))[:, 0]
         return [chosen, *self._kernels.largest(logits, logits.new_ones(len(logits)), max(alternatives, 1))]
+
+
+def _edited_rows(logits: torch.Tensor, draws: Draws, rows: torch.Tensor, *edits: torch.Tensor) -> torch.Tensor:
+    """Each draw's logits, after bias, penalties, bans and grammar. `edits` are what `_edits` gave."""
+    edited = logits.index_select(0, rows).float()
+    if edits:
+        _edit(edited, *edits)
+    for own in draws.edits:
+        if own.allowed_ids is not None:
+            _keep_allowed(edited, own)
+    for draw, allowed in draws.allowed.items():
+        edited[draw].masked_fill_(upload_all([~allowed], logits.device)[0], -torch.inf)
+    return edited
 
 
 def _edits(draws: Draws, size: int) -> list[NDArray[Any]]:
@@ -175,21 +202,31 @@ def _keep_allowed(logits: torch.Tensor, edits: Edits) -> None:
     logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(outside, -torch.inf))
 
 
-def _pack(all_params: Sequence[SamplingParams], size: int, *, guessing: bool) -> NDArray[Any]:
+def _tabulate(all_params: list[SamplingParams], size: int, guessing: bool) -> _Table:
     gap = DRAFTED_GAP if guessing else NEGLIGIBLE
-    greedy = _PACKING.pack(0.0, _FARTHEST, 1.0, SHARPNESS, size, 0)
-    records, previous, record = [], None, greedy
+    reals: list[float] = []
+    top_ks = []
     for params in all_params:
-        if params is not previous:  # a sequence's draws come together
-            previous, record = params, greedy
-            if params.temperature:
-                temperature = max(params.temperature, _COLDEST)
-                farthest = min(gap, -log(params.min_p)) if params.min_p else gap
-                top_k, seed = params.top_k or size, params.seed % SEEDS
-                sharpness = SHARPNESS * temperature
-                record = _PACKING.pack(temperature, farthest, params.top_p, sharpness, top_k, seed)
-        records.append(record)
-    return np.frombuffer(b"".join(records), _PACKED)
+        if params.temperature:
+            farthest = min(gap, -log(params.min_p)) if params.min_p else gap
+            reals += max(params.temperature, _COLDEST), farthest, params.top_p
+            top_ks.append(params.top_k or size)
+        else:
+            reals += 0.0, _FARTHEST, 1.0
+            top_ks.append(size)
+    integers = np.zeros((len(all_params), 3), np.int64)
+    integers[:, 0] = top_ks
+    return _Table(
+        all_params,
+        purpose=(size, guessing),
+        reals=np.array(reals, np.float32).reshape(-1, 3),
+        integers=integers,
+        sharpness=np.array([_sharpness(params) for params in all_params], np.float32),
+        seeds=np.array([params.seed % SEEDS for params in all_params], np.uint64),
+        any_noisy=any(reals[::3]),
+        any_truncated=min(reals[2::3]) < 1 or min(top_ks) < size,
+        any_logprobs=any(params.logprobs is not None for params in all_params),
+    )
 
 
 def _sharpness(params: SamplingParams) -> float:
