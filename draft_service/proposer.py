@@ -103,7 +103,8 @@ class Proposer:
             behind = self.drafter.prepare(sequences, budgets)
             self._unprepared = set(behind)
             if ready := [each for each in sequences if each in self._asked and each not in self._unprepared]:
-                self._propose(involved := ready, started)
+                for batch in self.drafter.batches(involved := ready, [self._asked[each].budget for each in ready]):
+                    self._propose(involved := batch, started)
             # However often it is asked, a drafter must get through its prompts.
             if behind:
                 self.drafter.catch_up(involved := behind)

@@ -78,6 +78,9 @@ class DFlashDrafter(HeadDrafter):
     def branch_slots(self, budget: Budget) -> int:
         return len(self.head.masks)
 
+    def first_rows(self, budget: Budget) -> int:
+        return 1 + len(self.head.masks)
+
     def is_up_to_date(self, sequence: HeadSequence) -> bool:
         has_room = len(sequence.tokens) + len(self.head.masks) <= sequence.reserved
         return has_room and super().is_up_to_date(sequence)

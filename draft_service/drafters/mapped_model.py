@@ -54,9 +54,11 @@ class MappedBranch:
         self._logits: dict[OwnPath, Row] = {}  # of the token after each path
         self._running: list[OwnPath] = []  # the paths whose logits the next pass gives
 
-    def extend(self, paths: Iterable[Sequence[int]]) -> Segment:
+    def extend(self, paths: Iterable[Sequence[int]], max_outputs: int | None = None) -> Segment:
         """The rows that these paths of the target's tokens still need, as far as there is room."""
         room = self._sequence.reserved - len(self._sequence.own)
+        if max_outputs:
+            room = min(room, len(self._rows) + max_outputs - bool(self._backlog))
         new: list[OwnPath] = []
         for path in map(self._to_own, paths):
             for end in range(1, len(path) + 1):
@@ -136,7 +138,9 @@ class MappingDrafter(ModelDrafter):
                 _add_guesses(builder, branch, own)
 
     def _run(self, paths: Mapping[MappedBranch, Mapping[int, Sequence[int]]]) -> None:
-        segments = [branch.extend(own.values()) for branch, own in paths.items()]
+        most = self.runner.capabilities.max_outputs
+        share = most // len(paths) if most else None
+        segments = [branch.extend(own.values(), share) for branch, own in paths.items()]
         if batch := [segment for segment in segments if segment.rows]:
             rows = iter(self.scheduler.run(batch).logits.float().cpu().numpy())
             for branch in paths:

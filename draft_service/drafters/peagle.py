@@ -40,6 +40,9 @@ class ParallelEagleDrafter(HeadDrafter):
     def branch_slots(self, budget: Budget) -> int:
         return min(budget.max_depth, _USEFUL_DEPTH) if budget.min_chance else budget.max_depth
 
+    def first_rows(self, budget: Budget) -> int:
+        return self.branch_slots(budget)
+
     def prepare(self, sequences: Sequence[Any], budgets: Sequence[Budget]) -> list[DraftSequence]:
         """All run the same number of masks, so each needs room for the deepest tree."""
         deepest = max(budgets, key=self.branch_slots, default=Budget())

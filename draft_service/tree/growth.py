@@ -40,6 +40,7 @@ class TreeBuilder:
         self.budgets = budgets
         self.bases = [len(sequence.tokens) for sequence in sequences]
         self.rows_left = ints([2 * budget.max_nodes for budget in budgets])  # that the model may run
+        self.max_step: int | None = None  # the most nodes of all trees in one step
         rooms = [sequence.opening.max_length - len(sequence.tokens) - 1 for sequence in sequences]
         self.max_depths = np.minimum([budget.max_depth for budget in budgets], rooms)
         self._model_depths = self.max_depths
@@ -77,6 +78,8 @@ class TreeBuilder:
         seeds = seeds[is_likely & (nodes.depths[seeds] < self.max_depths[nodes.owners[seeds]])]
         if len(seeds) > self.rows_left.min():
             seeds = seeds[ranks_within(nodes.owners[seeds], -1.0 * seeds) < self.rows_left[nodes.owners[seeds]]]
+        if self.max_step and len(step) + len(seeds) > self.max_step:
+            seeds = np.sort(seeds)[: self.max_step - len(step)]  # parents have the lower numbers
         self.rows_left -= np.bincount(nodes.owners[seeds], minlength=len(self.sequences))
         together: Ints = np.concatenate([step, seeds])
         return together[nodes.owners[together].argsort(kind="stable")]
@@ -152,6 +155,8 @@ class TreeBuilder:
 
         widths = np.where(is_fixed, self.rows_left[owners], np.minimum(self.rows_left[owners], _WIDTH))
         wanted = (ranks_within(owners, gains) < widths) & self._can_go_on(ends, owners)
+        if self.max_step and wanted.sum() > self.max_step:  # the others wait for the next step
+            wanted &= ranks_within(wanted.astype(np.int64), gains) < self.max_step
         ends, owners = ends[wanted], owners[wanted]
         if not is_fixed[wanted].any() and gains[wanted].sum() < self._price(step_ms):
             return NO_INTS

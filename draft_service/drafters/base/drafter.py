@@ -30,5 +30,9 @@ class Drafter:
     def catch_up(self, sequences: Sequence[DraftSequence]) -> None:
         """Run one pass over the backlogs of sequences that are behind."""
 
+    def batches(self, sequences: list[DraftSequence], budgets: Sequence[Budget]) -> list[list[DraftSequence]]:
+        """The sequences, in as few groups as there is memory to grow trees for at once."""
+        return [sequences]
+
     def grow(self, builder: TreeBuilder) -> None:
         """Add the model's guesses to the trees."""

@@ -43,6 +43,10 @@ class NeuralDrafter(Drafter, Generic[S]):
         """The most that a tree's nodes take."""
         return 2 * budget.max_nodes
 
+    def first_rows(self, budget: Budget) -> int:
+        """How many rows of logits a tree's first step cannot do without."""
+        return 1
+
     def kept_path(self, sequence: S) -> Sequence[int]:
         """The nodes of the last tree that are now committed, and as good as if they had run in the trunk."""
         return ()
@@ -86,11 +90,29 @@ class NeuralDrafter(Drafter, Generic[S]):
         self.scheduler.run(self.take_backlog(sequences[:count], shares[:count]))
         self.scheduler.observe(time.perf_counter() - started, sum(shares))
 
+    def batches(self, sequences: list[Any], budgets: Sequence[Budget]) -> list[list[DraftSequence]]:
+        """No first step may outgrow the pass that memory was set aside for. The builder holds the others to it."""
+        able = self.runner.capabilities
+        if not able.max_outputs:
+            return [sequences]
+        most = able.max_outputs // max(1, *map(self.first_rows, budgets))
+        batches: list[list[DraftSequence]] = []
+        rows = 0
+        for sequence in sequences:
+            backlog = self.backlog(sequence) if sequence.reserved else 0
+            if not batches or len(batches[-1]) >= most or rows + backlog > able.prefill_rows:
+                batches.append([])
+                rows = 0
+            batches[-1].append(sequence)
+            rows += backlog
+        return batches
+
     def grow(self, builder: TreeBuilder) -> None:
         sequences: Sequence[Any] = builder.sequences
         spare = ints([each.reserved - self.length(each) for each in sequences])
         able = ((spare >= 0) & (builder.max_depths > 0) & (builder.rows_left > 0)).nonzero()[0].tolist()
         builder.rows_left = np.minimum(builder.rows_left, spare)
+        builder.max_step = self.runner.capabilities.max_outputs
         roots = [root for root in able if self._fits(sequences[root]) and self.is_up_to_date(sequences[root])]
         if roots:
             started = time.perf_counter()
