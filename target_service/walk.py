@@ -94,7 +94,8 @@ class Walker:
         return Walk(tokens, nodes, [logprobs[row] for row in rows if row in logprobs])
 
     def _draws_at_every_row(self) -> Draws:
-        positions, edits = [], []
+        positions: list[int] = []
+        edits = []
         for sequence, tree in zip(self._sequences, self._trees, strict=True):
             # Under a grammar these draws go unused, and another thread is reading the penalties.
             if sequence.penalties and not sequence.opening.constrained:

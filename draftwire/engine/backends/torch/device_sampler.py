@@ -145,7 +145,7 @@ class DeviceSampler:
         if table.any_noisy:
             positions = np.array(draws.positions, np.uint64)
             integers[:, 1], integers[:, 2] = noise_key(table.seeds.repeat(counts), positions)
-        arrays = [table.reals.repeat(counts, axis=0), integers, table.sharpness.repeat(counts)]
+        arrays: list[NDArray[Any]] = [table.reals.repeat(counts, axis=0), integers, table.sharpness.repeat(counts)]
         needs_copy = draws.edits or draws.allowed or draws.rows != range(len(logits))
         if needs_copy:
             arrays += np.array(draws.rows, np.int64), *_edits(draws, logits.shape[1])
