@@ -25,7 +25,7 @@ from draftwire.engine.backends.cpu.cpu_matrix import PackedMatrix
 from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.families import parse_config
-from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.layers.ops import Experts, Function
 from draftwire.engine.runner import Segment
 from draftwire.engine.runners.paged import PagedRunner

@@ -7,7 +7,6 @@ python -m benchmarks.kv_cache quality --text FILE    # perplexity over the start
 import argparse
 import statistics
 import timeit
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,14 +14,12 @@ import torch
 from tokenizers import Tokenizer
 from torch.nn import functional
 
+from benchmarks.attention import FilledCache
 from benchmarks.harness import table
 from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.models.families import parse_config
-from draftwire.engine.models.layers.config import DecoderConfig
-from draftwire.engine.models.layers.layout import CacheShape, Layout, Span, pages_for
-from draftwire.engine.models.layers.ops import Attention
 from draftwire.engine.runner import Segment
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.process.options import DEFAULT_TARGET, CapacityOptions, DeviceOptions
@@ -33,29 +30,14 @@ TIMED_LAYERS = 8  # enough to outgrow the processor's caches
 TURNS = 3
 
 
-def attention_passes(config: DecoderConfig, backend: CpuBackend, tokens: int) -> list[Callable[[], object]]:
-    """For each of ROWS, attention in TIMED_LAYERS layers, at the end of a context of random keys and values."""
-    pages = range(pages_for(tokens))
-    cache = backend.cache(CacheShape(TIMED_LAYERS, config.kv_heads, config.head_size, config.rope), len(pages))
-    layers = [Attention(index, config.heads) for index in range(TIMED_LAYERS)]
-
-    def last(rows: int) -> Layout:
-        return Layout(cache, [Span(rows, tokens - rows, tokens, (), pages)], range(tokens - rows, tokens))
-
-    store = backend.compile(lambda ops, x: [ops.store(x, layer) for layer in layers][-1:])
-    queries = store(torch.randn(tokens, (config.heads + 2 * config.kv_heads) * config.head_size), layout=last(tokens))[
-        0
-    ]
-    attend = backend.compile(lambda ops, x: [ops.attend(x, layer) for layer in layers][-1:])
-    return [partial(attend, queries[-rows:], layout=last(rows)) for rows in ROWS]
-
-
 def speed(model: str, tokens: int, kernels: str) -> str:
     config = parse_config(ModelFiles(model).config)
     new_backend = partial(CpuBackend, torch.float16, threads=usable_cores(), kernels=kernels)
     backends = [new_backend(kv_cache_dtype=each) for each in CACHES]
-    lines = [["KiB a token", *(f"{each.slot_bytes(config.cache_shape) / 1024:.1f}" for each in backends)]]
-    for rows, *works in zip(ROWS, *(attention_passes(config, each, tokens) for each in backends), strict=True):
+    caches = [FilledCache(config, each, TIMED_LAYERS, tokens) for each in backends]
+    lines = [["KiB a token", *(f"{config.layers * each.layer_bytes / 1024:.1f}" for each in caches)]]
+    for rows in ROWS:
+        works = [each.attention(rows) for each in caches]
         # The best of three, since the other back end's threads go on spinning for a while.
         turns = [[min(timeit.repeat(work, number=1, repeat=3)) for work in works] for _ in range(TURNS)]
         seconds = [statistics.median(each) * config.layers / TIMED_LAYERS for each in zip(*turns, strict=True)]

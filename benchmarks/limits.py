@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.attention import FilledCache
 from benchmarks.harness import table
 from benchmarks.machine import Machine
 from benchmarks.peers.gguf_files import GgufFiles
@@ -16,8 +17,6 @@ from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.devices import usable_cores
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.models.families import parse_config
-from draftwire.engine.models.layers.layout import CacheShape, Layout, Span, pages_for
-from draftwire.engine.models.layers.ops import Attention
 from draftwire.engine.runner import Segment
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
@@ -70,24 +69,11 @@ def attention(sizes: tuple[int, ...]) -> Iterator[Part]:
     """The target's attention alone, in all its layers, over a cache of random keys and values."""
     config = parse_config(ModelFiles(DEFAULT_TARGET).config)
     backend = CpuBackend(torch.bfloat16, threads=usable_cores())
-    shape = CacheShape(config.layers, config.kv_heads, config.head_size, config.rope)
-    pages = range(pages_for(LONG_CONTEXT))
-    cache, layers = backend.cache(shape, len(pages)), [Attention(i, config.heads) for i in range(config.layers)]
-
-    def last(rows: int) -> Layout:
-        first = LONG_CONTEXT - rows
-        return Layout(cache, [Span(rows, first, LONG_CONTEXT, (), pages)], range(first, LONG_CONTEXT))
-
-    store = backend.compile(lambda ops, x: [ops.store(x, layer) for layer in layers][-1:])
-    store(torch.randn(LONG_CONTEXT, (config.heads + 2 * config.kv_heads) * config.head_size), layout=last(LONG_CONTEXT))
-    attend = backend.compile(lambda ops, x: [ops.attend(x, layer) for layer in layers][-1:])
+    cache = FilledCache(config, backend, config.layers, LONG_CONTEXT)
     for rows in sizes:
-        queries = torch.randn(rows, config.heads * config.head_size)
-        operations = 4 * config.layers * queries.numel() * (LONG_CONTEXT - rows / 2)
+        operations = 4 * config.layers * rows * config.heads * config.head_size * (LONG_CONTEXT - rows / 2)
         name = f"Attention over {LONG_CONTEXT:,} tokens, {_rows(rows)}"
-        yield Part(
-            name, partial(attend, queries, layout=last(rows)), LONG_CONTEXT * backend.slot_bytes(shape), operations
-        )
+        yield Part(name, cache.attention(rows), LONG_CONTEXT * config.layers * cache.layer_bytes, operations)
 
 
 def _rows(count: int) -> str:

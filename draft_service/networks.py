@@ -16,7 +16,7 @@ from draftwire.engine.backends.selection import choose_backend
 from draftwire.engine.backends.shapes import UNKNOWN_SHAPES
 from draftwire.engine.health import require_finite_logits
 from draftwire.engine.loading import dtype_name, load_decoder
-from draftwire.engine.runner import Runner
+from draftwire.engine.runner import Runner, most_slots
 from draftwire.engine.runners.load_spec import kernel_shapes
 from draftwire.engine.runners.sizing import build_runner
 from draftwire.engine.scheduler import Scheduler
@@ -73,7 +73,7 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
     network = method.network(HeadParts(spec, checkpoint, target, backend))
     fingerprint = checkpoint.finish()
 
-    longest, cached = options.capacity.max_model_len or _LONGEST, network.cache_shape.layers > 0
+    longest, cached = options.capacity.max_model_len or _LONGEST, bool(network.cache.paged)
     slots = min(longest, 1 << 14) if cached else 1
 
     def features(rows: int) -> torch.Tensor:
@@ -91,7 +91,7 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
         runner=backend.name,
         dtype=dtype_name(backend.dtype),
         vocab_size=spec.vocab_size,
-        max_model_len=min(longest, runner.total_slots) if cached else longest,
+        max_model_len=min(longest, most_slots(runner)) if cached else longest,
         hidden_size=spec.width,
         layers=spec.layers,
         exact=backend.exact,

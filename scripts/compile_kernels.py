@@ -44,10 +44,10 @@ ARCHITECTURES = {
     "sm_90": (GPUTarget("cuda", 90, 32), 227),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
 }
-_DENSE = replace(EIGHT_B, routing=None, recurrent=None, quantized=False)
+_DENSE = replace(EIGHT_B, routing=None, further=(), quantized=False)
 _GROUPED = Routing(8, sigmoid=True, groups=8, kept_groups=4)
 VARIANTS = {
-    "float16": (replace(EIGHT_B, recurrent=None), torch.float16),
+    "float16": (replace(EIGHT_B, further=()), torch.float16),
     "float32": (_DENSE, torch.float32),
     "heads of 64": (replace(_DENSE, head_size=64, kv_heads=32, routing=_GROUPED), torch.bfloat16),
     "heads of 256": (replace(_DENSE, head_size=256, heads=16, vocabulary=262144), torch.bfloat16),
@@ -147,13 +147,13 @@ def launches(
         for rung in tiles.rungs if case.weight_bytes and (every_tile or case.name in _COMMON) else [0]:
             backend.tiles = tiles.only(rung)
             with collecting(case.name):
-                passes = Passes(backend, function, cases.cache_shape, 1, rows)
+                passes = Passes(backend, function, case.cache, 1, rows)
                 passes.run([cases.random(rows, width) for width in case.widths], (0, rows, ()))
     if shapes.quantized:
         with collecting("the embedding, 4-bit"):
             backend.embedding(cases.quantized("4-bit", shapes.inner, shapes.hidden))(range(rows))
     with collecting("a commit"):
-        backend.cache(cases.cache_shape, rows).copy(range(1, rows + 1), range(rows))
+        backend.cache(backend.plan(cases.attention("attention").cache), rows).copy([range(1, rows + 1)], [range(rows)])
     with collecting("the sampler"):
         reals, integers = torch.empty(rows, 3, device=_META), torch.empty(rows, 3, dtype=torch.int64, device=_META)
         settings = RowSettings(reals, integers, any_noisy=True, any_truncated=True)

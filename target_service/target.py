@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from draftwire.engine.health import Watchdog, require_finite_logits
 from draftwire.engine.loading import load_decoder
-from draftwire.engine.runner import Runner, Segment
+from draftwire.engine.runner import Runner, Segment, most_slots
 from draftwire.engine.sampling.constraints import Constraints
 from draftwire.engine.sampling.draws import Draws
 from draftwire.engine.scheduler import Scheduler
@@ -90,7 +90,7 @@ def _measure_passes(runner: Runner, vocab_size: int) -> tuple[tuple[int, float],
     able = runner.capabilities
     sizes = _SIZES if able.max_nodes is None else sorted({1, 1 + able.max_nodes})
     runner.open(sequence := -1)
-    runner.reserve(sequence, most := min(256, able.sequence_slots or runner.total_slots))
+    runner.reserve(sequence, most := min(256, most_slots(runner)))
     if not able.chunked_prefill:  # such a runner's first pass is of another kind than the later ones
         runner.run([Segment(sequence, [0])])
     deadline = time.monotonic() + _TIMING_SECONDS

@@ -55,7 +55,7 @@ def attention_rows(backend: TritonBackend, cases: Cases, bandwidth: float) -> It
     case = cases.attention("attention")
     for streams, rows, context in ((1, 1, PROMPT), (STREAMS, 1, PROMPT), (1, 1, 8 * PROMPT), (1, PROMPT, 0)):
         taken = pass_seconds(backend, cases, case, case.build(backend), rows, streams, context)
-        size = streams * (context + rows) * backend.slot_bytes(cases.cache_shape)
+        size = streams * (context + rows) * backend.plan(case.cache).pages.slot_bytes
         yield [str(streams), str(rows), str(context), _micro(taken), f"{size / taken / bandwidth:.0%}"]
 
 

@@ -60,7 +60,7 @@ def pass_seconds(
     backend: TritonBackend, cases: Cases, case: Case, function: Function, rows: int, streams: int = 1, context: int = 0
 ) -> float:
     """Of a case's kernels alone, for some new rows of each stream, which already has `context` tokens."""
-    passes = Passes(backend, function, cases.cache_shape, streams, context + rows)
+    passes = Passes(backend, function, case.cache, streams, context + rows)
     launches: list[Launch] = []
 
     def run(count: int, sequences: Sequence[int]) -> None:

@@ -10,8 +10,8 @@ from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.drafters.base.method import HeadMethod, read_mask_token, refuse_latent_attention
 from draft_service.drafters.base.spec import HeadSpec
 from draft_service.tree.growth import TreeBuilder
+from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.layers.layer import Layer
-from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Mask, Ops, Rows
 from draftwire.engine.runner import Output, Segment
 from draftwire.engine.weights.settings import Settings
@@ -23,7 +23,7 @@ from draftwire.tree import TokenTree
 class DFlash:
     def __init__(self, parts: HeadParts) -> None:
         loader, spec = parts.loader, parts.spec
-        self.cache_shape = parts.cache_shape
+        self.cache = loader.cache
         self.masks = [parts.mask_token] * (spec.block_size - 1)
         # A slot predicts its own token, so the first, which is known, predicts nothing; unless each predicts the next.
         self.predictions = spec.block_size if spec.sample_from_anchor else spec.block_size - 1

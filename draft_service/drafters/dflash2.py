@@ -11,8 +11,8 @@ from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.correction import Corrected, CorrectedBlock, CorrectedDrafter, Uncorrected
 from draft_service.drafters.dflash import DFlashHead
 from draftwire.engine.models.layers.attention import SelfAttention
+from draftwire.engine.models.layers.cache.layout import Layout, Span
 from draftwire.engine.models.layers.layer import Layer, optional_norm
-from draftwire.engine.models.layers.layout import Layout, Span
 from draftwire.engine.models.layers.ops import Mask, Norm, Ops, Rows
 from draftwire.engine.weights.settings import Settings
 from draftwire.tree import TokenTree
@@ -81,7 +81,7 @@ def _slot_by_slot(block: Span) -> list[Span]:
     """A window ends where the trunk does, so each slot reads as a span whose trunk takes in the slots before it."""
     last = block.first_slot + block.rows - 1
     return [
-        Span(1, last, block.first_slot + slot, TokenTree.chain([0] * (block.rows - slot)).parents, block.pages)
+        Span(1, last, block.first_slot + slot, TokenTree.chain([0] * (block.rows - slot)).parents, block.tables)
         for slot in range(block.rows)
     ]
 

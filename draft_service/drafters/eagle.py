@@ -13,8 +13,8 @@ from draft_service.drafters.base.method import (
 from draft_service.drafters.base.neural import Branches
 from draft_service.drafters.base.spec import HeadSpec
 from draft_service.tree.growth import TreeBuilder
+from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.layers.layer import Layer, optional_norm
-from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.ops import Embedding, Ops, Program, Rows
 from draftwire.engine.weights.settings import Settings
 from draftwire.packed_trees import Ints
@@ -40,7 +40,7 @@ class Eagle(FeatureNetwork):
         norm = loader.norm if spec.layernorms else loader.optional_norm
         if spec.fc_bias:
             parts.checkpoint.shape("fc.bias")
-        self.cache_shape = parts.cache_shape
+        self.cache = loader.cache
         self.project = parts.backend.activations
         self.logits = parts.output_head(norm("pre_lm_head_layernorm"))
         self._embed = parts.embedding()

@@ -24,7 +24,7 @@ class Eagle3(FeatureNetwork):
     def __init__(self, parts: HeadParts) -> None:
         loader, spec = parts.loader, parts.spec
         hidden, joined = loader.config.hidden_size, spec.aux_count * spec.width
-        self.cache_shape = parts.cache_shape
+        self.cache = loader.cache
         self._spec = spec
         self._aux_pieces = parts.aux_pieces
         self._norm = loader.norm("norm")

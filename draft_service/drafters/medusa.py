@@ -14,9 +14,9 @@ from draft_service.drafters.base.neural import NeuralDrafter
 from draft_service.drafters.base.spec import HeadSpec
 from draft_service.tree.growth import TreeBuilder
 from draft_service.tree.sequence import DraftSequence
-from draftwire.engine.models.layers.layout import CacheShape, Layout
+from draftwire.engine.models.layers.cache.layout import Layout
+from draftwire.engine.models.layers.cache.spec import CacheSpec
 from draftwire.engine.models.layers.ops import Matrix, Ops, Rows
-from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.runner import Segment
 from draftwire.engine.scheduler import Scheduler
 from draftwire.engine.state_packing import unpack_states
@@ -37,7 +37,7 @@ _TO_VLLM_NAMES = {
 
 
 class Medusa:
-    cache_shape = CacheShape(layers=0, kv_heads=1, head_size=2, rope=Rope((1.0,)))
+    cache = CacheSpec()
 
     def __init__(self, parts: HeadParts) -> None:
         spec = parts.spec

@@ -26,7 +26,7 @@ _AS_ONE_LAYER = {
 class Mtp(FeatureNetwork):
     def __init__(self, parts: HeadParts) -> None:
         loader, width = parts.loader, parts.loader.config.hidden_size
-        self.cache_shape = parts.cache_shape
+        self.cache = loader.cache
         self.project = parts.backend.activations
         self.logits = parts.output_head(None)
         self._embed = parts.embedding()

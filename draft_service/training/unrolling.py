@@ -7,7 +7,7 @@ import torch
 from draft_service.drafters.base.head_parts import HeadParts
 from draft_service.training.student import Method, Tensors
 from draft_service.training.texts import Batch
-from draftwire.engine.backends.torch.torch_cache import masked_attention
+from draftwire.engine.backends.torch.torch_cache import keys_and_values, masked_attention
 from draftwire.engine.backends.torch.torch_ops import TorchOps
 from draftwire.engine.models.layers.ops import Attention
 from draftwire.engine.models.layers.rope import Rope
@@ -31,7 +31,7 @@ class UnrolledMethod(Method):
 
 def unroll(parts: HeadParts, step: Step, features: torch.Tensor, batch: Batch, depth: int) -> list[torch.Tensor]:
     """From the [rows, width] features of the target's states to the head's outputs at each depth."""
-    chains, embed = _Chains(batch.lengths, parts.cache_shape.rope, features.device), parts.embedding()
+    chains, embed = _Chains(batch.lengths, parts.loader.config.rope, features.device), parts.embedding()
     outputs = [features]
     for ahead in range(depth):
         chains.advance()
@@ -55,7 +55,8 @@ class _Chains:
         positions = [len(self._keys) + row for length in self._lengths for row in range(length)]
         self.rotations = torch.from_numpy(self._rope.rotations(positions)).to(self._device)
 
-    def store(self, attention: Attention, keys: torch.Tensor, values: torch.Tensor) -> None:
+    def store(self, attention: Attention, vectors: torch.Tensor) -> None:
+        keys, values = keys_and_values(attention, vectors)
         self._keys.append(keys.split(self._lengths))
         self._values.append(values.split(self._lengths))
 

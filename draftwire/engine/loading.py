@@ -15,7 +15,7 @@ from draftwire.engine.backends.neuron_platform import misplaced_flags
 from draftwire.engine.backends.selection import choose_backend, wants_neuron
 from draftwire.engine.models.decoder import Decoder
 from draftwire.engine.models.family import EMBEDDING
-from draftwire.engine.runner import Runner
+from draftwire.engine.runner import Runner, most_slots
 from draftwire.engine.runners.load_spec import LoadedRunner, LoadSpec, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.engine.runners.parallel.launch import load_parallel
 from draftwire.engine.runners.sizing import build_runner, require_room_for_weights
@@ -72,8 +72,8 @@ def load_decoder(
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"{files.name} needs a larger --tensor-parallel-size: {first_line(error)}") from None
     runner, (vocab_size, hidden_size, layers) = loaded.runner, loaded.shape
-    if runner.total_slots < loaded.longest:
-        shortage = f"the KV cache holds {runner.total_slots} tokens"
+    if most_slots(runner) < loaded.longest:
+        shortage = f"the KV cache holds {most_slots(runner)} tokens"
         if capacity.max_model_len and not drafter:
             remedy = "raise --kv-cache-memory-bytes or --gpu-memory-utilization"
             raise ConfigError(f"{shortage}, fewer than --max-model-len {loaded.longest}; {remedy}")
@@ -86,7 +86,7 @@ def load_decoder(
         runner=loaded.runner_name,
         dtype=dtype_name(loaded.dtype),
         vocab_size=vocab_size,
-        max_model_len=min(loaded.longest, runner.total_slots),
+        max_model_len=min(loaded.longest, most_slots(runner)),
         hidden_size=hidden_size,
         layers=layers,
         exact=loaded.exact,

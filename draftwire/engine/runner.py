@@ -52,7 +52,9 @@ class Capabilities:
     chunked_prefill: bool = True
     prefix_reuse: bool = True
     max_nodes: int | None = None  # the most that one pass over the weights verifies
-    sequence_slots: int | None = None  # the most that one sequence may reserve, if that is not the whole cache
+    sequence_slots: int | None = None  # the most that one sequence may reserve, if that is not `total_slots`
+    # If not 0, a reservation that reaches further than this past the trunk holds only if it is renewed for each pass.
+    lookahead: int = 0
     fixed_shapes: bool = False  # a pass is padded to a compiled shape, which costs the same whether full or not
     fused_head: bool = False  # it drafts by itself, and gives `Output.drafted`
     short_context: int = 0  # under LongRoPE, the length up to which a sequence has the short factors
@@ -66,7 +68,8 @@ class Runner(Protocol):
     sampler: Sampler  # for the logits that `run` gives
 
     @property
-    def total_slots(self) -> int: ...
+    def total_slots(self) -> int:
+        """How many tokens the cache holds, if every layer keeps them all."""
 
     @property
     def free_slots(self) -> int: ...
@@ -97,6 +100,11 @@ class Runner(Protocol):
         """From here on, the sequence's cache no longer follows from its tokens, so no other may reuse it."""
 
     def release(self, sequence: int) -> None: ...
+
+
+def most_slots(runner: Runner) -> int:
+    """Of one sequence."""
+    return runner.capabilities.sequence_slots or runner.total_slots
 
 
 class RunnerAhead(Protocol):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from draftwire.engine.runner import Output, Runner, Segment
+from draftwire.engine.runner import Output, Runner, Segment, most_slots
 from draftwire.errors import first_line
 from draftwire.info import Load
 
@@ -35,6 +35,7 @@ class CachedSequence:
         self.salt = salt
         self.short_rope = False  # whether its cache has LongRoPE's short factors
         self.reserved = 0  # slots; 0 while it has no cache
+        self.must_renew = False  # its reservation reaches past the runner's lookahead
         self.active_at = 0.0
 
     def reusable_prefix(self) -> Sequence[int]:
@@ -52,7 +53,7 @@ class Scheduler:
     def __init__(self, runner: Runner, max_sequences: int, max_rows: int | None) -> None:
         max_rows = max_rows or runner.capabilities.prefill_rows
         self.runner = runner
-        self.max_slots = runner.capabilities.sequence_slots or runner.total_slots  # of one sequence
+        self.max_slots = most_slots(runner)
         self.pass_rows = 0  # of the latest pass, or of the one that is running
         self.fastest_pass_seconds = 0.0
         self.failed_trial = ""  # why the model gives no tokens, as far as is known
@@ -76,7 +77,8 @@ class Scheduler:
         for sequence, wanted in zip(sequences, slots, strict=True):
             # Nothing new overtakes a sequence that is waiting for memory.
             may_grow = sequence.reserved or not blocked
-            if wanted <= sequence.reserved or (may_grow and self._grow(sequence, wanted, now)):
+            has_room = wanted <= sequence.reserved and not sequence.must_renew
+            if has_room or (may_grow and self._grow(sequence, wanted, now)):
                 granted.append(sequence)
             else:
                 blocked = True
@@ -159,11 +161,13 @@ class Scheduler:
         while len(self._residents) > self._max_sequences or not self.runner.can_reserve(number, slots):
             victims = [each for each in self._residents.values() if each.number > number or each.is_idle(now)]
             if not victims:
-                if is_new:
+                if is_new or sequence.must_renew:  # it has no room that it could go on in
                     self.release(sequence)
                 return False
             self.release(max(victims, key=lambda each: (each.is_idle(now), each.number)))
             self._preemptions += 1
         self.runner.reserve(number, slots)
+        lookahead = self.runner.capabilities.lookahead
         sequence.reserved = slots
+        sequence.must_renew = bool(lookahead) and slots > self.runner.length(number) + lookahead
         return True

@@ -9,7 +9,6 @@ import torch
 from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.drafters.base.spec import HeadSpec
 from draftwire.engine.models.layers.layer import optional_norm
-from draftwire.engine.models.layers.layout import CacheShape
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.ops import Backend, Embedding, Norm
 from draftwire.engine.weights.checkpoint import Checkpoint
@@ -52,10 +51,6 @@ class HeadParts:
     @cached_property
     def loader(self) -> Loader:
         return Loader(self.checkpoint, self.backend, self.spec.decoder_config())
-
-    @property
-    def cache_shape(self) -> CacheShape:
-        return self.loader.config.cache_shape
 
     @property
     def mask_token(self) -> int:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from draftwire.engine.models.layers.layout import RecurrentShape
 from draftwire.engine.models.layers.ops import Routing
 
 
@@ -17,7 +16,7 @@ class Shapes:
     experts: int = 0
     expert_inner: int = 0
     routing: Routing | None = None
-    recurrent: RecurrentShape | None = None
+    further: tuple[object, ...] = ()  # as `DecoderConfig.further_shapes` gives them
     quantized: bool = False
 
 

@@ -6,8 +6,8 @@ from functools import lru_cache, partial
 import torch
 
 from draftwire.engine.models.family import EMBEDDING, HEAD, Family
+from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.layers.config import DecoderConfig
-from draftwire.engine.models.layers.layout import Layout
 from draftwire.engine.models.layers.loader import Loader, Weights
 from draftwire.engine.models.layers.ops import Backend, Matrix, Ops, Rows
 from draftwire.hidden_states import FINAL_NORM
@@ -17,7 +17,8 @@ class Decoder:
     def __init__(self, config: DecoderConfig, checkpoint: Weights, backend: Backend) -> None:
         """The checkpoint has been through its family's `tidy`."""
         loader = Loader(checkpoint, backend, config)
-        self.cache_shape = config.cache_shape
+        self.cache = loader.cache
+        self.layers = config.layers
         self._config = config
         # The largest tensors go first, while there is memory to spare for their temporary copies.
         table = checkpoint.take_matrix(EMBEDDING, config.vocab_size, config.hidden_size)
@@ -31,31 +32,31 @@ class Decoder:
         )
         self._embed = head.rows if tied and backend.quantization == "none" else backend.embedding(table)
         del table
-        family = Family.of(config)
-        self._layers = [family.layer(loader, f"model.layers.{index}", index) for index in range(config.layers)]
-        self._norm = loader.norm("model.norm")
+        self._body = Family.of(config).body(loader)
         self._head = backend.compile(partial(self._project, head))
-        self._body = lru_cache(16)(lambda taps: backend.compile(partial(self.run, taps=taps)))
+        self._program = lru_cache(16)(lambda taps: backend.compile(partial(self.run, taps=taps)))
 
     def embed(self, tokens: Sequence[int]) -> torch.Tensor:
         return self._embed(tokens)
 
-    def run(self, ops: Ops[Rows], x: Rows, taps: tuple[int, ...] = ()) -> list[Rows]:
+    def run(self, ops: Ops[Rows], x: Rows, *looked_up: Rows, taps: tuple[int, ...] = ()) -> list[Rows]:
         """From embeddings: the final norm's output, then each tap."""
         if self._config.embedding_scale != 1:
             x = ops.scale(x, self._config.embedding_scale)
+        x, *for_layers = self._body.enter(ops, x, *looked_up)
         states = {0: x}
-        for index, layer in enumerate(self._layers, 1):
-            x = layer(ops, x)
+        for index, layer in enumerate(self._body.layers, 1):
+            x = layer(ops, x, *for_layers)
             if index in taps:
                 states[index] = x
-        states[FINAL_NORM] = ops.norm(x, self._norm)
+        states[FINAL_NORM] = self._body.leave(ops, x)
         return [states[tap] for tap in (FINAL_NORM, *taps)]
 
     def forward(
         self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
     ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
-        state, *tapped = self._body(taps)(self.embed(tokens), layout=layout)
+        inputs = self.embed(tokens), *self._body.look_up(tokens, layout)
+        state, *tapped = self._program(taps)(*inputs, layout=layout)
         return state, dict(zip(taps, tapped, strict=True))
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:

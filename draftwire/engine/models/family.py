@@ -1,9 +1,12 @@
 """What a model family says: how its config reads, how its tensors are named and split, and what one layer does."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import torch
+
+from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.layer import Layer
 from draftwire.engine.models.layers.loader import Loader
@@ -21,6 +24,25 @@ _WRAPPED = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_m
 
 class DecoderLayer(Protocol):
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows: ...
+
+
+class Body:
+    """All between a model's embedding and its head. A family that does more there than run layers has a subclass."""
+
+    def __init__(self, loader: Loader, layers: Sequence[Callable[..., Any]]) -> None:
+        self.layers = layers
+        self._norm = loader.norm("model.norm")
+
+    def look_up(self, tokens: Sequence[int], layout: Layout) -> Sequence[torch.Tensor]:
+        """Further [rows, width] inputs that follow from the tokens, such as embeddings of their own for the layers."""
+        return ()
+
+    def enter(self, ops: Ops[Rows], x: Rows, *looked_up: Rows) -> Sequence[Rows]:
+        """From the embeddings: the first layer's input, and then what each layer is given after its own."""
+        return x, *looked_up
+
+    def leave(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.norm(x, self._norm)
 
 
 class Split(NamedTuple):
@@ -56,6 +78,9 @@ class Family(DecoderConfig):
     def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
         return Layer(loader, prefix, index)
 
+    def body(self, loader: Loader) -> Body:
+        return Body(loader, [self.layer(loader, f"model.layers.{index}", index) for index in range(self.layers)])
+
     def tidy(self, checkpoint: Checkpoint) -> None:
         """Bring the stored tensors to the names that the layers load, and skip those that are of no use here."""
         unwrap(checkpoint)
@@ -63,7 +88,7 @@ class Family(DecoderConfig):
             checkpoint.rename(rf"^{HEAD}$", EMBEDDING)
 
     def splits(self) -> dict[str, Split]:
-        """By the end of a module's name, numbers left out; the longest match counts. The others stay whole."""
+        """By a module's name, or its end with numbers left out; the longest match counts. The others stay whole."""
         queries, keys = Split(self.heads, self.head_size), Split(self.kv_heads, self.head_size)
         splits = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries._replace(by_input=True)}
         widths = {"": self.intermediate_size}

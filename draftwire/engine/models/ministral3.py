@@ -58,5 +58,5 @@ class Ministral3(Mistral):
         return replace(model, other_ropes=(queries,))
 
     def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        attention = SelfAttention(loader, prefix, index, query_rotary=self.cache_shape.rotation_columns(1))
+        attention = SelfAttention(loader, prefix, index, query_rotary=self.ropes.columns(1))
         return Layer(loader, prefix, index, attention=attention)

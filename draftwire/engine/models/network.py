@@ -5,11 +5,12 @@ from typing import Protocol
 
 import torch
 
-from draftwire.engine.models.layers.layout import CacheShape, Layout
+from draftwire.engine.models.layers.cache.layout import Layout
+from draftwire.engine.models.layers.cache.spec import CacheSpec
 
 
 class Network(Protocol):
-    cache_shape: CacheShape
+    cache: CacheSpec
 
     def forward(
         self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]

@@ -8,11 +8,10 @@ from draftwire.engine.models.family import DecoderLayer, Family, Split
 from draftwire.engine.models.layers.attention import SelfAttention
 from draftwire.engine.models.layers.config import read_layer_types
 from draftwire.engine.models.layers.layer import Block, Layer
-from draftwire.engine.models.layers.layout import RecurrentShape
 from draftwire.engine.models.layers.linear_attention import GatedDeltaNet
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.mlp import Mlp
-from draftwire.engine.models.layers.ops import Ops, Rows
+from draftwire.engine.models.layers.ops import DeltaShape, Ops, Rows
 from draftwire.engine.weights.checkpoint import Checkpoint, View, stacked_rows
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
@@ -40,13 +39,14 @@ class Qwen35(Family):
     }
 
     linear: tuple[bool, ...] = ()
+    delta: DeltaShape | None = None  # if any layer is linear
 
     @classmethod
     def read(cls, config: Settings, context: int | None = None) -> Self:
         period = config.size("full_attention_interval")
         linear = read_layer_types(config, "linear_attention", lambda layer: (layer + 1) % period)
         keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
-        shape = RecurrentShape(sum(linear), *(config.size(f"linear_{key}") for key in keys))
+        shape = DeltaShape(*(config.size(f"linear_{key}") for key in keys))
         if shape.value_heads % shape.key_heads:
             raise config.error("linear_num_key_heads", f"must divide the {shape.value_heads} value heads")
         # For text, the three axes of its RoPE all have the token's position, which is plain RoPE.
@@ -60,9 +60,12 @@ class Qwen35(Family):
             output_bias=bias,
             qk_norm=True,
             norm_offset=1.0,
-            recurrent=shape if shape.layers else None,
             linear=linear,
+            delta=shape if any(linear) else None,
         )
+
+    def further_shapes(self) -> tuple[object, ...]:
+        return (self.delta,) if self.delta else ()
 
     def tidy(self, checkpoint: Checkpoint) -> None:
         super().tidy(checkpoint)
@@ -74,7 +77,7 @@ class Qwen35(Family):
 
     def splits(self) -> dict[str, Split]:
         splits = super().splits() | {"q_gate": Split(self.heads, self.head_size)}
-        if shape := self.recurrent:
+        if shape := self.delta:
             keys, values = Split(shape.key_heads, shape.key_size), Split(shape.value_heads, shape.value_size)
             splits |= dict.fromkeys(("in_proj_q", "in_proj_k", "conv_q", "conv_k"), keys)
             splits |= dict.fromkeys(("in_proj_v", "in_proj_z", "conv_v"), values)
@@ -83,27 +86,26 @@ class Qwen35(Family):
         return splits
 
     def shard(self, share: Callable[[int], int], ranks: int) -> Self:
-        shape = self.recurrent
+        shape = self.delta
         if shape and shape.key_heads % ranks:
             raise ConfigError(
                 f"--tensor-parallel-size {ranks} must divide linear attention's {shape.key_heads} key heads"
             )
         own = shape and replace(shape, key_heads=share(shape.key_heads), value_heads=share(shape.value_heads))
-        return replace(super().shard(share, ranks), recurrent=own)
+        return replace(super().shard(share, ranks), delta=own)
 
     def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        place = self.linear[:index].count(self.linear[index])  # among the layers of its kind
-        if self.linear[index]:
-            attention: Block = GatedDeltaNet(loader, f"{prefix}.linear_attn", place)
+        if self.delta and self.linear[index]:
+            attention: Block = GatedDeltaNet(loader, f"{prefix}.linear_attn", self.delta)
         else:
-            attention = _GatedAttention(loader, prefix, index, place)
+            attention = _GatedAttention(loader, prefix, index)
         return Layer(loader, prefix, index, attention=attention, mlp=self.mlp(loader, f"{prefix}.mlp"))
 
     def mlp(self, loader: Loader, name: str) -> Block:
         return Mlp(loader, name)
 
     def _split_channels(self, checkpoint: Checkpoint, name: str) -> None:
-        shape = self.recurrent
+        shape = self.delta
         assert shape
         keys = shape.key_heads * shape.key_size
         heights = {"q": keys, "k": keys, "v": shape.value_heads * shape.value_size}
@@ -125,8 +127,8 @@ class Qwen35(Family):
 
 
 class _GatedAttention(SelfAttention):
-    def __init__(self, loader: Loader, prefix: str, index: int, place: int) -> None:
-        super().__init__(loader, prefix, index, layer=place)
+    def __init__(self, loader: Loader, prefix: str, index: int) -> None:
+        super().__init__(loader, prefix, index)
         config = loader.config
         gates = {f"{prefix}.self_attn.q_gate": config.heads * config.head_size}
         self._gate = loader.matrix(gates, config.hidden_size, bias=config.qkv_bias)

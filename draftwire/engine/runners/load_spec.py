@@ -84,9 +84,8 @@ def decoder_shape(config: DecoderConfig) -> tuple[int, int, int]:
 
 def kernel_shapes(config: DecoderConfig) -> Shapes:
     attention = config.heads, config.kv_heads, config.head_size
-    shapes = Shapes(
-        config.hidden_size, config.intermediate_size, *attention, config.vocab_size, recurrent=config.recurrent
-    )
+    sizes = config.hidden_size, config.intermediate_size, *attention, config.vocab_size
+    shapes = Shapes(*sizes, further=config.further_shapes())
     experts = config.experts
     if not experts:
         return shapes

@@ -1,8 +1,7 @@
-"""The runner for any backend with a paged KV cache: it keeps the books, and the backend does the arithmetic."""
+"""The runner for any backend with a paged cache: it keeps the books, and the backend does the arithmetic."""
 
-from array import array
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, cast
 
@@ -10,14 +9,17 @@ import torch
 
 from draftwire.engine.backends.torch.device_sampler import DeviceSampler
 from draftwire.engine.backends.torch.transfer import Downloads, Uploaded, select_rows, wait_for
-from draftwire.engine.models.layers.layout import PAGE, Layout, Span, pages_for
+from draftwire.engine.models.layers.cache.layout import Layout, Span
+from draftwire.engine.models.layers.cache.plan import PAGE, pages_for
 from draftwire.engine.models.layers.ops import Backend, UploadsWholePasses
-from draftwire.engine.models.layers.rope import LongRope
 from draftwire.engine.models.network import Network
 from draftwire.engine.runner import Capabilities, Output, Segment
+from draftwire.engine.runners.page_tables import HeldPages, cached_prefixes, in_every_group, longest_sequence
 from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.engine.runners.recurrent_states import RecurrentStates
 from draftwire.engine.sampling.draws import Draws, Picks
+from draftwire.limits import MAX_TREE_NODES
+from draftwire.process.options import PREFILL_ROWS
 from draftwire.sampling import SamplingParams
 from draftwire.tree import NO_TREE, TokenTree, depths_of
 
@@ -30,6 +32,11 @@ Features = Callable[[int], torch.Tensor | None]  # a draft head's, for so many r
 
 def no_features(rows: int) -> None:
     return None
+
+
+def lookahead(prefill_rows: int) -> int:
+    """The most slots past its trunk that a sequence fills in one round: a chunk of its prompt, and a drafter's tree."""
+    return prefill_rows + 2 * (MAX_TREE_NODES + PAGE)
 
 
 class LargestPass(NamedTuple):
@@ -48,12 +55,15 @@ class _Cached:
     """What one sequence has in the cache. Its slots are the trunk's, then the branch's."""
 
     key: bytes | None  # of the last full page; None once its pages are not to be shared
-    keys: list[bytes] = field(default_factory=list)  # of all the full pages that it shares
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # which a table takes in by one copy
-    trunk: list[int] = field(default_factory=list)
+    keys: list[bytes]  # of all the full pages that it shares
+    tables: list[HeldPages]
+    trunk: list[int]
+    short_rope: bool
     branch: TokenTree = NO_TREE
-    short_rope: bool = False
-    written: int = 0  # slots, in whole pages, of which the pool knows that they take up memory
+    # These count slots, in whole pages.
+    reserved: int = 0
+    backed: int = 0  # by pages in every table
+    written: int = 0  # of which the pool knows that they take up memory
 
 
 class PagedRunner:
@@ -65,43 +75,51 @@ class PagedRunner:
         *,
         prefix_reuse: bool = True,
         states: int = 64,
+        prefill_rows: int = PREFILL_ROWS,
         largest: LargestPass | None = None,
     ) -> None:
-        """`states` is how many recurrent states there is room for, if the network has linear attention."""
-        rope = network.cache_shape.rope
-        short_context = rope.short_context if isinstance(rope, LongRope) else 0
-        recurrent = network.cache_shape.recurrent
+        """There is room for `slots` tokens in every layer, and for `states` recurrent states if any layer has one."""
+        plan = backend.plan(network.cache)
+        self._plan = plan.pages
+        frames = pages_for(slots) * plan.pages.groups
+        self._pool = PagePool(frames, pages_for(backend.cacheable_slots) if backend.cacheable_slots else frames)
+        self._storage = backend.cache(plan, frames)
+        self._states = RecurrentStates(plan.states, backend.device, states) if plan.states.places else None
+        self._sequences: dict[int, _Cached] = {}
         self._upload_pass = backend.upload_pass if isinstance(backend, UploadsWholePasses) else None
-        runs_ahead = bool(self._upload_pass) and not recurrent  # whose stored states need their tokens at once
-        able = Capabilities(prefix_reuse=prefix_reuse, short_context=short_context, runs_ahead=runs_ahead)
-        if largest:
-            able = replace(able, prefill_rows=largest.prefill_rows, max_outputs=largest.outputs)
-        self.capabilities = able
         self._largest = largest
-        self.sampler = backend.sampler
         self._backend = backend
         self._network = network
-        self._pool = PagePool(pages_for(slots), pages_for(backend.cacheable_slots or slots))
-        self._storage = backend.cache(network.cache_shape, self._pool.total)
-        self._page_bytes = PAGE * backend.slot_bytes(network.cache_shape)
-        self._sequences: dict[int, _Cached] = {}
-        self._states = RecurrentStates(recurrent, backend.device, states) if recurrent else None
+        self.sampler = backend.sampler
+
+        able = Capabilities(
+            prefix_reuse=prefix_reuse,
+            short_context=network.cache.ropes.short_context,
+            prefill_rows=prefill_rows,
+            max_outputs=largest.outputs if largest else None,
+            runs_ahead=bool(self._upload_pass) and not self._states,  # stored states need their tokens at once
+        )
+        if any(table.window for table in plan.pages.tables):
+            ahead = lookahead(prefill_rows)
+            able = replace(able, lookahead=ahead, sequence_slots=longest_sequence(plan.pages, frames, ahead))
+        self.capabilities = able
 
     @property
     def total_slots(self) -> int:
-        return self._pool.total * PAGE
+        return self._pool.total * PAGE // self._plan.groups
 
     @property
     def free_slots(self) -> int:
-        return self._pool.available * PAGE
+        return self._pool.available * PAGE // self._plan.groups
 
     def limit_growth(self, ceiling: Callable[[int], int]) -> None:
         """`ceiling` is given the bytes that the cache has filled, and says to how many it may grow for now."""
-        self._pool.ceiling = lambda written: ceiling(written * self._page_bytes) // self._page_bytes
+        size = self._plan.frame_bytes
+        self._pool.ceiling = lambda written: ceiling(written * size) // size
 
     def warm_up(self, features: Features = no_features, *, largest: bool = True) -> None:
         """Prepare what the first passes would, before any sequence is open."""
-        for rows, slots in self._backend.warm_up_passes(self._network.cache_shape, self.total_slots):
+        for rows, slots in self._backend.warm_up_passes(self._network.cache, self.total_slots):
             self.try_pass(min(rows, slots), slots, features)
         # Last, so that its memory stays with this process: recording a graph gives all spare memory back.
         if self._largest and largest:
@@ -113,35 +131,37 @@ class PagedRunner:
         self.open(_WARM_UP)
         self.stop_sharing(_WARM_UP)
         self.reserve(_WARM_UP, slots)
+        self._slide(self._sequences[_WARM_UP], slots, lookahead=slots)
         outputs = min(rows, self.capabilities.max_outputs or _WARM_UP_OUTPUTS)
         logits = self.run([Segment(_WARM_UP, [0] * rows, outputs=outputs, features=features(rows))]).logits
         self.sampler.sample(logits, Draws(range(outputs), [_WARM_UP_SAMPLING] * outputs, range(outputs)))
-        self._storage.copy([0], [0])
+        self._storage.copy([[0]] * self._plan.groups, [[0]] * self._plan.groups)
         self.release(_WARM_UP)
 
     def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
         # The two sets of factors give the same tokens other keys and values, so neither finds the other's pages.
         key = page_key(b"%d %d" % (salt, short_rope), ()) if self.capabilities.prefix_reuse else None
-        keys = self._pool.published_keys(key, prefix) if key else []
+        keys = self._cached_prefix(key, prefix) if key else []
         if self._states:
-            keys = keys[: self._states.open(sequence, keys)]
-        pages = array("i", [page for page in map(self._pool.share, keys) if page is not None])
+            self._states.open(sequence, keys)
+        tables = [HeldPages(self._pool, self._plan, number, keys) for number in range(len(self._plan.tables))]
         trunk = list(prefix[: len(keys) * PAGE])
-        self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, pages, trunk, short_rope=short_rope)
+        self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, tables, trunk, short_rope)
 
     def length(self, sequence: int) -> int:
         return len(self._sequences[sequence].trunk)
 
     def can_reserve(self, sequence: int, slots: int) -> bool:
-        more = pages_for(slots) - len(self._sequences[sequence].pages)
+        more = self._frames_needed(self._sequences[sequence], slots, self.capabilities.lookahead)
         if more > self._pool.available or (self._states and not self._states.can_reserve(sequence)):
             return False
         # A sequence that is alone has nothing to wait for, so it may always reach the context that was promised.
         return len(self._sequences) == 1 or self._pool.has_memory_for(more)
 
     def reserve(self, sequence: int, slots: int) -> None:
-        pages = self._sequences[sequence].pages
-        pages.extend(self._pool.take() for _ in range(pages_for(slots) - len(pages)))
+        cached = self._sequences[sequence]
+        cached.reserved = max(cached.reserved, pages_for(slots) * PAGE)
+        self._slide(cached, slots, self.capabilities.lookahead)
         if self._states:
             self._states.reserve(sequence)
 
@@ -154,25 +174,25 @@ class PagedRunner:
         sources, destinations = [], []
         for sequence, path in paths.items():
             cached = self._sequences[sequence]
-            trunk, pages, tokens = cached.trunk, cached.pages, cached.branch.tokens
+            trunk, tokens = cached.trunk, cached.branch.tokens
             base = len(trunk)
             for node in path:
-                source, destination = base + node, len(trunk)
-                if source != destination:
-                    sources.append(pages[source // PAGE] * PAGE + source % PAGE)
-                    destinations.append(pages[destination // PAGE] * PAGE + destination % PAGE)
+                if base + node != len(trunk):
+                    sources.append((cached.tables, base + node))
+                    destinations.append((cached.tables, len(trunk)))
                 trunk.append(tokens[node])
             cached.branch = NO_TREE
             if len(trunk) // PAGE > base // PAGE:
                 self._publish(cached)
         if sources:
-            self._storage.copy(sources, destinations)
+            self._storage.copy(in_every_group(self._plan, sources), in_every_group(self._plan, destinations))
 
     def stop_sharing(self, sequence: int) -> None:
         self._sequences[sequence].key = None
 
     def release(self, sequence: int) -> None:
-        self._pool.give_back(self._sequences.pop(sequence).pages)
+        for table in self._sequences.pop(sequence).tables:
+            table.release()
         if self._states:
             self._states.release(sequence)
 
@@ -247,30 +267,69 @@ class PagedRunner:
         if old_nodes:
             branch = TokenTree(cached.branch.tokens + branch.tokens, cached.branch.parents + branch.parents)
         # The kernels trust these, so they are checked here.
-        if (old_nodes and segment.trunk) or not rows or end > len(cached.pages) * PAGE:
+        if (old_nodes and segment.trunk) or not rows or end > cached.reserved:
             raise ValueError("a segment must have rows, fit its reservation, and not extend a trunk that has a branch")
         if cached.short_rope and len(trunk) + len(segment.trunk) > self.capabilities.short_context:
             raise ValueError("a sequence with LongRoPE's short factors has outgrown them")
         depths = depths_of(branch.parents)  # which refuses a node that comes before its parent
         if end > cached.written:
-            self._pool.mark_written(cached.pages[first_slot // PAGE : pages_for(end)])
-            cached.written = pages_for(end) * PAGE
+            self._start_pages(cached, first_slot, end)
 
         trunk += segment.trunk
         cached.branch, length = branch, len(trunk)
         positions += range(first_slot, length)
         for depth in depths[old_nodes:]:
             positions.append(length - 1 + depth)
-        span = Span(rows, first_slot, length, branch.parents, cached.pages, None, cached.short_rope)
+        parents, nodes = branch.parents, branch.tokens
+        span = Span(rows, first_slot, length, parents, cached.tables, None, cached.short_rope, trunk, nodes)
         if self._states:
             span.recurrence = self._states.advance(segment.sequence, span, store=bool(cached.key))
         return span
 
+    def _start_pages(self, cached: _Cached, first_slot: int, end: int) -> None:
+        """Before a pass writes to pages for the first time."""
+        if end > cached.backed:  # a scheduler would have renewed the reservation
+            ahead = end - len(cached.trunk)
+            if self._frames_needed(cached, end, ahead) > self._pool.available:
+                raise ValueError("a segment reaches past the lookahead, and there is no memory for the rest")
+            self._slide(cached, end, ahead)
+        for table in cached.tables:
+            table.mark_written(first_slot // PAGE, pages_for(end))
+        cached.written = pages_for(end) * PAGE
+
+    def _frames_needed(self, cached: _Cached, slots: int, lookahead: int) -> int:
+        return sum([table.frames_needed(len(cached.trunk), slots, lookahead) for table in cached.tables])
+
+    def _slide(self, cached: _Cached, slots: int, lookahead: int) -> None:
+        """Every table gives before any takes, so that a sequence never needs more than it ends up with."""
+        for table in cached.tables:
+            table.drop_behind(len(cached.trunk))
+        for table in cached.tables:
+            table.extend(len(cached.trunk), slots, lookahead)
+        cached.backed = min([table.end for table in cached.tables]) * PAGE
+
+    def _cached_prefix(self, first_key: bytes, tokens: Sequence[int]) -> list[bytes]:
+        """The keys of the most pages at whose end every entry can go on."""
+        keys: list[bytes] = []
+        count = 0
+        for key, is_whole in cached_prefixes(self._pool, self._plan, _page_keys(first_key, tokens)):
+            keys.append(key)
+            if is_whole and (not self._states or self._states.is_stored(key)):
+                count = len(keys)
+        return keys[:count]
+
     def _publish(self, cached: _Cached) -> None:
         while cached.key and (start := len(cached.keys) * PAGE) + PAGE <= len(cached.trunk):
             cached.key = page_key(cached.key, cached.trunk[start : start + PAGE])
-            self._pool.publish(cached.pages[len(cached.keys)], cached.key)
+            for table in cached.tables:
+                table.publish(len(cached.keys), cached.key)
             cached.keys.append(cached.key)
+
+
+def _page_keys(key: bytes, tokens: Sequence[int]) -> Iterator[bytes]:
+    for start in range(0, len(tokens) - PAGE + 1, PAGE):
+        key = page_key(key, tokens[start : start + PAGE])
+        yield key
 
 
 def _output_rows(batch: Sequence[Segment]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The books of linear attention: each sequence's state, and the stored states from which a prefix can be reused.
+"""The books of the recurrent entries: each sequence's state, and the stored states from which a prefix can be reused.
 
 A state cannot be taken back to an earlier token. So a cached prefix ends where a state was stored, at the end of a
 page: near the end of a prompt, at the last page of an output, and once in each `_KEPT_EVERY` tokens.
@@ -7,19 +7,19 @@ page: near the end of a prompt, at the last page of an output, and once in each 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
 
 import torch
 
-from draftwire.engine.models.layers.layout import PAGE, Recurrence, RecurrentShape, RecurrentState, Span
+from draftwire.engine.models.layers.cache.layout import Recurrence, RecurrentState, Span
+from draftwire.engine.models.layers.cache.plan import PAGE, StatePlan
 
 _KEPT_EVERY = 512
 _PROMPT_TAIL = 8  # tokens of a prompt that its stored state leaves out: a chat's next turn rewrites the last few
 _USUAL_NODES = 16
 
 
-def state_bytes(shape: RecurrentShape) -> int:
-    return 4 * (prod(shape.matrices) + (shape.taps + _USUAL_NODES) * shape.layers * shape.inputs)
+def state_bytes(plan: StatePlan) -> int:
+    return 4 * (plan.items + (plan.history + 1 + _USUAL_NODES) * plan.columns)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Stored:
 @dataclass
 class _Sequence:
     state: RecurrentState | None  # until its first pass, a stored one or none
-    taken_in: int  # tokens that are in its matrices
+    taken_in: int  # tokens that are in its state's items
     reserved: bool = False
     has_run: bool = False
     unpublished: _Stored | None = None
@@ -42,20 +42,23 @@ class _Sequence:
 class RecurrentStates:
     """At most `total` states exist. Stored ones are never written, and give way to those of sequences."""
 
-    def __init__(self, shape: RecurrentShape, device: torch.device, total: int) -> None:
-        self._shape = shape
+    def __init__(self, plan: StatePlan, device: torch.device, total: int) -> None:
+        self._plan = plan
         self._device = device
         self._total = total
         self._sequences: dict[int, _Sequence] = {}
         self._stored: OrderedDict[bytes, RecurrentState] = OrderedDict()  # by page key, the least recently used first
 
-    def open(self, sequence: int, keys: Sequence[bytes]) -> int:
-        """Start from the last stored state among these pages of a prefix, and say how many of them that covers."""
-        pages = next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self._stored), 0)
-        if pages:
-            self._stored.move_to_end(keys[pages - 1])
-        self._sequences[sequence] = _Sequence(self._stored[keys[pages - 1]] if pages else None, pages * PAGE)
-        return pages
+    def is_stored(self, key: bytes) -> bool:
+        return key in self._stored
+
+    def open(self, sequence: int, keys: Sequence[bytes]) -> None:
+        """Start from the state that is stored at the end of these pages, if there are any."""
+        state = None
+        if keys:
+            self._stored.move_to_end(keys[-1])
+            state = self._stored[keys[-1]]
+        self._sequences[sequence] = _Sequence(state, len(keys) * PAGE)
 
     def can_reserve(self, sequence: int) -> bool:
         return self._sequences[sequence].reserved or self._held() < self._total
@@ -70,10 +73,10 @@ class RecurrentStates:
 
     def advance(self, sequence: int, span: Span, *, store: bool) -> Recurrence:
         """For the pass that is about to run this span."""
-        own, history = self._sequences[sequence], self._shape.taps - 1
-        before = own.state or self._new(history, zeros=True)
+        own, history = self._sequences[sequence], self._plan.history
+        before = own.state or RecurrentState.at_start(self._plan, self._device)
         in_place = own.has_run or own.state is None
-        after = self._new(history + len(span.parents), before.matrices if in_place else None)
+        after = self._new(history + len(span.parents), before.items if in_place else None)
         in_prompt = span.trunk - span.first_slot > PAGE
         position = (span.trunk - _PROMPT_TAIL * in_prompt) // PAGE * PAGE
         recurrence = Recurrence(before, after)
@@ -112,7 +115,7 @@ class RecurrentStates:
         for sequence, recent in zip(counts, torch.cat(pieces).split(list(counts.values())), strict=True):
             own = self._sequences[sequence]
             assert own.state
-            own.state = RecurrentState(own.state.matrices, recent)
+            own.state = RecurrentState(own.state.items, recent)
 
     def _held(self) -> int:
         return sum(own.reserved + (own.unpublished is not None) for own in self._sequences.values())
@@ -124,10 +127,7 @@ class RecurrentStates:
             self._stored.popitem(last=False)
         return held < self._total
 
-    def _new(self, rows: int, matrices: torch.Tensor | None = None, *, zeros: bool = False) -> RecurrentState:
-        shape, make = self._shape, torch.zeros if zeros else torch.empty
-        if matrices is None:
-            matrices = make(shape.matrices, dtype=torch.float32, device=self._device)
-        return RecurrentState(
-            matrices, make(rows, shape.layers, shape.inputs, dtype=torch.float32, device=self._device)
-        )
+    def _new(self, rows: int, items: torch.Tensor | None = None) -> RecurrentState:
+        if items is None:
+            items = torch.empty(self._plan.items, dtype=torch.float32, device=self._device)
+        return RecurrentState(items, items.new_empty(rows, self._plan.columns))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 import torch
@@ -10,10 +10,11 @@ import torch
 from draftwire.engine.backends.devices import gpu_cache_bytes, peak_gpu_bytes, uses_host_memory
 from draftwire.engine.backends.host_memory import HostMemory, in_words
 from draftwire.engine.backends.torch.static_backend import StaticBackend
-from draftwire.engine.models.layers.layout import PAGE
+from draftwire.engine.models.layers.cache.plan import PAGE
 from draftwire.engine.models.layers.ops import Backend
 from draftwire.engine.models.network import Network
-from draftwire.engine.runners.paged import Features, LargestPass, PagedRunner, no_features
+from draftwire.engine.runners.page_tables import most_frames
+from draftwire.engine.runners.paged import Features, LargestPass, PagedRunner, lookahead, no_features
 from draftwire.engine.runners.recurrent_states import state_bytes
 from draftwire.engine.runners.static_runner import StaticRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
@@ -71,9 +72,13 @@ def size_cache(
     slot_bytes: int,
     state_bytes: int = 0,
     drafter: bool,
+    sequence_bytes: Callable[[int], int] | None = None,
     measure_pass: Callable[[], int] = lambda: 0,
 ) -> CacheSize:
-    """What the memory allows now that the weights are loaded, and no more than the most sequences could fill."""
+    """What the memory allows now that the weights are loaded, and no more than the most sequences could fill.
+
+    `sequence_bytes` is for a cache in which a sequence of some length takes less than `slot_bytes` for each token.
+    """
     slot_bytes = max(slot_bytes, 1)  # a head may have no cache at all
     budget, source = _CACHE_BYTES, "the default"
     promised = 0  # to one sequence's tokens
@@ -84,8 +89,8 @@ def size_cache(
         source = f"of what is left on {device}"
     elif uses_host_memory(device):
         context = longest if capacity.max_model_len and not drafter else min(longest, _LEAST_CONTEXT)
-        promised = (context + PAGE) * slot_bytes
-        least = promised + state_bytes
+        promised = sequence_bytes(context + PAGE) if sequence_bytes else (context + PAGE) * slot_bytes
+        least = max(promised, PAGE * slot_bytes) + state_bytes
         memory = HostMemory(options, drafter=drafter)
         purpose = f"beside the weights, a cache of {context} tokens"
         free = memory.require(least, purpose, "give it more memory, or lower --max-model-len")
@@ -113,12 +118,16 @@ def largest_pass(
     network: Network, backend: Backend, device: DeviceOptions, capacity: CapacityOptions, *, drafter: bool
 ) -> LargestPass | None:
     """On a GPU, where a cache takes all the memory that is not set aside."""
-    if backend.device.type != "cuda" or not network.cache_shape.layers:
+    if backend.device.type != "cuda" or not network.cache.paged:
         return None
-    # The torch runner's masks grow with the rows times the whole cache.
-    usual_rows = GPU_PREFILL_ROWS if backend.name == "triton" else PREFILL_ROWS
     outputs = capacity.max_num_seqs * (_DRAFT_OUTPUTS if drafter else _TARGET_OUTPUTS)
-    return LargestPass(device.max_num_batched_tokens or usual_rows, max(outputs, 1 + MAX_TREE_NODES))
+    return LargestPass(_prefill_rows(backend, device), max(outputs, 1 + MAX_TREE_NODES))
+
+
+def _prefill_rows(backend: Backend, device: DeviceOptions) -> int:
+    # The torch runner's masks grow with the rows times the whole cache.
+    is_fast = backend.name == "triton" and backend.device.type == "cuda"
+    return device.max_num_batched_tokens or (GPU_PREFILL_ROWS if is_fast else PREFILL_ROWS)
 
 
 def size_paged_cache(
@@ -141,15 +150,21 @@ def size_paged_cache(
         log.info("a pass of %d rows, %d of them sampled, takes %s", largest.rows, largest.outputs, in_words(size))
         return size
 
-    shape = network.cache_shape
+    def sequence_bytes(slots: int) -> int:
+        """In whole pages of every layer, as the cache is made of."""
+        frames = most_frames(plan.pages, slots, lookahead(_prefill_rows(backend, device)))
+        return ceil(frames / plan.pages.groups) * PAGE * plan.pages.slot_bytes
+
+    plan = backend.plan(network.cache)
     return size_cache(
         device,
         capacity,
         backend.device,
         longest=longest,
-        slot_bytes=backend.slot_bytes(shape),
-        state_bytes=state_bytes(shape.recurrent) if shape.recurrent else 0,
+        slot_bytes=plan.pages.slot_bytes,
+        state_bytes=state_bytes(plan.states),
         drafter=drafter,
+        sequence_bytes=sequence_bytes,
         measure_pass=measure_pass,
     )
 
@@ -164,16 +179,30 @@ def build_runner(
     drafter: bool = False,
     features: Features = no_features,
 ) -> PagedRunner:
-    slots, states = size_paged_cache(network, backend, device, capacity, longest, drafter=drafter, features=features)
-    largest = largest_pass(network, backend, device, capacity, drafter=drafter)
-    runner = runner_type(backend)(
-        network, backend, slots, prefix_reuse=capacity.enable_prefix_caching, states=states, largest=largest
-    )
+    size = size_paged_cache(network, backend, device, capacity, longest, drafter=drafter, features=features)
+    runner = new_runner(network, backend, device, capacity, size, drafter=drafter)
     # On the CPU a cache takes memory only as it fills, by which time another program may have taken it.
-    if backend.device.type == "cpu" and network.cache_shape.layers:
+    if backend.device.type == "cpu" and network.cache.paged:
         runner.limit_growth(HostMemory(device, drafter=drafter).cache_ceiling)
     return runner
 
 
-def runner_type(backend: Backend) -> Callable[..., PagedRunner]:
-    return StaticRunner if isinstance(backend, StaticBackend) else PagedRunner
+def new_runner(
+    network: Network,
+    backend: Backend,
+    device: DeviceOptions,
+    capacity: CapacityOptions,
+    size: CacheSize,
+    *,
+    drafter: bool,
+) -> PagedRunner:
+    runner_type: Callable[..., PagedRunner] = StaticRunner if isinstance(backend, StaticBackend) else PagedRunner
+    return runner_type(
+        network,
+        backend,
+        size.slots,
+        prefix_reuse=capacity.enable_prefix_caching,
+        states=size.states,
+        prefill_rows=_prefill_rows(backend, device),
+        largest=largest_pass(network, backend, device, capacity, drafter=drafter),
+    )

@@ -8,7 +8,8 @@ import torch
 
 from draftwire.engine.backends.compiled_taps import CompiledTaps, parse_taps
 from draftwire.engine.backends.torch.static_backend import StaticBackend
-from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.decoder import Decoder
+from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.network import Network
 from draftwire.engine.runner import Output, Segment
 from draftwire.engine.runners.paged import PagedRunner
@@ -19,8 +20,11 @@ class StaticRunner(PagedRunner):
     """After `warm_up`, no traffic compiles anything."""
 
     def __init__(self, network: Network, backend: StaticBackend, slots: int, **options: Any) -> None:
-        self._taps = CompiledTaps(parse_taps(backend.aux_layers, network.cache_shape.layers))
-        super().__init__(_SameTaps(network, self._taps.taps), backend, slots, **options)
+        taps: tuple[int, ...] = (FINAL_NORM,)
+        if isinstance(network, Decoder):
+            taps = parse_taps(backend.aux_layers, network.layers)
+        self._taps = CompiledTaps(taps)
+        super().__init__(_SameTaps(network, taps), backend, slots, **options)
 
     def run(self, batch: Sequence[Segment]) -> Output:
         return super().run([replace(each, taps=self._taps.granted(each.taps)) for each in batch])
@@ -30,7 +34,7 @@ class _SameTaps:
     """A network that always gives the same taps, since each other choice of them would be a program of its own."""
 
     def __init__(self, network: Network, taps: tuple[int, ...]) -> None:
-        self.cache_shape = network.cache_shape
+        self.cache = network.cache
         self._network = network
         self._layers = tuple(tap for tap in taps if tap != FINAL_NORM)
 

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import repeat
 from typing import cast
 
 import torch
 
-from draftwire.engine.backends.cpu.cpu_cache import CpuCache, slot_bytes
+from draftwire.engine.backends.cpu.cpu_cache import CpuCache, vector_bytes
 from draftwire.engine.backends.cpu.cpu_grouped import GroupedMatrix, alike_runs, has_kernel
 from draftwire.engine.backends.cpu.cpu_matrix import (
     FORMATS,
@@ -22,7 +23,8 @@ from draftwire.engine.backends.cpu.cpu_program import CpuProgram
 from draftwire.engine.backends.cpu.cpu_rounding import rounded
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.backends.topology import nodes_of_threads
-from draftwire.engine.models.layers.layout import CacheShape
+from draftwire.engine.models.layers.cache.plan import CachePlan
+from draftwire.engine.models.layers.cache.spec import CacheSpec
 from draftwire.engine.models.layers.ops import SILU, Activation, Embedding, Function
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.sampling.host_sampler import HostSampler
@@ -105,13 +107,13 @@ class CpuBackend:
     def compile(self, function: Function) -> CpuProgram:
         return CpuProgram(function, self._pool, self._instruction_set)
 
-    def slot_bytes(self, shape: CacheShape) -> int:
-        return slot_bytes(shape, self._cache_dtype)
+    def plan(self, spec: CacheSpec) -> CachePlan:
+        return CachePlan(spec, partial(vector_bytes, self._cache_dtype))
 
-    def cache(self, shape: CacheShape, pages: int) -> CpuCache:
-        return CpuCache(shape, pages, self._cache_dtype)
+    def cache(self, plan: CachePlan, frames: int) -> CpuCache:
+        return CpuCache(plan, frames, self._cache_dtype)
 
-    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
+    def warm_up_passes(self, spec: CacheSpec, slots: int) -> Iterable[tuple[int, int]]:
         return ()
 
     def _quantized_matrix(self, parts: list[Weight], bias: torch.Tensor | None, gated: bool | Activation) -> AnyMatrix:

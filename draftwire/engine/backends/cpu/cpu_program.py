@@ -10,7 +10,8 @@ import torch
 from draftwire.engine.backends.cpu.cpu_cache import CpuCache
 from draftwire.engine.backends.cpu.cpu_recorder import Recorder, Value, expect
 from draftwire.engine.backends.cpu.kernels import _native
-from draftwire.engine.models.layers.layout import CacheShape, Layout, RecurrentShape, RecurrentState, Span
+from draftwire.engine.models.layers.cache.layout import Layout, RecurrentState, Span
+from draftwire.engine.models.layers.cache.plan import CachePlan, StatePlan
 from draftwire.engine.models.layers.ops import Function
 from draftwire.process.progress import count_step
 
@@ -20,8 +21,8 @@ _ROW_OPERATIONS = 8192  # rows times operations in one call: a few layers of a p
 class _Recording:
     """A function's operations, encoded. Buffers are numbered inputs first, and each is reused once it has been read."""
 
-    def __init__(self, function: Function, input_widths: Sequence[int], cache: CacheShape | None) -> None:
-        self._recorder = Recorder(cache)
+    def __init__(self, function: Function, input_widths: Sequence[int], plan: CachePlan | None) -> None:
+        self._recorder = Recorder(plan)
         inputs = [Value(width) for width in input_widths]
         outputs = function(self._recorder, *inputs)
         ops = self._recorder.ops
@@ -65,30 +66,29 @@ class CpuProgram:
         rows = tensors[0].shape[0]
         expect(all(tensor.is_cpu and tensor.ndim == 2 and tensor.shape[0] == rows for tensor in tensors))
         cache = layout.cache if layout and isinstance(layout.cache, CpuCache) else None
-        recording = self._recording(tuple(tensor.shape[1] for tensor in tensors), cache.shape if cache else None)
+        recording = self._recording(tuple(tensor.shape[1] for tensor in tensors), cache.plan if cache else None)
         tensors += [torch.empty(rows, width, dtype=torch.float32) for width in recording.widths]
         buffers = array("Q", [tensor.data_ptr() for tensor in tensors])
         cache_arguments: tuple[Any, ...] = ()
         if layout and cache:
             expect(len(layout.positions) == rows)
-            tables = _tables(layout)
-            rotations = cache.shape.rotations(layout.positions, layout.spans)
-            states = array("q")
-            if cache.shape.recurrent:
+            tables, rotations = _tables(layout), layout.rotations()
+            states, plan = array("q"), cache.plan.states
+            if plan.places:
                 for span in layout.spans:
-                    states.extend(_recurrence(span, cache.shape.recurrent))
+                    states.extend(_recurrence(span, plan))
             segments, *others = map(_address, tables)
-            placement = segments, len(layout.spans), *others, rotations.ctypes.data
-            cache_arguments = cache.struct, placement, rotations.shape[1], _address(states)
+            placement = segments, len(layout.spans), *others, rotations.ctypes.data, rotations.shape[1]
+            cache_arguments = cache.address, placement, (_address(states), plan.history, plan.columns)
         for code in recording.pieces(rows):
             _native.run(self._pool, self._instruction_set, code, rows, _address(buffers), *cache_arguments)
             count_step()
         return [tensors[index] for index in recording.outputs]
 
-    def _recording(self, widths: tuple[int, ...], cache: CacheShape | None) -> _Recording:
-        recording = self._recordings.get((widths, cache))
+    def _recording(self, widths: tuple[int, ...], plan: CachePlan | None) -> _Recording:
+        recording = self._recordings.get((widths, plan))
         if recording is None:
-            recording = self._recordings[widths, cache] = _Recording(self._function, widths, cache)
+            recording = self._recordings[widths, plan] = _Recording(self._function, widths, plan)
         return recording
 
 
@@ -96,24 +96,28 @@ def _tables(layout: Layout) -> "list[array[int]]":
     """The `segments`, `tables` and `positions` of `struct pass`."""
     segments, tables, first_row = array("i"), array("i"), 0
     for span in layout.spans:
-        segments.extend((first_row, span.rows, span.first_slot, span.trunk, len(tables), len(tables) + len(span.pages)))
-        tables.extend(span.pages)
+        starts = []
+        for table in span.tables:
+            starts.append(len(tables) - table.dropped)
+            tables.extend(table.frames)
+        segments.extend((first_row, span.rows, span.first_slot, span.trunk, len(tables), len(tables) + len(starts)))
+        tables.extend(starts)
         tables.extend(span.parents)
         first_row += span.rows
     return [segments, tables, array("i", layout.positions)]
 
 
-def _recurrence(span: Span, shape: RecurrentShape) -> list[int]:
+def _recurrence(span: Span, plan: StatePlan) -> list[int]:
     """One `struct recurrence`."""
 
     def addresses(state: RecurrentState | None, rows: int) -> tuple[int, int]:
         if state is None:
             return 0, 0
-        expect(state.matrices.shape == shape.matrices and state.recent.shape == (rows, shape.layers, shape.inputs))
-        expect(all(each.is_contiguous() and each.dtype == torch.float32 for each in (state.matrices, state.recent)))
-        return state.matrices.data_ptr(), state.recent.data_ptr()
+        expect(state.items.shape == (plan.items,) and state.recent.shape == (rows, plan.columns))
+        expect(all(each.is_contiguous() and each.dtype == torch.float32 for each in (state.items, state.recent)))
+        return state.items.data_ptr(), state.recent.data_ptr()
 
-    own, history, nodes = span.recurrence, shape.taps - 1, len(span.parents)
+    own, history, nodes = span.recurrence, plan.history, len(span.parents)
     assert own
     known = len(own.before.recent)
     chain_end = known + span.rows - nodes

@@ -8,7 +8,8 @@ import torch
 
 from draftwire.engine.backends.cpu.cpu_matrix import AnyMatrix, CpuMatrix, GatedPair, JoinedMatrix
 from draftwire.engine.backends.cpu.kernels import _native
-from draftwire.engine.models.layers.layout import CacheShape
+from draftwire.engine.models.layers.cache.plan import CachePlan
+from draftwire.engine.models.layers.cache.spec import Paged, Recurrent
 from draftwire.engine.models.layers.ops import Activation, Attention, DeltaRule, Experts, Norm
 
 
@@ -31,10 +32,10 @@ class _Op:
 class Recorder:
     """The kernels trust what they are given, so every width is checked here."""
 
-    def __init__(self, cache: CacheShape | None) -> None:
+    def __init__(self, plan: CachePlan | None) -> None:
         self.ops: list[_Op] = []
         self.tensors: list[torch.Tensor] = []  # those whose addresses the operations hold
-        self._cache = cache
+        self._plan = plan
 
     def linear(self, x: Value, matrix: AnyMatrix, residual: Value | None = None) -> Value:
         if not isinstance(matrix, CpuMatrix):
@@ -81,36 +82,37 @@ class Recorder:
         return self._add(_native.GATE, x, x.width, gates, width=gates.width, gated=getattr(_native, kind.upper()))
 
     def store(self, qkv: Value, attention: Attention) -> Value:
-        cache = self._checked_cache(attention)
-        expect(qkv.width == (attention.heads + 2 * cache.kv_heads) * cache.head_size)
+        assert self._plan
+        cache, rotations = attention.cache, self._plan.spec.ropes.width
+        expect(qkv.width == (attention.heads + attention.new_vectors) * cache.size)
         norm = attention.query_norm or attention.key_norm
-        rotary = range(cache.rotation_width) if attention.rotary is None else attention.rotary
+        rotary = range(rotations) if attention.rotary is None else attention.rotary
         query_rotary = attention.query_rotary or rotary
-        expect(len(rotary) == len(query_rotary) <= cache.head_size)
-        expect(max(rotary.stop, query_rotary.stop) <= cache.rotation_width)
+        expect(len(rotary) == len(query_rotary) <= cache.size)
+        expect(max(rotary.stop, query_rotary.stop) <= rotations)
         return self._add(
             _native.STORE,
             qkv,
-            attention.heads * cache.head_size,
+            attention.heads * cache.size,
             None,
-            query_norm=self._norm_weights(attention.query_norm, cache.head_size),
-            key_norm=self._norm_weights(attention.key_norm, cache.head_size),
+            query_norm=self._norm_weights(attention.query_norm, cache.size),
+            key_norm=self._norm_weights(attention.key_norm, cache.size),
             eps=norm.eps if norm else 0.0,
-            layer=attention.layer,
+            cache=self._paged(attention.cache),
             heads=attention.heads,
             query_rotary=query_rotary.start,
             key_rotary=rotary.start,
-            unrotated=cache.head_size - len(rotary),
+            unrotated=cache.size - len(rotary),
         )
 
     def attend(self, queries: Value, attention: Attention) -> Value:
-        expect(queries.width == attention.heads * self._checked_cache(attention).head_size)
+        expect(queries.width == attention.heads * attention.cache.size)
         return self._add(
             _native.ATTEND,
             queries,
             queries.width,
             None,
-            layer=attention.layer,
+            cache=self._paged(attention.cache),
             heads=attention.heads,
             window=attention.window,
             mask=getattr(_native, attention.mask.name),
@@ -150,8 +152,7 @@ class Recorder:
 
     def delta_rule(self, x: Value, rule: DeltaRule) -> Value:
         shape = rule.shape
-        expect(self._cache is not None and self._cache.recurrent == shape and rule.layer < shape.layers)
-        expect(x.width == shape.inputs and shape.value_heads % shape.key_heads == 0)
+        expect(rule.cache == shape.cache(rule.cache.name) and shape.value_heads % shape.key_heads == 0)
         return self._add(
             _native.DELTA_RULE,
             x,
@@ -159,13 +160,11 @@ class Recorder:
             None,
             weights=self._floats(rule.convolution, shape.taps, shape.channels),
             bias=self._floats(torch.stack([rule.rates, rule.offsets]), 2, shape.value_heads),
-            layer=rule.layer,
-            layers=shape.layers,
             heads=shape.value_heads,
             key_heads=shape.key_heads,
             key_size=shape.key_size,
             value_size=shape.value_size,
-            taps=shape.taps,
+            **self._recurrent(x, rule.cache),
         )
 
     def _in_parts(self, x: Value, matrix: JoinedMatrix | GatedPair) -> Value:
@@ -175,10 +174,16 @@ class Recorder:
         expect(gates.width == ups.width)
         return self._add(_native.GATE, ups, ups.width, gates, width=ups.width, **_activation_fields(matrix.activation))
 
-    def _checked_cache(self, attention: Attention) -> CacheShape:
-        assert self._cache
-        expect(attention.layer < self._cache.layers and attention.heads % self._cache.kv_heads == 0)
-        return self._cache
+    def _paged(self, entry: Paged) -> int:
+        """Its index among the pass's `caches`."""
+        assert self._plan
+        return list(self._plan.spec.paged.values()).index(entry)
+
+    def _recurrent(self, x: Value, entry: Recurrent) -> dict[str, float]:
+        """The fields that recurrence.h reads."""
+        assert self._plan
+        expect(self._plan.spec.recurrent.get(entry.name) == entry and x.width == entry.inputs)
+        return {**self._plan.states.places[entry.name]._asdict(), "history": entry.history}
 
     def _norm_weights(self, norm: Norm | None, width: int) -> int:
         return self._floats(norm.weight if norm else None, width)

@@ -17,7 +17,9 @@ from draftwire.engine.backends.torch import static_shapes
 from draftwire.engine.backends.torch.static_cache import Compiler, MaskKind, StaticCache, StaticContext
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import TorchMatrix
-from draftwire.engine.models.layers.layout import CacheShape, Layout
+from draftwire.engine.models.layers.cache.layout import Layout
+from draftwire.engine.models.layers.cache.plan import CachePlan
+from draftwire.engine.models.layers.cache.spec import CacheSpec
 from draftwire.engine.models.layers.ops import Activation, Attention, Embedding, Function, Program
 from draftwire.engine.sampling.host_sampler import HostSampler
 from draftwire.engine.weights.quantized import Stack, Weight, dense
@@ -67,13 +69,13 @@ class StaticBackend(TorchBackend):
         graph = self._compiler(lambda context, inputs: function(self.ops(context), *inputs))
         return _StaticProgram(function, graph, self.device)
 
-    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
+    def warm_up_passes(self, spec: CacheSpec, slots: int) -> Iterable[tuple[int, int]]:
         return ((rows, extent) for rows in static_shapes.ROWS for extent in static_shapes.extents(slots))
 
-    def cache(self, shape: CacheShape, pages: int) -> StaticCache:  # type: ignore[override]
-        if shape.recurrent:
-            raise ConfigError(f"a model with linear attention has no fixed shapes, which {self.device.type} needs")
-        return StaticCache(shape, pages, self.dtype, self.device, self._compiler)
+    def cache(self, plan: CachePlan, frames: int) -> StaticCache:  # type: ignore[override]
+        if name := next(iter(plan.spec.recurrent), None):
+            raise ConfigError(f"the recurrent state of {name} has no fixed shapes, which {self.device.type} needs")
+        return StaticCache(plan, frames, self.dtype, self.device, self._compiler)
 
 
 class _StaticMatrix(TorchMatrix):

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from draftwire.engine.models.layers.layout import PAGE, Layout, Span
+from draftwire.engine.backends.torch.torch_cache import slots_in_use
+from draftwire.engine.models.layers.cache.layout import Layout, Span
 
 ROWS = (8, 32, 256)  # a chain, a tree or a few streams, and a piece of a prompt
 _LEAST_EXTENT = 2048
@@ -24,7 +25,7 @@ def extents(slots: int) -> Iterator[int]:
 
 
 def extent_for(layout: Layout, slots: int) -> int:
-    used = PAGE * (1 + max(max(span.pages) for span in layout.spans))
+    used = slots_in_use(layout.spans)
     return next(extent for extent in extents(slots) if extent >= used)
 
 

@@ -10,7 +10,9 @@ from draftwire.engine.backends.torch.torch_cache import TorchCache
 from draftwire.engine.backends.torch.torch_ops import Context, TorchMatrix, TorchOps
 from draftwire.engine.backends.torch.torch_steps import Recorder, Steps, padded, recorded_shapes
 from draftwire.engine.backends.torch.transfer import upload
-from draftwire.engine.models.layers.layout import CacheShape, Layout
+from draftwire.engine.models.layers.cache.layout import Layout
+from draftwire.engine.models.layers.cache.plan import CachePlan
+from draftwire.engine.models.layers.cache.spec import CacheSpec
 from draftwire.engine.models.layers.ops import Activation, Embedding, Function, Program
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight, dense
@@ -60,14 +62,15 @@ class TorchBackend:
 
         return program
 
-    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
-        """The CPU has nothing to prepare, and a pass with linear attention cannot be recorded."""
-        if shape.recurrent or (self.device.type == "cpu" and not self._recorder):
+    def warm_up_passes(self, spec: CacheSpec, slots: int) -> Iterable[tuple[int, int]]:
+        """The CPU has nothing to prepare, and a pass with a recurrent state cannot be recorded."""
+        if spec.recurrent or (self.device.type == "cpu" and not self._recorder):
             return ()
         return recorded_shapes(slots)
 
-    def slot_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.kv_heads * shape.head_size * self.dtype.itemsize
+    def plan(self, spec: CacheSpec) -> CachePlan:
+        """Every layer reads all the frames in use, so a second table's would slow the first one's layers."""
+        return CachePlan(spec, lambda size: size * self.dtype.itemsize, one_table=True)
 
-    def cache(self, shape: CacheShape, pages: int) -> TorchCache:
-        return TorchCache(shape, pages, self.dtype, self.device)
+    def cache(self, plan: CachePlan, frames: int) -> TorchCache:
+        return TorchCache(plan, frames, self.dtype, self.device)

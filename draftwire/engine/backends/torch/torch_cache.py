@@ -11,30 +11,37 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from draftwire.engine.backends.torch.device_cache import DeviceCache
 from draftwire.engine.backends.torch.transfer import upload
-from draftwire.engine.models.layers.layout import PAGE, CacheShape, Layout, Span
+from draftwire.engine.models.layers.cache.layout import Layout, Slots, Span
+from draftwire.engine.models.layers.cache.plan import PAGE, CachePlan
 from draftwire.engine.models.layers.ops import Attention, Mask
 from draftwire.process.progress import count_step
 from draftwire.tree import ROOT
 
 
-class TorchCache:
-    def __init__(self, shape: CacheShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.shape = shape
-        self.slots = pages * PAGE  # one more takes what padding rows write
-        size = (shape.layers, 2, self.slots + 1, shape.kv_heads, shape.head_size)
-        self.items = torch.empty(size, dtype=dtype, device=device)
+class TorchCache(DeviceCache):
+    """Its plan has one table of one group, so a page is a frame."""
+
+    def __init__(self, plan: CachePlan, frames: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.slots = frames * PAGE  # one more takes what padding rows write
+        super().__init__(plan, self.slots + 1, dtype, device)
         self._cleared = 0
 
     def clear_up_to(self, extent: int) -> None:
         """A mask does not hide a NaN. Clearing as late as this leaves the host's memory untouched until it is used."""
         if extent > self._cleared:
-            self.items[:, :, self._cleared : extent].zero_()
+            self.items[:, self._cleared : extent].zero_()
             self._cleared = extent
 
-    def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        origins, ends = upload(torch.tensor([sources, destinations]), self.items.device)
-        self.items.index_copy_(2, ends, self.items.index_select(2, origins))
+    def copy(self, sources: Slots, destinations: Slots) -> None:
+        origins, ends = upload(torch.tensor([*sources, *destinations]), self.items.device)
+        self.items.index_copy_(1, ends, self.items.index_select(1, origins))
+
+
+def slots_in_use(spans: Sequence[Span]) -> int:
+    """Up to the end of the highest frame that these sequences hold."""
+    return PAGE * (1 + max(max(span.tables[0].frames) for span in spans))
 
 
 class Placement:
@@ -43,19 +50,19 @@ class Placement:
     def __init__(self, spans: Sequence[Span], rows: int, extent: int) -> None:
         self.spans = spans
         self._shape = rows, extent
-        self._slots = [_slots(span) for span in spans]
+        self.slots = [_slots(span) for span in spans]
 
     def written(self, spare: int) -> NDArray[np.intp]:
         """[rows]: each one's slot, which for padding is `spare`."""
-        own = [slots[span.first_slot :] for span, slots in zip(self.spans, self._slots, strict=True)]
+        own = [slots[-span.rows :] for span, slots in zip(self.spans, self.slots, strict=True)]
         padding = self._shape[0] - sum(span.rows for span in self.spans)
         return np.concatenate([*own, np.full(padding, spare)])
 
     def visible(self, window: int, mask: Mask) -> NDArray[np.bool_]:
         """[rows, extent]."""
         visible, first = np.zeros(self._shape, bool), 0
-        for span, slots in zip(self.spans, self._slots, strict=True):
-            visible[first : first + span.rows, slots] = _visible(span, window, mask)
+        for span, slots in zip(self.spans, self.slots, strict=True):
+            visible[first : first + span.rows, slots] = _visible(span, window, mask)[:, -len(slots) :]
             first += span.rows
         visible[first:, 0] = True  # a padding row that saw nothing would divide by zero
         return visible
@@ -65,10 +72,10 @@ class PagedContext:
     """For passes of one shape. `place` refills the same tensors, so a recorded graph sees each new layout."""
 
     def __init__(self, cache: TorchCache, rows: int, extent: int) -> None:
-        self._cache = cache
+        self.cache = cache
         self._device = cache.items.device
         self._shape = rows, extent
-        self.rotations = torch.zeros(rows, cache.shape.rotation_width, device=self._device)
+        self.rotations = torch.zeros(rows, cache.plan.spec.ropes.width, device=self._device)
         self._written = torch.zeros(rows, dtype=torch.int64, device=self._device)
         self._masks: dict[tuple[int, Mask], torch.Tensor] = {}
         self._biases: dict[tuple[int, Mask], torch.Tensor] = {}
@@ -76,12 +83,10 @@ class PagedContext:
         self.replayable = True
 
     def place(self, layout: Layout) -> None:
-        self._cache.clear_up_to(self._shape[1])
+        self.cache.clear_up_to(self._shape[1])
         self._placement = Placement(layout.spans, *self._shape)
-        self._written.copy_(self._upload(self._placement.written(self._cache.slots)))
-        padding = self._shape[0] - len(layout.positions)
-        rotations = self._cache.shape.rotations([*layout.positions, *[0] * padding], layout.spans)
-        self.rotations.copy_(self._upload(rotations))
+        self._written.copy_(self._upload(self._placement.written(self.cache.slots)))
+        self.rotations.copy_(self._upload(layout.rotations(padding=self._shape[0] - len(layout.positions))))
         for kind, mask in self._masks.items():
             mask.copy_(self._mask(*kind))
 
@@ -93,10 +98,10 @@ class PagedContext:
     def end_pass(self) -> None:
         self._biases.clear()
 
-    def store(self, attention: Attention, keys: torch.Tensor, values: torch.Tensor) -> None:
+    def store(self, attention: Attention, vectors: torch.Tensor) -> None:
         # One sequence's overflow must not reach the others, which read its slots with a weight of zero.
-        for items, new in zip(self._cache.items[attention.layer], (keys, values), strict=True):
-            items.index_copy_(0, self._written, new.nan_to_num(0.0, 0.0, 0.0))
+        finite = vectors.nan_to_num(0.0, 0.0, 0.0)
+        self.cache.entries[attention.cache.name].index_copy_(1, self._written, finite.transpose(0, 1))
 
     def attend(self, attention: Attention, queries: torch.Tensor) -> torch.Tensor:
         count_step()
@@ -104,7 +109,8 @@ class PagedContext:
             self._masks[kind] = self._mask(*kind)
         if kind not in self._biases:  # given a boolean mask, attention would do this again in every layer
             self._biases[kind] = queries.new_full(self._shape, -torch.inf).masked_fill_(self._masks[kind], 0)
-        keys, values = self._cache.items[attention.layer, :, : self._shape[1]]
+        stored = self.cache.entries[attention.cache.name][:, : self._shape[1]]
+        keys, values = keys_and_values(attention, stored.transpose(0, 1))
         if attention.cap or attention.sinks is not None:
             return unfused_attention(queries, keys, values, self._biases[kind], attention)
         return masked_attention(queries, keys, values, self._biases[kind], attention.scale or None)
@@ -114,6 +120,11 @@ class PagedContext:
 
     def _upload(self, values: NDArray[np.generic]) -> torch.Tensor:
         return upload(torch.from_numpy(values), self._device)
+
+
+def keys_and_values(attention: Attention, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """From [slots, vectors, size]. They are the same where the cache has no values."""
+    return vectors[:, : attention.cache.heads], vectors[:, -attention.cache.heads :]
 
 
 def masked_attention(
@@ -143,8 +154,10 @@ def unfused_attention(
 
 
 def _slots(span: Span) -> NDArray[np.intp]:
-    slots = np.array(span.pages, np.intp)[:, None] * PAGE + np.arange(PAGE)
-    return slots.ravel()[: span.first_slot + span.rows]
+    """Where the sequence's slots are, from the first that it still has."""
+    (table,) = span.tables
+    slots = np.array(table.frames, np.intp)[:, None] * PAGE + np.arange(PAGE)
+    return slots.ravel()[: span.first_slot + span.rows - table.dropped * PAGE]
 
 
 def _visible(span: Span, window: int, mask: Mask) -> NDArray[np.bool_]:

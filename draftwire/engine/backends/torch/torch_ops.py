@@ -1,6 +1,6 @@
 """The operations, as torch runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -10,7 +10,9 @@ from torch.nn import functional
 from draftwire.engine.backends.torch.static_cache import StaticContext
 from draftwire.engine.backends.torch.torch_cache import PagedContext
 from draftwire.engine.backends.torch.torch_delta_rule import delta_rule
+from draftwire.engine.backends.torch.torch_recurrence import RecurrentRows
 from draftwire.engine.backends.torch.transfer import upload
+from draftwire.engine.models.layers.cache.spec import Recurrent
 from draftwire.engine.models.layers.ops import SILU, Activation, Attention, DeltaRule, Experts, Norm
 
 
@@ -29,8 +31,8 @@ class Context(Protocol):
 
     rotations: torch.Tensor  # [rows, rotation_width]
 
-    def store(self, attention: Attention, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """Both are [rows, kv_heads, head_size]."""
+    def store(self, attention: Attention, vectors: torch.Tensor) -> None:
+        """[rows, vectors, head_size]: the keys, and then any values."""
 
     def attend(self, attention: Attention, queries: torch.Tensor) -> torch.Tensor:
         """[rows, heads, head_size], in and out."""
@@ -70,9 +72,11 @@ class TorchOps:
 
     def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
         assert self._context is not None
-        heads = qkv.unflatten(-1, (-1, attention.head_size or self._context.rotations.shape[-1]))
-        keys, values = heads[:, attention.heads :].chunk(2, dim=1)
-        self._context.store(attention, self._rotate(keys, attention.key_norm, attention.rotary), values)
+        heads = qkv.unflatten(-1, (-1, attention.cache.size))
+        if attention.writes:
+            first_value = attention.heads + attention.cache.heads
+            keys = self._rotate(heads[:, attention.heads : first_value], attention.key_norm, attention.rotary)
+            self._context.store(attention, torch.cat([keys, heads[:, first_value:]], dim=1))
         rotary = attention.query_rotary or attention.rotary
         return self._rotate(heads[:, : attention.heads], attention.query_norm, rotary).flatten(1)
 
@@ -99,11 +103,20 @@ class TorchOps:
         return _filled_up((by_row * weights[..., None]).sum(dim=1), x)
 
     def delta_rule(self, x: torch.Tensor, rule: DeltaRule) -> torch.Tensor:
+        return self._each_sequence(x, rule.cache, lambda own: delta_rule(own, rule))
+
+    def _each_sequence(
+        self, x: torch.Tensor, entry: Recurrent, operation: Callable[[RecurrentRows], torch.Tensor]
+    ) -> torch.Tensor:
+        """For an operation on a recurrent entry, which gives the outputs of at least its span's rows."""
         assert isinstance(self._context, PagedContext)
-        spans = self._context.read_spans()
-        sizes = [span.rows for span in spans]
-        parts = x[: sum(sizes)].float().split(sizes)
-        return _filled_up(torch.cat([delta_rule(own, rule, span) for own, span in zip(parts, spans, strict=True)]), x)
+        spans, plan = self._context.read_spans(), self._context.cache.plan.states
+        sizes, outputs = [span.rows for span in spans], []
+        for span, inputs in zip(spans, x[: sum(sizes)].float().split(sizes), strict=True):
+            own = RecurrentRows(plan, entry, span, inputs)
+            outputs.append(operation(own)[-span.rows :])
+            own.keep_recent()
+        return _filled_up(torch.cat(outputs), x)
 
     def _all_experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
         """Fixed shapes leave no choice but to run every row through every expert, and keep what was chosen."""

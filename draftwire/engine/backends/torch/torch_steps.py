@@ -13,8 +13,8 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from draftwire.engine.backends.torch.torch_cache import PagedContext, TorchCache
-from draftwire.engine.models.layers.layout import PAGE, Layout
+from draftwire.engine.backends.torch.torch_cache import PagedContext, TorchCache, slots_in_use
+from draftwire.engine.models.layers.cache.layout import Layout
 
 Tensors = Sequence[torch.Tensor]
 Replay = Callable[[], Tensors]  # gives the same tensors each time, with new contents
@@ -70,8 +70,7 @@ class Steps:
     def run(self, inputs: Tensors, layout: Layout) -> Tensors:
         cache, rows = layout.cache, len(layout.positions)
         assert isinstance(cache, TorchCache)
-        used = PAGE * (1 + max(max(span.pages) for span in layout.spans))
-        key = cache, row_bucket(rows), extent_bucket(used, cache.slots)
+        key = cache, row_bucket(rows), extent_bucket(slots_in_use(layout.spans), cache.slots)
         if recording := self._recordings.get(key):
             recording.context.place(layout)
             for buffer, values in zip(recording.inputs, inputs, strict=True):

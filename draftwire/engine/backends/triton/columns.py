@@ -2,13 +2,14 @@
 
 import triton.language as tl
 
-# Of a row. An offset counts into the pass's `lists`.
-SLOT = tl.constexpr(0)  # where its key and value go; -1 in a row of padding
+# Of a row, for one of the page tables. An offset counts into the pass's `lists`, which have an item for each of the
+# table's groups in turn.
+SLOT = tl.constexpr(0)  # among its sequence's; -1 in a row of padding
 LENGTH = tl.constexpr(1)  # its position plus one
 WHOLE = tl.constexpr(2)  # how many slots it sees if it sees the whole branch
 TRUNK = tl.constexpr(3)
-PAGES = tl.constexpr(4)  # the offset of its sequence's pages
-PATH = tl.constexpr(5)  # the offset of the slots of its ancestors in the branch, and its own
+PAGES = tl.constexpr(4)  # the offset of its sequence's frames, as if none had been dropped
+PATH = tl.constexpr(5)  # the offset of the cache's slots of its ancestors in the branch, and of its own
 ROW_COLUMNS = tl.constexpr(6)
 
 # Of a block: some consecutive rows of one sequence, which attend together.
@@ -18,7 +19,7 @@ BRANCHES = tl.constexpr(2)  # whether some row's ancestors are not simply the sl
 BLOCK_COLUMNS = tl.constexpr(3)
 
 # Of a sequence's recurrence, whose rows are numbered as in `Recurrence`.
-BEFORE = tl.constexpr(0)  # the address of a state's matrices; that of its recent rows is in the next column
+BEFORE = tl.constexpr(0)  # the address of a state's items; that of its recent rows is in the next column
 AFTER = tl.constexpr(2)
 STORED = tl.constexpr(4)
 STORED_AT = tl.constexpr(6)

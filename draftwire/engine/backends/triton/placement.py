@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftwire.engine.backends.triton.columns import LENGTH, PAGES, PATH, ROW_COLUMNS, SLOT, TRUNK, WHOLE
-from draftwire.engine.models.layers.layout import PAGE, Layout, RecurrentState, Span
+from draftwire.engine.models.layers.cache.layout import Layout, RecurrentState, Span
+from draftwire.engine.models.layers.cache.plan import PAGE
 from draftwire.tree import ROOT, is_chain
 
 WAVE = 512  # rows that attend in one launch; no block has rows of two
@@ -19,7 +20,7 @@ _BRANCHING_MEMBERS = 8  # of a block whose members each visit tiles of their own
 class Placement:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.lists = lists = array("i")  # whatever has no fixed length
+        self.lists = array("i")  # whatever has no fixed length
         self.recurrences: list[tuple[int, ...]] = []
         self._runs: list[tuple[int, int, bool]] = []  # of rows that may share blocks: first, end, and if they branch
         shared: list[int] = []  # what all the rows of each span start from
@@ -27,9 +28,8 @@ class Placement:
         counts, row = [], 0
         for span in layout.spans:
             end = row + span.rows
-            shared += span.first_slot - row, 0, span.first_slot + span.rows, span.trunk, len(lists), 0
+            shared += span.first_slot - row, 0, span.first_slot + span.rows, span.trunk, 0, 0
             counts.append(span.rows)
-            lists.extend(span.pages)
             if is_chain(span.parents):  # in which a row's ancestors are the slots before it
                 self._runs.append((row, end, False))
             else:
@@ -40,12 +40,14 @@ class Placement:
                 self.recurrences.append(self._add_recurrence(span, row))
             row = end
 
-        self.rows = np.array(shared, np.int32).reshape(-1, ROW_COLUMNS.value).repeat(counts, axis=0)
-        column = self.rows.T
-        index = column[SLOT.value] + np.arange(row, dtype=np.int32)  # among the slots of the row's sequence
-        column[SLOT.value] = self._slots(column[PAGES.value], index)
-        column[LENGTH.value] = length = index + 1
-        np.copyto(column[WHOLE.value], length, where=index < column[TRUNK.value])
+        rows = np.array(shared, np.int32).reshape(-1, ROW_COLUMNS.value).repeat(counts, axis=0)
+        column = rows.T
+        column[SLOT.value] += np.arange(row, dtype=np.int32)
+        column[LENGTH.value] = length = column[SLOT.value] + 1
+        np.copyto(column[WHOLE.value], length, where=length <= column[TRUNK.value])
+        self.rows = [rows, *(rows.copy() for _ in layout.cache.plan.pages.tables[1:])]  # for each page table
+        for table, own in enumerate(self.rows):
+            own[:, PAGES.value] = np.array(self._add_frames(table), np.int32).repeat(counts)
         if trees:
             self._add_paths(trees)
 
@@ -64,10 +66,20 @@ class Placement:
                 row += count
         return blocks, [*waves, len(blocks) // 3]
 
-    def _slots(self, pages: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
-        """Where in the cache some slots of sequences are, given the offsets of their pages in the lists."""
-        slots: NDArray[Any] = np.frombuffer(self.lists, np.int32)[pages + indices // PAGE] * PAGE + indices % PAGE
-        return slots
+    def _add_frames(self, table: int) -> list[int]:
+        """Gives each span's offset."""
+        lists, offsets = self.lists, []
+        for span in self.layout.spans:
+            own = span.tables[table]
+            offsets.append(len(lists) - own.dropped)
+            lists.extend(own.frames)
+        return offsets
+
+    def _slots(self, pages: NDArray[Any], indices: NDArray[Any], groups: int) -> NDArray[Any]:
+        """[indices, groups]: where in the cache some slots of sequences are, given the offsets of their frames."""
+        frames = np.frombuffer(self.lists, np.int32)[(pages + indices // PAGE * groups)[:, None] + np.arange(groups)]
+        slots: NDArray[Any] = frames * PAGE + (indices % PAGE)[:, None]
+        return slots.astype(np.int32)
 
     def _add_paths(self, trees: Sequence[tuple[Span, int]]) -> None:
         """For all the nodes together. Those of earlier passes have no row in this one, and may still be ancestors."""
@@ -78,9 +90,8 @@ class Placement:
             all_parents += span.parents
         counts = [len(span.parents) for span, _ in trees]
         first_node, first_row, row_of_first = np.array(shared).reshape(-1, 3).repeat(counts, axis=0).T
-        trunk, pages = self.rows[first_row, TRUNK.value], self.rows[first_row, PAGES.value]
+        trunk = self.rows[0][first_row, TRUNK.value]
         nodes, parents = np.arange(len(all_parents)), np.array(all_parents)
-        slots = self._slots(pages, trunk + nodes - first_node).astype(np.int32)
 
         links = np.append(np.where(parents == ROOT, ROOT, parents + first_node), ROOT)  # ROOT reads the last
         levels = [nodes]
@@ -88,12 +99,15 @@ class Placement:
             levels.append(above)
         ancestors = np.array(levels[::-1])  # [deepest, nodes]: each column ends with a node's path
         depths = (ancestors != ROOT).sum(0)
-        paths = len(self.lists) + (nodes + 1) * len(levels) - depths
-        self.lists.frombytes(slots[ancestors.T].tobytes())
+        starts = (nodes + 1) * len(levels) - depths
 
-        rows = row_of_first + nodes - first_node
-        own = rows >= first_row
-        self.rows[rows[own], LENGTH.value], self.rows[rows[own], PATH.value] = (trunk + depths)[own], paths[own]
+        row = row_of_first + nodes - first_node
+        own = row >= first_row
+        for rows, (_, groups) in zip(self.rows, self.layout.cache.plan.pages.tables, strict=True):
+            slots = self._slots(rows[first_row, PAGES.value], trunk + nodes - first_node, groups)
+            rows[row[own], LENGTH.value] = (trunk + depths)[own]
+            rows[row[own], PATH.value] = len(self.lists) + starts[own] * groups
+            self.lists.frombytes(slots[ancestors.T].tobytes())
 
     def _add_recurrence(self, span: Span, first_row: int) -> tuple[int, ...]:
         own, nodes = span.recurrence, len(span.parents)
@@ -116,4 +130,4 @@ def path_to(node: int, parents: Sequence[int]) -> list[int]:
 
 
 def _addresses(state: RecurrentState | None) -> tuple[int, int]:
-    return (state.matrices.data_ptr(), state.recent.data_ptr()) if state else (0, 0)
+    return (state.items.data_ptr(), state.recent.data_ptr()) if state else (0, 0)

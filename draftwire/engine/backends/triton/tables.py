@@ -1,6 +1,7 @@
 """A pass's inputs in one device buffer. It is refilled in place, so that a recorded graph sees each new pass."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -9,13 +10,23 @@ from draftwire.engine.backends.triton.columns import BLOCK_COLUMNS, RECURRENCE_C
 from draftwire.engine.backends.triton.placement import WAVE as WAVE
 from draftwire.engine.backends.triton.placement import Placement
 from draftwire.engine.backends.triton.triton_cache import TritonCache
-from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.layers.cache.layout import Layout
+from draftwire.engine.models.layers.cache.spec import Paged
 
 BUCKETS = (4, 16, 32, 64, 96, 128, 192, 256, 320, 384, WAVE)  # a longer pass hides the cost of launching it
 
 _ROOM_FOR_A_ROW = 1 << 13  # entries of lists, which are the pages of 131,072 tokens
 _BLOCK_SIZES = 4  # that the kernels of one model may ask for
 _PADDING = (-1, 0, 0, 0, 0, 0)
+
+
+class PagedEntry(NamedTuple):
+    """How a kernel finds a sequence's vectors: page p is in the frame `lists[PAGES + p * groups + group]`."""
+
+    vectors: torch.Tensor  # [vectors, slots, size], whose slots may be further apart than their size
+    rows: torch.Tensor  # [rows, ROW_COLUMNS]
+    group: int
+    groups: int
 
 
 class Tables:
@@ -26,15 +37,18 @@ class Tables:
     def __init__(self, cache: TritonCache, rows: int, room: int, *, for_graphs: bool = False) -> None:
         self.cache = cache
         self.for_graphs = for_graphs
+        spec = cache.plan.spec
+        self.bucket = rows
+        self._row_names = [f"rows {table}" for table in range(len(cache.plan.pages.tables))]
         parts: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
             "live": (torch.int32, (1,)),  # rows
             "sequences": (torch.int32, (1,)),
             "tokens": (torch.int64, (rows,)),
             "outputs": (torch.int64, (rows,)),
-            "rows": (torch.int32, (rows, ROW_COLUMNS.value)),
-            "rotations": (torch.float32, (rows, cache.shape.rotation_width)),
-            "recurrences": (torch.int64, (rows if cache.shape.recurrent else 1, RECURRENCE_COLUMNS.value)),
+            "rotations": (torch.float32, (rows, spec.ropes.width)),
+            "recurrences": (torch.int64, (rows if spec.recurrent else 1, RECURRENCE_COLUMNS.value)),
         }
+        parts |= dict.fromkeys(self._row_names, (torch.int32, (rows, ROW_COLUMNS.value)))
         for place in range(_BLOCK_SIZES):
             parts[f"blocks {place}"] = torch.int32, (rows * BLOCK_COLUMNS.value,)
             parts[f"waves {place}"] = torch.int32, (rows // WAVE + 2,)
@@ -48,7 +62,7 @@ class Tables:
         on_host = carve(self._host_buffer, parts.values())
         self._host = {name: part.numpy() for name, part in zip(parts, on_host, strict=True)}
         self._device = device = dict(zip(parts, carve(self._buffer, parts.values()), strict=True))
-        self.rows, self.lists, self.rotations = device["rows"], device["lists"], device["rotations"]
+        self.lists, self.rotations = device["lists"], device["rotations"]
         self.live, self.sequences, self.recurrences = device["live"], device["sequences"], device["recurrences"]
         self._block_sizes: list[int] = []
 
@@ -58,9 +72,10 @@ class Tables:
         return Uploaded(numbers, self._device[name][: len(numbers)])
 
     def place(self, placement: Placement) -> None:
-        self.placement, host, rows = placement, self._host, len(placement.rows)
+        self.placement, host, rows = placement, self._host, len(placement.layout.positions)
         host["live"][0], host["sequences"][0] = rows, len(placement.recurrences)
-        host["rows"][:rows], host["rows"][rows:] = placement.rows, _PADDING
+        for name, own in zip(self._row_names, placement.rows, strict=True):
+            host[name][:rows], host[name][rows:] = own, _PADDING
         host["lists"][: len(placement.lists)] = placement.lists
         if rows:
             self.cache.write_rotations(placement.layout, host["rotations"][:rows])
@@ -75,6 +90,12 @@ class Tables:
         if self._buffer.is_cuda:  # a large copy from pageable memory would wait for the pass that is running
             source = source.pin_memory()
         self._buffer[:used].copy_(source, non_blocking=True)
+
+    def paged(self, entry: Paged) -> PagedEntry:
+        plan = self.cache.plan.pages
+        table, group, _, _ = plan.places[entry.name]
+        rows = self._device[self._row_names[table]]
+        return PagedEntry(self.cache.entries[entry.name], rows, group, plan.tables[table].groups)
 
     def blocks(self, members: int) -> tuple[torch.Tensor, torch.Tensor]:
         """As `Placement.blocks`. The first call uploads them, and so must come before a recording."""
@@ -109,7 +130,7 @@ class TablePool:
         return self._latest
 
     def _tables_for(self, placement: Placement) -> Tables:
-        cache, rows, room = placement.layout.cache, len(placement.rows), len(placement.lists)
+        cache, rows, room = placement.layout.cache, len(placement.layout.positions), len(placement.lists)
         assert isinstance(cache, TritonCache)
         for bucket in self._buckets:
             if rows <= bucket and room <= bucket * _ROOM_FOR_A_ROW:

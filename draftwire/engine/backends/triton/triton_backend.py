@@ -16,7 +16,9 @@ from draftwire.engine.backends.triton.triton_cache import TritonCache
 from draftwire.engine.backends.triton.triton_matrix import TritonMatrix, alike_runs, has_kernel, pack
 from draftwire.engine.backends.triton.triton_ops import KnownExperts, TritonOps
 from draftwire.engine.backends.triton.triton_program import TritonProgram
-from draftwire.engine.models.layers.layout import CacheShape, Layout
+from draftwire.engine.models.layers.cache.layout import Layout
+from draftwire.engine.models.layers.cache.plan import CachePlan
+from draftwire.engine.models.layers.cache.spec import CacheSpec
 from draftwire.engine.models.layers.ops import SILU, Activation, Embedding, Function
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight, dense, parts_of
@@ -77,13 +79,13 @@ class TritonBackend:
     def upload_pass(self, layout: Layout, tokens: Sequence[int], outputs: Sequence[int]) -> tuple[Uploaded, Uploaded]:
         return self._tables.upload(layout, tokens, outputs)
 
-    def slot_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.kv_heads * shape.head_size * self.dtype.itemsize
+    def plan(self, spec: CacheSpec) -> CachePlan:
+        return CachePlan(spec, lambda size: size * self.dtype.itemsize)
 
-    def cache(self, shape: CacheShape, pages: int) -> TritonCache:
-        return TritonCache(shape, pages, self.dtype, self.device)
+    def cache(self, plan: CachePlan, frames: int) -> TritonCache:
+        return TritonCache(plan, frames, self.dtype, self.device)
 
-    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
+    def warm_up_passes(self, spec: CacheSpec, slots: int) -> Iterable[tuple[int, int]]:
         """The largest first, so that the smaller graphs fit in the memory of those before them."""
         buckets = BUCKETS if self.recorder else BUCKETS[:1]
         return [(rows, rows) for rows in sorted({min(bucket, slots) for bucket in buckets}, reverse=True)]

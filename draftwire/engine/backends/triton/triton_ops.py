@@ -68,14 +68,12 @@ class TritonOps:
 
     def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
         assert self._tables
-        shape = self._tables.cache.shape
-        _expect(qkv.shape[1] == (attention.heads + 2 * shape.kv_heads) * shape.head_size)
+        _expect(qkv.shape[1] == (attention.heads + attention.new_vectors) * attention.cache.size)
         return cache_write.write(self._tiles, qkv, attention, self._tables)
 
     def attend(self, queries: torch.Tensor, attention: Attention) -> torch.Tensor:
         assert self._tables
-        shape = self._tables.cache.shape
-        _expect(queries.shape[1] == attention.heads * shape.head_size and attention.heads % shape.kv_heads == 0)
+        _expect(queries.shape[1] == attention.heads * attention.cache.size)
         return attend(self._tiles, queries.to(self._dtype), attention, self._tables)
 
     def experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
@@ -90,7 +88,7 @@ class TritonOps:
 
     def delta_rule(self, x: torch.Tensor, rule: DeltaRule) -> torch.Tensor:
         assert self._tables
-        _expect(self._tables.cache.shape.recurrent == rule.shape and x.shape[1] == rule.shape.inputs)
+        _expect(rule.cache == rule.shape.cache(rule.cache.name) and x.shape[1] == rule.cache.inputs)
         return delta_rule.delta_rule(self._tiles, x.float(), rule, self._tables)
 
     def _multiply(self, x: torch.Tensor, matrix: Packed, residual: torch.Tensor | None) -> torch.Tensor:

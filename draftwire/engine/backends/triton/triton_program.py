@@ -12,7 +12,7 @@ from draftwire.engine.backends.torch.torch_steps import Recorder, Replay
 from draftwire.engine.backends.triton.placement import Placement
 from draftwire.engine.backends.triton.tables import TablePool, Tables
 from draftwire.engine.backends.triton.triton_ops import TritonOps
-from draftwire.engine.models.layers.layout import Layout
+from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.layers.ops import Function
 
 
@@ -53,7 +53,7 @@ class TritonProgram:
         assert self._recorder
         real = tables.placement
         tables.place(Placement(Layout(tables.cache, (), ())))
-        inputs = [each.new_zeros(len(tables.rows), each.shape[1], dtype=torch.float32) for each in like]
+        inputs = [each.new_zeros(tables.bucket, each.shape[1], dtype=torch.float32) for each in like]
         self._step(tables, inputs)  # compiles and uploads, which a recording must not hold
         recording = _Recording(inputs, self._recorder(lambda: self._step(tables, inputs)))
         tables.place(real)

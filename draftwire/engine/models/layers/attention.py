@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from draftwire.engine.models.layers.cache.spec import Paged
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.mlp import block_output
 from draftwire.engine.models.layers.ops import Attention, Ops, Rows
@@ -10,22 +11,36 @@ from draftwire.engine.models.layers.ops import Attention, Ops, Rows
 
 class SelfAttention:
     def __init__(
-        self, loader: Loader, prefix: str, index: int, *, inputs: int | None = None, rope: int = 0, **options: Any
+        self,
+        loader: Loader,
+        prefix: str,
+        index: int,
+        *,
+        inputs: int | None = None,
+        rope: int = 0,
+        cache: Paged | None = None,
+        **options: Any,
     ) -> None:
-        """`rope` counts through the config's `rope` and `other_ropes`, and `options` are fields of `Attention`."""
-        config, name = loader.config, f"{prefix}.self_attn"
-        hidden, size = config.hidden_size, config.head_size
-        queries, keys = config.heads * size, config.kv_heads * size
-        widths = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self.qkv = loader.matrix(widths, inputs or hidden, bias=config.qkv_bias)
-        self.output = loader.matrix({f"{name}.o_proj": hidden}, queries, bias=config.output_bias)
+        """`rope` counts through the config's `ropes`, and `options` are fields of `Attention`.
 
-        norms = {"query_norm": f"{name}.q_norm", "key_norm": f"{name}.k_norm"}
+        `cache` is for a layer whose heads are not the config's. If it is an earlier layer's, this one only reads it.
+        """
+        config, name = loader.config, f"{prefix}.self_attn"
+        cache = cache or Paged(name, config.kv_heads, config.head_size, config.windows[index])
+        writes = cache.name == name
+        queries, keys = config.heads * cache.size, cache.heads * cache.size
+        widths, norms = {f"{name}.q_proj": queries}, {"query_norm": f"{name}.q_norm"}
+        if writes:
+            loader.cache.add(cache)
+            widths |= {f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+            norms["key_norm"] = f"{name}.k_norm"
+        self.qkv = loader.matrix(widths, inputs or config.hidden_size, bias=config.qkv_bias)
+        self.output = loader.matrix({f"{name}.o_proj": config.hidden_size}, queries, bias=config.output_bias)
+
         stored = any(f"{norm}.weight" in loader.weights for norm in norms.values())
         if config.qk_norm or (config.qk_norm is None and stored):
-            options |= {field: loader.norm(norm, size) for field, norm in norms.items()}
-        rotary = config.cache_shape.rotation_columns(rope)
-        usual = Attention(index, config.heads, config.windows[index], head_size=size, rotary=rotary)
+            options |= {field: loader.norm(norm, cache.size) for field, norm in norms.items()}
+        usual = Attention(cache, config.heads, cache.window, writes=writes, rotary=config.ropes.columns(rope))
         self.attention = replace(usual, **options)
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None = None) -> Rows:

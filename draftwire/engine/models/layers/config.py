@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from draftwire.engine.models.layers.layout import CacheShape, RecurrentShape
 from draftwire.engine.models.layers.ops import SILU, Activation, Routing
-from draftwire.engine.models.layers.rope import Rope, context_length
+from draftwire.engine.models.layers.rope import Rope, Ropes, context_length
 from draftwire.engine.weights.settings import Settings
 
 _GELU = Activation("gelu_tanh")
@@ -63,16 +62,18 @@ class DecoderConfig:
     logit_cap: float = 0.0
     other_ropes: tuple[Rope, ...] = ()
     experts: ExpertsConfig | None = None
-    recurrent: RecurrentShape | None = None
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
     @property
-    def cache_shape(self) -> CacheShape:
-        attending = self.layers - (self.recurrent.layers if self.recurrent else 0)
-        return CacheShape(attending, self.kv_heads, self.head_size, self.rope, self.other_ropes, self.recurrent)
+    def ropes(self) -> Ropes:
+        return Ropes((self.rope, *self.other_ropes))
+
+    def further_shapes(self) -> tuple[object, ...]:
+        """Those of the operations that the fields above do not describe, at which a GPU's kernels are checked."""
+        return ()
 
     @classmethod
     def read(cls, config: Settings, context: int | None = None) -> Self:

@@ -4,14 +4,12 @@ import torch
 
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.mlp import block_output
-from draftwire.engine.models.layers.ops import DeltaRule, Norm, Ops, Rows
+from draftwire.engine.models.layers.ops import DeltaRule, DeltaShape, Norm, Ops, Rows
 
 
 class GatedDeltaNet:
-    def __init__(self, loader: Loader, name: str, layer: int) -> None:
-        """`layer` counts only the layers of this kind."""
-        shape, hidden = loader.config.recurrent, loader.config.hidden_size
-        assert shape
+    def __init__(self, loader: Loader, name: str, shape: DeltaShape) -> None:
+        hidden = loader.config.hidden_size
         heads, keys, values = shape.value_heads, shape.key_heads * shape.key_size, shape.value_heads * shape.value_size
         widths = {"q": keys, "k": keys, "v": values}
         self._qkv = loader.matrix(
@@ -26,7 +24,8 @@ class GatedDeltaNet:
         # In float64, where libraries' differences round away.
         rates = loader.weights.take(f"{name}.A_log", heads).double().exp().to(loader.backend.device, torch.float32)
         offsets = loader.floats(f"{name}.dt_bias", heads)
-        self._rule = DeltaRule(layer, shape, torch.cat(filters)[:, 0].T.contiguous(), rates, offsets)
+        cache = loader.cache.add(shape.cache(name))
+        self._rule = DeltaRule(cache, shape, torch.cat(filters)[:, 0].T.contiguous(), rates, offsets)
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None = None) -> Rows:
         mixed = ops.delta_rule(ops.concat(ops.linear(x, self._qkv), ops.linear(x, self._gates)), self._rule)

@@ -1,11 +1,11 @@
-"""From named tensors to a back end's matrices and norms."""
+"""From named tensors to a back end's matrices and norms. It also gathers what the layers say of their caches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
+from draftwire.engine.models.layers.cache.spec import CacheSpec
 from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.ops import Activation, Backend, Matrix, Norm
 from draftwire.engine.weights.quantized import Weight, dense
@@ -25,11 +25,12 @@ class Weights(Protocol):
     def skip(self, name: str) -> None: ...
 
 
-@dataclass(frozen=True)
 class Loader:
-    weights: Weights
-    backend: Backend
-    config: DecoderConfig
+    def __init__(self, weights: Weights, backend: Backend, config: DecoderConfig) -> None:
+        self.weights = weights
+        self.backend = backend
+        self.config = config
+        self.cache = CacheSpec(config.ropes)
 
     def matrix(
         self, outputs: Mapping[str, int], inputs: int, *, gated: bool | Activation = False, bias: bool | None = None

@@ -11,11 +11,15 @@ from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 import torch
 
-from draftwire.engine.models.layers.layout import CacheShape, CacheStorage, Layout, RecurrentShape
+from draftwire.engine.models.layers.cache.layout import CacheStorage, Layout
+from draftwire.engine.models.layers.cache.plan import CachePlan
+from draftwire.engine.models.layers.cache.spec import CacheSpec, Paged, Recurrent
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight
 
 Rows = TypeVar("Rows")  # [rows, width]: a tensor, or a placeholder for one
+
+_VECTOR = 16  # floats in the widest of a processor's
 
 
 class Mask(Enum):
@@ -57,18 +61,37 @@ SILU = Activation()
 
 @dataclass(frozen=True)
 class Attention:
-    layer: int
+    cache: Paged  # without values, its keys serve as those too
     heads: int
     window: int = 0
     mask: Mask = Mask.CAUSAL
+    writes: bool = True  # or else the cache is another layer's
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    head_size: int = 0  # 0 is as wide as the rotations
     rotary: range | None = None  # the columns of the rotations that turn the start of a head; None is all
     query_rotary: range | None = None  # if the queries have others
-    scale: float = 0.0  # of the scores; 0 is 1 / sqrt(head_size)
+    scale: float = 0.0  # of the scores; 0 is 1 / sqrt(a head's size)
     cap: float = 0.0  # scores become cap * tanh(score / cap)
     sinks: torch.Tensor | None = None  # [heads], float32: one more score in each softmax, which has no value
+
+    def __post_init__(self) -> None:
+        if self.heads % self.cache.heads or (self.cache.window and not 0 < self.window <= self.cache.window):
+            raise ValueError(f"attention must share out the heads of {self.cache.name}, and stay within its window")
+
+    @property
+    def new_vectors(self) -> int:
+        """How many follow the queries in a row that is stored."""
+        return self.cache.vectors if self.writes else 0
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """For a check of the kernels."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    has_values: bool = True
 
 
 @dataclass(frozen=True)
@@ -92,6 +115,27 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class DeltaShape:
+    """Of a layer of linear attention."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    def cache(self, name: str) -> Recurrent:
+        """A matrix for each value head. The inputs are the channels, then each head's strength, then its decay."""
+        matrices = self.value_heads, self.key_size, self.value_size + -self.value_size % _VECTOR
+        return Recurrent(name, matrices, inputs=self.channels + 2 * self.value_heads, history=self.taps - 1)
+
+
+@dataclass(frozen=True)
 class DeltaRule:
     """One layer of linear attention. Its tensors are float32.
 
@@ -102,8 +146,8 @@ class DeltaRule:
         output = query @ state
     """
 
-    layer: int  # among those of its kind
-    shape: RecurrentShape
+    cache: Recurrent
+    shape: DeltaShape
     convolution: torch.Tensor  # [taps, channels], the oldest tap first
     rates: torch.Tensor  # [value_heads]
     offsets: torch.Tensor  # [value_heads]
@@ -132,7 +176,7 @@ class Ops(Protocol[Rows]):
         """x * kind(gates), with a gate for each column or one for all."""
 
     def store(self, qkv: Rows, attention: Attention) -> Rows:
-        """Rotate queries and keys, write keys and values to the cache, and return the queries."""
+        """Rotate queries and keys, write the `new_vectors` to the cache, and return the queries."""
 
     def attend(self, queries: Rows, attention: Attention) -> Rows: ...
 
@@ -140,7 +184,7 @@ class Ops(Protocol[Rows]):
         """The weighted sum of the outputs of each row's experts. No other expert is read."""
 
     def delta_rule(self, x: Rows, rule: DeltaRule) -> Rows:
-        """From `RecurrentShape.inputs` columns to each value head's output, moving the sequences' states on."""
+        """From its cache's `inputs` to each value head's output, moving the sequences' states on."""
 
 
 Function = Callable[..., Sequence[Any]]  # (ops, *inputs) -> outputs
@@ -159,7 +203,7 @@ class Backend(Protocol):
     exact: bool  # a row's bits depend on nothing but its own tokens
     arithmetic: str  # whatever else decides them, on a back end whose name does not say it all
     sampler: Sampler
-    cacheable_slots: int | None  # the prefix cache keeps only the slots below this
+    cacheable_slots: int | None  # the prefix cache keeps only the frames' slots below this
 
     def matrix(self, weight: Stack, bias: torch.Tensor | None = None, *, gated: bool | Activation = False) -> Matrix:
         """From [outputs, inputs]. A gated matrix stacks gate on up, and True stands for silu."""
@@ -174,11 +218,11 @@ class Backend(Protocol):
 
     def compile(self, function: Function) -> Program: ...
 
-    def slot_bytes(self, shape: CacheShape) -> int: ...
+    def plan(self, spec: CacheSpec) -> CachePlan: ...
 
-    def cache(self, shape: CacheShape, pages: int) -> CacheStorage: ...
+    def cache(self, plan: CachePlan, frames: int) -> CacheStorage: ...
 
-    def warm_up_passes(self, shape: CacheShape, slots: int) -> Iterable[tuple[int, int]]:
+    def warm_up_passes(self, spec: CacheSpec, slots: int) -> Iterable[tuple[int, int]]:
         """The rows and the reserved slots of each pass to run before serving, in a cache of this many slots."""
 
 

@@ -77,6 +77,33 @@ class LongRope(Rope):
 NO_ROPE = Rope(())
 
 
+@dataclass(frozen=True)
+class Ropes:
+    """All that a model has, side by side in each row's rotations. Only the first may be a `LongRope`."""
+
+    each: tuple[Rope, ...]
+
+    @property
+    def width(self) -> int:
+        return self.columns(len(self.each) - 1).stop
+
+    @property
+    def short_context(self) -> int:
+        first = self.each[0]
+        return first.short_context if isinstance(first, LongRope) else 0
+
+    def columns(self, index: int) -> range:
+        widths = [2 * len(rope.frequencies) for rope in self.each]
+        return range(sum(widths[:index]), sum(widths[: index + 1]))
+
+    def rotations(self, positions: Sequence[int], short_rows: Sequence[int] = ()) -> NDArray[np.float32]:
+        """[positions, width]. The `short_rows` have LongRoPE's short factors."""
+        parts, first = [rope.rotations(positions) for rope in self.each], self.each[0]
+        if short_rows and isinstance(first, LongRope):
+            parts[0][list(short_rows)] = first.short.rotations([positions[row] for row in short_rows])
+        return np.concatenate(parts, axis=1)
+
+
 def scaling_key(config: Settings) -> str:
     return "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
 

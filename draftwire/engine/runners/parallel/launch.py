@@ -17,7 +17,13 @@ from draftwire.engine.runners.load_spec import LoadedRunner, LoadSpec, decoder_f
 from draftwire.engine.runners.parallel.group import Group, end_service, place, start_followers
 from draftwire.engine.runners.parallel.leader import LeaderRunner
 from draftwire.engine.runners.parallel.shards import Shard, ShardBackend, ShardDecoder, StaticShardBackend
-from draftwire.engine.runners.sizing import largest_pass, require_room_for_weights, runner_type, size_paged_cache
+from draftwire.engine.runners.sizing import (
+    CacheSize,
+    largest_pass,
+    new_runner,
+    require_room_for_weights,
+    size_paged_cache,
+)
 from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
 from draftwire.process.progress import stage
@@ -61,15 +67,14 @@ def load_shard(
     largest = largest_pass(decoder, backend, options, spec.capacity, drafter=spec.drafter)
     # Before the cache is sized, for which the ranks may run a pass together.
     is_measured = largest is not None and not options.kv_cache_memory_bytes
-    settings = repr((config, backend.dtype, options.enforce_eager, spec.capacity, largest, is_measured))
+    flags = options.enforce_eager, options.max_num_batched_tokens
+    settings = repr((config, backend.dtype, spec.capacity, largest, is_measured, *flags))
     hashes, theirs = zip(*group.gather((checkpoint.finish(), settings)), strict=True)
     if any(other != settings for other in theirs):
         raise ConfigError("the ranks were started with different models or flags")
     sizes = group.gather(size_paged_cache(decoder, backend, options, spec.capacity, longest, drafter=spec.drafter))
-    slots, states = map(min, zip(*sizes, strict=True))
-    runner = runner_type(backend)(
-        decoder, backend, slots, prefix_reuse=spec.capacity.enable_prefix_caching, states=states, largest=largest
-    )
+    size = CacheSize(*map(min, zip(*sizes, strict=True)))
+    runner = new_runner(decoder, backend, options, spec.capacity, size, drafter=spec.drafter)
     with stage("Warming up", spec.files.progress):
         runner.warm_up()
     fingerprint = decoder_fingerprint(" ".join(hashes), config)

@@ -102,7 +102,9 @@ class ShardWeights:
         return dimension, length, (*[slice(None)] * dimension, slice(own.start, own.stop))
 
     def _module(self, name: str) -> str:
-        """The end of a tensor's name, as `Family.splits` has it."""
+        """A tensor's module, as `Family.splits` has it."""
+        if (whole := name.rpartition(".")[0]) in self._shard.splits:
+            return whole
         parts = [part for part in name.split(".") if not part.isdecimal() and part not in ("weight", "bias")]
         with_parent = ".".join(parts[-2:])
         return with_parent if with_parent in self._shard.splits else parts[-1]

@@ -7,7 +7,7 @@
 #include "program.h"
 
 enum { HEADS = 4, KV_HEADS = 2, SIZE = 20, WIDTH = HEADS * SIZE, QKV = WIDTH + 2 * KV_HEADS * SIZE, INNER = 50 };
-enum { TRUNK = 37, NODES = 4, ROWS = TRUNK + NODES, PAGES = 3, BUFFERS = 16, ITEMS = 1 << 16 };
+enum { TRUNK = 37, NODES = 4, ROWS = TRUNK + NODES, PAGES = 3, PAGE_BYTES = 2048, BUFFERS = 16, ITEMS = 1 << 16 };
 
 static uint32_t random_bits(void) {
     static uint64_t state = 1;
@@ -118,20 +118,22 @@ static int run_layer(int kind, int rows) {
          .experts = EXPERTS_COUNT, .chosen = 2, .inner = INNER, .groups = 3, .kept_groups = 2, .sigmoid = rows % 2,
          .up_format = format, .down_format = format},
         {LINEAR, 8, 9, -1, WIDTH, MIXED, weights, NULL, format},
-        {DELTA_RULE, 9, 10, -1, MIXED, WIDTH, norm, rates, .heads = HEADS, .layers = 1, .key_heads = KV_HEADS,
-         .key_size = KEY, .value_size = SIZE, .taps = TAPS},
+        {DELTA_RULE, 9, 10, -1, MIXED, WIDTH, norm, rates, .heads = HEADS, .key_heads = KV_HEADS,
+         .key_size = KEY, .value_size = SIZE, .history = TAPS - 1},
         {GATE, 10, 11, 6, WIDTH, WIDTH, .gated = SILU, .width = WIDTH},
         {ADD, 11, 12, 8, WIDTH, WIDTH, .scale = 0.3f, .width = WIDTH},
         {SCALE, 12, 13, -1, WIDTH, WIDTH, .scale = 0.5f, .cap = 9},
         {CONCAT, 13, 14, 4, WIDTH, 2 * WIDTH},
     };
-    const int32_t tables[] = {2, 0, 1, /* parents */ -1, -1, 0, 2}, depths[NODES] = {0, 0, 1, 2};
+    const int32_t tables[] = {2, 0, 1, /* where those start */ 0, /* parents */ -1, -1, 0, 2}, depths[NODES] = {0, 0, 1, 2};
     int32_t positions[ROWS];
     for (int row = 0; row < ROWS; row++) positions[row] = row < TRUNK ? row : TRUNK + depths[row - TRUNK];
-    const struct segment segment = {0, rows, 0, rows < TRUNK ? rows : TRUNK, 0, PAGES};
-    const struct cache cache = {calloc(ITEMS, 4), calloc(ITEMS, 4), 4 >> format % 3, KV_HEADS, PAGES, SIZE};
+    const struct segment segment = {0, rows, 0, rows < TRUNK ? rows : TRUNK, PAGES, PAGES + 1};
+    const struct cache cache = {calloc(ITEMS, 4), calloc(ITEMS, 4), PAGES * PAGE_BYTES, PAGE_BYTES,
+                                4 >> format % 3, KV_HEADS, SIZE, .groups = 1};
     const struct recurrence state = {{random_floats(1), random_floats(1)}, {random_floats(1), random_floats(1)}, .known = TAPS};
-    const struct pass pass = {pool_create(2), rows, buffers, cache, &segment, 1, tables, positions, random_floats(1), SIZE, &state};
+    const struct pass pass = {pool_create(2), rows, buffers, &cache, &segment, 1, tables, positions,
+                              random_floats(1), SIZE, &state, TAPS - 1, MIXED};
     int failed = RUN(ops, sizeof ops / sizeof *ops, &pass);
     pool_destroy(pass.pool);
     return failed || !fwrite(buffers[14], rows * 2 * WIDTH * sizeof(float), 1, stdout);

@@ -8,19 +8,22 @@ import torch
 
 from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
 from draftwire.engine.backends.cpu.kernels import _native
-from draftwire.engine.models.layers.layout import PAGE, CacheShape, Layout, Span
+from draftwire.engine.models.layers.cache.layout import Layout, PageTable, Span
+from draftwire.engine.models.layers.cache.plan import PAGE
+from draftwire.engine.models.layers.cache.spec import CacheSpec, Paged
 from draftwire.engine.models.layers.ops import Attention, Mask
-from draftwire.engine.models.layers.rope import NO_ROPE
 from draftwire.tree import TokenTree
 
 HEADS, KV_HEADS, SIZE, TOKENS = 6, 2, 24, 400
-SHAPE = CacheShape(1, KV_HEADS, SIZE, NO_ROPE)
+SPEC = CacheSpec()
+ENTRY = SPEC.add(Paged("layer", KV_HEADS, SIZE))
 PAGES = np.random.default_rng(0).permutation(32).tolist()
+TABLES = [PageTable(PAGES)]
 ROWS = torch.randn(TOKENS, (HEADS + 2 * KV_HEADS) * SIZE, generator=torch.Generator().manual_seed(0))
 CACHES = {"float32": (torch.float32, "auto"), "float16": (torch.float16, "auto"), "int8": (torch.float16, "int8")}
 LAYERS = {
-    "plain": Attention(0, HEADS),
-    "window, cap and sinks": Attention(0, HEADS, window=150, cap=3.0, sinks=torch.linspace(-2, 4, HEADS)),
+    "plain": Attention(ENTRY, HEADS),
+    "window, cap and sinks": Attention(ENTRY, HEADS, window=150, cap=3.0, sinks=torch.linspace(-2, 4, HEADS)),
 }
 every_cache = pytest.mark.parametrize("kind", CACHES)
 every_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
@@ -35,16 +38,16 @@ def backend(kind, threads, kernels):
 class OneSequence:
     def __init__(self, kind, layer, threads=1, kernels="auto"):
         own = backend(kind, threads, kernels)
-        self.cache = own.cache(SHAPE, len(PAGES))
+        self.cache = own.cache(own.plan(SPEC), len(PAGES))
         self.program = own.compile(lambda ops, x: [ops.attend(ops.store(x, layer), layer)])
 
     def chain(self, first, end):
-        layout = Layout(self.cache, [Span(end - first, first, end, (), PAGES)], range(first, end))
+        layout = Layout(self.cache, [Span(end - first, first, end, (), TABLES)], range(first, end))
         return self.program(ROWS[first:end], layout=layout)[0]
 
     def tree(self, trunk, parents, rows):
         positions = [trunk - 1 + depth for depth in TokenTree((0,) * len(parents), parents).depths]
-        layout = Layout(self.cache, [Span(len(rows), trunk, trunk, parents, PAGES)], positions)
+        layout = Layout(self.cache, [Span(len(rows), trunk, trunk, parents, TABLES)], positions)
         return self.program(rows, layout=layout)[0]
 
 
@@ -71,7 +74,7 @@ def test_it_is_softmax_attention(kind, layer, tolerance):
 
 
 def test_a_block_that_sees_itself_may_lie_across_two_chunks():
-    layer = Attention(0, HEADS, mask=Mask.BLOCK_FULL)
+    layer = Attention(ENTRY, HEADS, mask=Mask.BLOCK_FULL)
     sequence = OneSequence("float32", layer, threads=3)
     sequence.chain(0, 250)
     actual = sequence.tree(250, tuple(range(-1, 11)), ROWS[250:262])
@@ -102,7 +105,7 @@ def test_a_path_whose_slots_and_positions_are_in_different_chunks_has_the_bits_o
     sequence.chain(0, trunk)
     assert torch.equal(sequence.tree(trunk, parents, rows)[path], expected[trunk:260])
     slots = [PAGES[slot // PAGE] * PAGE + slot % PAGE for slot in range(trunk, trunk + 30)]
-    sequence.cache.copy([slots[node] for node in path], slots[: len(path)])
+    sequence.cache.copy([[slots[node] for node in path]], [slots[: len(path)]])
     assert torch.equal(sequence.chain(260, 270), expected[260:])
 
 
@@ -121,11 +124,13 @@ def test_long_and_short_sequences_share_a_pass(layer, threads):
     # They have the same tokens, and so can have the same pages.
     ranges = [range(395, 400), range(3, 4), range(260, 262), range(10, 70), range(140, 141)]
     positions = [position for each in ranges for position in each]
-    layout = Layout(sequence.cache, [Span(len(each), each.start, each.stop, (), PAGES) for each in ranges], positions)
+    layout = Layout(sequence.cache, [Span(len(each), each.start, each.stop, (), TABLES) for each in ranges], positions)
     assert torch.equal(sequence.program(ROWS[positions], layout=layout)[0], expected[positions])
 
 
 def test_an_int8_cache_takes_a_byte_for_each_item_and_a_scale_for_each_head():
-    shape = CacheShape(24, 32, 64, NO_ROPE)
-    sizes = [backend(kind, 1, "auto").slot_bytes(shape) for kind in ("float16", "int8")]
+    spec = CacheSpec()
+    for layer in range(24):
+        spec.add(Paged(str(layer), 32, 64))
+    sizes = [backend(kind, 1, "auto").plan(spec).pages.slot_bytes for kind in ("float16", "int8")]
     assert sizes == [24 * 32 * 2 * 128, 24 * 32 * 2 * (64 + 4)]

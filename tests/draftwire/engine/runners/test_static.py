@@ -129,5 +129,5 @@ def test_experts_windows_and_sinks(monkeypatch, small_shapes, tmp_path_factory, 
 
 
 def test_linear_attention_is_refused(monkeypatch, tmp_path_factory):
-    with pytest.raises(ConfigError, match="linear attention has no fixed shapes"):
+    with pytest.raises(ConfigError, match=r"state of model\.layers\.0\.linear_attn has no fixed shapes"):
         load(make_family("qwen3_5_text", tmp_path_factory), **static_flags(monkeypatch), enforce_eager=True)

@@ -14,6 +14,7 @@ from draftwire.engine.backends.torch import torch_cache
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import TorchMatrix, TorchOps
 from draftwire.engine.backends.torch.torch_steps import CudaGraphs
+from draftwire.engine.models.layers.cache.plan import PagePlan
 from draftwire.engine.runner import Segment
 from draftwire.engine.runners.paged import PagedRunner
 from draftwire.engine.runners.pages import PagePool
@@ -162,12 +163,12 @@ def test_one_sequences_overflow_does_not_reach_another(tmp_path):
 
 def test_finished_prompts_stay_only_in_the_low_pages():
     pool = PagePool(8, cacheable=2)
-    pages = [pool.take() for _ in range(4)]
+    pages = [pool.take(1) for _ in range(4)]
     for page in pages:
-        pool.publish(page, bytes([page]))
+        pool.publish(page, bytes(page))
     pool.give_back(pages)
-    assert pool.share(bytes([2])) is None and pool.share(bytes([0])) == 0
-    assert [pool.take(), pool.take()] == [1, 2]
+    assert bytes([2]) not in pool and pool.share(bytes([0])) == (0,)
+    assert [pool.take(1), pool.take(1)] == [(1,), (2,)]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +217,7 @@ def test_the_largest_pass_runs_first_and_its_memory_is_set_aside(monkeypatch, ot
     backend, passes, run = TorchBackend(torch.float32), [], PagedRunner.run
     network, backend.device = load_network(other_model, backend), torch.device("cuda")
     monkeypatch.setattr(backend, "cache", TorchBackend(torch.float32).cache)
-    monkeypatch.setattr(backend, "slot_bytes", lambda shape: 1 << 20)
+    monkeypatch.setattr(PagePlan, "slot_bytes", 1 << 20)
     monkeypatch.setattr(PagedRunner, "run", lambda runner, batch: passes.extend(batch) or run(runner, batch))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 * GIB)
@@ -231,7 +232,7 @@ def test_the_largest_pass_runs_first_and_its_memory_is_set_aside(monkeypatch, ot
 def test_only_the_triton_runner_on_a_gpu_takes_longer_chunks_of_a_prompt_by_default():
     def chunk(name, device, rows=None):
         backend = SimpleNamespace(name=name, device=torch.device(device))
-        network = SimpleNamespace(cache_shape=SimpleNamespace(layers=1))
+        network = SimpleNamespace(cache=SimpleNamespace(paged=["layer"]))
         options = DeviceOptions(max_num_batched_tokens=rows)
         largest = largest_pass(network, backend, options, CapacityOptions(), drafter=False)
         return largest and largest.prefill_rows

@@ -57,10 +57,9 @@ def run(
     program: bytes,
     rows: int,
     buffers: int,
-    cache: tuple[int, ...] = ...,
+    caches: int = ...,
     segments: tuple[int, ...] = ...,
-    rotation_width: int = ...,
-    recurrences: int = ...,
+    recurrences: tuple[int, ...] = ...,
     /,
 ) -> None:
     """Run a program with the GIL released. The arguments are those of `struct pass`, with pointers as integers."""

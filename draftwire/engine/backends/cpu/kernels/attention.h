@@ -41,7 +41,7 @@ static void gather_queries(const struct attention_task *task, float *result) {
         memset(result, 0, TILE * attention->size * sizeof(float));
         for (int q = 0; q < count; q++) {
             const float *query = query_in(task, attention->op->source, first + q);
-            for (int i = 0; i < attention->pass->cache.head_size; i++) result[i * TILE + q] = query[i];
+            for (int i = 0; i < attention->cache->head_size; i++) result[i * TILE + q] = query[i];
         }
     }
 }
@@ -49,12 +49,13 @@ static void gather_queries(const struct attention_task *task, float *result) {
 /* `items` is the cache's keys or its values. */
 static struct pages chunk_pages(const struct attention_task *task, int index, const char *items) {
     const struct chunk chunk = find_chunk(task, index);
-    const struct cache *cache = &chunk.pass->cache;
+    const struct cache *cache = task->attention->cache;
     return (struct pages){
-        .base = items + head_offset(cache, chunk.op->layer, task->kv_head),
-        .numbers = chunk.pass->tables + chunk.segment->pages + chunk.begin / PAGE,
+        .base = items + task->kv_head * cache->head_stride,
+        .frames = frame_of(cache, chunk.pass, chunk.segment, chunk.begin / PAGE),
+        .step = cache->groups,
         .count = divide_up(chunk.end - chunk.begin, PAGE),
-        .bytes = page_bytes(cache),
+        .stride = cache->frame_stride,
     };
 }
 
@@ -64,17 +65,20 @@ enum sweep { OVER_KEYS, OVER_VALUES };
 static void sweep(enum sweep kind, const struct attention_task *task, const struct chunk *chunk,
                   const struct workspace *workspace, struct pages stored, struct pages ahead) {
     const struct attention *attention = task->attention;
-    const struct cache *cache = &chunk->pass->cache;
+    const struct cache *cache = attention->cache;
     const int tiles = count_tiles(task), widens = tiles >= WIDENING_TILES && cache->item_bytes < 4;
-    const int item_bytes = widens ? 4 : cache->item_bytes;
+    const int transposes = kind == OVER_VALUES && !cache->values, item_bytes = widens || transposes ? 4 : cache->item_bytes;
+    struct pages pages = stored;
+    if (transposes) pages = keys_as_values(cache, &stored, workspace->widened);
+    else if (widens) pages = widen(cache, &stored, workspace->widened);
     struct attention_tile tile = {
-        .pages = widens ? widen(cache, &stored, workspace->widened) : stored,
+        .pages = pages,
         .size = attention->size,
         .scale = chunk->op->scale ? chunk->op->scale : 1 / sqrtf(cache->head_size),
         .score_stride = attention->score_stride,
         .mixed_stride = attention->partial_bytes / sizeof(float),
         .ahead = ahead,
-        .share_bytes = ahead.bytes / tiles,
+        .share_bytes = page_bytes(cache) / tiles,
     };
     for (int i = 0; i < tiles; i++, tile.share_start += tile.share_bytes) {
         const int first = tile_start(task, i), count = tile_start(task, i + 1) - first;
@@ -102,18 +106,22 @@ static void sweep(enum sweep kind, const struct attention_task *task, const stru
 /* Adds one chunk's sums to the totals of a task's queries. After the last chunk, it writes their results. */
 static void add_to_totals(const struct attention_task *task, int chunk, char *partials, char *totals) {
     const struct op *op = task->attention->op;
-    const int size = task->attention->size, head_size = task->attention->pass->cache.head_size;
+    const struct cache *cache = task->attention->cache;
+    const int size = task->attention->size;
     for (int q = 0; q < task->queries; q++) {
         struct partial *total = partial_at(task, totals, q);
         if (chunk == task->first_chunk) start_sums(op, head_of(task, q), size, total);
         add_chunk(partial_at(task, partials, q), size, total);
-        if (chunk == task->end_chunk - 1) finish_sums(total, head_size, query_in(task, op->result, q));
+        if (chunk < task->end_chunk - 1) continue;
+        float *result = query_in(task, op->result, q);
+        finish_sums(total, cache->head_size, result);
+        if (!cache->values && cache->item_bytes == 1) spread_outliers(result, cache->head_size); /* its own inverse */
     }
 }
 
 static void attention_task(const void *context, int number, int worker) {
     const struct attention *attention = context;
-    const struct cache *cache = &attention->pass->cache;
+    const struct cache *cache = attention->cache;
     const struct attention_task task = find_task(attention, number);
     const struct attention_task next = find_task(attention, (number + 1) % (cache->heads * attention->tasks_a_head));
     const struct segment *segment = task.sharing->segment;
@@ -131,7 +139,7 @@ static void attention_task(const void *context, int number, int worker) {
         struct chunk chunk = find_chunk(&task, index);
         chunk.node_positions = node_positions;
         const struct pages keys = chunk_pages(&task, index, cache->keys);
-        const struct pages values = chunk_pages(&task, index, cache->values);
+        const struct pages values = cache->values ? chunk_pages(&task, index, cache->values) : keys;
         const struct pages later_keys = index + 1 < task.end_chunk ? chunk_pages(&task, index + 1, cache->keys)
                                                                    : chunk_pages(&next, next.first_chunk, cache->keys);
         if (task.sharing->runs > 1) workspace.partials = stored_partials(&task, index);
@@ -149,9 +157,9 @@ static void add_up_task(const void *context, int number, int worker) {
 }
 
 static int run_attend(const struct op *op, const struct pass *pass) {
-    const struct cache *cache = &pass->cache;
+    const struct cache *cache = cache_of(op, pass);
     struct sharing sharings[pass->segment_count];
-    struct attention attention = {op, pass, sharings, .group = op->heads / cache->heads, .size = padded_size(cache)};
+    struct attention attention = {op, pass, cache, sharings, .group = op->heads / cache->heads, .size = padded_size(cache)};
     double work = 0;
     for (int i = 0; i < pass->segment_count; i++) work += work_of(pass->segments + i);
     size_t partials = 0;

@@ -19,6 +19,7 @@ struct sharing {
 struct attention {
     const struct op *op;
     const struct pass *pass;
+    const struct cache *cache;
     const struct sharing *sharings; /* one for each segment */
     int group, size;                /* the heads that share a KV head, and a head's padded size */
     int tasks_a_head;
@@ -53,7 +54,7 @@ INLINE double work_of(const struct segment *segment) {
  * they store every chunk's sums, which would take too much memory for many queries. */
 static struct sharing share_out(const struct attention *attention, const struct segment *segment, double share) {
     const struct pass *pass = attention->pass;
-    const int wanted = (int)ceil(share * pool_tasks_wanted(pass->pool) / pass->cache.heads);
+    const int wanted = (int)ceil(share * pool_tasks_wanted(pass->pool) / attention->cache->heads);
     struct sharing sharing = {segment, .queries = segment->rows * attention->group, .runs = 1};
     sharing.first_chunk = first_slot_seen(attention, segment, 0, segment->rows - 1) / CHUNK;
     sharing.chunks = divide_up(segment->first_slot + segment->rows, CHUNK) - sharing.first_chunk;
@@ -89,7 +90,7 @@ static struct attention_task find_task(const struct attention *attention, int nu
 
 /* The second loop has a task for each query of the segments that have several runs. */
 INLINE int queries_to_add_up(const struct attention *attention, const struct sharing *sharing) {
-    return sharing->runs > 1 ? attention->pass->cache.heads * sharing->queries : 0;
+    return sharing->runs > 1 ? attention->cache->heads * sharing->queries : 0;
 }
 
 static struct attention_task find_query_to_add_up(const struct attention *attention, int number) {
@@ -130,9 +131,9 @@ INLINE int head_of(const struct attention_task *task, int query) {
 
 /* Where a query is in the operation's source, or in its result. */
 static float *query_in(const struct attention_task *task, int buffer, int query) {
-    const struct pass *pass = task->attention->pass;
+    const struct attention *attention = task->attention;
     const size_t row = task->sharing->segment->first_row + row_of(task, query);
-    return pass->buffers[buffer] + row * task->attention->op->outputs + head_of(task, query) * pass->cache.head_size;
+    return attention->pass->buffers[buffer] + row * attention->op->outputs + head_of(task, query) * attention->cache->head_size;
 }
 
 /* A task's tiles are of nearly equal height. */

@@ -10,15 +10,15 @@ enum { ATTENTION_STEPS = LANES > 4 ? 4 : 1 }; /* how far these loops are unrolle
 /* Consecutive pages of a sequence, of one head's keys or values. */
 struct pages {
     const char *base;
-    const int32_t *numbers; /* NULL where they lie end to end */
-    int count;
-    size_t bytes; /* of each */
+    const int32_t *frames; /* every `step`th is theirs; NULL where they lie end to end */
+    int step, count;
+    size_t stride; /* from one frame to the next */
 };
 
 /* Past the end it repeats the last page, so a tile may be wider than what is left. */
 INLINE const char *page_at(const struct pages *pages, int index) {
     index = min(index, pages->count - 1);
-    return pages->base + (pages->numbers ? pages->numbers[index] : index) * pages->bytes;
+    return pages->base + (pages->frames ? pages->frames[index * pages->step] : index) * pages->stride;
 }
 
 struct attention_tile {
@@ -153,10 +153,24 @@ static struct pages widen(const struct cache *cache, const struct pages *pages, 
     for (int index = 0; index < pages->count; index++) {
         const char *page = page_at(pages, index);
         float *wide = result + (size_t)index * items;
-        if (cache->item_bytes == 2) for (int i = 0; i < items; i += LANES) store(wide + i, load_items(2, page + 2 * i));
+        if (cache->item_bytes == 4) memcpy(wide, page, items * sizeof(float));
+        else if (cache->item_bytes == 2) for (int i = 0; i < items; i += LANES) store(wide + i, load_items(2, page + 2 * i));
         else for (int i = 0; i < items; i += LANES) store(wide + i, load_items(1, page + i));
     }
-    return (struct pages){(const char *)result, NULL, pages->count, items * sizeof(float)};
+    return (struct pages){(const char *)result, NULL, 0, pages->count, items * sizeof(float)};
+}
+
+/* Keys as floats and in the order of values, for a cache whose keys serve as both. */
+static struct pages keys_as_values(const struct cache *cache, const struct pages *keys, float *result) {
+    const struct pages values = widen(cache, keys, result);
+    const int size = padded_size(cache);
+    float transposed[size * PAGE];
+    for (int index = 0; index < keys->count; index++, result += size * PAGE) {
+        memcpy(transposed, result, sizeof transposed);
+        for (int slot = 0; slot < PAGE; slot++)
+            for (int i = 0; i < size; i++) result[slot * size + i] = transposed[i * PAGE + slot];
+    }
+    return values;
 }
 
 /* Multiplies scores or weights by the scales of an 8-bit cache's slots. */

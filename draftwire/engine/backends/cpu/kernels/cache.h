@@ -12,9 +12,11 @@ INLINE size_t page_bytes(const struct cache *cache) {
     return items_bytes(cache) + (cache->item_bytes == 1 ? PAGE * sizeof(float) : 0);
 }
 
-/* Where a head's pages start, among the keys or among the values. */
-INLINE size_t head_offset(const struct cache *cache, int layer, int head) {
-    return ((size_t)layer * cache->heads + head) * cache->pages * page_bytes(cache);
+INLINE const struct cache *cache_of(const struct op *op, const struct pass *pass) { return pass->caches + op->cache; }
+
+/* The number of the frame that has a page of a sequence. That of its next page is `groups` further on. */
+INLINE const int32_t *frame_of(const struct cache *cache, const struct pass *pass, const struct segment *segment, int page) {
+    return pass->tables + (pass->tables[segment->pages + cache->table] + page * cache->groups + cache->group);
 }
 
 /* The Hadamard transform, in the largest groups that it can take. It keeps the product of a query and a key, and
@@ -33,7 +35,8 @@ static void spread_outliers(float *items, int size) {
 }
 
 static void rotate(float *result, const float *source, const float *norm, const float *cosines, const struct step *step) {
-    const int size = step->pass->cache.head_size, half = (size - step->op->unrotated) / 2;
+    const struct cache *cache = cache_of(step->op, step->pass);
+    const int size = cache->head_size, half = (size - step->op->unrotated) / 2;
     const float *sines = cosines + half;
     float normalized[size];
     if (norm) {
@@ -43,7 +46,7 @@ static void rotate(float *result, const float *source, const float *norm, const 
     for (int i = 0; i < half; i++) result[i] = source[i] * cosines[i] - source[half + i] * sines[i];
     for (int i = 0; i < half; i++) result[half + i] = source[half + i] * cosines[i] + source[i] * sines[i];
     for (int i = 2 * half; i < size; i++) result[i] = source[i];
-    if (step->pass->cache.item_bytes == 1) spread_outliers(result, size);
+    if (cache->item_bytes == 1) spread_outliers(result, size);
 }
 
 /* Writes one slot's keys or values, from item `first` of the page and `stride` items apart. `items` is padded with
@@ -68,23 +71,25 @@ INLINE void write_items(const struct cache *cache, char *page, int slot, int fir
     ((float *)(page + items_bytes(cache)))[slot] = largest / INT8_MAX;
 }
 
-/* A row of the source is its queries, keys and values; the rotated queries are the result. */
-static void store_row(const struct step *step, int head, int row, int page, int slot) {
+/* A row of the source is its queries, then any keys, then any values; the rotated queries are the result. */
+static void store_row(const struct step *step, int head, int row, int frame, int slot) {
     const struct op *op = step->op;
     const struct pass *pass = step->pass;
-    const struct cache *cache = &pass->cache;
+    const struct cache *cache = cache_of(op, pass);
     const int size = cache->head_size, group = op->heads / cache->heads;
-    const size_t offset = head_offset(cache, op->layer, head) + page * page_bytes(cache);
+    const size_t offset = head * cache->head_stride + frame * cache->frame_stride;
     const float *source = pass->buffers[op->source] + (size_t)row * op->inputs;
     const float *rotations = pass->rotations + (size_t)row * pass->rotation_width;
     float *queries = pass->buffers[op->result] + (size_t)row * op->outputs;
     for (int query = head * group; query < (head + 1) * group; query++)
         rotate(queries + query * size, source + query * size, op->query_norm, rotations + op->query_rotary, step);
+    if (op->inputs == op->outputs) return;
 
     float items[padded_size(cache)];
     memset(items, 0, sizeof items);
     rotate(items, source + (op->heads + head) * size, op->key_norm, rotations + op->key_rotary, step);
     write_items(cache, cache->keys + offset, slot, slot, PAGE, items);
+    if (!cache->values) return;
     memcpy(items, source + (op->heads + cache->heads + head) * size, size * sizeof(float));
     write_items(cache, cache->values + offset, slot, slot * padded_size(cache), 1, items);
 }
@@ -106,15 +111,15 @@ static void store_task(const void *context, int task, int worker) {
     int page = task % storing->pages;
     for (; page >= pages_written(segment); segment++) page -= pages_written(segment);
     page += segment->first_slot / PAGE;
+    const int frame = *frame_of(cache_of(storing->step.op, pass), pass, segment, page);
     const int end = min((page + 1) * PAGE, segment->first_slot + segment->rows);
     for (int slot = max(page * PAGE, segment->first_slot); slot < end; slot++)
-        store_row(&storing->step, task / storing->pages, segment->first_row + slot - segment->first_slot,
-                  pass->tables[segment->pages + page], slot % PAGE);
+        store_row(&storing->step, task / storing->pages, segment->first_row + slot - segment->first_slot, frame, slot % PAGE);
 }
 
 static int run_store(const struct op *op, const struct pass *pass) {
     struct storing storing = {{op, pass}};
     for (int i = 0; i < pass->segment_count; i++) storing.pages += pages_written(pass->segments + i);
-    pool_run(pass->pool, pass->cache.heads * storing.pages, store_task, &storing);
+    pool_run(pass->pool, cache_of(op, pass)->heads * storing.pages, store_task, &storing);
     return 0;
 }

@@ -1,19 +1,13 @@
-/* Linear attention by the gated delta rule, after a short convolution. `Recurrence` in ops.py says how rows are numbered.
- *
- * Every row is one and the same step from its parent's state, so a prefill gives the bits of decoding. Only the chain's
- * rows step the sequence's own state. A tree's nodes step a scratch copy, so a rejected one leaves no trace. */
+/* Linear attention by the gated delta rule, after a short convolution. */
 #pragma once
 
 #include "norm.h"
+#include "recurrence.h"
 
 /* Some columns of one value head of one sequence. A column of the state depends on no other. */
 struct delta_head {
-    const struct op *op;
-    const struct pass *pass;
-    const struct segment *segment;
-    const struct recurrence *recurrence;
+    struct rows rows;
     int head, first_column, end_column;
-    int chain_end, end; /* the rows between these are the tree's */
 };
 
 struct delta_rule {
@@ -26,28 +20,15 @@ struct delta_rule {
 INLINE int padded_values(const struct op *op) { return round_up(op->value_size, PAGE); }
 INLINE size_t matrix_items(const struct op *op) { return (size_t)op->key_size * padded_values(op); }
 
-static float *recent_row(const struct op *op, const struct state *state, int row) {
-    return state->recent + ((size_t)row * op->layers + op->layer) * op->inputs;
-}
-
-static const float *input_row(const struct delta_head *own, int row) {
-    if (row < own->recurrence->known) return recent_row(own->op, &own->recurrence->before, row);
-    return own->pass->buffers[own->op->source] + (size_t)(own->segment->first_row + row - own->recurrence->known) * own->op->inputs;
-}
-
-static int parent_row(const struct delta_head *own, int row) {
-    return row < own->chain_end ? row - 1 : own->chain_end + own->pass->tables[own->segment->parents + row - own->chain_end];
-}
-
 /* `count` channels from `first`, written up to a whole vector. */
 static void convolve(const struct delta_head *own, int row, int first, int count, float *result) {
-    const struct op *op = own->op;
-    const int channels = op->inputs - 2 * op->heads;
-    const float *inputs[op->taps], *weights = (const float *)op->weights + first;
-    for (int tap = op->taps - 1; tap >= 0; tap--, row = parent_row(own, row)) inputs[tap] = input_row(own, row) + first;
+    const struct op *op = own->rows.op;
+    const int channels = op->inputs - 2 * op->heads, taps = op->history + 1;
+    const float *inputs[taps], *weights = (const float *)op->weights + first;
+    for (int tap = taps - 1; tap >= 0; tap--, row = parent_row(&own->rows, row)) inputs[tap] = input_row(&own->rows, row) + first;
     for (int i = 0; i < count; i += LANES) {
         floats sums = splat(0);
-        for (int tap = 0; tap < op->taps; tap++)
+        for (int tap = 0; tap < taps; tap++)
             sums = fused(load_some(inputs[tap] + i, count - i), load_some(weights + tap * channels + i, count - i), sums);
         store(result + i, silu(sums));
     }
@@ -95,9 +76,9 @@ INLINE void step_columns(int vectors, const struct op *op, const struct delta_st
     UNROLL for (int v = 0; v < vectors; v++) store(step->values + first + v * LANES, outputs[v]);
 }
 
-/* From the state of the row's parent to its own, which may be in the same place. A row of this pass gets its output. */
-static void step_row(const struct delta_head *own, int row, const float *from, float *to) {
-    const struct op *op = own->op;
+static void step_row(const void *task, int row, const float *from, float *to) {
+    const struct delta_head *own = task;
+    const struct op *op = own->rows.op;
     const int keys = op->key_heads * op->key_size, key_head = own->head / (op->heads / op->key_heads);
     float query[round_up(op->key_size, LANES)], key[round_up(op->key_size, LANES)], values[padded_values(op)];
     memset(values, 0, sizeof values);
@@ -109,65 +90,35 @@ static void step_row(const struct delta_head *own, int row, const float *from, f
     scale_to_length(query, op->key_size, 1 / sqrtf(op->key_size));
     scale_to_length(key, op->key_size, 1);
 
-    const float *gates = input_row(own, row) + op->inputs - 2 * op->heads + own->head;
+    const float *gates = input_row(&own->rows, row) + op->inputs - 2 * op->heads + own->head;
     const float forgetting = op->bias[own->head] * softplus(gates[op->heads] + op->bias[op->heads + own->head]);
     const struct delta_step step = {query, key, from, to, values, exponential(splat(-forgetting))[0], sigmoid(splat(*gates))[0]};
     int first = own->first_column;
     for (; first + 4 * LANES <= own->end_column; first += 4 * LANES) step_columns(4, op, &step, first);
     for (; first < own->end_column; first += LANES) step_columns(1, op, &step, first);
-    if (row < own->recurrence->known) return;
-    float *result = own->pass->buffers[op->result] + (size_t)(own->segment->first_row + row - own->recurrence->known) * op->outputs;
-    memcpy(result + output, values + own->first_column, outputs * sizeof(float));
+    float *result = output_row(&own->rows, row);
+    if (result) memcpy(result + output, values + own->first_column, outputs * sizeof(float));
 }
 
-/* Leaves a node's state in `scratch`, which so far holds that of row `held`. Its ancestors are stepped again if need be. */
-static void step_node(const struct delta_head *own, int row, int held, const float *chain, float *scratch) {
-    const int parent = parent_row(own, row);
-    if (parent >= own->chain_end && parent != held) step_node(own, parent, held, chain, scratch);
-    step_row(own, row, parent < own->chain_end ? chain : scratch, scratch);
-}
-
-static void remember(const struct delta_head *own, const struct state *state, int chain_end, int end) {
-    const int first = chain_end - (own->op->taps - 1);
-    for (int row = first; row < end; row++)
-        memcpy(recent_row(own->op, state, row - first), input_row(own, row), own->op->inputs * sizeof(float));
-}
-
-static void copy_state(const struct delta_head *own, const float *from, float *to) {
-    for (size_t first = own->first_column; first < matrix_items(own->op); first += padded_values(own->op))
+static void copy_state(const void *task, const float *from, float *to) {
+    const struct delta_head *own = task;
+    for (size_t first = own->first_column; first < matrix_items(own->rows.op); first += padded_values(own->rows.op))
         memcpy(to + first, from + first, (own->end_column - own->first_column) * sizeof(float));
 }
 
 static void delta_task(const void *context, int task, int worker) {
     const struct delta_rule *rule = context;
     const struct op *op = rule->op;
-    const int parts = divide_up(padded_values(op), rule->columns), sequence = task / parts / op->heads;
-    const struct segment *segment = rule->pass->segments + sequence;
-    const struct recurrence *recurrence = rule->pass->recurrences + sequence;
-    const int end = recurrence->known + segment->rows, nodes = segment->first_slot + segment->rows - segment->trunk;
+    const int parts = divide_up(padded_values(op), rule->columns);
     const struct delta_head own = {
-        op, rule->pass, segment, recurrence,
+        rows_of(op, rule->pass, task / parts / op->heads),
         .head = task / parts % op->heads,
         .first_column = task % parts * rule->columns,
         .end_column = min((task % parts + 1) * rule->columns, padded_values(op)),
-        .chain_end = end - nodes,
-        .end = end,
     };
-
-    const size_t offset = ((size_t)op->layer * op->heads + own.head) * matrix_items(op);
-    const float *from = recurrence->before.matrices + offset;
-    float *chain = recurrence->after.matrices + offset;
-    for (int row = op->taps - 1; row < own.chain_end; row++, from = chain) {
-        step_row(&own, row, from, chain);
-        if (row + 1 == recurrence->stored_at) copy_state(&own, chain, recurrence->stored.matrices + offset);
-    }
-    if (from != chain) copy_state(&own, from, chain);
-    for (int row = max(own.chain_end, recurrence->known), held = -1; row < end; held = row++)
-        step_node(&own, row, held, chain, rule->scratch + worker * matrix_items(op));
-
-    if (own.head > 0 || own.first_column > 0) return;
-    remember(&own, &recurrence->after, own.chain_end, end);
-    if (recurrence->stored_at) remember(&own, &recurrence->stored, recurrence->stored_at, recurrence->stored_at);
+    float *scratch = rule->scratch + worker * matrix_items(op);
+    step_through(&own.rows, &(struct stepping){&own, step_row, copy_state, own.head * matrix_items(op), scratch});
+    if (own.head == 0 && own.first_column == 0) keep_recent(&own.rows);
 }
 
 static int run_delta_rule(const struct op *op, const struct pass *pass) {

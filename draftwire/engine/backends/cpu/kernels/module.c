@@ -86,11 +86,11 @@ static const struct field {
     enum field_type type;
 } fields[] = {
     FIELD(weights), FIELD(bias), FIELD(format), FIELD(gated), FIELD(eps), FIELD(query_norm), FIELD(key_norm),
-    FIELD(layer), FIELD(heads), FIELD(window), FIELD(mask), FIELD(scale), FIELD(cap), FIELD(alpha), FIELD(limit),
+    FIELD(cache), FIELD(heads), FIELD(window), FIELD(mask), FIELD(scale), FIELD(cap), FIELD(alpha), FIELD(limit),
     FIELD(first), FIELD(width), FIELD(query_rotary), FIELD(key_rotary), FIELD(unrotated), FIELD(experts), FIELD(chosen),
-    FIELD(inner), FIELD(groups), FIELD(kept_groups), FIELD(sigmoid), FIELD(normalize), FIELD(layers), FIELD(key_heads),
-    FIELD(key_size), FIELD(value_size), FIELD(taps), FIELD(down_format), FIELD(strips), FIELD(strip_bytes),
-    FIELD(up_format),
+    FIELD(inner), FIELD(groups), FIELD(kept_groups), FIELD(sigmoid), FIELD(normalize), FIELD(history), FIELD(key_heads),
+    FIELD(key_size), FIELD(value_size), FIELD(down_format), FIELD(strips), FIELD(strip_bytes),
+    FIELD(up_format), FIELD(first_item), FIELD(first_column),
 };
 
 static PyObject *encode(PyObject *module, PyObject *args, PyObject *keywords) {
@@ -119,23 +119,20 @@ static PyObject *run(PyObject *module, PyObject *args) {
     int set, failed;
     const char *program;
     Py_ssize_t program_bytes;
-    address buffers, keys = 0, values = 0, segments = 0, tables = 0, positions = 0, rotations = 0, recurrences = 0;
-    if (!PyArg_ParseTuple(args, "Oiy#iK|(KKiiii)(KiKKK)iK", &pool, &set, &program, &program_bytes, &pass.rows, &buffers,
-                          &keys, &values, &pass.cache.item_bytes, &pass.cache.heads, &pass.cache.pages,
-                          &pass.cache.head_size, &segments, &pass.segment_count, &tables, &positions, &rotations,
-                          &pass.rotation_width, &recurrences))
+    address buffers, caches = 0, segments = 0, tables = 0, positions = 0, rotations = 0, recurrences = 0;
+    if (!PyArg_ParseTuple(args, "Oiy#iK|K(KiKKKi)(Kii)", &pool, &set, &program, &program_bytes, &pass.rows, &buffers,
+                          &caches, &segments, &pass.segment_count, &tables, &positions, &rotations,
+                          &pass.rotation_width, &recurrences, &pass.history, &pass.columns))
         return NULL;
     if (!(pass.pool = PyCapsule_GetPointer(pool, "pool"))) return NULL;
     if (set < 0 || set >= supported_count) return PyErr_Format(PyExc_ValueError, "no instruction set %d", set);
     if (pass.rows < 1) Py_RETURN_NONE;
     pass.buffers = POINTER(buffers);
-    pass.cache.keys = POINTER(keys);
-    pass.cache.values = POINTER(values);
+    pass.caches = POINTER(caches);
     pass.segments = POINTER(segments);
     pass.tables = POINTER(tables);
     pass.positions = POINTER(positions);
     pass.rotations = POINTER(rotations);
-    pass.rotation_width = pass.rotation_width ? pass.rotation_width : pass.cache.head_size;
     pass.recurrences = POINTER(recurrences);
     Py_BEGIN_ALLOW_THREADS
     pool_lock(pass.pool);

@@ -50,13 +50,15 @@ struct op {
     int format, gated;   /* `gated` is an activation */
     float eps;
     const float *query_norm, *key_norm;
-    int layer, heads, window, mask;
+    int cache; /* among the pass's `caches` */
+    int heads, window, mask;
     float scale, cap;                        /* 0 is attention's usual scale, and no cap */
     float alpha, limit;                      /* of CLAMPED_SILU */
     int first, width;                        /* COLUMNS: where they start. NORM: of each group. Else of `other`. */
     int query_rotary, key_rotary, unrotated; /* two columns of `rotations`, and how much of a head they leave alone */
     int experts, chosen, inner, groups, kept_groups, sigmoid, normalize, up_format, down_format;
-    int layers, key_heads, key_size, value_size, taps;
+    int first_item, first_column, history; /* of a recurrent entry: its `StatePlace`, and the earlier rows that it reads */
+    int key_heads, key_size, value_size;
     int strips, strip_bytes; /* LINEAR: for prefetching */
 };
 
@@ -71,12 +73,12 @@ struct expert {
     struct matrix parts[EXPERT_PARTS];
 };
 
-/* `matrices` are [layers, heads, key_size, padded value_size], and `recent` is [rows, layers, inputs]. */
+/* `RecurrentState` in layout.py. */
 struct state {
-    float *matrices, *recent;
+    float *items, *recent;
 };
 
-/* `Recurrence` in ops.py. `known` counts the recent rows of `before`. */
+/* `Recurrence` in layout.py. `known` counts the recent rows of `before`. */
 struct recurrence {
     struct state before, after, stored;
     intptr_t known, stored_at;
@@ -85,27 +87,30 @@ struct recurrence {
 /* One sequence's rows. A slot below `trunk` is at the position of the same number; the others form a tree. */
 struct segment {
     int32_t first_row, rows, first_slot, trunk;
-    int32_t pages, parents; /* offsets into the pass's `tables` */
+    int32_t pages, parents; /* offsets into the pass's `tables`; at `pages` is the offset of each page table's frames */
 };
 
-/* As cpu_cache.py lays it out. An item is a float32, a float16 or an int8. */
+/* A paged entry, as cpu_cache.py lays it out. An item is a float32, a float16 or an int8. */
 struct cache {
-    char *keys, *values;
-    int item_bytes, heads, pages, head_size;
+    char *keys, *values; /* of the first head in the first frame; `values` may be NULL */
+    size_t head_stride, frame_stride;
+    int item_bytes, heads, head_size;
+    int table, group, groups; /* each page of that table has so many frames, of which this entry is in one */
 };
 
 struct pass {
     struct pool *pool;
     int rows;
     float *const *buffers;
-    struct cache cache;
+    const struct cache *caches;
     const struct segment *segments;
     int segment_count;
     const int32_t *tables;
     const int32_t *positions; /* [rows] */
     const float *rotations;   /* [rows, rotation_width]: for each RoPE, the cosines and then the sines */
     int rotation_width;
-    const struct recurrence *recurrences; /* one for each segment, if the model has linear attention */
+    const struct recurrence *recurrences; /* one for each segment, if the model has recurrent entries */
+    int history, columns;                 /* of its `StatePlan` */
 };
 
 /* Older compilers come with assemblers that lack these instructions. */

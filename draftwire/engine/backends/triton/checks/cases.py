@@ -1,16 +1,27 @@
 """Each kernel in a small function of the operations, with random weights, for any back end."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
 from draftwire.engine.backends.shapes import Shapes
-from draftwire.engine.models.layers.layout import CacheShape
-from draftwire.engine.models.layers.ops import Attention, Backend, DeltaRule, Experts, Function, Mask, Norm, Ops
-from draftwire.engine.models.layers.rope import Rope
+from draftwire.engine.models.layers.cache.spec import CacheSpec, Paged
+from draftwire.engine.models.layers.ops import (
+    Attention,
+    AttentionShape,
+    Backend,
+    DeltaRule,
+    DeltaShape,
+    Experts,
+    Function,
+    Mask,
+    Norm,
+    Ops,
+)
+from draftwire.engine.models.layers.rope import Rope, Ropes
 from draftwire.engine.weights.iq3_grid import grid, grid_levels
 from draftwire.engine.weights.quantized import NVFP4, Q2_K, Blocks, Form, QuantizedMatrix, Stack, Weight, parts_of
 from draftwire.engine.weights.stored import stored_bytes
@@ -44,6 +55,7 @@ class Case:
     build: Callable[[Backend], Function]
     weight_bytes: int = 0  # that one row needs
     causal: bool = True  # a row sees only its ancestors, so a tree must not change it
+    cache: CacheSpec = field(default_factory=CacheSpec)
 
 
 class Cases:
@@ -54,9 +66,6 @@ class Cases:
         self._dtype = dtype
         self._device = device
         self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
-        pairs = shapes.head_size // 2
-        rope = Rope(tuple(1e4 ** (-pair / pairs) for pair in range(pairs)))
-        self.cache_shape = CacheShape(1, shapes.kv_heads, shapes.head_size, rope, recurrent=shapes.recurrent)
 
     def __iter__(self) -> Iterator[Case]:
         """One at a time, since each holds its weights."""
@@ -67,13 +76,17 @@ class Cases:
         yield Case("the elementwise operations", (shapes.hidden, shapes.hidden), lambda backend: _elementwise)
         yield self.attention("attention")
         norm = Norm(1 + self.random(shapes.head_size, spread=0.1), 1e-6)
-        extras = {"query_norm": norm, "key_norm": norm, "cap": 2.0, "sinks": self.random(shapes.heads)}
+        extras: dict[str, Any] = {"query_norm": norm, "key_norm": norm, "cap": 2.0, "sinks": self.random(shapes.heads)}
         yield self.attention("attention with a window, norms, a cap and sinks", window=_WINDOW, **extras)
         yield self.attention("attention over a block", mask=Mask.BLOCK_FULL)
         if shapes.routing:
             yield self._experts("the experts", self.matrix)
-        if shapes.recurrent:
-            yield self._delta_rule()
+        further: dict[type, Callable[[Any], Case]] = {
+            AttentionShape: partial(self.attention, "attention of another shape"),
+            DeltaShape: self._delta_rule,
+        }
+        for shape in shapes.further:
+            yield further[type(shape)](shape)
         if not self._brief:
             yield self.product("the output head", self.matrix(shapes.vocabulary, shapes.hidden), adds=False)
         if shapes.quantized:
@@ -106,7 +119,7 @@ class Cases:
             "offsets": factors() if "multipliers" in further else scales,
             "minimums": integers(16, groups, torch.uint8),
         }
-        whole = Blocks(levels, scales, **{field: optional[field] for field in further})
+        whole = Blocks(levels, scales, **{name: optional[name] for name in further})
 
         def read(rows: torch.Tensor) -> Blocks:
             blocks = Blocks._make(None if each is None else each[rows] for each in whole)
@@ -144,15 +157,18 @@ class Cases:
         norm = Norm(1 + self.random(self.shapes.hidden, spread=0.1), 1e-6)
         return Case("the norm", (self.shapes.hidden,), lambda backend: lambda ops, x: [ops.norm(x, norm)])
 
-    def attention(self, name: str, **options: Any) -> Case:
-        shapes = self.shapes
-        attention = Attention(0, shapes.heads, head_size=shapes.head_size, **options)
-        width = (shapes.heads + 2 * shapes.kv_heads) * shapes.head_size
+    def attention(self, name: str, shape: AttentionShape | None = None, **options: Any) -> Case:
+        shape = shape or AttentionShape(self.shapes.heads, self.shapes.kv_heads, self.shapes.head_size)
+        pairs = shape.head_size // 2
+        cache = CacheSpec(Ropes((Rope(tuple(1e4 ** (-pair / pairs) for pair in range(pairs))),)))
+        entry = cache.add(Paged(name, shape.kv_heads, shape.head_size, has_values=shape.has_values))
+        attention = Attention(entry, shape.heads, **options)
+        width = (shape.heads + entry.vectors) * shape.head_size
 
         def attend(ops: Ops[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
             return [ops.attend(ops.store(x, attention), attention)]
 
-        return Case(name, (width,), lambda backend: attend, causal=attention.mask is Mask.CAUSAL)
+        return Case(name, (width,), lambda backend: attend, causal=attention.mask is Mask.CAUSAL, cache=cache)
 
     def _experts(self, name: str, matrix: Callable[[int, int], Weight]) -> Case:
         shapes = self.shapes
@@ -174,12 +190,12 @@ class Cases:
             name, (hidden, shapes.experts), build, distinct * (stored_bytes(gate_ups[0]) + stored_bytes(downs[0]))
         )
 
-    def _delta_rule(self) -> Case:
-        shape = self.shapes.recurrent
-        assert shape
+    def _delta_rule(self, shape: DeltaShape) -> Case:
+        cache = CacheSpec()
+        entry = cache.add(shape.cache("linear attention"))
         rates, offsets = self.random(shape.value_heads, spread=0.3).abs(), self.random(shape.value_heads)
-        rule = DeltaRule(0, shape, self.random(shape.taps, shape.channels, spread=0.5), rates, offsets)
-        return Case("linear attention", (shape.inputs,), lambda backend: lambda ops, x: [ops.delta_rule(x, rule)])
+        rule = DeltaRule(entry, shape, self.random(shape.taps, shape.channels, spread=0.5), rates, offsets)
+        return Case(entry.name, (entry.inputs,), lambda backend: lambda ops, x: [ops.delta_rule(x, rule)], cache=cache)
 
 
 def _elementwise(ops: Ops[torch.Tensor], x: torch.Tensor, other: torch.Tensor) -> list[torch.Tensor]:

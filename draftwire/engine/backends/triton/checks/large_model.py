@@ -1,8 +1,7 @@
 """The shapes at which the kernels are compiled ahead of time, and timed."""
 
 from draftwire.engine.backends.shapes import Shapes
-from draftwire.engine.models.layers.layout import RecurrentShape
-from draftwire.engine.models.layers.ops import Routing
+from draftwire.engine.models.layers.ops import DeltaShape, Routing
 
 # Llama 3 8B's, with experts and linear attention of the sizes that models of its class have.
 EIGHT_B = Shapes(
@@ -15,6 +14,6 @@ EIGHT_B = Shapes(
     experts=128,
     expert_inner=1536,
     routing=Routing(8),
-    recurrent=RecurrentShape(layers=1, key_heads=16, value_heads=32, key_size=128, value_size=128, taps=4),
+    further=(DeltaShape(key_heads=16, value_heads=32, key_size=128, value_size=128, taps=4),),
     quantized=True,
 )

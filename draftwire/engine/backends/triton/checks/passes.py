@@ -1,10 +1,13 @@
 """Passes of a case, laid out by hand, since a back end has no runner."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 
-from draftwire.engine.models.layers.layout import CacheShape, Layout, Recurrence, RecurrentState, Span, pages_for
+from draftwire.engine.models.layers.cache.layout import Layout, PageTable, Recurrence, RecurrentState, Span
+from draftwire.engine.models.layers.cache.plan import pages_for
+from draftwire.engine.models.layers.cache.spec import CacheSpec
 from draftwire.engine.models.layers.ops import Backend, Function
 from draftwire.tree import TokenTree
 
@@ -14,13 +17,16 @@ Step = tuple[int, int, tuple[int, ...]]  # a sequence, its new trunk rows, and t
 class Passes:
     """A branch lasts for one pass. A sequence with a recurrent state ends with its first."""
 
-    def __init__(self, backend: Backend, function: Function, shape: CacheShape, sequences: int, longest: int) -> None:
+    def __init__(self, backend: Backend, function: Function, spec: CacheSpec, sequences: int, longest: int) -> None:
         self._device = backend.device
         self._program = backend.compile(function)
-        self._shape = shape
-        pages = sequences * pages_for(longest)
-        self._cache = backend.cache(shape, pages)
-        self._pages = [list(range(sequence, pages, sequences))[::-1] for sequence in range(sequences)]  # scattered
+        self._plan = plan = backend.plan(spec)
+        pages = pages_for(longest)
+        self._cache = backend.cache(plan, sequences * pages * plan.pages.groups)
+        self._tables = []
+        for sequence in range(sequences):
+            frames = reversed(range(sequence, sequences * pages * plan.pages.groups, sequences))  # scattered
+            self._tables.append([PageTable(list(islice(frames, pages * each.groups))) for each in plan.pages.tables])
         self._lengths = [0] * sequences
         self._states: dict[int, RecurrentState] = {}
 
@@ -31,19 +37,14 @@ class Passes:
             trunk = self._lengths[sequence] = first + rows
             positions += [*range(first, trunk), *(trunk - 1 + depth for depth in TokenTree(parents, parents).depths)]
             recurrence = self._recurrence(sequence, len(parents))
-            spans.append(Span(rows + len(parents), first, trunk, parents, self._pages[sequence], recurrence))
+            spans.append(Span(rows + len(parents), first, trunk, parents, self._tables[sequence], recurrence))
         return self._program(*inputs, layout=Layout(self._cache, spans, positions))[0]
 
     def _recurrence(self, sequence: int, nodes: int) -> Recurrence | None:
-        shape = self._shape.recurrent
-        if not shape:
+        plan = self._plan.states
+        if not plan.places:
             return None
-
-        def recent(rows: int) -> torch.Tensor:
-            return torch.zeros(shape.taps - 1 + rows, shape.layers, shape.inputs, device=self._device)
-
-        before = self._states.get(sequence) or RecurrentState(
-            torch.zeros(shape.matrices, device=self._device), recent(0)
-        )
-        self._states[sequence] = RecurrentState(before.matrices, recent(nodes))
+        before = self._states.get(sequence) or RecurrentState.at_start(plan, self._device)
+        recent = before.recent.new_zeros(plan.history + nodes, plan.columns)
+        self._states[sequence] = RecurrentState(before.items, recent)
         return Recurrence(before, self._states[sequence])

@@ -58,7 +58,7 @@ def check_case(backend: TritonBackend, cases: Cases, case: Case) -> None:
     prefix = 2 * backend.tiles.run - len(_PATH) // 2
     length = prefix + len(_PATH)
     inputs = [cases.random(length, width) + cases.random(length, width, spread=1e-3) for width in case.widths]
-    layout = cases.cache_shape, 3, length + len(_PARENTS)
+    layout = case.cache, 3, length + len(_PARENTS)
 
     def rows(chosen: slice | list[int]) -> list[torch.Tensor]:
         return [each[chosen] for each in inputs]

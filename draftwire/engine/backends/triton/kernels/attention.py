@@ -26,7 +26,7 @@ from draftwire.engine.backends.triton.kernels.elementwise import tanh
 from draftwire.engine.backends.triton.launching import blocks, launch, padded
 from draftwire.engine.backends.triton.tables import WAVE, Tables
 from draftwire.engine.backends.triton.tiles import Tiles
-from draftwire.engine.models.layers.layout import PAGE
+from draftwire.engine.models.layers.cache.plan import PAGE
 from draftwire.engine.models.layers.ops import Attention
 
 _PAGE = tl.constexpr(PAGE)
@@ -41,10 +41,10 @@ def _tiles_before(tile: tl.tensor, RUN: tl.constexpr, PARTITIONS: tl.constexpr) 
     return tile // (RUN * PARTITIONS) * RUN + tl.minimum(tl.maximum(of_last_run, 0), RUN)
 
 
-@triton.jit(do_not_specialize=["wave", "first_row", "slots", "window"])
+@triton.jit(do_not_specialize=["wave", "first_row", "slots", "group", "groups", "window"])
 def _attend(
     queries: tl.tensor,
-    cache: tl.tensor,  # [2 * KV_HEADS, slots, SIZE]
+    cache: tl.tensor,  # [vectors, slots, STRIDE]
     sums: tl.tensor,  # [the wave's rows * heads, PARTITIONS, SIZE]
     peaks: tl.tensor,
     totals: tl.tensor,
@@ -55,13 +55,17 @@ def _attend(
     wave: tl.tensor,
     first_row: tl.tensor,
     slots: tl.tensor,
+    group: tl.tensor,
+    groups: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     CAP: tl.constexpr,
     MASK: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,  # query heads for each of those
+    QUERIES: tl.constexpr,  # heads for each of those
+    FIRST_VALUE: tl.constexpr,
     SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
     RUN: tl.constexpr,  # tiles
@@ -70,10 +74,10 @@ def _attend(
 ) -> None:
     partition = tl.program_id(0)
     kv_head = tl.program_id(1)
-    keys = cache + kv_head.to(tl.int64) * slots * SIZE
-    values = cache + (KV_HEADS + kv_head).to(tl.int64) * slots * SIZE
-    member = tl.arange(0, LANES) // GROUP
-    head = kv_head * GROUP + tl.arange(0, LANES) % GROUP
+    keys = cache + kv_head.to(tl.int64) * slots * STRIDE
+    values = cache + (FIRST_VALUE + kv_head).to(tl.int64) * slots * STRIDE
+    member = tl.arange(0, LANES) // QUERIES
+    head = kv_head * QUERIES + tl.arange(0, LANES) % QUERIES
     column = tl.arange(0, BLOCK)[None, :]
 
     block = tl.load(waves + wave) + tl.program_id(2)
@@ -87,10 +91,11 @@ def _attend(
         end = tl.load(own + member * ROW_COLUMNS + (WHOLE if MASK == "BLOCK_FULL" else LENGTH), live, 0)
         start = tl.where(window > 0, tl.maximum(tl.where(MASK == "CAUSAL", end, trunk) - window, 0), 0)
         longest = tl.max(end, 0)
+        earliest = tl.min(tl.where(live, start, longest), 0)  # the pages before it may have been given back
 
         # This partition's tiles: from `low` to `middle` all members share, and up to `high` each has its own.
         high = _tiles_before((longest + KEYS - 1) // KEYS, RUN, PARTITIONS)
-        low = tl.minimum(_tiles_before(tl.min(tl.where(live, start, longest), 0) // KEYS, RUN, PARTITIONS), high)
+        low = tl.minimum(_tiles_before(earliest // KEYS, RUN, PARTITIONS), high)
         middle = high
         if MASK != "BLOCK_FULL":
             shared = tl.minimum(tl.maximum(_tiles_before(trunk // KEYS, RUN, PARTITIONS), low), high)
@@ -98,7 +103,7 @@ def _attend(
 
         if high > 0:
             inside = live[:, None] & (column < SIZE)
-            lane = (first + member).to(tl.int64) * (KV_HEADS * GROUP) + head
+            lane = (first + member).to(tl.int64) * (KV_HEADS * QUERIES) + head
             query = tl.load(queries + lane[:, None] * SIZE + column, inside, 0)
             peak = tl.full((LANES,), _LOWEST, tl.float32)
             total = tl.full((LANES,), 0, tl.float32)
@@ -113,12 +118,12 @@ def _attend(
                 tile = (index // RUN * PARTITIONS + partition) * RUN + index % RUN
                 position = tile * KEYS + tl.arange(0, KEYS)
 
-                exists = position < tl.where(is_shared, longest, length)
+                exists = (position >= earliest) & (position < tl.where(is_shared, longest, length))
                 on_path = (position >= trunk) & ~is_shared
-                entry = tl.load(
-                    lists + tl.where(on_path, path + position - trunk, pages + position // _PAGE), exists, 0
-                )
-                place = tl.where(on_path, entry, entry * _PAGE + position % _PAGE).to(tl.int64)[:, None] * SIZE + column
+                item = tl.where(on_path, path + (position - trunk) * groups, pages + position // _PAGE * groups)
+                entry = tl.load(lists + item + group, exists, 0)
+                slot = tl.where(on_path, entry, entry * _PAGE + position % _PAGE)
+                place = slot.to(tl.int64)[:, None] * STRIDE + column
                 written = exists[:, None] & (column < SIZE)  # the rest of the cache may hold anything
                 key = tl.load(keys + place, written, 0)
                 value = tl.load(values + place, written, 0)
@@ -140,7 +145,7 @@ def _attend(
                 total = total * fading + tl.sum(weights, 1)
                 weighted = tl.dot(weights.to(value.dtype), value, weighted * fading[:, None], input_precision="ieee")
 
-            part = (lane - first_row.to(tl.int64) * (KV_HEADS * GROUP)) * PARTITIONS + partition
+            part = (lane - first_row.to(tl.int64) * (KV_HEADS * QUERIES)) * PARTITIONS + partition
             tl.store(peaks + part, peak, live)
             tl.store(totals + part, total, live)
             tl.store(sums + part[:, None] * SIZE + column, weighted, inside)
@@ -192,13 +197,13 @@ def _join(
 
 
 def attend(tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Tables) -> torch.Tensor:
-    shape, cache = tables.cache.shape, tables.cache.items[attention.layer]
-    heads, size, mask = attention.heads, shape.head_size, attention.mask.name
-    group, block = heads // shape.kv_heads, padded(size, 16)
+    entry, (cache, table, *groups) = attention.cache, tables.paged(attention.cache)
+    heads, size, mask = attention.heads, entry.size, attention.mask.name
+    sharing, block = heads // entry.heads, padded(size, 16)
     narrowing = max(block // _USUAL_HEAD, 1)  # a wider head leaves fewer registers
-    lanes, keys = padded(group, max(tiles.lanes // narrowing, 16)), max(tiles.keys // narrowing, 16)
+    lanes, keys = padded(sharing, max(tiles.lanes // narrowing, 16)), max(tiles.keys // narrowing, 16)
     joined = max(tiles.elements // 2 // block, 1)
-    block_table, waves = tables.blocks(lanes // group)
+    block_table, waves = tables.blocks(lanes // sharing)
 
     result = torch.empty_like(queries)
     # The partitions' sums are large, so a long pass goes in waves that take turns with one buffer.
@@ -208,10 +213,11 @@ def attend(tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Ta
         rows = min(len(queries) - first_row, WAVE)
         launch(
             _attend,
-            (tiles.partitions, shape.kv_heads, min(rows, tiles.programs)),
-            *(queries, cache, *parts, tables.rows, tables.lists, block_table, waves, wave, first_row),
-            *(cache.shape[1], attention.window, float(attention.scale or size**-0.5), float(attention.cap), mask),
-            *(shape.kv_heads, group, size, lanes, keys, tiles.run // keys, tiles.partitions, block),
+            (tiles.partitions, entry.heads, min(rows, tiles.programs)),
+            *(queries, cache, *parts, table, tables.lists, block_table, waves, wave, first_row),
+            *(cache.shape[1], *groups, attention.window, float(attention.scale or size**-0.5), float(attention.cap)),
+            *(mask, entry.heads, sharing, entry.vectors - entry.heads, size, cache.stride(1)),
+            *(lanes, keys, tiles.run // keys, tiles.partitions, block),
             num_stages=tiles.key_stages,
             num_warps=4,
             **tiles.options,
@@ -219,7 +225,7 @@ def attend(tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Ta
         launch(
             _join,
             (blocks(rows * heads, joined),),
-            *(*parts, attention.sinks, result, tables.rows, first_row, rows),
+            *(*parts, attention.sinks, result, table, first_row, rows),
             *(mask, heads, size, tiles.run, tiles.partitions, joined, block),
         )
     return result

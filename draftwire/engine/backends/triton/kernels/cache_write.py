@@ -4,11 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from draftwire.engine.backends.triton.columns import ROW_COLUMNS, SLOT
+from draftwire.engine.backends.triton.columns import PAGES, ROW_COLUMNS, SLOT
 from draftwire.engine.backends.triton.launching import blocks, launch, padded
 from draftwire.engine.backends.triton.tables import Tables
 from draftwire.engine.backends.triton.tiles import Tiles
+from draftwire.engine.models.layers.cache.plan import PAGE
 from draftwire.engine.models.layers.ops import Attention
+
+_PAGE = tl.constexpr(PAGE)
 
 
 @triton.jit
@@ -20,23 +23,28 @@ def _normed(
     return values
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "query_rotary", "key_rotary"])
+@triton.jit(do_not_specialize=["rows", "slots", "group", "groups", "query_rotary", "key_rotary"])
 def _write(
-    qkv: tl.tensor,  # [rows, HEADS + 2 * KV_HEADS, SIZE]
+    qkv: tl.tensor,  # [rows, HEADS + VECTORS, SIZE]
     queries: tl.tensor,
-    cache: tl.tensor,  # [2 * KV_HEADS, slots, SIZE]
+    cache: tl.tensor,  # [VECTORS, slots, STRIDE]
     table: tl.tensor,
+    lists: tl.tensor,
     rotations: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     rows: tl.tensor,
     slots: tl.tensor,
+    group: tl.tensor,
+    groups: tl.tensor,
     query_rotary: tl.tensor,
     key_rotary: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    VECTORS: tl.constexpr,  # that are written
     SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
     HALF: tl.constexpr,  # of the columns that turn
     ROTATIONS: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -44,8 +52,8 @@ def _write(
     BLOCK: tl.constexpr,
 ) -> None:
     lane = (tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES))[:, None]
-    row = lane // (HEADS + 2 * KV_HEADS)
-    head = lane % (HEADS + 2 * KV_HEADS)
+    row = lane // (HEADS + VECTORS)
+    head = lane % (HEADS + VECTORS)
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < SIZE)
     is_query = inside & (head < HEADS)
@@ -70,25 +78,30 @@ def _write(
     finite = tl.where(own == own, tl.minimum(tl.maximum(own, -LARGEST), LARGEST), 0)
     stored = tl.where(is_key, own, finite).to(cache.dtype.element_ty)
     slot = tl.load(table + row * ROW_COLUMNS + SLOT, row < rows, -1)
-    tl.store(cache + ((head - HEADS) * slots + slot) * SIZE + column, stored, inside & (head >= HEADS) & (slot >= 0))
+    is_written = (slot >= 0) & (head >= HEADS)
+    pages = tl.load(table + row * ROW_COLUMNS + PAGES, is_written, 0)
+    frame = tl.load(lists + pages + slot // _PAGE * groups + group, is_written, 0)
+    place = (head - HEADS) * slots + frame * _PAGE + slot % _PAGE
+    tl.store(cache + place * STRIDE + column, stored, inside & is_written)
 
 
 def write(tiles: Tiles, qkv: torch.Tensor, attention: Attention, tables: Tables) -> torch.Tensor:
     """Returns the queries."""
-    shape, cache = tables.cache.shape, tables.cache.items[attention.layer]
-    rotary = range(shape.rotation_width) if attention.rotary is None else attention.rotary
+    cache, rows, group, groups = tables.paged(attention.cache)
+    size, rotations = attention.cache.size, tables.rotations.shape[1]
+    rotary = range(rotations) if attention.rotary is None else attention.rotary
     norms = attention.query_norm, attention.key_norm
-    queries = cache.new_empty(len(qkv), attention.heads * shape.head_size)
-    block = padded(shape.head_size)
+    queries = cache.new_empty(len(qkv), attention.heads * size)
+    block = padded(size)
     lanes = max(tiles.elements // block, 1)
     launch(
         _write,
-        (blocks(qkv.numel() // shape.head_size, lanes),),
-        *(qkv, queries, cache, tables.rows, tables.rotations),
+        (blocks(qkv.numel() // size, lanes),),
+        *(qkv, queries, cache, rows, tables.lists, tables.rotations),
         *(norm.weight if norm else None for norm in norms),
-        *(len(qkv), cache.shape[1], (attention.query_rotary or rotary).start, rotary.start),
+        *(len(qkv), cache.shape[1], group, groups, (attention.query_rotary or rotary).start, rotary.start),
         next((float(norm.eps) for norm in norms if norm), 1.0),
-        *(attention.heads, shape.kv_heads, shape.head_size, len(rotary) // 2, shape.rotation_width),
-        *(torch.finfo(cache.dtype).max, lanes, block),
+        *(attention.heads, attention.cache.heads, attention.new_vectors, size, cache.stride(1)),
+        *(len(rotary) // 2, rotations, torch.finfo(cache.dtype).max, lanes, block),
     )
     return queries

@@ -11,7 +11,7 @@ import torch
 from draftwire.engine.backends.triton import columns, placement, tables, triton_ops
 from draftwire.engine.backends.triton.kernels import attention
 from draftwire.engine.backends.triton.tiles import INTERPRETER, TILES
-from draftwire.engine.models.layers.layout import PAGE
+from draftwire.engine.models.layers.cache.plan import PAGE
 from draftwire.engine.runner import Segment
 from draftwire.tree import TokenTree
 from tests.support.families import make_family
@@ -169,10 +169,11 @@ def ordinary_tree_mask(monkeypatch, tmp_path):
     def add_masked_paths(placed, trees):
         """A node keeps the length that it would have in a chain."""
         for span, end in trees:
-            rows = placed.rows[end - len(span.parents) : end]
+            rows, (table,) = placed.rows[0][end - len(span.parents) : end], span.tables
+            slots = [table.frames[slot // PAGE] * PAGE + slot % PAGE for slot in rows[:, columns.SLOT.value]]
             for node, row in enumerate(rows):
                 row[columns.PATH.value], seen = len(placed.lists), placement.path_to(node, span.parents)
-                placed.lists.extend(rows[each, columns.SLOT.value] if each in seen else -1 for each in range(node + 1))
+                placed.lists.extend(slots[each] if each in seen else -1 for each in range(node + 1))
 
     def install():
         monkeypatch.setattr(triton_ops, "attend", masked.attend)

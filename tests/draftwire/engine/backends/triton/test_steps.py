@@ -10,9 +10,7 @@ from draftwire.engine.backends.triton import triton_ops
 from draftwire.engine.backends.triton.launching import handing_launches_to
 from draftwire.engine.backends.triton.tiles import Tiles, describe_arithmetic
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
-from draftwire.engine.backends.triton.triton_cache import TritonCache
-from draftwire.engine.models.layers.layout import CacheShape
-from draftwire.engine.models.layers.rope import NO_ROPE
+from draftwire.engine.models.layers.cache.spec import CacheSpec, Paged
 from draftwire.engine.runner import Segment
 from draftwire.engine.runners.paged import LargestPass, PagedRunner
 from draftwire.hidden_states import FINAL_NORM, HiddenStateIndices
@@ -29,6 +27,12 @@ from tests.support.triton_runners import new_recorder, triton_runner
 def hybrid(tmp_path_factory):
     """It has attention, linear attention and experts."""
     return make_family("qwen3_5_moe_text", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """It has two page tables, of which one has two groups."""
+    return make_family("gemma3_text", tmp_path_factory)
 
 
 def test_a_round_waits_for_the_device_once_and_gives_it_no_host_operand(hybrid):
@@ -77,7 +81,9 @@ def traffic_of_a_round(folder, sequences, taps=()):
     return traffic.asked, traffic.waits
 
 
-@pytest.mark.parametrize(("model", "taps"), [("other_model", ()), ("other_model", (1, FINAL_NORM)), ("hybrid", ())])
+@pytest.mark.parametrize(
+    ("model", "taps"), [("other_model", ()), ("other_model", (1, FINAL_NORM)), ("hybrid", ()), ("windowed", ())]
+)
 def test_launches_uploads_and_waits_do_not_grow_with_the_sequences(request, model, taps):
     few, (asked, waits) = (traffic_of_a_round(request.getfixturevalue(model), count, taps) for count in (2, 24))
     assert few == (asked, waits) and waits == 1 + bool(taps)
@@ -116,10 +122,12 @@ def test_trees_are_cut_to_the_logits_that_there_is_memory_for(other_model):
 
 
 def test_a_commit_of_many_turns_reads_each_slot_before_it_is_overwritten():
-    cache = TritonCache(CacheShape(2, 1, 200, NO_ROPE), 4, torch.bfloat16, torch.device(DEVICE))
+    backend, spec = TritonBackend(torch.bfloat16, DEVICE), CacheSpec()
+    spec.add(Paged("layer", 2, 200))
+    cache = backend.cache(backend.plan(spec), 4)
     expected = cache.items.normal_().clone()
-    expected[:, :, 2:42] = cache.items[:, :, 3:43]
-    cache.copy(range(3, 43), range(2, 42))
+    expected[:, 2:42] = cache.items[:, 3:43]
+    cache.copy([range(3, 43)], [range(2, 42)])
     assert torch.equal(cache.items, expected)
 
 

@@ -93,7 +93,8 @@ def test_a_tree_whose_path_crosses_from_the_last_partition_back_into_the_first()
         Cases(Shapes(heads=2, kv_heads=1, head_size=16), torch.bfloat16, torch.device(DEVICE)),
     )
     backend.tiles = replace(backend.tiles, programs=1, elements=1 << 16 if DEVICE == "cpu" else backend.tiles.elements)
-    prefix, attention = backend.tiles.run * backend.tiles.partitions - 2, Attention(0, 2, head_size=16)
+    prefix, cache = backend.tiles.run * backend.tiles.partitions - 2, cases.attention("attention").cache
+    attention = Attention(cache.paged["attention"], 2)
     prompt, nodes = cases.random(prefix, 64), cases.random(5, 64)
     parents, path = (-1, -1, 1, 1, 3), [1, 3, 4]
 
@@ -102,7 +103,7 @@ def test_a_tree_whose_path_crosses_from_the_last_partition_back_into_the_first()
         return [queries if len(x) == prefix else ops.attend(queries, attention)]  # a prompt only fills the cache
 
     def after_the_prompt(each):
-        passes = Passes(each, attend, cases.cache_shape, 1, prefix + len(nodes))
+        passes = Passes(each, attend, cache, 1, prefix + len(nodes))
         passes.run([prompt], (0, prefix, ()))
         return passes
 

@@ -147,7 +147,7 @@ def test_an_absurd_value_is_refused_or_leaves_rope_finite(parse, name):
                 config = parse(name, {key: value})
             except ConfigError:
                 continue
-            assert np.isfinite(config.cache_shape.rotations([1000])).all(), (key, value)
+            assert np.isfinite(config.ropes.rotations([1000])).all(), (key, value)
 
 
 def test_ollamas_file_with_a_vision_tower_and_its_own_tensor_names(tmp_path):
