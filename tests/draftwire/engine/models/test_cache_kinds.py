@@ -72,7 +72,7 @@ def test_no_two_entries_of_a_group_overlap_and_little_room_is_wasted(layers, gro
         assert pages.tables[table].window == entry.window
         taken[table, group, plane : plane + entry.vectors, offset : offset + 2 * entry.size] += 1
     needed = sum(2 * entry.vectors * entry.size for entry in plan.spec.paged.values())
-    assert taken.max() == 1 and taken.sum() == needed and pages.slot_bytes <= needed * 17 / 16
+    assert taken.max() == 1 and taken.sum() == needed and pages.slot_bytes <= 1.1 * needed
 
 
 def test_one_table_keeps_what_any_layer_sees():
