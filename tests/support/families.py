@@ -36,6 +36,46 @@ LINEAR = {
     "linear_value_head_dim": 70,
 }
 LINEAR_EXPERTS = {**LINEAR, **EXPERTS, "num_experts": 7, "shared_expert_intermediate_size": 21}
+STREAMS = {
+    **LINEAR,
+    "hc_count": 3,
+    "hc_lowrank": 11,
+    "partial_rotary_factor": 0.5,
+    "indexer_n_heads": 13,  # so many that no two blocks both score 0, which transformers would order by chance
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 10,
+    "indexer_budget": 9,
+    "indexer_compress_ratio": 3,
+}
+NGRAMS = {
+    **LINEAR_EXPERTS,
+    **STREAMS,
+    "output_gate_type": "sigmoid",
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 20,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 4,
+    "eos_token_id": [69, 257],  # the first is in the tests' prompts
+}
+MAMBA = {
+    "family": "nemotron_h",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 70,
+    "ssm_state_size": 10,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "pad_token_id": None,
+}
+MAMBA_EXPERTS = {
+    **MAMBA,
+    **EXPERTS,
+    "hybrid_override_pattern": "ME*E",
+    "num_hidden_layers": 4,
+    "n_routed_experts": 6,
+    "moe_shared_expert_intermediate_size": 21,
+    "routed_scaling_factor": 2.5,
+}
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
 SIGLIP = {"vision_config": {**_TOWER, "image_size": 8, "patch_size": 2}, "mm_tokens_per_image": 4}
@@ -114,6 +154,10 @@ MODELS = {
         "wrapper": ("qwen3_5_moe", QWEN_VISION),
         "stacked": True,
     },
+    "nemotron_h": {**MAMBA_EXPERTS, "hybrid_override_pattern": "M-*E"},
+    "nemotron_h-latent": {**MAMBA_EXPERTS, "moe_latent_size": 22, "n_group": 3, "topk_group": 2, "stacked": True},
+    "qwen4_text": {"family": "qwen4_text", **STREAMS},
+    "qwen4_moe": {"family": "qwen4_moe_text", **NGRAMS, "norm_topk_prob": False, "wrapper": ("qwen4_moe", QWEN_VISION)},
 }
 
 

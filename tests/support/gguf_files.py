@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 
 from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.weights.settings import Settings
-from tests.support.families import LINEAR, LLAMA3, LONGROPE, MODELS, TRAINED, YARN
+from tests.support.families import LINEAR, LLAMA3, LONGROPE, MAMBA, MAMBA_EXPERTS, MODELS, NGRAMS, TRAINED, YARN
+from tests.support.gguf_hybrids import HYBRIDS
 from tests.support.models import make_model
 
 Type = gguf.GGMLQuantizationType
@@ -31,6 +32,15 @@ _LINEAR = {
     "linear_num_value_heads": 6,
 }
 _FACTORS = {"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.4], "long_factor": [1.5, 2.5, 4.0, 5.0]}
+_NEMOTRON = {"mamba_head_dim": 16, "moe_latent_size": 32, "moe_shared_expert_intermediate_size": 32}
+_QWEN4 = {
+    "family": "qwen4_exp_text",
+    "shared_expert_intermediate_size": 32,
+    "hc_lowrank": 32,
+    "ple_layer_ids": [3],
+    "ple_embed_dim": 128,
+    "eos_token_id": 257,
+}
 _MINISTRAL = {**YARN, "rope_theta": 1e4, "llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0}
 
 # llama.cpp's architecture, and the model's settings.
@@ -56,6 +66,9 @@ GGUF_MODELS = {
     "granite": ("granite", MODELS["granite"]),
     "granitemoe": ("granitemoe", MODELS["granitemoe"]),
     "smollm3": ("smollm3", {"family": "smollm3", "num_hidden_layers": 4, "pad_token_id": None}),
+    "nemotron_h": ("nemotron_h", {**MAMBA, "mamba_head_dim": 16, "hybrid_override_pattern": "M-*"}),
+    "nemotron_h_moe": ("nemotron_h_moe", MAMBA_EXPERTS | _EXPERTS | _NEMOTRON),
+    "qwen4": ("qwen4exp", NGRAMS | _LINEAR | _EXPERTS | _QWEN4),
     "olmo2": ("olmo2", {"family": "olmo2"}),
     "qwen3_moe": ("qwen3moe", MODELS["qwen3_moe-normalized"] | _EXPERTS),
     "glm4_moe": ("glm4moe", MODELS["glm4_moe"] | _EXPERTS),
@@ -115,9 +128,13 @@ def make_original(name, folder):
 def write_gguf(folder, path, architecture="llama", kind=Type.F32, edit=lambda writer, tensors: None, **options):
     """`edit` may change the fields and the tensors. `options` are GGUFWriter's."""
     config = json.loads(Path(folder, "config.json").read_text())
+    config.setdefault("num_hidden_layers", len(config.get("layers_block_type", ())))
     writer = gguf.GGUFWriter(path, architecture, **options)
     tensors = _add_settings(writer, config)
     stored = _with_mtp_as_a_layer(load_file(Path(folder, "model.safetensors")), writer, config)
+    if architecture in HYBRIDS:
+        convert, architecture = HYBRIDS[architecture]
+        tensors |= convert(writer, config, stored)
     tensors |= _converted(stored, config, architecture)
     add_byte_level(writer, json.loads(Path(folder, "tokenizer.json").read_text()), config["vocab_size"])
     writer.add_eos_token_id(config["eos_token_id"])
@@ -126,7 +143,7 @@ def write_gguf(folder, path, architecture="llama", kind=Type.F32, edit=lambda wr
     for name, tensor in tensors.items():
         own = (
             kind
-            if tensor.dim() > 1 and name.endswith("weight") and not re.search("conv1d|gate_inp", name)
+            if tensor.dim() > 1 and name.endswith("weight") and not re.search("conv1d|gate_inp|norm", name)
             else Type.F32
         )
         writer.add_tensor(name, gguf.quantize(tensor.float().contiguous().numpy(), own), raw_dtype=own)
@@ -178,7 +195,9 @@ def _add_settings(writer, config):
     writer.add_rope_dimension_count(int(config["head_dim"] * fields.get("partial_rotary_factor", 1)))
     if "linear_value_head_dim" in config:
         writer.add_ssm_inner_size(config["linear_value_head_dim"] * config["linear_num_value_heads"])
-        writer.add_full_attention_interval(config["layer_types"].index("full_attention") + 1)
+        writer.add_full_attention_interval(
+            [kind == "linear_attention" for kind in config["layer_types"]].index(False) + 1
+        )
     kind = rope.get("rope_type", rope.get("type"))
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))

@@ -44,11 +44,11 @@ class Decoder:
         if self._config.embedding_scale != 1:
             x = ops.scale(x, self._config.embedding_scale)
         x, *for_layers = self._body.enter(ops, x, *looked_up)
-        states = {0: x}
+        states = {0: self._body.tap(ops, x)} if 0 in taps else {}
         for index, layer in enumerate(self._body.layers, 1):
             x = layer(ops, x, *for_layers)
             if index in taps:
-                states[index] = x
+                states[index] = self._body.tap(ops, x)
         states[FINAL_NORM] = self._body.leave(ops, x)
         return [states[tap] for tap in (FINAL_NORM, *taps)]
 

@@ -18,6 +18,7 @@ FAMILIES = {
     "ministral3": "ministral3.Ministral3",
     "mistral": "mistral.Mistral",
     "mixtral": "mixtral.Mixtral",
+    "nemotron_h": "nemotron_h.NemotronH",
     "olmo2": "olmo2.Olmo2",
     "phi3": "phi3.Phi3",
     "qwen2": "qwen2.Qwen2",
@@ -25,6 +26,9 @@ FAMILIES = {
     "qwen3_5_moe_text": "qwen3_5_moe.Qwen35Moe",
     "qwen3_5_text": "qwen3_5.Qwen35",
     "qwen3_moe": "qwen3_moe.Qwen3Moe",
+    "qwen4_exp_text": "qwen4.Qwen4Moe",
+    "qwen4_moe_text": "qwen4.Qwen4Moe",
+    "qwen4_text": "qwen4.Qwen4",
     "smollm3": "smollm3.SmolLM3",
 }
 
@@ -34,6 +38,9 @@ _WRAPPERS: dict[str, dict[str, object]] = {
     "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
     "qwen3_5": {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
+    "qwen4": {"model_type": "qwen4_text"},
+    "qwen4_exp": {"model_type": "qwen4_exp_text"},
+    "qwen4_moe": {"model_type": "qwen4_moe_text"},
 }
 
 

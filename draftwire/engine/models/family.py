@@ -20,6 +20,7 @@ from draftwire.engine.weights.settings import Settings
 
 # Where the language model is inside one that also takes images.
 _WRAPPED = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}
+_EMBEDDINGS = ("backbone.embeddings.weight", "model.embeddings.weight")  # Nemotron's names
 
 
 class DecoderLayer(Protocol):
@@ -40,6 +41,10 @@ class Body:
     def enter(self, ops: Ops[Rows], x: Rows, *looked_up: Rows) -> Sequence[Rows]:
         """From the embeddings: the first layer's input, and then what each layer is given after its own."""
         return x, *looked_up
+
+    def tap(self, ops: Ops[Rows], x: Rows) -> Rows:
+        """What a draft head gets of a layer's input or output, which is as wide as an embedding."""
+        return x
 
     def leave(self, ops: Ops[Rows], x: Rows) -> Rows:
         return ops.norm(x, self._norm)
@@ -116,8 +121,10 @@ def unwrap(checkpoint: Checkpoint) -> None:
     checkpoint.skip_matching(OTHER_PARTS)
     for pattern, replacement in _WRAPPED.items():
         checkpoint.rename(pattern, replacement)
+    checkpoint.rename(f"^({'|'.join(_EMBEDDINGS)})$", EMBEDDING)
 
 
 def stored_names(name: str) -> tuple[str, ...]:
     """What a tensor may be called before `unwrap`."""
-    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+    wrapped = name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+    return wrapped + _EMBEDDINGS if name == EMBEDDING else wrapped

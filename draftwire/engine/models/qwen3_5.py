@@ -8,13 +8,12 @@ from draftwire.engine.models.family import DecoderLayer, Family, Split
 from draftwire.engine.models.layers.attention import SelfAttention
 from draftwire.engine.models.layers.config import read_layer_types
 from draftwire.engine.models.layers.layer import Block, Layer
-from draftwire.engine.models.layers.linear_attention import GatedDeltaNet
+from draftwire.engine.models.layers.linear_attention import GatedDeltaNet, linear_splits, shard_linear
 from draftwire.engine.models.layers.loader import Loader
 from draftwire.engine.models.layers.mlp import Mlp
 from draftwire.engine.models.layers.ops import DeltaShape, Ops, Rows
 from draftwire.engine.weights.checkpoint import Checkpoint, View, stacked_rows
 from draftwire.engine.weights.settings import Settings
-from draftwire.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ class Qwen35(Family):
         period = config.size("full_attention_interval")
         linear = read_layer_types(config, "linear_attention", lambda layer: (layer + 1) % period)
         keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
-        shape = DeltaShape(*(config.size(f"linear_{key}") for key in keys))
+        key_heads, value_heads, key_size, value_size, taps = (config.size(f"linear_{key}") for key in keys)
+        shape = DeltaShape(key_heads, value_heads, key_size, value_size, taps)
         if shape.value_heads % shape.key_heads:
             raise config.error("linear_num_key_heads", f"must divide the {shape.value_heads} value heads")
         # For text, the three axes of its RoPE all have the token's position, which is plain RoPE.
@@ -77,29 +77,19 @@ class Qwen35(Family):
 
     def splits(self) -> dict[str, Split]:
         splits = super().splits() | {"q_gate": Split(self.heads, self.head_size)}
-        if shape := self.delta:
-            keys, values = Split(shape.key_heads, shape.key_size), Split(shape.value_heads, shape.value_size)
-            splits |= dict.fromkeys(("in_proj_q", "in_proj_k", "conv_q", "conv_k"), keys)
-            splits |= dict.fromkeys(("in_proj_v", "in_proj_z", "conv_v"), values)
-            splits |= dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), Split(shape.value_heads))
-            splits["out_proj"] = values._replace(by_input=True)
-        return splits
+        return splits | linear_splits(self.delta) if self.delta else splits
 
     def shard(self, share: Callable[[int], int], ranks: int) -> Self:
-        shape = self.delta
-        if shape and shape.key_heads % ranks:
-            raise ConfigError(
-                f"--tensor-parallel-size {ranks} must divide linear attention's {shape.key_heads} key heads"
-            )
-        own = shape and replace(shape, key_heads=share(shape.key_heads), value_heads=share(shape.value_heads))
-        return replace(super().shard(share, ranks), delta=own)
+        return replace(super().shard(share, ranks), delta=self.delta and shard_linear(self.delta, share, ranks))
 
     def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        if self.delta and self.linear[index]:
-            attention: Block = GatedDeltaNet(loader, f"{prefix}.linear_attn", self.delta)
-        else:
-            attention = _GatedAttention(loader, prefix, index)
+        attention = self.attention(loader, prefix, index)
         return Layer(loader, prefix, index, attention=attention, mlp=self.mlp(loader, f"{prefix}.mlp"))
+
+    def attention(self, loader: Loader, prefix: str, index: int) -> Block:
+        if self.delta and self.linear[index]:
+            return GatedDeltaNet(loader, f"{prefix}.linear_attn", self.delta)
+        return GatedAttention(loader, prefix, index)
 
     def mlp(self, loader: Loader, name: str) -> Block:
         return Mlp(loader, name)
@@ -107,10 +97,8 @@ class Qwen35(Family):
     def _split_channels(self, checkpoint: Checkpoint, name: str) -> None:
         shape = self.delta
         assert shape
-        keys = shape.key_heads * shape.key_size
-        heights = {"q": keys, "k": keys, "v": shape.value_heads * shape.value_size}
         for stored, kind, *rest in (("in_proj_qkv", "in_proj", self.hidden_size), ("conv1d", "conv", 1, shape.taps)):
-            parts = stacked_rows({f"{name}.{kind}_{part}.weight": rows for part, rows in heights.items()})
+            parts = stacked_rows({f"{name}.{kind}_{part}.weight": rows for part, rows in shape.widths.items()})
             checkpoint.split(f"{name}.{stored}.weight", (shape.channels, *rest), parts)
 
     def _split_gates(self, checkpoint: Checkpoint, name: str) -> None:
@@ -126,7 +114,7 @@ class Qwen35(Family):
             checkpoint.split(f"{name}.q_proj.{kind}", shapes[kind], parts)
 
 
-class _GatedAttention(SelfAttention):
+class GatedAttention(SelfAttention):
     def __init__(self, loader: Loader, prefix: str, index: int) -> None:
         super().__init__(loader, prefix, index)
         config = loader.config
@@ -134,4 +122,7 @@ class _GatedAttention(SelfAttention):
         self._gate = loader.matrix(gates, config.hidden_size, bias=config.qkv_bias)
 
     def attend(self, ops: Ops[Rows], x: Rows) -> Rows:
-        return ops.gate(super().attend(ops, x), ops.linear(x, self._gate), "sigmoid")
+        return self.gated(ops, super().attend(ops, x), x)
+
+    def gated(self, ops: Ops[Rows], attended: Rows, x: Rows) -> Rows:
+        return ops.gate(attended, ops.linear(x, self._gate), "sigmoid")

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import Literal
 
 import torch
 
@@ -10,7 +9,16 @@ from draftwire.engine.backends.cpu.cpu_matrix import AnyMatrix, CpuMatrix, Gated
 from draftwire.engine.backends.cpu.kernels import _native
 from draftwire.engine.models.layers.cache.plan import CachePlan
 from draftwire.engine.models.layers.cache.spec import Paged, Recurrent
-from draftwire.engine.models.layers.ops import Activation, Attention, DeltaRule, Experts, Norm
+from draftwire.engine.models.layers.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    GateKind,
+    Indexer,
+    Norm,
+)
 
 
 @dataclass(eq=False)
@@ -57,11 +65,10 @@ class Recorder:
         return x
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        width = len(norm.weight)
-        expect(x.width % width == 0)
-        return self._add(
-            _native.NORM, x, x.width, None, weights=self._floats(norm.weight, width), width=width, eps=norm.eps
-        )
+        count = len(norm.weight)
+        expect(x.width % count == 0 and count % norm.width == 0)
+        fields = {"weights": self._floats(norm.weight, count), "width": norm.width, "groups": count // norm.width}
+        return self._add(_native.NORM, x, x.width, None, eps=norm.eps, **fields)
 
     def concat(self, left: Value, right: Value) -> Value:
         return self._add(_native.CONCAT, left, left.width + right.width, right)
@@ -77,8 +84,8 @@ class Recorder:
     def scale(self, x: Value, factor: float, cap: float = 0.0) -> Value:
         return self._add(_native.SCALE, x, x.width, None, scale=factor, cap=cap)
 
-    def gate(self, x: Value, gates: Value, kind: Literal["sigmoid", "silu"]) -> Value:
-        expect(gates.width in (1, x.width))
+    def gate(self, x: Value, gates: Value, kind: GateKind) -> Value:
+        expect(x.width % gates.width == 0)
         return self._add(_native.GATE, x, x.width, gates, width=gates.width, gated=getattr(_native, kind.upper()))
 
     def store(self, qkv: Value, attention: Attention) -> Value:
@@ -105,13 +112,32 @@ class Recorder:
             unrotated=cache.size - len(rotary),
         )
 
-    def attend(self, queries: Value, attention: Attention) -> Value:
+    def mean(self, x: Value, parts: int) -> Value:
+        expect(x.width % parts == 0)
+        return self._add(_native.MEAN, x, x.width // parts, None)
+
+    def convolve(self, x: Value, convolution: Convolution) -> Value:
+        entry, dilation = convolution.cache, convolution.dilation
+        weights = self._floats(convolution.weights, entry.history // dilation + 1, entry.inputs)
+        fields = {"weights": weights, "dilation": dilation, **self._recurrent(x, entry)}
+        return self._add(_native.CONVOLVE, x, x.width, None, **fields)
+
+    def hide_blocks(self, queries: Value, indexer: Indexer) -> Value:
+        shape = indexer.shape
+        expect(queries.width == shape.heads * indexer.cache.size and not indexer.cache.window)
+        fields = {"heads": shape.heads, "block": shape.block, "chosen": shape.chosen}
+        return self._add(_native.HIDE_BLOCKS, queries, shape.words, None, cache=self._paged(indexer.cache), **fields)
+
+    def attend(self, queries: Value, attention: Attention, hidden: Value | None = None) -> Value:
+        expect(bool(hidden) == bool(attention.block))
         expect(queries.width == attention.heads * attention.cache.size)
         return self._add(
             _native.ATTEND,
             queries,
             queries.width,
-            None,
+            hidden,
+            width=hidden.width if hidden else 0,
+            block=attention.block,
             cache=self._paged(attention.cache),
             heads=attention.heads,
             window=attention.window,
@@ -125,7 +151,7 @@ class Recorder:
         first, routing, count = experts.gate_ups[0], experts.routing, len(experts.gate_ups)
         fields, inner = _gate_up_fields(first), experts.downs[0].inputs
         group_size = count // routing.groups
-        expect(logits.width == count == group_size * routing.groups and bool(fields["gated"]))
+        expect(logits.width == count == group_size * routing.groups)
         expect(routing.chosen <= min(routing.kept_groups, routing.groups) * group_size)
         expect(routing.kept_groups >= routing.groups or group_size >= 2)
         addresses: list[int] = []
@@ -152,6 +178,8 @@ class Recorder:
 
     def delta_rule(self, x: Value, rule: DeltaRule) -> Value:
         shape = rule.shape
+        bias, skips = rule.mamba or (None, None)
+        expect(shape.is_mamba == bool(rule.mamba))
         expect(rule.cache == shape.cache(rule.cache.name) and shape.value_heads % shape.key_heads == 0)
         return self._add(
             _native.DELTA_RULE,
@@ -159,6 +187,8 @@ class Recorder:
             shape.value_heads * shape.value_size,
             None,
             weights=self._floats(rule.convolution, shape.taps, shape.channels),
+            channel_bias=self._floats(bias, shape.channels),
+            skips=self._floats(skips, shape.value_heads),
             bias=self._floats(torch.stack([rule.rates, rule.offsets]), 2, shape.value_heads),
             heads=shape.value_heads,
             key_heads=shape.key_heads,

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from draftwire.engine.backends.torch.device_cache import DeviceCache
+from draftwire.engine.backends.torch.torch_indexer import hidden_slots
 from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.layers.cache.layout import Layout, Slots, Span
 from draftwire.engine.models.layers.cache.plan import PAGE, CachePlan
-from draftwire.engine.models.layers.ops import Attention, Mask
+from draftwire.engine.models.layers.ops import Attention, Indexer, Mask
 from draftwire.process.progress import count_step
 from draftwire.tree import ROOT
 
@@ -103,7 +104,18 @@ class PagedContext:
         finite = vectors.nan_to_num(0.0, 0.0, 0.0)
         self.cache.entries[attention.cache.name].index_copy_(1, self._written, finite.transpose(0, 1))
 
-    def attend(self, attention: Attention, queries: torch.Tensor) -> torch.Tensor:
+    def hide_blocks(self, indexer: Indexer, queries: torch.Tensor) -> torch.Tensor:
+        """From [rows, heads, size] to [rows, extent]."""
+        (keys,) = self.cache.entries[indexer.cache.name]
+        hidden, first = torch.zeros(self._shape, dtype=torch.bool, device=self._device), 0
+        for span in self.read_spans():
+            rows, slots = slice(first, first + span.rows), self._upload(_slots(span))
+            visible = _visible(span, 0, Mask.CAUSAL)
+            hidden[rows, slots] = hidden_slots(queries[rows], keys[slots], _positions(span), visible, indexer.shape)
+            first = rows.stop
+        return hidden
+
+    def attend(self, attention: Attention, queries: torch.Tensor, hidden: torch.Tensor | None = None) -> torch.Tensor:
         count_step()
         if (kind := (attention.window, attention.mask)) not in self._masks:
             self._masks[kind] = self._mask(*kind)
@@ -111,9 +123,10 @@ class PagedContext:
             self._biases[kind] = queries.new_full(self._shape, -torch.inf).masked_fill_(self._masks[kind], 0)
         stored = self.cache.entries[attention.cache.name][:, : self._shape[1]]
         keys, values = keys_and_values(attention, stored.transpose(0, 1))
+        bias = self._biases[kind] if hidden is None else self._biases[kind].masked_fill(hidden, -torch.inf)
         if attention.cap or attention.sinks is not None:
-            return unfused_attention(queries, keys, values, self._biases[kind], attention)
-        return masked_attention(queries, keys, values, self._biases[kind], attention.scale or None)
+            return unfused_attention(queries, keys, values, bias, attention)
+        return masked_attention(queries, keys, values, bias, attention.scale or None)
 
     def _mask(self, window: int, mask: Mask) -> torch.Tensor:
         return self._upload(self._placement.visible(window, mask))
@@ -160,12 +173,17 @@ def _slots(span: Span) -> NDArray[np.intp]:
     return slots.ravel()[: span.first_slot + span.rows - table.dropped * PAGE]
 
 
-def _visible(span: Span, window: int, mask: Mask) -> NDArray[np.bool_]:
-    """[rows, slots]: what each row sees."""
-    slots = np.arange(span.first_slot + span.rows)
-    positions = slots.copy()
+def _positions(span: Span) -> NDArray[np.intp]:
+    """Of all the sequence's slots."""
+    positions = np.arange(span.first_slot + span.rows)
     for node, parent in enumerate(span.parents):
         positions[span.trunk + node] = span.trunk if parent == ROOT else positions[span.trunk + parent] + 1
+    return positions
+
+
+def _visible(span: Span, window: int, mask: Mask) -> NDArray[np.bool_]:
+    """[rows, slots]: what each row sees."""
+    slots, positions = np.arange(span.first_slot + span.rows), _positions(span)
     visible = slots <= slots[span.first_slot :, None]
     if nodes := min(span.rows, len(span.parents)):
         visible[-nodes:, span.trunk :] = True if mask is Mask.BLOCK_FULL else ancestry(span.parents)[-nodes:]

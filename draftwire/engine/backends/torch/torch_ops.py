@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch.nn import functional
@@ -13,7 +13,25 @@ from draftwire.engine.backends.torch.torch_delta_rule import delta_rule
 from draftwire.engine.backends.torch.torch_recurrence import RecurrentRows
 from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.layers.cache.spec import Recurrent
-from draftwire.engine.models.layers.ops import SILU, Activation, Attention, DeltaRule, Experts, Norm
+from draftwire.engine.models.layers.ops import (
+    SILU,
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    GateKind,
+    Indexer,
+    Norm,
+)
+
+_GATES: dict[GateKind, Callable[[torch.Tensor], torch.Tensor]] = {
+    "identity": lambda gates: gates,
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "sigmoid_of_root": lambda gates: torch.sigmoid(gates.abs().clamp(min=1e-6).sqrt() * gates.sign()),
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +70,8 @@ class TorchOps:
         return x
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        normed = self._normalized(x.float().unflatten(-1, (-1, len(norm.weight))), norm)
+        normed = self._normalized(x.float().unflatten(-1, (-1, norm.width)), norm)
+        normed = normed.reshape(*x.shape[:-1], -1, len(norm.weight))
         return (normed.to(norm.weight.dtype) * norm.weight).to(x.dtype).flatten(-2)
 
     def concat(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -67,8 +86,8 @@ class TorchOps:
     def scale(self, x: torch.Tensor, factor: float, cap: float = 0.0) -> torch.Tensor:
         return cap * torch.tanh(x * (factor / cap)) if cap else x * factor
 
-    def gate(self, x: torch.Tensor, gates: torch.Tensor, kind: Literal["sigmoid", "silu"]) -> torch.Tensor:
-        return x * (gates.sigmoid() if kind == "sigmoid" else functional.silu(gates))
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, kind: GateKind) -> torch.Tensor:
+        return (x.reshape(*gates.shape, -1) * _GATES[kind](gates)[..., None]).flatten(-2)
 
     def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
         assert self._context is not None
@@ -80,9 +99,24 @@ class TorchOps:
         rotary = attention.query_rotary or attention.rotary
         return self._rotate(heads[:, : attention.heads], attention.query_norm, rotary).flatten(1)
 
-    def attend(self, queries: torch.Tensor, attention: Attention) -> torch.Tensor:
+    def attend(self, queries: torch.Tensor, attention: Attention, hidden: torch.Tensor | None = None) -> torch.Tensor:
         assert self._context is not None
-        return self._context.attend(attention, queries.unflatten(-1, (attention.heads, -1))).flatten(1)
+        heads = queries.unflatten(-1, (attention.heads, -1))
+        if hidden is None:
+            return self._context.attend(attention, heads).flatten(1)
+        assert isinstance(self._context, PagedContext)
+        return self._context.attend(attention, heads, hidden).flatten(1)
+
+    def hide_blocks(self, queries: torch.Tensor, indexer: Indexer) -> torch.Tensor:
+        assert isinstance(self._context, PagedContext)
+        return self._context.hide_blocks(indexer, queries.unflatten(-1, (indexer.shape.heads, -1)))
+
+    def convolve(self, x: torch.Tensor, convolution: Convolution) -> torch.Tensor:
+        weights, dilation = convolution.weights[:, None], convolution.dilation
+        return self._each_sequence(x, convolution.cache, lambda own: (own.windows()[::dilation] * weights).sum(dim=0))
+
+    def mean(self, x: torch.Tensor, parts: int) -> torch.Tensor:
+        return x.reshape(len(x), parts, -1).mean(dim=1)
 
     def experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
         """The host has to see the choices, so this waits for the device."""
@@ -95,7 +129,7 @@ class TorchOps:
         places = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=len(experts.downs)).tolist()
         outputs = [
-            self.linear(self.linear(x[own // experts.routing.chosen], gate_up), down)
+            self._expert(x[own // experts.routing.chosen], gate_up, down)
             for own, gate_up, down in zip(places.split(counts), experts.gate_ups, experts.downs, strict=True)
             if len(own)
         ]
@@ -118,13 +152,17 @@ class TorchOps:
             own.keep_recent()
         return _filled_up(torch.cat(outputs), x)
 
+    def _expert(self, x: torch.Tensor, gate_up: TorchMatrix, down: TorchMatrix) -> torch.Tensor:
+        inner = self.linear(x, gate_up)
+        return self.linear(inner if gate_up.gated else inner.relu().square(), down)
+
     def _all_experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
         """Fixed shapes leave no choice but to run every row through every expert, and keep what was chosen."""
         chosen, weights = _route(logits.float(), experts)
         shares = torch.zeros_like(logits, dtype=torch.float32).scatter(1, chosen, weights)
         total = torch.zeros_like(x, dtype=torch.float32)
         for share, gate_up, down in zip(shares.split(1, dim=1), experts.gate_ups, experts.downs, strict=True):
-            total = total + torch.where(share != 0, share * self.linear(self.linear(x, gate_up), down), 0.0)
+            total = total + torch.where(share != 0, share * self._expert(x, gate_up, down), 0.0)
         return total.to(x.dtype)
 
     def _normalized(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:

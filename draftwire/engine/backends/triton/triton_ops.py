@@ -4,20 +4,29 @@ What a matrix will multiply has the weights' type: the results of norms, of atte
 is float32, residuals and logits included.
 """
 
-from typing import Literal
-
 import torch
 
 from draftwire.engine.backends.triton.kernels import cache_write, delta_rule, routing
 from draftwire.engine.backends.triton.kernels.attention import attend
-from draftwire.engine.backends.triton.kernels.elementwise import elementwise, join_halves
+from draftwire.engine.backends.triton.kernels.convolution import convolve
+from draftwire.engine.backends.triton.kernels.elementwise import elementwise, join_halves, mean_of_parts
+from draftwire.engine.backends.triton.kernels.indexer import hide_blocks
 from draftwire.engine.backends.triton.kernels.norm import normalize
 from draftwire.engine.backends.triton.kernels.product import Assignment, multiply
 from draftwire.engine.backends.triton.kernels.weights import Packed
 from draftwire.engine.backends.triton.tables import Tables
 from draftwire.engine.backends.triton.tiles import Tiles
 from draftwire.engine.backends.triton.triton_matrix import Addresses, ExpertTables, TritonMatrix
-from draftwire.engine.models.layers.ops import Activation, Attention, DeltaRule, Experts, Norm
+from draftwire.engine.models.layers.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    GateKind,
+    Indexer,
+    Norm,
+)
 
 KnownExperts = dict[int, tuple[Experts, ExpertTables, ExpertTables]]  # by `id`; holding the experts keeps that theirs
 
@@ -62,8 +71,8 @@ class TritonOps:
     def scale(self, x: torch.Tensor, factor: float, cap: float = 0.0) -> torch.Tensor:
         return elementwise(self._tiles, "scale", x, None, factor, cap)
 
-    def gate(self, x: torch.Tensor, gates: torch.Tensor, kind: Literal["sigmoid", "silu"]) -> torch.Tensor:
-        _expect(gates.shape in (x.shape, (len(x), 1)))
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, kind: GateKind) -> torch.Tensor:
+        _expect(len(gates) == len(x) and x.shape[1] % gates.shape[1] == 0)
         return elementwise(self._tiles, kind, x, gates)
 
     def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
@@ -71,10 +80,24 @@ class TritonOps:
         _expect(qkv.shape[1] == (attention.heads + attention.new_vectors) * attention.cache.size)
         return cache_write.write(self._tiles, qkv, attention, self._tables)
 
-    def attend(self, queries: torch.Tensor, attention: Attention) -> torch.Tensor:
+    def mean(self, x: torch.Tensor, parts: int) -> torch.Tensor:
+        _expect(x.shape[1] % parts == 0)
+        return mean_of_parts(self._tiles, x, parts)
+
+    def convolve(self, x: torch.Tensor, convolution: Convolution) -> torch.Tensor:
+        assert self._tables
+        _expect(x.shape[1] == convolution.cache.inputs)
+        return convolve(self._tiles, x.float(), convolution, self._tables)
+
+    def hide_blocks(self, queries: torch.Tensor, indexer: Indexer) -> torch.Tensor:
+        assert self._tables
+        _expect(queries.shape[1] == indexer.shape.heads * indexer.cache.size)
+        return hide_blocks(self._tiles, queries.to(self._dtype), indexer, self._tables)
+
+    def attend(self, queries: torch.Tensor, attention: Attention, hidden: torch.Tensor | None = None) -> torch.Tensor:
         assert self._tables
         _expect(queries.shape[1] == attention.heads * attention.cache.size)
-        return attend(self._tiles, queries.to(self._dtype), attention, self._tables)
+        return attend(self._tiles, queries.to(self._dtype), attention, self._tables, hidden)
 
     def experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
         _expect(logits.shape[1] == len(experts.downs))
@@ -104,7 +127,9 @@ class TritonOps:
 
     def _gate_pairs(self, x: torch.Tensor, tables: ExpertTables, assignment: Assignment, pairs: int) -> torch.Tensor:
         if not tables.activation:
-            return self._multiply_pairs(x, tables.whole, assignment, pairs)
+            inner = self._multiply_pairs(x, tables.whole, assignment, pairs)
+            is_gated = tables.whole[0][0].activation
+            return inner if is_gated else self.gate(inner, inner, "relu").to(self._dtype)
         gates, ups = (self._multiply_pairs(x, half, assignment, pairs) for half in (tables.gates, tables.ups))
         return self._fill_pairs(self._join(gates, ups, tables.activation), x, tables.whole, assignment)
 

@@ -7,7 +7,7 @@ operations, and from then on executes the whole list in one call to C.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 
@@ -17,6 +17,9 @@ from draftwire.engine.models.layers.cache.spec import CacheSpec, Paged, Recurren
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight
 
+GateKind = Literal[
+    "identity", "relu", "sigmoid", "silu", "sigmoid_of_root"
+]  # the root of a negative number is negative
 Rows = TypeVar("Rows")  # [rows, width]: a tensor, or a placeholder for one
 
 _VECTOR = 16  # floats in the widest of a processor's
@@ -42,6 +45,11 @@ class Norm:
     weight: torch.Tensor
     eps: float
     across_ranks: bool = False  # the other tensor-parallel ranks have the rest of the row
+    group: int = 0  # the columns that share a mean, if those are fewer than the weights
+
+    @property
+    def width(self) -> int:
+        return self.group or len(self.weight)
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ class Attention:
     scale: float = 0.0  # of the scores; 0 is 1 / sqrt(a head's size)
     cap: float = 0.0  # scores become cap * tanh(score / cap)
     sinks: torch.Tensor | None = None  # [heads], float32: one more score in each softmax, which has no value
+    block: int = 0  # the positions in each of an indexer's blocks
 
     def __post_init__(self) -> None:
         if self.heads % self.cache.heads or (self.cache.window and not 0 < self.window <= self.cache.window):
@@ -108,7 +117,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class Experts:
-    gate_ups: Sequence[Any]  # a gated matrix for each
+    gate_ups: Sequence[Any]  # a matrix for each; unless that is gated, the activation is the square of a ReLU
     downs: Sequence[Any]
     routing: Routing
     choice_bias: torch.Tensor | None = None  # [experts], float32: counts in the choice, and not in the weights
@@ -123,16 +132,28 @@ class DeltaShape:
     key_size: int
     value_size: int
     taps: int  # of the convolution
+    is_mamba: bool = False  # which has no strengths
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """Of the queries, the keys and the values."""
+        keys = self.key_heads * self.key_size
+        return {"q": keys, "k": keys, "v": self.value_heads * self.value_size}
 
     @property
     def channels(self) -> int:
-        """Queries, keys and values."""
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+        return sum(self.widths.values())
 
     def cache(self, name: str) -> Recurrent:
         """A matrix for each value head. The inputs are the channels, then each head's strength, then its decay."""
         matrices = self.value_heads, self.key_size, self.value_size + -self.value_size % _VECTOR
-        return Recurrent(name, matrices, inputs=self.channels + 2 * self.value_heads, history=self.taps - 1)
+        gates = self.value_heads if self.is_mamba else 2 * self.value_heads
+        return Recurrent(name, matrices, inputs=self.channels + gates, history=self.taps - 1)
+
+
+class MambaWeights(NamedTuple):
+    bias: torch.Tensor  # [channels], of the convolution
+    skips: torch.Tensor  # [value_heads]
 
 
 @dataclass(frozen=True)
@@ -144,6 +165,11 @@ class DeltaRule:
         state *= exp(-rate * softplus(decay + offset))
         state += key ⊗ sigmoid(strength) * (value - key @ state)
         output = query @ state
+
+    Mamba-2 scales neither queries nor keys, and its step makes no correction:
+
+        state += key ⊗ softplus(decay + offset) * value
+        output = query @ state + skip * value
     """
 
     cache: Recurrent
@@ -151,6 +177,46 @@ class DeltaRule:
     convolution: torch.Tensor  # [taps, channels], the oldest tap first
     rates: torch.Tensor  # [value_heads]
     offsets: torch.Tensor  # [value_heads]
+    mamba: MambaWeights | None = None
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Causal, and of each column by itself. Before a sequence's start are zeros."""
+
+    cache: Recurrent
+    weights: torch.Tensor  # [taps, inputs], float32, the oldest tap first
+    dilation: int = 1  # rows from one tap to the next
+
+    @classmethod
+    def with_cache(cls, spec: CacheSpec, name: str, weights: torch.Tensor, dilation: int = 1) -> "Convolution":
+        taps, inputs = weights.shape
+        return cls(spec.add(Recurrent(name, (0,), inputs, history=(taps - 1) * dilation)), weights, dilation)
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    heads: int = 1  # of queries, which all share one key
+    size: int = 1
+    block: int = 1  # positions
+    chosen: int = 1  # blocks
+    most_blocks: int = 1  # in a sequence
+
+    @property
+    def words(self) -> int:
+        """Of 32 bits, with a bit for each block."""
+        return -(-self.most_blocks // 32)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """A block's key is in its last slot, and its score is the sum over the heads of relu(query @ key).
+
+    Of a row's whole blocks, all but the `chosen` best are hidden from it. The earlier block wins a tie.
+    """
+
+    cache: Paged
+    shape: IndexerShape
 
 
 class Ops(Protocol[Rows]):
@@ -172,13 +238,22 @@ class Ops(Protocol[Rows]):
     def scale(self, x: Rows, factor: float, cap: float = 0.0) -> Rows:
         """factor * x, and with a cap, cap * tanh(that / cap)."""
 
-    def gate(self, x: Rows, gates: Rows, kind: Literal["sigmoid", "silu"]) -> Rows:
-        """x * kind(gates), with a gate for each column or one for all."""
+    def gate(self, x: Rows, gates: Rows, kind: GateKind) -> Rows:
+        """x * kind(gates), with a gate for each column, or for each of some equal parts of a row."""
 
     def store(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotate queries and keys, write the `new_vectors` to the cache, and return the queries."""
 
-    def attend(self, queries: Rows, attention: Attention) -> Rows: ...
+    def attend(self, queries: Rows, attention: Attention, hidden: Rows | None = None) -> Rows:
+        """`hidden` comes from `hide_blocks`."""
+
+    def hide_blocks(self, queries: Rows, indexer: Indexer) -> Rows:
+        """The blocks that each row does not attend to, in a form that only `attend` reads."""
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows: ...
+
+    def mean(self, x: Rows, parts: int) -> Rows:
+        """Of so many equal parts of a row, which lie side by side."""
 
     def experts(self, x: Rows, logits: Rows, experts: Experts) -> Rows:
         """The weighted sum of the outputs of each row's experts. No other expert is read."""

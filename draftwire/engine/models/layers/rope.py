@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +24,7 @@ _DEFAULTS = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_sca
 class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair of a head's dimensions
     magnitude: float = 1.0
+    delay: int = field(default=0, kw_only=True)  # it turns a row as if that were so many positions earlier
 
     @classmethod
     def parse(cls, config: Settings, head_size: int, context: int | None = None, *, partial: bool = False) -> "Rope":
@@ -62,7 +63,7 @@ class Rope:
     def rotations(self, positions: Sequence[int]) -> NDArray[np.float32]:
         """[positions, head_size]: the cosines, then the sines."""
         # Angles are float32, as in training. Their cosines are float64, whose library differences round away.
-        angles = (np.array(positions, np.float32)[:, None] * self._frequencies).astype(np.float64)
+        angles = ((np.array(positions, np.float32)[:, None] - self.delay) * self._frequencies).astype(np.float64)
         return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude, np.float32)
 
 

@@ -17,6 +17,7 @@ from draftwire.engine.models.family import Family, Split
 from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.ops import Backend, Norm
 from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.quantized import Weight
 from draftwire.errors import ConfigError
 
 
@@ -70,6 +71,9 @@ class ShardWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._checkpoint.shape(name)
+
     def is_quantized(self, name: str) -> bool:
         return self._checkpoint.is_quantized(name)
 
@@ -82,16 +86,18 @@ class ShardWeights:
             return whole
         return _filled(whole[cut[2]], cut)
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int, floating: bool = True) -> torch.Tensor:
         if not (cut := self._cut(name)):
-            tensor = self._checkpoint.take(name, *shape)
+            tensor = self._checkpoint.take(name, *shape, floating=floating)
             # The terms of a sum must hold its bias only once.
             return torch.zeros_like(tensor) if self._shard.rank and self._is_summed(name) else tensor
         dimension, length, part = cut
         return _filled(self._checkpoint.take(name, *shape[:dimension], length, *shape[dimension + 1 :], part=part), cut)
 
-    def take_matrix(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
-        return self.take(name, outputs, inputs)
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        if self._cut(name):
+            return self.take(name, outputs, inputs)
+        return self._checkpoint.take_matrix(name, outputs, inputs)
 
     def _cut(self, name: str) -> tuple[int, int, tuple[slice, ...]] | None:
         """The dimension that is split, its whole length, and the index of this rank's part."""

@@ -119,10 +119,16 @@ static int run_layer(int kind, int rows) {
          .up_format = format, .down_format = format},
         {LINEAR, 8, 9, -1, WIDTH, MIXED, weights, NULL, format},
         {DELTA_RULE, 9, 10, -1, MIXED, WIDTH, norm, rates, .heads = HEADS, .key_heads = KV_HEADS,
-         .key_size = KEY, .value_size = SIZE, .history = TAPS - 1},
+         .key_size = KEY, .value_size = SIZE, .history = TAPS - 1, .channel_bias = rows % 2 ? bias : NULL, .skips = rows % 2 ? norm : NULL},
         {GATE, 10, 11, 6, WIDTH, WIDTH, .gated = SILU, .width = WIDTH},
         {ADD, 11, 12, 8, WIDTH, WIDTH, .scale = 0.3f, .width = WIDTH},
         {SCALE, 12, 13, -1, WIDTH, WIDTH, .scale = 0.5f, .cap = 9},
+        {CONCAT, 13, 14, 4, WIDTH, 2 * WIDTH},
+        {MEAN, 14, 13, -1, 2 * WIDTH, WIDTH},
+        {HIDE_BLOCKS, 3, 15, -1, WIDTH, 1, .heads = HEADS, .block = 3, .chosen = 4},
+        {ATTEND, 3, 4, 15, WIDTH, WIDTH, .heads = HEADS, .width = 1, .block = 3},
+        {GATE, 13, 12, 2, WIDTH, WIDTH, .gated = SIGMOID_OF_ROOT, .width = HEADS},
+        {CONVOLVE, 12, 13, -1, WIDTH, WIDTH, norm, .history = TAPS - 1, .dilation = TAPS - 1},
         {CONCAT, 13, 14, 4, WIDTH, 2 * WIDTH},
     };
     const int32_t tables[] = {2, 0, 1, /* where those start */ 0, /* parents */ -1, -1, 0, 2}, depths[NODES] = {0, 0, 1, 2};

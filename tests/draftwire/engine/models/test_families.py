@@ -65,12 +65,13 @@ def test_each_sequence_in_a_pass_gets_its_own_taps(model, runner):
     taps = runner.run([first, second]).taps
     with torch.no_grad():
         states = model[1](torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
-    np.testing.assert_allclose(taps[0], torch.stack([states[0][0], states[1][0]], 1), atol=3e-4)
+    streams = torch.stack([states[0][0], states[1][0]], 1).unflatten(-1, (-1, states[-1].shape[-1]))
+    np.testing.assert_allclose(taps[0], streams.mean(-2), atol=3e-4)  # most models have one
     np.testing.assert_allclose(taps[1][:, 0], states[-1][0, :19], atol=3e-4)
 
 
 def test_every_family_is_among_these():
-    assert {settings["family"] for settings in MODELS.values()} == set(FAMILIES)
+    assert {FAMILIES[settings["family"]] for settings in MODELS.values()} == set(FAMILIES.values())
 
 
 @pytest.mark.parametrize(

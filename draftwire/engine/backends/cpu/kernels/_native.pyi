@@ -35,11 +35,17 @@ GATE: int
 EXPERTS: int
 DELTA_RULE: int
 EMBED: int
+MEAN: int
+CONVOLVE: int
+HIDE_BLOCKS: int
 
 SILU: int
 GELU_TANH: int
 CLAMPED_SILU: int
 SIGMOID: int
+IDENTITY: int
+RELU: int
+SIGMOID_OF_ROOT: int
 
 def instruction_sets() -> list[str]:
     """The instruction sets that this processor can run, the fastest first."""

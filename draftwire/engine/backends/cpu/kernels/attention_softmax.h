@@ -64,6 +64,16 @@ static void hide_unseen(const struct chunk *chunk, int row, float *scores, int e
     }
 }
 
+static void hide_blocks(const struct chunk *chunk, int row, float *scores, int end) {
+    const struct op *op = chunk->op;
+    const int trunk = chunk->segment->trunk;
+    const uint32_t *hidden = (uint32_t *)chunk->pass->buffers[op->other] + (size_t)(chunk->segment->first_row + row) * op->width;
+    for (int slot = chunk->begin; slot < end; slot++) {
+        const int block = (slot < trunk ? slot : chunk->node_positions[slot - trunk]) / op->block;
+        if (block / 32 < op->width && hidden[block / 32] >> block % 32 & 1) scores[slot - chunk->begin] = -INFINITY;
+    }
+}
+
 /* Finite even where every score is hidden, so that their weights are 0. */
 static float largest_score(const float *scores, int count) {
     floats lanes[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}; /* one would wait for each comparison */
@@ -96,6 +106,7 @@ static void mask_scores(const struct chunk *chunk, int row, float *scores, int s
     const float cap = chunk->op->cap;
     if (cap) for (int i = 0; i < count; i += LANES) store(scores + i, soft_cap(load(scores + i), cap));
     hide_unseen(chunk, row, scores, chunk->begin + count);
+    if (chunk->op->block) hide_blocks(chunk, row, scores, chunk->begin + slots);
     partial->largest = largest_score(scores, count);
 }
 

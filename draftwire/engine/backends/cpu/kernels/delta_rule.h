@@ -1,4 +1,4 @@
-/* Linear attention by the gated delta rule, after a short convolution. */
+/* Linear attention by the gated delta rule or as Mamba-2, after a short convolution. */
 #pragma once
 
 #include "norm.h"
@@ -19,15 +19,16 @@ struct delta_rule {
 
 INLINE int padded_values(const struct op *op) { return round_up(op->value_size, PAGE); }
 INLINE size_t matrix_items(const struct op *op) { return (size_t)op->key_size * padded_values(op); }
+INLINE int count_channels(const struct op *op) { return 2 * op->key_heads * op->key_size + op->heads * op->value_size; }
 
 /* `count` channels from `first`, written up to a whole vector. */
 static void convolve(const struct delta_head *own, int row, int first, int count, float *result) {
     const struct op *op = own->rows.op;
-    const int channels = op->inputs - 2 * op->heads, taps = op->history + 1;
+    const int channels = count_channels(op), taps = op->history + 1;
     const float *inputs[taps], *weights = (const float *)op->weights + first;
     for (int tap = taps - 1; tap >= 0; tap--, row = parent_row(&own->rows, row)) inputs[tap] = input_row(&own->rows, row) + first;
     for (int i = 0; i < count; i += LANES) {
-        floats sums = splat(0);
+        floats sums = op->channel_bias ? load_some(op->channel_bias + first + i, count - i) : splat(0);
         for (int tap = 0; tap < taps; tap++)
             sums = fused(load_some(inputs[tap] + i, count - i), load_some(weights + tap * channels + i, count - i), sums);
         store(result + i, silu(sums));
@@ -52,6 +53,7 @@ struct delta_step {
     float *to;
     float *values; /* in, and then the outputs */
     float decay, strength;
+    const float *skip; /* Mamba's */
 };
 
 INLINE void step_columns(int vectors, const struct op *op, const struct delta_step *step, int first) {
@@ -60,7 +62,7 @@ INLINE void step_columns(int vectors, const struct op *op, const struct delta_st
     float *to = step->to + first;
     floats changes[4], outputs[4];
     UNROLL for (int v = 0; v < vectors; v++) changes[v] = outputs[v] = splat(0);
-    for (int i = 0; i < op->key_size; i++)
+    for (int i = 0; !step->skip && i < op->key_size; i++)
         UNROLL for (int v = 0; v < vectors; v++)
             changes[v] = fused(splat(step->key[i]), load(from + i * stride + v * LANES), changes[v]);
     UNROLL for (int v = 0; v < vectors; v++)
@@ -73,6 +75,7 @@ INLINE void step_columns(int vectors, const struct op *op, const struct delta_st
             outputs[v] = fused(query, items, outputs[v]);
         }
     }
+    if (step->skip) UNROLL for (int v = 0; v < vectors; v++) outputs[v] += load(step->values + first + v * LANES) * *step->skip;
     UNROLL for (int v = 0; v < vectors; v++) store(step->values + first + v * LANES, outputs[v]);
 }
 
@@ -87,12 +90,18 @@ static void step_row(const void *task, int row, const float *from, float *to) {
     const int output = own->head * op->value_size + own->first_column;
     const int outputs = min(own->end_column, op->value_size) - own->first_column;
     convolve(own, row, 2 * keys + output, outputs, values + own->first_column);
-    scale_to_length(query, op->key_size, 1 / sqrtf(op->key_size));
-    scale_to_length(key, op->key_size, 1);
 
-    const float *gates = input_row(&own->rows, row) + op->inputs - 2 * op->heads + own->head;
-    const float forgetting = op->bias[own->head] * softplus(gates[op->heads] + op->bias[op->heads + own->head]);
-    const struct delta_step step = {query, key, from, to, values, exponential(splat(-forgetting))[0], sigmoid(splat(*gates))[0]};
+    const float *gates = input_row(&own->rows, row) + own->head;
+    const float length = softplus(gates[op->inputs - op->heads] + op->bias[op->heads + own->head]);
+    struct delta_step step = {query, key, from, to, values, exponential(splat(-op->bias[own->head] * length))[0]};
+    if (op->skips) {
+        step.strength = length;
+        step.skip = op->skips + own->head;
+    } else {
+        step.strength = sigmoid(splat(gates[count_channels(op)]))[0];
+        scale_to_length(query, op->key_size, 1 / sqrtf(op->key_size));
+        scale_to_length(key, op->key_size, 1);
+    }
     int first = own->first_column;
     for (; first + 4 * LANES <= own->end_column; first += 4 * LANES) step_columns(4, op, &step, first);
     for (; first < own->end_column; first += LANES) step_columns(1, op, &step, first);

@@ -7,6 +7,31 @@ static void copy_columns(float *result, const float *source, int first, int end)
     if (first < end) memcpy(result + first, source + first, (end - first) * sizeof(float));
 }
 
+static floats signed_roots(floats values) {
+    for (int i = 0; i < LANES; i++)
+        if (values[i]) values[i] = copysignf(sqrtf(fmaxf(fabsf(values[i]), 1e-6f)), values[i]);
+    return values;
+}
+
+INLINE floats gated_values(const struct op *op, floats gates, floats values) {
+    switch (op->gated) {
+    case IDENTITY: return values * gates;
+    case RELU: return values * larger(splat(0), gates);
+    case SIGMOID: return values * sigmoid(gates);
+    case SIGMOID_OF_ROOT: return values * sigmoid(signed_roots(gates));
+    default: return activate(op, gates, values);
+    }
+}
+
+/* Where several columns share each gate. */
+static void gate_parts(const struct op *op, float *result, const float *source, const float *gates, int first, int end) {
+    const int width = op->outputs / op->width;
+    for (int part = first / width; part * width < end; part++) {
+        const float factor = gated_values(op, splat(gates[part]), splat(1))[0];
+        for (int i = max(first, part * width); i < min(end, (part + 1) * width); i++) result[i] = source[i] * factor;
+    }
+}
+
 static void compute_columns(const struct op *op, float *result, const float *source, const float *other, int first,
                             int end) {
     for (int i = first; i < end; i += LANES) {
@@ -16,9 +41,11 @@ static void compute_columns(const struct op *op, float *result, const float *sou
             values += load_some(other + i, left) * op->scale;
         } else if (op->kind == SCALE) {
             values = op->cap ? soft_cap(values * op->scale, op->cap) : values * op->scale;
+        } else if (op->kind == MEAN) {
+            for (int part = op->outputs; part < op->inputs; part += op->outputs) values += load_some(source + part + i, left);
+            values /= (float)(op->inputs / op->outputs);
         } else {
-            floats gates = op->width == 1 ? splat(*other) : load_some(other + i, left);
-            values = op->gated == SIGMOID ? values * sigmoid(gates) : activate(op, gates, values);
+            values = gated_values(op, load_some(other + i, left), values);
         }
         store_some(result + i, values, left);
     }
@@ -34,6 +61,8 @@ static void fill_columns(const struct op *op, float *const *buffers, size_t row,
         const float *right = buffers[op->other] + row * (op->outputs - op->inputs);
         copy_columns(result, source, first, min(end, op->inputs));
         copy_columns(result + op->inputs, right, max(first - op->inputs, 0), end - op->inputs);
+    } else if (op->kind == GATE && op->width < op->outputs) {
+        gate_parts(op, result, source, buffers[op->other] + row * op->width, first, end);
     } else {
         compute_columns(op, result, source, op->other < 0 ? NULL : buffers[op->other] + row * op->width, first, end);
     }

@@ -132,11 +132,12 @@ static void multiply_part(const struct mixture *mixture, enum expert_part part, 
     multiply(mixture->pass->pool, &product, mixture->scratch);
 }
 
-/* Replaces gates that were multiplied apart from their other halves by the activation of both. */
+/* Replaces gates that were multiplied apart from their other halves by the activation of both. Without a gate, that
+ * is the square of a ReLU. */
 static void join_halves(const struct mixture *mixture, float *gates, float *ups) {
     const struct op *op = mixture->op;
-    const struct op join = {GATE, .source = 1, .result = 0, .other = 0, op->inner, op->inner, .gated = op->gated,
-                            .alpha = op->alpha, .limit = op->limit, .width = op->inner};
+    const struct op join = {GATE, .source = 1, .result = 0, .other = 0, op->inner, op->inner,
+                            .gated = op->gated ? op->gated : RELU, .alpha = op->alpha, .limit = op->limit, .width = op->inner};
     float *const buffers[] = {gates, ups};
     run_elementwise(&join, &(struct pass){mixture->pass->pool, mixture->pass->rows * op->chosen, buffers});
 }
@@ -168,6 +169,8 @@ static int run_experts(const struct op *op, const struct pass *pass) {
     if (apart) {
         multiply_part(&mixture, UP, pass->buffers[op->source], rows, ups);
         join_halves(&mixture, hidden, ups);
+    } else if (!op->gated) {
+        join_halves(&mixture, hidden, hidden);
     }
     multiply_part(&mixture, DOWN, hidden, NULL, mixture.outputs);
     pool_run(pass->pool, pass->rows, combine_task, &mixture);

@@ -90,7 +90,8 @@ static const struct field {
     FIELD(first), FIELD(width), FIELD(query_rotary), FIELD(key_rotary), FIELD(unrotated), FIELD(experts), FIELD(chosen),
     FIELD(inner), FIELD(groups), FIELD(kept_groups), FIELD(sigmoid), FIELD(normalize), FIELD(history), FIELD(key_heads),
     FIELD(key_size), FIELD(value_size), FIELD(down_format), FIELD(strips), FIELD(strip_bytes),
-    FIELD(up_format), FIELD(first_item), FIELD(first_column),
+    FIELD(up_format), FIELD(first_item), FIELD(first_column), FIELD(dilation), FIELD(block), FIELD(channel_bias),
+    FIELD(skips),
 };
 
 static PyObject *encode(PyObject *module, PyObject *args, PyObject *keywords) {
@@ -165,7 +166,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                     EXPORT(EXPERTS) && EXPORT(DELTA_RULE) && EXPORT(SILU) && EXPORT(GELU_TANH) &&
                     EXPORT(CLAMPED_SILU) && EXPORT(SIGMOID) && EXPORT(BLOCK) && EXPORT(FLOAT8) &&
                     EXPORT(MXFP4) && EXPORT(NVFP4) && EXPORT(IQ4_NL) && EXPORT(IQ4_XS) && EXPORT(IQ3_S) &&
-                    EXPORT(GROUPED) && EXPORT(K_QUANT) && EXPORT(SPAN) && EXPORT(EMBED)))
+                    EXPORT(MEAN) && EXPORT(CONVOLVE) && EXPORT(HIDE_BLOCKS) && EXPORT(IDENTITY) && EXPORT(RELU) &&
+                    EXPORT(SIGMOID_OF_ROOT) && EXPORT(GROUPED) && EXPORT(K_QUANT) && EXPORT(SPAN) && EXPORT(EMBED)))
         Py_CLEAR(module);
     return module;
 }

@@ -38,8 +38,10 @@ static void norm_task(const void *context, int task, int worker) {
     const struct op *op = step->op;
     float *const *buffers = step->pass->buffers;
     const size_t items = (size_t)step->pass->rows * op->inputs, end = (task + 1) * norm_task_items(op);
-    for (size_t first = task * norm_task_items(op); first < end && first < items; first += norm_width(op))
-        normalize(buffers[op->result] + first, buffers[op->source] + first, op->weights, norm_width(op), op->eps);
+    for (size_t first = task * norm_task_items(op); first < end && first < items; first += norm_width(op)) {
+        const float *weights = (const float *)op->weights + first % (max(op->groups, 1) * norm_width(op));
+        normalize(buffers[op->result] + first, buffers[op->source] + first, weights, norm_width(op), op->eps);
+    }
 }
 
 static int run_norm(const struct op *op, const struct pass *pass) {

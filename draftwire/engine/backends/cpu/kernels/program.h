@@ -37,11 +37,12 @@ enum mask {
 };
 
 /* What a gated matrix does to its gates; or GATE, to its `other`. */
-enum activation { UNGATED, SILU, GELU_TANH, CLAMPED_SILU, SIGMOID };
+enum activation { UNGATED, SILU, GELU_TANH, CLAMPED_SILU, SIGMOID, IDENTITY, RELU, SIGMOID_OF_ROOT };
 
 /* `source`, `result` and `other` index the pass's buffers, each float32 [rows, width]. ops.py describes each kind. */
 struct op {
-    enum { LINEAR, NORM, CONCAT, STORE, ATTEND, COLUMNS, ADD, SCALE, GATE, EXPERTS, DELTA_RULE, EMBED } kind;
+    enum { LINEAR, NORM, CONCAT, STORE, ATTEND, COLUMNS, ADD, SCALE, GATE, EXPERTS, DELTA_RULE, EMBED,
+           MEAN, CONVOLVE, HIDE_BLOCKS } kind;
     int source, result;
     int other; /* the second operand, or -1. LINEAR: the residual to add. EXPERTS: the router's logits. */
     int inputs, outputs;
@@ -59,6 +60,8 @@ struct op {
     int experts, chosen, inner, groups, kept_groups, sigmoid, normalize, up_format, down_format;
     int first_item, first_column, history; /* of a recurrent entry: its `StatePlace`, and the earlier rows that it reads */
     int key_heads, key_size, value_size;
+    const float *channel_bias, *skips; /* with which DELTA_RULE is Mamba-2 */
+    int dilation, block; /* `block` is an indexer's; ATTEND's `other` then has a bit for each that is hidden */
     int strips, strip_bytes; /* LINEAR: for prefetching */
 };
 

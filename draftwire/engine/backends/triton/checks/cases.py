@@ -1,7 +1,7 @@
 """Each kernel in a small function of the operations, with random weights, for any back end."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,14 @@ from draftwire.engine.models.layers.ops import (
     Attention,
     AttentionShape,
     Backend,
+    Convolution,
     DeltaRule,
     DeltaShape,
     Experts,
     Function,
+    Indexer,
+    IndexerShape,
+    MambaWeights,
     Mask,
     Norm,
     Ops,
@@ -28,6 +32,7 @@ from draftwire.engine.weights.stored import stored_bytes
 
 _DISTINCT_EXPERTS = 3  # the others repeat these, which saves memory
 _WINDOW = 21
+_CHOSEN_BLOCKS = 5
 _BRIEF_SIDE = 512
 
 # Between them they take every way through the expansion. Each lists the fields of `Blocks` that it has besides scales.
@@ -84,6 +89,7 @@ class Cases:
         further: dict[type, Callable[[Any], Case]] = {
             AttentionShape: partial(self.attention, "attention of another shape"),
             DeltaShape: self._delta_rule,
+            IndexerShape: self._indexed_attention,
         }
         for shape in shapes.further:
             yield further[type(shape)](shape)
@@ -170,6 +176,22 @@ class Cases:
 
         return Case(name, (width,), lambda backend: attend, causal=attention.mask is Mask.CAUSAL, cache=cache)
 
+    def _indexed_attention(self, shape: IndexerShape) -> Case:
+        """The indexer's inputs are rounded as the cache would round them, or the choice would differ from torch's."""
+        shapes, cache = self.shapes, CacheSpec()
+        entry = cache.add(Paged("indexed attention", shapes.kv_heads, shapes.head_size))
+        attention = Attention(entry, shapes.heads, block=shape.block)
+        index = Attention(cache.add(Paged("indexer", 1, shape.size, has_values=False)), shape.heads)
+        indexer = Indexer(index.cache, replace(shape, chosen=min(shape.chosen, _CHOSEN_BLOCKS)))
+        widths = (shapes.heads + entry.vectors) * shapes.head_size, (shape.heads + 1) * shape.size
+        convolution = Convolution.with_cache(cache, "convolution", self.random(3, widths[0], spread=0.5), dilation=2)
+
+        def attend(ops: Ops[torch.Tensor], x: torch.Tensor, indexed: torch.Tensor) -> list[torch.Tensor]:
+            hidden = ops.hide_blocks(ops.store(indexed.to(self._dtype).float(), index), indexer)
+            return [ops.attend(ops.store(ops.convolve(x, convolution), attention), attention, hidden)]
+
+        return Case(entry.name, widths, lambda backend: attend, cache=cache)
+
     def _experts(self, name: str, matrix: Callable[[int, int], Weight]) -> Case:
         shapes = self.shapes
         assert shapes.routing
@@ -192,12 +214,14 @@ class Cases:
 
     def _delta_rule(self, shape: DeltaShape) -> Case:
         cache = CacheSpec()
-        entry = cache.add(shape.cache("linear attention"))
+        entry = cache.add(shape.cache("Mamba-2" if shape.is_mamba else "linear attention"))
         rates, offsets = self.random(shape.value_heads, spread=0.3).abs(), self.random(shape.value_heads)
         rule = DeltaRule(entry, shape, self.random(shape.taps, shape.channels, spread=0.5), rates, offsets)
+        if shape.is_mamba:
+            rule = replace(rule, mamba=MambaWeights(self.random(shape.channels), self.random(shape.value_heads)))
         return Case(entry.name, (entry.inputs,), lambda backend: lambda ops, x: [ops.delta_rule(x, rule)], cache=cache)
 
 
 def _elementwise(ops: Ops[torch.Tensor], x: torch.Tensor, other: torch.Tensor) -> list[torch.Tensor]:
     gated = ops.gate(ops.gate(x, other, "silu"), ops.columns(other, 1, 2), "sigmoid")
-    return [ops.add(ops.scale(gated, 3.0, cap=2.0), x, 0.5)]
+    return [ops.mean(ops.concat(ops.add(ops.scale(gated, 3.0, cap=2.0), x, 0.5), other), 2)]

@@ -52,6 +52,7 @@ def _attend(
     lists: tl.tensor,
     block_table: tl.tensor,
     waves: tl.tensor,  # each one's first block
+    hidden: tl.tensor,  # [rows, WORDS], with a bit for each of an indexer's blocks; or None
     wave: tl.tensor,
     first_row: tl.tensor,
     slots: tl.tensor,
@@ -59,6 +60,8 @@ def _attend(
     groups: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    INDEXED: tl.constexpr,  # positions in each of those
+    WORDS: tl.constexpr,
     CAP: tl.constexpr,
     MASK: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -137,6 +140,10 @@ def _attend(
                     scores = CAP * tanh(scores / CAP)
                 reach = tl.where(is_shared | (member == owner), end, 0)
                 seen = (position[None, :] >= start[:, None]) & (position[None, :] < reach[:, None])
+                if hidden is not None:
+                    bit = (position // INDEXED)[None, :]
+                    words = hidden + (first + member).to(tl.int64)[:, None] * WORDS + bit // 32
+                    seen &= (tl.load(words, seen & (bit < 32 * WORDS), 0) >> bit % 32) & 1 == 0
                 scores = tl.where(seen, scores, float("-inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 fading = tl.exp(peak - higher)
@@ -196,7 +203,9 @@ def _join(
     tl.store(result + place, output.to(result.dtype.element_ty), live & (column < SIZE))
 
 
-def attend(tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Tables) -> torch.Tensor:
+def attend(
+    tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Tables, hidden: torch.Tensor | None = None
+) -> torch.Tensor:
     entry, (cache, table, *groups) = attention.cache, tables.paged(attention.cache)
     heads, size, mask = attention.heads, entry.size, attention.mask.name
     sharing, block = heads // entry.heads, padded(size, 16)
@@ -214,8 +223,9 @@ def attend(tiles: Tiles, queries: torch.Tensor, attention: Attention, tables: Ta
         launch(
             _attend,
             (tiles.partitions, entry.heads, min(rows, tiles.programs)),
-            *(queries, cache, *parts, table, tables.lists, block_table, waves, wave, first_row),
-            *(cache.shape[1], *groups, attention.window, float(attention.scale or size**-0.5), float(attention.cap)),
+            *(queries, cache, *parts, table, tables.lists, block_table, waves, hidden, wave, first_row),
+            *(cache.shape[1], *groups, attention.window, float(attention.scale or size**-0.5)),
+            *(attention.block, 0 if hidden is None else hidden.shape[1], float(attention.cap)),
             *(mask, entry.heads, sharing, entry.vectors - entry.heads, size, cache.stride(1)),
             *(lanes, keys, tiles.run // keys, tiles.partitions, block),
             num_stages=tiles.key_stages,

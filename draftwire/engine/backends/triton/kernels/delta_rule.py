@@ -40,6 +40,8 @@ def _step_through(
     convolution: tl.tensor,
     rates: tl.tensor,
     offsets: tl.tensor,
+    bias: tl.tensor,  # Mamba's, as are the skips; or None
+    skips: tl.tensor,
     first_item: tl.tensor,
     first_column: tl.tensor,
     HISTORY: tl.constexpr,
@@ -54,7 +56,7 @@ def _step_through(
     VALUES: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
-    INPUTS: tl.constexpr = CHANNELS + 2 * HEADS
+    INPUTS: tl.constexpr = CHANNELS + (2 * HEADS if skips is None else HEADS)
     head = tl.program_id(1)
     down = tl.arange(0, KEYS)
     across = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
@@ -90,19 +92,32 @@ def _step_through(
                 key += tl.load(source + keys, is_key, 0) * tl.load(tap + keys, is_key, 0)
                 value += tl.load(source + values, is_value, 0) * tl.load(tap + values, is_value, 0)
                 ancestor = parent_of(ancestor, parents, chain_end)
-            query = _unit(query * sigmoid(query)) * KEY_SIZE**-0.5
-            key = _unit(key * sigmoid(key))
+            if bias is not None:
+                query += tl.load(bias + queries, is_key, 0)
+                key += tl.load(bias + keys, is_key, 0)
+                value += tl.load(bias + values, is_value, 0)
+            query *= sigmoid(query)
+            key *= sigmoid(key)
             value *= sigmoid(value)
 
-            gates = inputs_of(x, own, row, first_column, COLUMNS, INPUTS) + CHANNELS + head
-            decay = tl.load(gates + HEADS) + tl.load(offsets + head)
-            state *= tl.exp(-tl.load(rates + head) * tl.where(decay > 20, decay, tl.log(1 + tl.exp(decay))))
-            change = sigmoid(tl.load(gates)) * (value - tl.sum(key[:, None] * state, 0))
+            gates = inputs_of(x, own, row, first_column, COLUMNS, INPUTS) + head
+            decay = tl.load(gates + INPUTS - HEADS) + tl.load(offsets + head)
+            length = tl.where(decay > 20, decay, tl.log(1 + tl.exp(decay)))
+            state *= tl.exp(-tl.load(rates + head) * length)
+            if skips is None:
+                query = _unit(query) * KEY_SIZE**-0.5
+                key = _unit(key)
+                change = sigmoid(tl.load(gates + CHANNELS)) * (value - tl.sum(key[:, None] * state, 0))
+            else:
+                change = length * value
             state += key[:, None] * change[None, :]
+            mixed = tl.sum(query[:, None] * state, 0)
+            if skips is not None:
+                mixed += tl.load(skips + head) * value
 
             fresh = row - tl.load(own + RECENT)
             output = result + ((tl.load(own + FIRST_ROW) + fresh) * HEADS + head) * VALUE_SIZE + across
-            tl.store(output, tl.sum(query[:, None] * state, 0), is_value & (fresh >= 0))
+            tl.store(output, mixed, is_value & (fresh >= 0))
             after_chain = tl.where(is_node, after_chain, state)
             if step + 1 == tl.load(own + STORED_AT):
                 tl.store(floats_at(own + STORED) + place, state, in_state)
@@ -118,7 +133,8 @@ def delta_rule(tiles: Tiles, x: torch.Tensor, rule: DeltaRule, tables: Tables) -
         _step_through,
         (blocks(shape.value_size, values), shape.value_heads, min(len(x), tiles.programs)),
         *(x, result, tables.recurrences, tables.lists, tables.sequences),
-        *(rule.convolution, rule.rates, rule.offsets, *plan.places[rule.cache.name], plan.history, plan.columns),
+        *(rule.convolution, rule.rates, rule.offsets, *(rule.mamba or (None, None))),
+        *(*plan.places[rule.cache.name], plan.history, plan.columns),
         *(shape.key_heads, shape.value_heads, shape.key_size, shape.value_size, rule.cache.state[-1]),
         *(shape.taps, padded(shape.key_size), values),
         num_stages=1,

@@ -57,6 +57,13 @@ def _elementwise(
         others = tl.load(other + index // SPREAD, inside).to(tl.float32)
         if KIND == "add":
             values = values + factor * others
+        elif KIND == "identity":
+            values = values * others
+        elif KIND == "relu":
+            values = values * tl.maximum(others, 0)
+        elif KIND == "sigmoid_of_root":
+            root = tl.sqrt(tl.maximum(tl.abs(others), 1e-6))
+            values = values * sigmoid(tl.where(others < 0, -root, tl.where(others > 0, root, others)))
         elif KIND == "sigmoid":
             values = values * sigmoid(others)
         else:
@@ -99,4 +106,22 @@ def elementwise(
     spread = 1 if other is None else x.shape[1] // other.shape[1]
     grid = (blocks(x.numel(), tiles.elements),)
     launch(_elementwise, grid, x, other, result, x.numel(), float(factor), float(cap), kind, spread, tiles.elements)
+    return result
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mean_of_parts(
+    x: tl.tensor, result: tl.tensor, count: tl.tensor, PARTS: tl.constexpr, WIDTH: tl.constexpr, ELEMENTS: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    total = tl.full((ELEMENTS,), 0, tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(x + (index // WIDTH * PARTS + part) * WIDTH + index % WIDTH, index < count, 0).to(tl.float32)
+    tl.store(result + index, total / PARTS, index < count)
+
+
+def mean_of_parts(tiles: Tiles, x: torch.Tensor, parts: int) -> torch.Tensor:
+    result = x.new_empty(len(x), x.shape[1] // parts, dtype=torch.float32)
+    grid = (blocks(result.numel(), tiles.elements),)
+    launch(_mean_of_parts, grid, x, result, result.numel(), parts, result.shape[1], tiles.elements)
     return result

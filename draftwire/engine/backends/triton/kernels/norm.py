@@ -19,6 +19,7 @@ def _norm(
     count: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,  # that have weights of their own
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -33,14 +34,15 @@ def _norm(
         column = start + tl.arange(0, BLOCK)[None, :]
         inside = (lane < count) & (column < WIDTH)
         values = tl.load(x + lane * WIDTH + column, inside, 0).to(tl.float32)
-        normed = values * factor * tl.load(weights + column, column < WIDTH, 0)
+        own = weights if GROUPS == 1 else weights + lane % GROUPS * WIDTH
+        normed = values * factor * tl.load(own + column, column < WIDTH, 0)
         tl.store(result + lane * WIDTH + column, normed.to(result.dtype.element_ty), inside)
 
 
 def normalize(tiles: Tiles, x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
-    width = len(norm.weight)
+    width, groups = norm.width, len(norm.weight) // norm.width
     count, block = x.numel() // width, min(padded(width), _WIDEST_BLOCK)
     lanes = max(tiles.elements // block, 1)
     result = torch.empty_like(x, dtype=dtype)
-    launch(_norm, (blocks(count, lanes),), x, norm.weight, result, count, float(norm.eps), width, lanes, block)
+    launch(_norm, (blocks(count, lanes),), x, norm.weight, result, count, float(norm.eps), width, groups, lanes, block)
     return result

@@ -11,6 +11,9 @@ from draftwire.engine.weights.settings import Settings
 
 Fields = dict[str, Any]
 
+# Fields for `tensors.py`: the names of tensors outside the layers, and the values of those that a file has as keys.
+TENSOR_NAMES, INTEGER_TENSORS = "gguf_tensor_names", "gguf_integer_tensors"
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -145,7 +148,52 @@ def _qwen35_moe(own: Keys, config: Fields) -> Fields:
     return _qwen35(own, config) | _experts(own) | own.renamed(keys)
 
 
-def _glm4_moe(own: Keys, config: Fields) -> Fields:
+def _qwen4(own: Keys, config: Fields) -> Fields:
+    blocks = set(own.get("attention.compress_ratios", list)) - {0}
+    if len(blocks) != 1:
+        raise own.error("attention.compress_ratios", "must give the indexer's blocks one size, which is not 0")
+    keys = {
+        "hc_count": "hyper_connection.count",
+        "hc_lowrank": "hyper_connection.low_rank",
+        "indexer_n_heads": "attention.indexer.head_count",
+        "indexer_head_dim": "attention.indexer.key_length",
+        "indexer_budget": "attention.indexer.top_k",
+    }
+    # No converter writes the kind of linear attention's gate, and llama.cpp takes this one.
+    fields = {"output_gate_type": "sigmoid", "indexer_compress_ratio": blocks.pop(), **own.renamed(keys)}
+    fields |= _ngrams(own)
+    mixer = {f"output_hc_{part}.weight": f"model.hyper_connection_mixer.{name}.weight" for part, name in _MIXER.items()}
+    fields[TENSOR_NAMES] = fields.get(TENSOR_NAMES, {}) | mixer
+    return _qwen35_moe(own, config) | fields
+
+
+def _ngrams(own: Keys) -> Fields:
+    """A file has them in one layer at most, and the constants of their hashes among its keys."""
+    layers = own.get("ple.layers", list, [])
+    if not layers:
+        return {}
+    if len(layers) > 1 or not isinstance(layers[0], int):
+        raise own.error("ple.layers", "must be one layer")
+    own.take("ple.image_token_id")
+    name = f"model.layers.{layers[0]}.ple.ple_embedding"
+    longest, hashes = own.size("ple.ngram_size"), own.size("ple.heads_per_ngram")
+    return {
+        "ple_layer_ids": [layers[0] + 1],
+        "ngram_size": longest,
+        "heads_per_ngram": hashes,
+        "ple_embed_dim": (longest - 1) * hashes * own.size("embedding_length_per_layer_input"),
+        "ple_conv_kernel_size": own.size("ple.conv_kernel"),
+        "ple_eos_token_id": own.get("ple.eos_token_id", int),
+        TENSOR_NAMES: {"per_layer_token_embd.weight": f"{name}.ngram_embedding.weight"},
+        INTEGER_TENSORS: {
+            f"{name}.layer_multipliers": own.get("ple.layer_multipliers", list),
+            f"{name}.ngram_heads_offsets": own.get("ple.head_offsets", list),
+            f"{name}.ngram_heads_vocab_sizes": own.get("ple.head_vocab_sizes", list),
+        },
+    }
+
+
+def _grouped_experts(own: Keys) -> Fields:
     keys = {
         "moe_intermediate_size": "expert_feed_forward_length",
         "n_shared_experts": "expert_shared_count",
@@ -153,9 +201,37 @@ def _glm4_moe(own: Keys, config: Fields) -> Fields:
         "topk_group": "expert_group_used_count",
         "routed_scaling_factor": "expert_weights_scale",
         "norm_topk_prob": "expert_weights_norm",
-        "first_k_dense_replace": "leading_dense_block_count",
     }
     return _experts(own) | own.renamed(keys)
+
+
+def _glm4_moe(own: Keys, config: Fields) -> Fields:
+    return _grouped_experts(own) | own.renamed({"first_k_dense_replace": "leading_dense_block_count"})
+
+
+def _nemotron_h(own: Keys, config: Fields, mlp: str = "-") -> Fields:
+    """A layer that has neither attention's heads nor an MLP's width is Mamba's."""
+    attends, feeds = own.by_layer("attention.head_count_kv"), own.by_layer("feed_forward_length")
+    kinds = {(False, False): "M", (False, True): mlp}
+    letters = [kinds.get((bool(heads), bool(width)), "*") for heads, width in zip(attends, feeds, strict=False)]
+    heads = own.size("ssm.time_step_rank")
+    keys = {"n_groups": "ssm.group_count", "ssm_state_size": "ssm.state_size", "conv_kernel": "ssm.conv_kernel"}
+    return {
+        "hybrid_override_pattern": "".join(letters[: config["num_hidden_layers"]]),
+        "layer_norm_epsilon": config.get("rms_norm_eps"),
+        "mamba_num_heads": heads,
+        "mamba_head_dim": own.size("ssm.inner_size") // heads,
+        "partial_rotary_factor": 1.0,  # it has no RoPE, whatever the file says
+        **own.renamed(keys),
+    }
+
+
+def _nemotron_h_moe(own: Keys, config: Fields) -> Fields:
+    keys = {
+        "moe_shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+        "moe_latent_size": "moe_latent_size",
+    }
+    return _nemotron_h(own, config, mlp="E") | _grouped_experts(own) | own.renamed(keys)
 
 
 def _gpt_oss(own: Keys, config: Fields) -> Fields:
@@ -167,6 +243,26 @@ _GEMMA = {"ffn_norm": "pre_feedforward_layernorm"}
 _ROUTER = {"ffn_gate_inp": "mlp.router"}
 _PHI = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 _GLM = {f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")}
+_NEMOTRON = {
+    **_GLM,
+    **{f"ssm_{part}": f"mixer.{part}_proj" for part in ("in", "out")},
+    **{f"ssm_{part}": f"mixer.{part}" for part in ("conv1d", "norm")},
+    "ssm_a": "mixer.A_log",
+    "ssm_d": "mixer.D",
+    "ssm_dt.bias": "mixer.dt_bias",
+    "ffn_latent_down": "mlp.fc1_latent_proj",
+    "ffn_latent_up": "mlp.fc2_latent_proj",
+}
+_MIXER = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+_CONNECTION = {**_MIXER, "inject": "block_inject_weight"}
+_QWEN4 = {
+    **{f"hc_attn_{part}": f"attn_hyper_connection.{name}" for part, name in _CONNECTION.items()},
+    **{f"hc_ffn_{part}": f"mlp_hyper_connection.{name}" for part, name in _CONNECTION.items()},
+    **{f"indexer.{part}_proj": f"self_attn.indexer.index_{part}_proj" for part in "qk"},
+    **{f"indexer.{part}_norm": f"self_attn.indexer.{part}_layernorm" for part in "qk"},
+    **{f"ple_{part}": f"ple.{part}_proj" for part in ("key", "value")},
+    **{f"ple_{part}": f"ple.{part}" for part in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+}
 
 ARCHITECTURES = {
     "gemma2": Architecture("gemma2", _gemma2, _GEMMA, norms_plus_one=True, overflows_float16=True),
@@ -177,6 +273,8 @@ ARCHITECTURES = {
     "granitemoe": Architecture("granitemoe", _granite_moe, _ROUTER, paired_rope=True),
     "llama": Architecture("llama", _llama, paired_rope=True),  # also Mistral's and Mixtral's
     "mistral3": Architecture("mistral", _mistral3, paired_rope=True),
+    "nemotron_h": Architecture("nemotron_h", _nemotron_h, _NEMOTRON),
+    "nemotron_h_moe": Architecture("nemotron_h", _nemotron_h_moe, _NEMOTRON, gating=ExpertGatingFuncType.SIGMOID),
     "olmo2": Architecture("olmo2", _olmo2),
     "phi3": Architecture("phi3", _phi3, _PHI),
     "qwen2": Architecture("qwen2"),
@@ -184,6 +282,7 @@ ARCHITECTURES = {
     "qwen35": Architecture("qwen3_5_text", _qwen35, norms_plus_one=True),
     "qwen35moe": Architecture("qwen3_5_moe_text", _qwen35_moe, norms_plus_one=True),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen4exp": Architecture("qwen4_moe_text", _qwen4, _QWEN4, norms_plus_one=True),
     "smollm3": Architecture("smollm3", _smollm3, paired_rope=True),
 }
 

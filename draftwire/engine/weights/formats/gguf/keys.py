@@ -28,6 +28,10 @@ class Keys(Settings):
         self._read.add(key)
         return super().optional(key, kind)
 
+    def by_layer(self, key: str) -> list[Any]:
+        """A size that the file lists for each layer."""
+        return Settings(self._given, self.source, self._prefix).get(key, list)
+
     def renamed(self, keys: Mapping[str, str]) -> dict[str, Any]:
         """`keys` has a config's fields, and the key that the file may have for each."""
         return {field: self.take(key) for field, key in keys.items() if key in self}

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 
 import torch
 
-from draftwire.engine.weights.formats.gguf.architectures import architecture_of
+from draftwire.engine.weights.formats.gguf.architectures import INTEGER_TENSORS, TENSOR_NAMES, architecture_of
 from draftwire.engine.weights.formats.gguf.decoding import stored
 from draftwire.engine.weights.formats.gguf.gguf_config import ROPE_TENSORS
 from draftwire.engine.weights.formats.gguf.header import Entry, Header
 from draftwire.engine.weights.names import EMBEDDING, HEAD
 from draftwire.engine.weights.settings import Settings
-from draftwire.engine.weights.stored import Stored, StoredMatrix, Tensors
+from draftwire.engine.weights.stored import Stored, StoredMatrix, StoredTensor, Tensors
 from draftwire.errors import ConfigError
 
 _OUTSIDE_LAYERS = {
@@ -21,7 +22,7 @@ _OUTSIDE_LAYERS = {
     "output_norm.weight": "model.norm.weight",
     "output.weight": HEAD,
 }
-_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.((?:nextn\.)?[^.]+)(.*)", re.DOTALL)
+_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.((?:nextn\.|indexer\.)?[^.]+)(.*)", re.DOTALL)
 _OTHER_MEDIA = ("v.", "a.", "mm.")  # Ollama keeps the networks for images and sound in the model's file
 
 # A layer's modules. With its ending, a name stands for a tensor that is called neither weight nor bias.
@@ -71,11 +72,14 @@ class _Reader:
         self._modules = {**_MODULES, **self._architecture.modules}
 
     def tensors(self) -> Iterator[tuple[str, Stored]]:
+        outside = _OUTSIDE_LAYERS | self._config.get(TENSOR_NAMES, dict, {})
+        for name, values in self._config.get(INTEGER_TENSORS, dict, {}).items():
+            yield name, StoredTensor((len(values),), partial(torch.tensor, values))
         for name, entry in self._entries.items():
             if found := _IN_LAYER.fullmatch(name):
                 yield from self._of_layer(*found.groups(), entry=entry)
             elif name not in ROPE_TENSORS and not name.startswith(_OTHER_MEDIA):
-                yield _OUTSIDE_LAYERS.get(name, name), self._restored(name.partition(".")[0], entry)
+                yield outside.get(name, name), self._restored(name.partition(".")[0], entry)
 
     def _of_layer(self, layer: str, module: str, ending: str, *, entry: Entry) -> Iterator[tuple[str, Stored]]:
         prefix = self._layer_name(int(layer))
@@ -113,6 +117,8 @@ class _Reader:
             first, later = "attn_qkv", {"attn_gate": size("linear_num_value_heads") * size("linear_value_head_dim")}
         elif module == "ssm_beta_alpha":
             first, later = "ssm_beta", {"ssm_alpha": rows // 2}
+        elif module.endswith("_down_inject"):
+            first, later = module.removesuffix("_inject"), {module.replace("_down", ""): size("hc_count")}
         elif module == "ffn_gate_up_exps":
             first, later = "ffn_gate_exps", {"ffn_up_exps": rows // 2}
         else:
@@ -132,9 +138,13 @@ class _Reader:
             pairs = self._config.size("head_dim") // 2
             self._require(pairs > 0 and entry.shape[0] % (2 * pairs) == 0, module, entry)
             return tensor.viewed(itemgetter(torch.arange(entry.shape[0]).view(-1, pairs, 2).mT.flatten()))
+        if module.startswith("ssm_") and "mamba_num_heads" in self._config:
+            return _mamba(module, tensor)
         if module == "ssm_norm":
             return tensor
-        if module.endswith("norm") and self._architecture.norms_plus_one:
+        if module == "ple_conv1d":
+            return tensor.viewed(itemgetter((slice(None), None)))
+        if "norm" in module and self._architecture.norms_plus_one:
             return tensor.viewed(lambda weight: weight.float() - 1)
         if module in ("attn_qkv", "attn_gate") or module.startswith("ssm_"):
             return self._linear_attention(module, entry) if "linear_num_key_heads" in self._config else tensor
@@ -155,12 +165,24 @@ class _Reader:
             return tensor if key_heads == value_heads else _with_columns(tensor, places)
         tensor = tensor.viewed(itemgetter(places))
         if module == "ssm_a":
-            return tensor.viewed(lambda rates: rates.double().neg().log())
+            return tensor.viewed(_logarithms)
         return tensor.viewed(itemgetter((slice(None), None))) if module == "ssm_conv1d" else tensor
 
     def _require(self, fits: bool, module: str, entry: Entry) -> None:
         if not fits:
             raise ConfigError(f"{entry.path}: {module} has shape {list(entry.shape)}, which does not fit its heads")
+
+
+def _mamba(module: str, tensor: Stored) -> Stored:
+    if module == "ssm_conv1d" and len(tensor.shape) > 1:
+        return tensor.viewed(itemgetter((slice(None), None)))
+    if module in ("ssm_a", "ssm_d", "ssm_norm"):
+        tensor = tensor.viewed(torch.flatten)
+    return tensor.viewed(_logarithms) if module == "ssm_a" else tensor
+
+
+def _logarithms(rates: torch.Tensor) -> torch.Tensor:
+    return rates.double().neg().log()
 
 
 def _with_columns(tensor: Stored, places: torch.Tensor) -> Stored:

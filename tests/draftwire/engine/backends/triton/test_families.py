@@ -14,10 +14,10 @@ from tests.support.triton_runners import logits_of_pass, one_by_one, triton_runn
 
 PROMPT = SOME_TOKENS[:15]  # so that the path crosses into the next page, and in the interpreter the next tile
 TREE = TokenTree((5, 6, 7, 8), (-1, -1, 0, 1))
-ONE_OF_EACH = {settings["family"]: name for name, settings in reversed(MODELS.items())}
+ONE_OF_EACH = {FAMILIES[settings["family"]]: name for name, settings in reversed(MODELS.items())}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(set(FAMILIES.values())))
 def test_a_tree_in_a_batch_gives_plain_decodings_bits_and_transformers_logits(family, tmp_path_factory):
     folder = make_family(ONE_OF_EACH[family], tmp_path_factory)
     runner = triton_runner(folder)

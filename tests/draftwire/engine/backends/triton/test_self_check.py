@@ -10,13 +10,18 @@ from draftwire.engine.backends.triton import tables, triton_ops, triton_program
 from draftwire.engine.backends.triton.checks.self_check import find_failure
 from draftwire.engine.backends.triton.tiles import INTERPRETER, TILES
 from draftwire.engine.backends.triton_choice import run_self_check
-from draftwire.engine.models.layers.ops import AttentionShape, DeltaShape, Routing
+from draftwire.engine.models.layers.ops import AttentionShape, DeltaShape, IndexerShape, Routing
 from tests.support.triton_device import DEVICE
 from tests.support.triton_runners import new_recorder
 from tests.support.triton_tiles import HOPPER_IN_BRIEF
 
 DENSE = Shapes(hidden=40, inner=50, heads=2, kv_heads=1, head_size=12, vocabulary=300)
-FURTHER = DeltaShape(1, 1, 10, 40, 4), AttentionShape(2, 1, 20, has_values=False)
+FURTHER = (
+    DeltaShape(1, 1, 10, 40, 4),
+    AttentionShape(2, 1, 20, has_values=False),
+    DeltaShape(1, 1, 10, 40, 4, is_mamba=True),
+    IndexerShape(3, 10, block=4, chosen=2, most_blocks=40),
+)
 WHOLE = replace(DENSE, experts=4, expert_inner=20, routing=Routing(2), further=FURTHER, quantized=True)
 
 

@@ -118,7 +118,10 @@ def test_no_key_is_passed_over(parse, name):
                 configs.append(parse(name, {key: value}))
         return len(configs) > 1 and len(set(configs)) == 1
 
-    assert list(filter(is_passed_over, [*(keys_of_llama_cpp() - INERT), "of_tomorrow"])) == []
+    keys = keys_of_llama_cpp() - INERT
+    if not parse(name).rope.frequencies:  # the converter writes these for a model without RoPE too
+        keys = {key for key in keys if not key.startswith("rope.")}
+    assert list(filter(is_passed_over, [*keys, "of_tomorrow"])) == []
 
 
 @pytest.mark.parametrize(
