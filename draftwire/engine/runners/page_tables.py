@@ -4,6 +4,8 @@ from array import array
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from draftwire.engine.models.layers.cache.layout import PageTable, Slots
 from draftwire.engine.models.layers.cache.plan import PAGE, PagePlan, Table, pages_for
 from draftwire.engine.runners.pages import Page, PagePool
@@ -15,15 +17,20 @@ def first_page(table: Table, trunk: int) -> int:
     return max(trunk - trunk % PAGE - table.window, 0) // PAGE if table.window else 0
 
 
-def most_pages(table: Table, slots: int, lookahead: int) -> int:
-    """That a sequence of so many slots holds at once. Each end of a window may lie within a page."""
-    if not table.window:
-        return pages_for(slots)
-    return min(pages_for(slots), pages_for(table.window + lookahead) + 2)
+def window_pages(table: Table, lookahead: int) -> int:
+    """The most that a sequence holds at once. Each end of a window may lie within a page."""
+    return pages_for(table.window + lookahead) + 2
 
 
 def most_frames(plan: PagePlan, slots: int, lookahead: int) -> int:
-    return sum(table.groups * most_pages(table, slots, lookahead) for table in plan.tables)
+    """That a sequence of so many slots holds at once."""
+    frames = 0
+    for table in plan.tables:
+        pages = pages_for(slots)
+        if table.window:
+            pages = min(pages, window_pages(table, lookahead))
+        frames += pages * table.groups
+    return frames
 
 
 def longest_sequence(plan: PagePlan, frames: int, lookahead: int) -> int:
@@ -49,61 +56,72 @@ def cached_prefixes(pool: PagePool, plan: PagePlan, keys: Iterable[bytes]) -> It
 
 
 class HeldPages(PageTable):
-    """A sequence's in one table: those from `first` up to `end`."""
+    """A sequence's in a table that keeps them all: those from `first` up to `end`."""
 
-    __slots__ = "_number", "_pages", "_pool", "_table", "end", "first"
+    __slots__ = "_number", "_pool", "_table", "end", "first", "pages"
     frames: "array[int]"  # which a back end takes in by one copy
 
-    def __init__(self, pool: PagePool, plan: PagePlan, number: int, prefix: Sequence[bytes]) -> None:
+    def __init__(self, pool: PagePool, table: Table, number: int, prefix: Sequence[bytes]) -> None:
         """It starts with the cached pages of a prefix."""
         self._pool = pool
+        self._table = table
         self._number = number
-        self._table = table = plan.tables[number]
         self.first, self.end = first_page(table, len(prefix) * PAGE), len(prefix)
-        self._pages: list[Page] = [pool.share((number, key)) for key in prefix[self.first :]]
-        super().__init__(array("i", [frame for page in self._pages for frame in page]), self.first * table.groups)
+        self.pages: list[Page] = [pool.share((number, key)) for key in prefix[self.first :]]
+        super().__init__(array("i", [frame for page in self.pages for frame in page]), self.first * table.groups)
 
-    def frames_needed(self, trunk: int, slots: int, lookahead: int) -> int:
+    def frames_needed(self, trunk: int, end: int, lookahead: int) -> int:
         """What `extend` would take from the pool, less what `drop_behind` would free."""
-        first, end = self._wanted(trunk, slots, lookahead)
-        return (end - self.end) * self._table.groups - self._pool.freed_by(self._pages[: first - self.first])
+        return max(end - self.end, 0) * self._table.groups
+
+    def drop_behind(self, trunk: int) -> None:
+        """Give back the pages that no later row can see."""
+
+    def extend(self, end: int, lookahead: int) -> None:
+        while self.end < end:
+            self.pages.append(page := self._pool.take(self._table.groups))
+            self.frames.extend(page)
+            self.end += 1
+
+    def publish(self, page: int, key: bytes) -> None:
+        self._pool.publish(self.pages[page - self.first], (self._number, key))
+
+
+class WindowPages(HeldPages):
+    """The same in a table with a window."""
+
+    __slots__ = ()
+
+    def frames_needed(self, trunk: int, end: int, lookahead: int) -> int:
+        first = first_page(self._table, trunk)
+        end = min(end, first + window_pages(self._table, lookahead))
+        return super().frames_needed(trunk, end, lookahead) - self._pool.freed_by(self.pages[: first - self.first])
 
     def drop_behind(self, trunk: int) -> None:
         if behind := first_page(self._table, trunk) - self.first:
-            self._pool.give_back(self._pages[:behind])
-            del self._pages[:behind], self.frames[: behind * self._table.groups]
+            self._pool.give_back(self.pages[:behind])
+            del self.pages[:behind], self.frames[: behind * self._table.groups]
             self.first += behind
             self.dropped = self.first * self._table.groups
 
-    def extend(self, trunk: int, slots: int, lookahead: int) -> None:
-        _, end = self._wanted(trunk, slots, lookahead)
-        for _ in range(end - self.end):
-            self._pages.append(page := self._pool.take(self._table.groups))
-            self.frames.extend(page)
-        self.end = end
-
-    def mark_written(self, first: int, end: int) -> None:
-        groups = self._table.groups
-        self._pool.mark_written(self.frames[first * groups - self.dropped : end * groups - self.dropped])
-
-    def publish(self, page: int, key: bytes) -> None:
-        self._pool.publish(self._pages[page - self.first], (self._number, key))
-
-    def release(self) -> None:
-        self._pool.give_back(self._pages)
-
-    def _wanted(self, trunk: int, slots: int, lookahead: int) -> tuple[int, int]:
-        first = first_page(self._table, trunk)
-        return first, max(first + most_pages(self._table, slots - first * PAGE, lookahead), self.end)
+    def extend(self, end: int, lookahead: int) -> None:
+        super().extend(min(end, self.first + window_pages(self._table, lookahead)), lookahead)
 
 
-def in_every_group(plan: PagePlan, slots: Sequence[tuple[Sequence[PageTable], int]]) -> Slots:
+def open_tables(pool: PagePool, plan: PagePlan, prefix: Sequence[bytes]) -> list[HeldPages]:
+    return [
+        (WindowPages if table.window else HeldPages)(pool, table, number, prefix)
+        for number, table in enumerate(plan.tables)
+    ]
+
+
+def in_every_group(slots: Sequence[tuple[Sequence[HeldPages], int]]) -> Slots:
     """Where some slots of sequences are in the cache, given each with its sequence's tables."""
-    found = []
-    for number, (_, groups) in enumerate(plan.tables):
-        for group in range(groups):
-            found.append([
-                (own := tables[number]).frames[slot // PAGE * groups + group - own.dropped] * PAGE + slot % PAGE
-                for tables, slot in slots
-            ])  # fmt: skip
+    numbers: list[int] = []
+    for tables, slot in slots:
+        numbers.append(slot % PAGE)
+        for table in tables:
+            numbers += table.pages[slot // PAGE - table.first]
+    columns = np.array(numbers).reshape(len(slots), -1).T
+    found: Slots = columns[1:] * PAGE + columns[0]
     return found

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 
 from draftwire.engine.backends.torch.device_sampler import DeviceSampler
@@ -14,7 +15,13 @@ from draftwire.engine.models.layers.cache.plan import PAGE, pages_for
 from draftwire.engine.models.layers.ops import Backend, UploadsWholePasses
 from draftwire.engine.models.network import Network
 from draftwire.engine.runner import Capabilities, Output, Segment
-from draftwire.engine.runners.page_tables import HeldPages, cached_prefixes, in_every_group, longest_sequence
+from draftwire.engine.runners.page_tables import (
+    HeldPages,
+    cached_prefixes,
+    in_every_group,
+    longest_sequence,
+    open_tables,
+)
 from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.engine.runners.recurrent_states import RecurrentStates
 from draftwire.engine.sampling.draws import Draws, Picks
@@ -60,10 +67,8 @@ class _Cached:
     trunk: list[int]
     short_rope: bool
     branch: TokenTree = NO_TREE
-    # These count slots, in whole pages.
-    reserved: int = 0
-    backed: int = 0  # by pages in every table
-    written: int = 0  # of which the pool knows that they take up memory
+    reserved: int = 0  # slots, in whole pages
+    started: int = 0  # the same, of the pages that a pass has written to
 
 
 class PagedRunner:
@@ -88,6 +93,7 @@ class PagedRunner:
         self._sequences: dict[int, _Cached] = {}
         self._upload_pass = backend.upload_pass if isinstance(backend, UploadsWholePasses) else None
         self._largest = largest
+        self._counts_written = False
         self._backend = backend
         self._network = network
         self.sampler = backend.sampler
@@ -114,7 +120,7 @@ class PagedRunner:
 
     def limit_growth(self, ceiling: Callable[[int], int]) -> None:
         """`ceiling` is given the bytes that the cache has filled, and says to how many it may grow for now."""
-        size = self._plan.frame_bytes
+        size, self._counts_written = self._plan.frame_bytes, True
         self._pool.ceiling = lambda written: ceiling(written * size) // size
 
     def warm_up(self, features: Features = no_features, *, largest: bool = True) -> None:
@@ -131,11 +137,11 @@ class PagedRunner:
         self.open(_WARM_UP)
         self.stop_sharing(_WARM_UP)
         self.reserve(_WARM_UP, slots)
-        self._slide(self._sequences[_WARM_UP], slots, lookahead=slots)
+        self._slide(self._sequences[_WARM_UP], pages_for(slots), lookahead=slots)
         outputs = min(rows, self.capabilities.max_outputs or _WARM_UP_OUTPUTS)
         logits = self.run([Segment(_WARM_UP, [0] * rows, outputs=outputs, features=features(rows))]).logits
         self.sampler.sample(logits, Draws(range(outputs), [_WARM_UP_SAMPLING] * outputs, range(outputs)))
-        self._storage.copy([[0]] * self._plan.groups, [[0]] * self._plan.groups)
+        self._storage.copy(*np.zeros((2, self._plan.groups, 1), np.int64))
         self.release(_WARM_UP)
 
     def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
@@ -144,7 +150,7 @@ class PagedRunner:
         keys = self._cached_prefix(key, prefix) if key else []
         if self._states:
             self._states.open(sequence, keys)
-        tables = [HeldPages(self._pool, self._plan, number, keys) for number in range(len(self._plan.tables))]
+        tables = open_tables(self._pool, self._plan, keys)
         trunk = list(prefix[: len(keys) * PAGE])
         self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, tables, trunk, short_rope)
 
@@ -152,16 +158,16 @@ class PagedRunner:
         return len(self._sequences[sequence].trunk)
 
     def can_reserve(self, sequence: int, slots: int) -> bool:
-        more = self._frames_needed(self._sequences[sequence], slots, self.capabilities.lookahead)
+        more = self._frames_needed(self._sequences[sequence], pages_for(slots), self.capabilities.lookahead)
         if more > self._pool.available or (self._states and not self._states.can_reserve(sequence)):
             return False
         # A sequence that is alone has nothing to wait for, so it may always reach the context that was promised.
         return len(self._sequences) == 1 or self._pool.has_memory_for(more)
 
     def reserve(self, sequence: int, slots: int) -> None:
-        cached = self._sequences[sequence]
-        cached.reserved = max(cached.reserved, pages_for(slots) * PAGE)
-        self._slide(cached, slots, self.capabilities.lookahead)
+        cached, pages = self._sequences[sequence], pages_for(slots)
+        cached.reserved = max(cached.reserved, pages * PAGE)
+        self._slide(cached, pages, self.capabilities.lookahead)
         if self._states:
             self._states.reserve(sequence)
 
@@ -185,14 +191,15 @@ class PagedRunner:
             if len(trunk) // PAGE > base // PAGE:
                 self._publish(cached)
         if sources:
-            self._storage.copy(in_every_group(self._plan, sources), in_every_group(self._plan, destinations))
+            slots = in_every_group(sources + destinations)
+            self._storage.copy(slots[:, : len(sources)], slots[:, len(sources) :])
 
     def stop_sharing(self, sequence: int) -> None:
         self._sequences[sequence].key = None
 
     def release(self, sequence: int) -> None:
         for table in self._sequences.pop(sequence).tables:
-            table.release()
+            self._pool.give_back(table.pages)
         if self._states:
             self._states.release(sequence)
 
@@ -271,42 +278,47 @@ class PagedRunner:
             raise ValueError("a segment must have rows, fit its reservation, and not extend a trunk that has a branch")
         if cached.short_rope and len(trunk) + len(segment.trunk) > self.capabilities.short_context:
             raise ValueError("a sequence with LongRoPE's short factors has outgrown them")
-        depths = depths_of(branch.parents)  # which refuses a node that comes before its parent
-        if end > cached.written:
+        parents = branch.parents
+        depths = depths_of(parents)[old_nodes:] if parents else ()  # it refuses a node that comes before its parent
+        if end > cached.started:
             self._start_pages(cached, first_slot, end)
 
         trunk += segment.trunk
         cached.branch, length = branch, len(trunk)
         positions += range(first_slot, length)
-        for depth in depths[old_nodes:]:
+        for depth in depths:
             positions.append(length - 1 + depth)
-        parents, nodes = branch.parents, branch.tokens
-        span = Span(rows, first_slot, length, parents, cached.tables, None, cached.short_rope, trunk, nodes)
+        span = Span(rows, first_slot, length, parents, cached.tables, None, cached.short_rope, trunk, branch.tokens)
         if self._states:
             span.recurrence = self._states.advance(segment.sequence, span, store=bool(cached.key))
         return span
 
     def _start_pages(self, cached: _Cached, first_slot: int, end: int) -> None:
         """Before a pass writes to pages for the first time."""
-        if end > cached.backed:  # a scheduler would have renewed the reservation
-            ahead = end - len(cached.trunk)
-            if self._frames_needed(cached, end, ahead) > self._pool.available:
-                raise ValueError("a segment reaches past the lookahead, and there is no memory for the rest")
-            self._slide(cached, end, ahead)
+        pages = pages_for(end)
         for table in cached.tables:
-            table.mark_written(first_slot // PAGE, pages_for(end))
-        cached.written = pages_for(end) * PAGE
+            if table.end < pages:  # a scheduler would have renewed the reservation
+                ahead = end - len(cached.trunk)
+                if self._frames_needed(cached, pages, ahead) > self._pool.available:
+                    raise ValueError("a segment reaches past the lookahead, and there is no memory for the rest")
+                self._slide(cached, pages, ahead)
+            if self._counts_written:
+                self._pool.mark_written(table.pages[first_slot // PAGE - table.first : pages - table.first])
+        cached.started = pages * PAGE
 
-    def _frames_needed(self, cached: _Cached, slots: int, lookahead: int) -> int:
-        return sum([table.frames_needed(len(cached.trunk), slots, lookahead) for table in cached.tables])
+    def _frames_needed(self, cached: _Cached, pages: int, lookahead: int) -> int:
+        frames = 0
+        for table in cached.tables:
+            frames += table.frames_needed(len(cached.trunk), pages, lookahead)
+        return frames
 
-    def _slide(self, cached: _Cached, slots: int, lookahead: int) -> None:
+    def _slide(self, cached: _Cached, pages: int, lookahead: int) -> None:
         """Every table gives before any takes, so that a sequence never needs more than it ends up with."""
+        if lookahead:
+            for table in cached.tables:
+                table.drop_behind(len(cached.trunk))
         for table in cached.tables:
-            table.drop_behind(len(cached.trunk))
-        for table in cached.tables:
-            table.extend(len(cached.trunk), slots, lookahead)
-        cached.backed = min([table.end for table in cached.tables]) * PAGE
+            table.extend(pages, lookahead)
 
     def _cached_prefix(self, first_key: bytes, tokens: Sequence[int]) -> list[bytes]:
         """The keys of the most pages at whose end every entry can go on."""

@@ -42,11 +42,16 @@ class PagePool:
         held, written = self.total - self.available + more, len(self._written)
         return more <= 0 or held <= written or held <= self.ceiling(written)
 
-    def mark_written(self, frames: Iterable[int]) -> None:
-        self._written.update(frames)
+    def mark_written(self, pages: Iterable[Page]) -> None:
+        self._written.update(*pages)
 
     def take(self, frames: int) -> Page:
-        page = tuple([self._take_frame() for _ in range(frames)])
+        taken = []
+        for _ in range(frames):
+            if self._cached and not (self._blank and self._may_grow_into(self._blank[0])):
+                self._erase(self._cached.popitem(last=False)[0])
+            taken.append(heapq.heappop(self._blank))
+        page = tuple(taken)
         self._holders[page] = 1
         self.available -= frames
         return page
@@ -81,11 +86,6 @@ class PagePool:
                 self._cached[page] = None
             else:
                 self._erase(page)
-
-    def _take_frame(self) -> int:
-        if self._cached and not (self._blank and self._may_grow_into(self._blank[0])):
-            self._erase(self._cached.popitem(last=False)[0])
-        return heapq.heappop(self._blank)
 
     def _erase(self, page: Page) -> None:
         if page in self._key_by_page:

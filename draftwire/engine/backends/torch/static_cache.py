@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from draftwire.engine.backends.torch.torch_cache import Placement, keys_and_values, unfused_attention
@@ -30,13 +31,13 @@ class StaticCache:
             for name, entry in plan.spec.paged.items()
         }
         self._move = compiler(_move)
-        self.copy([[self.slots]], [[self.slots]])  # which compiles it
+        self.copy(*np.full((2, 1, 1), self.slots))  # which compiles it
 
     def copy(self, sources: Slots, destinations: Slots) -> None:
         """A commit only moves nodes back along their path, so no call overwrites what a later one reads."""
         for start in range(0, len(sources[0]) if self.entries else 0, _MOVES):
             moves = torch.full((2, _MOVES), self.slots, dtype=torch.int32)
-            own = torch.tensor([*sources, *destinations])[:, start : start + _MOVES]
+            own = torch.from_numpy(np.concatenate([sources, destinations]))[:, start : start + _MOVES]
             moves[:, : own.shape[1]] = own
             self._move(list(self.entries.values()), moves.to(self.device))
 

@@ -36,7 +36,7 @@ class TorchCache(DeviceCache):
             self._cleared = extent
 
     def copy(self, sources: Slots, destinations: Slots) -> None:
-        origins, ends = upload(torch.tensor([*sources, *destinations]), self.items.device)
+        origins, ends = upload(torch.from_numpy(np.concatenate([sources, destinations])), self.items.device)
         self.items.index_copy_(1, ends, self.items.index_select(1, origins))
 
 

@@ -20,7 +20,7 @@ _BRANCHING_MEMBERS = 8  # of a block whose members each visit tiles of their own
 class Placement:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.lists = array("i")  # whatever has no fixed length
+        self.lists = lists = array("i")  # whatever has no fixed length
         self.recurrences: list[tuple[int, ...]] = []
         self._runs: list[tuple[int, int, bool]] = []  # of rows that may share blocks: first, end, and if they branch
         shared: list[int] = []  # what all the rows of each span start from
@@ -28,9 +28,12 @@ class Placement:
         counts, row = [], 0
         for span in layout.spans:
             end = row + span.rows
-            shared += span.first_slot - row, 0, span.first_slot + span.rows, span.trunk, 0, 0
+            shared += span.first_slot - row, span.first_slot + span.rows, span.trunk
+            for table in span.tables:
+                shared.append(len(lists) - table.dropped)
+                lists.extend(table.frames)
             counts.append(span.rows)
-            if is_chain(span.parents):  # in which a row's ancestors are the slots before it
+            if not span.parents or is_chain(span.parents):  # in which a row's ancestors are the slots before it
                 self._runs.append((row, end, False))
             else:
                 root = max(end - len(span.parents) - 1, row)  # it goes with the nodes, so a small tree is one block
@@ -40,14 +43,14 @@ class Placement:
                 self.recurrences.append(self._add_recurrence(span, row))
             row = end
 
-        rows = np.array(shared, np.int32).reshape(-1, ROW_COLUMNS.value).repeat(counts, axis=0)
-        column = rows.T
-        column[SLOT.value] += np.arange(row, dtype=np.int32)
-        column[LENGTH.value] = length = column[SLOT.value] + 1
-        np.copyto(column[WHOLE.value], length, where=length <= column[TRUNK.value])
-        self.rows = [rows, *(rows.copy() for _ in layout.cache.plan.pages.tables[1:])]  # for each page table
-        for table, own in enumerate(self.rows):
-            own[:, PAGES.value] = np.array(self._add_frames(table), np.int32).repeat(counts)
+        tables = len(layout.cache.plan.pages.tables)
+        spread = np.array(shared, np.int32).reshape(-1, 3 + tables).repeat(counts, axis=0).T
+        slot, trunk = spread[0] + np.arange(row, dtype=np.int32), spread[2]
+        self.rows = np.zeros((tables, row, ROW_COLUMNS.value), np.int32)
+        column = self.rows.transpose(2, 0, 1)
+        column[SLOT.value], column[TRUNK.value], column[PAGES.value] = slot, trunk, spread[3:]
+        column[LENGTH.value] = length = slot + 1
+        column[WHOLE.value] = np.where(slot < trunk, length, spread[1])
         if trees:
             self._add_paths(trees)
 
@@ -66,20 +69,12 @@ class Placement:
                 row += count
         return blocks, [*waves, len(blocks) // 3]
 
-    def _add_frames(self, table: int) -> list[int]:
-        """Gives each span's offset."""
-        lists, offsets = self.lists, []
-        for span in self.layout.spans:
-            own = span.tables[table]
-            offsets.append(len(lists) - own.dropped)
-            lists.extend(own.frames)
-        return offsets
-
     def _slots(self, pages: NDArray[Any], indices: NDArray[Any], groups: int) -> NDArray[Any]:
         """[indices, groups]: where in the cache some slots of sequences are, given the offsets of their frames."""
-        frames = np.frombuffer(self.lists, np.int32)[(pages + indices // PAGE * groups)[:, None] + np.arange(groups)]
-        slots: NDArray[Any] = frames * PAGE + (indices % PAGE)[:, None]
-        return slots.astype(np.int32)
+        page, offset = np.divmod(indices[:, None], PAGE)
+        frames = np.frombuffer(self.lists, np.int32).take(pages[:, None] + page * groups + np.arange(groups))
+        slots: NDArray[Any] = (frames * PAGE + offset).astype(np.int32)
+        return slots
 
     def _add_paths(self, trees: Sequence[tuple[Span, int]]) -> None:
         """For all the nodes together. Those of earlier passes have no row in this one, and may still be ancestors."""
@@ -90,7 +85,7 @@ class Placement:
             all_parents += span.parents
         counts = [len(span.parents) for span, _ in trees]
         first_node, first_row, row_of_first = np.array(shared).reshape(-1, 3).repeat(counts, axis=0).T
-        trunk = self.rows[0][first_row, TRUNK.value]
+        trunk = self.rows[0, :, TRUNK.value][first_row]
         nodes, parents = np.arange(len(all_parents)), np.array(all_parents)
 
         links = np.append(np.where(parents == ROOT, ROOT, parents + first_node), ROOT)  # ROOT reads the last
@@ -99,15 +94,15 @@ class Placement:
             levels.append(above)
         ancestors = np.array(levels[::-1])  # [deepest, nodes]: each column ends with a node's path
         depths = (ancestors != ROOT).sum(0)
-        starts = (nodes + 1) * len(levels) - depths
 
-        row = row_of_first + nodes - first_node
-        own = row >= first_row
-        for rows, (_, groups) in zip(self.rows, self.layout.cache.plan.pages.tables, strict=True):
-            slots = self._slots(rows[first_row, PAGES.value], trunk + nodes - first_node, groups)
-            rows[row[own], LENGTH.value] = (trunk + depths)[own]
-            rows[row[own], PATH.value] = len(self.lists) + starts[own] * groups
-            self.lists.frombytes(slots[ancestors.T].tobytes())
+        indices = nodes - first_node  # within each tree
+        own = row_of_first + indices >= first_row
+        rows, starts = (row_of_first + indices)[own], ((nodes + 1) * len(levels) - depths)[own]
+        self.rows[:, rows, LENGTH.value] = (trunk + depths)[own]
+        for table, (_, groups) in zip(self.rows, self.layout.cache.plan.pages.tables, strict=True):
+            slots = self._slots(table[:, PAGES.value][first_row], trunk + indices, groups)
+            table[:, PATH.value][rows] = len(self.lists) + starts * groups
+            self.lists.frombytes(slots.take(ancestors.T, axis=0).tobytes())
 
     def _add_recurrence(self, span: Span, first_row: int) -> tuple[int, ...]:
         own, nodes = span.recurrence, len(span.parents)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from draftwire.engine.models.layers.cache.plan import CachePlan, StatePlan
 from draftwire.tree import ROOT
 
-Slots = Sequence[Sequence[int]]  # [all the tables' groups, slots], each numbered as frame * PAGE + offset
+Slots = NDArray[np.int64]  # [all the tables' groups, slots], each numbered as frame * PAGE + offset
 
 
 class CacheStorage(Protocol):
