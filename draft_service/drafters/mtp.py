@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 from draft_service.drafters.base.head_parts import HeadParts
-from draft_service.drafters.base.method import HeadMethod, refuse_latent_attention
+from draft_service.drafters.base.method import HeadMethod
 from draft_service.drafters.base.spec import HeadSpec
 from draft_service.drafters.eagle import EagleDrafter, FeatureNetwork
 from draft_service.mtp_layers import count_mtp_layers, language_model
@@ -21,6 +21,7 @@ _AS_ONE_LAYER = {
     "first_k_dense_replace": 0,  # it follows the model's last layer, so it has experts if that has
     "tie_word_embeddings": False,
 }
+_OTHER_KINDS = {"hc_count": "Qwen4's residual streams", "mamba_num_heads": "Nemotron's two blocks"}
 
 
 class Mtp(FeatureNetwork):
@@ -62,7 +63,7 @@ class MtpHead(HeadMethod):
     def inside_model(self, config: Settings) -> str:
         if not count_mtp_layers(config) or "speculators_model_type" in config:
             return ""
-        depth = language_model(config).size("num_hidden_layers")
+        depth = language_model(config).get("num_hidden_layers", int, -1)  # Nemotron's configs may leave it out
         return rf"(model\.)?(layers\.{depth}\.|mtp_layers\.0\.|mtp\.(?!layers\.[1-9]))"
 
     def claims_config(self, config: Settings) -> bool:
@@ -80,7 +81,9 @@ class MtpHead(HeadMethod):
         """It has no aux layers."""
 
     def read_fields(self, spec: HeadSpec, config: Settings) -> None:
-        refuse_latent_attention(spec.layer)
+        for key, kind in _OTHER_KINDS.items():
+            if key in spec.layer:
+                raise spec.layer.error(key, f"says that the MTP layer has {kind}, which is not supported")
         if count_mtp_layers(config) > 1:
             spec.notes.append(f"of its {count_mtp_layers(config)} MTP layers, the first drafts every step")
         kinds = spec.layer.get("layer_types", list, [])

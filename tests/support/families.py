@@ -76,6 +76,30 @@ MAMBA_EXPERTS = {
     "moe_shared_expert_intermediate_size": 21,
     "routed_scaling_factor": 2.5,
 }
+LATENT = {
+    **EXPERTS,
+    "n_routed_experts": 8,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 22,
+    "q_lora_rank": 18,
+    "qk_rope_head_dim": 12,
+    "qk_nope_head_dim": 10,
+    "v_head_dim": 14,
+}
+DEEPSEEK = {
+    "family": "deepseek_v3",
+    **LATENT,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_scaling": {**YARN, "mscale": 0.7, "mscale_all_dim": 0.7},
+}
+MISTRAL4 = {
+    "family": "mistral4",
+    **LATENT,
+    "head_dim": 22,
+    "rope_parameters": {**YARN, "rope_theta": 1e4, "llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
 SIGLIP = {"vision_config": {**_TOWER, "image_size": 8, "patch_size": 2}, "mm_tokens_per_image": 4}
@@ -154,6 +178,8 @@ MODELS = {
         "wrapper": ("qwen3_5_moe", QWEN_VISION),
         "stacked": True,
     },
+    "deepseek_v3": {**DEEPSEEK, "attention_bias": True},
+    "mistral4": {**MISTRAL4, "q_lora_rank": None, "rope_interleave": False, "wrapper": ("mistral3", PIXTRAL)},
     "nemotron_h": {**MAMBA_EXPERTS, "hybrid_override_pattern": "M-*E"},
     "nemotron_h-latent": {**MAMBA_EXPERTS, "moe_latent_size": 22, "n_group": 3, "topk_group": 2, "stacked": True},
     "qwen4_text": {"family": "qwen4_text", **STREAMS},

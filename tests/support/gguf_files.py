@@ -14,7 +14,19 @@ from safetensors.torch import load_file
 
 from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.weights.settings import Settings
-from tests.support.families import LINEAR, LLAMA3, LONGROPE, MAMBA, MAMBA_EXPERTS, MODELS, NGRAMS, TRAINED, YARN
+from tests.support.families import (
+    DEEPSEEK,
+    LINEAR,
+    LLAMA3,
+    LONGROPE,
+    MAMBA,
+    MAMBA_EXPERTS,
+    MISTRAL4,
+    MODELS,
+    NGRAMS,
+    TRAINED,
+    YARN,
+)
 from tests.support.gguf_hybrids import HYBRIDS
 from tests.support.models import make_model
 
@@ -32,6 +44,11 @@ _LINEAR = {
     "linear_num_value_heads": 6,
 }
 _FACTORS = {"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.4], "long_factor": [1.5, 2.5, 4.0, 5.0]}
+_LATENT = {
+    **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim"), 32),
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+}
 _NEMOTRON = {"mamba_head_dim": 16, "moe_latent_size": 32, "moe_shared_expert_intermediate_size": 32}
 _QWEN4 = {
     "family": "qwen4_exp_text",
@@ -66,6 +83,8 @@ GGUF_MODELS = {
     "granite": ("granite", MODELS["granite"]),
     "granitemoe": ("granitemoe", MODELS["granitemoe"]),
     "smollm3": ("smollm3", {"family": "smollm3", "num_hidden_layers": 4, "pad_token_id": None}),
+    "deepseek_v3": ("deepseek2", DEEPSEEK | _EXPERTS | _LATENT),
+    "mistral4": ("mistral4", MISTRAL4 | _EXPERTS | _LATENT | {"head_dim": 48, "q_lora_rank": None}),
     "nemotron_h": ("nemotron_h", {**MAMBA, "mamba_head_dim": 16, "hybrid_override_pattern": "M-*"}),
     "nemotron_h_moe": ("nemotron_h_moe", MAMBA_EXPERTS | _EXPERTS | _NEMOTRON),
     "qwen4": ("qwen4exp", NGRAMS | _LINEAR | _EXPERTS | _QWEN4),

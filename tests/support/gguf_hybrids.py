@@ -1,4 +1,4 @@
-"""What llama.cpp's converter does for Nemotron and Qwen4, beyond what it does for the others."""
+"""What llama.cpp's converter does for latent attention, Nemotron and Qwen4, beyond what it does for the others."""
 
 import re
 
@@ -26,6 +26,29 @@ _CONSTANTS = {
 
 def _add_list(writer, key, values):
     writer.add_key_value(f"{writer.arch}.{key}", values, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.INT64)
+
+
+def convert_latent(writer, config, stored):
+    rotated, unrotated, rank = config["qk_rope_head_dim"], config["qk_nope_head_dim"], config["kv_lora_rank"]
+    writer.add_head_count_kv(1)
+    writer.add_kv_lora_rank(rank)
+    writer.add_q_lora_rank(config["q_lora_rank"] or 0)
+    writer.add_key_length(rotated + rank)
+    writer.add_value_length(rank)
+    writer.add_key_length_mla(rotated + unrotated)
+    writer.add_value_length_mla(config["v_head_dim"])
+    writer.add_rope_dimension_count(rotated)
+    writer.add_rope_scaling_yarn_log_mul(0.1 * config["rope_parameters"]["mscale_all_dim"])
+    if writer.arch == "deepseek2":
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    own = {}
+    for name in [name for name in stored if "kv_b_proj" in name]:
+        layer, heads = f"blk.{name.split('.')[2]}", stored.pop(name).view(config["num_attention_heads"], -1, rank)
+        own |= {f"{layer}.attn_k_b.weight": heads[:, :unrotated].mT, f"{layer}.attn_v_b.weight": heads[:, unrotated:]}
+    for name in [name for name in stored if name.endswith((".experts.gate_up_proj", ".experts.down_proj"))]:
+        part = name.split(".")[-1].removesuffix("_proj")
+        own[f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"] = stored.pop(name)
+    return own
 
 
 def convert_nemotron(writer, config, stored):
@@ -104,6 +127,8 @@ def convert_qwen4(writer, config, stored):
 
 # By architecture: what makes its own keys and tensors, and the one whose names the other tensors have.
 HYBRIDS = {
+    "deepseek2": (convert_latent, "deepseek2"),
+    "mistral4": (convert_latent, "deepseek2"),
     "nemotron_h": (convert_nemotron, "nemotron_h"),
     "nemotron_h_moe": (convert_nemotron, "nemotron_h_moe"),
     "qwen4exp": (convert_qwen4, "qwen35moe"),

@@ -16,9 +16,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotat
 
 from tests.support.models import FIXTURES, TARGET, VOCAB, reference_model
 
-OWN_TARGETS = ["mtp-glm4-moe", "mtp-qwen3-5"]  # each is a target with its MTP layer
+OWN_TARGETS = ["mtp-deepseek-v3", "mtp-glm4-moe", "mtp-qwen3-5"]  # each is a target with its MTP layer
 PUBLISHED = sorted(path.parent.name for path in FIXTURES.glob("*/config.json") if path.parent.name != "target")
-PUBLISHED.remove("mtp-deepseek-v3")  # it is refused
 
 
 def target_of(name):

@@ -50,7 +50,7 @@ def make_model(
         config = transformers.AutoConfig.for_model(kind, text_config={"model_type": family, **settings}, **outer)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+        model = _language_model(family)._from_config(transformers.AutoConfig.for_model(family, **settings))
     corrections = [(name, buffer) for name, buffer in model.named_buffers() if "correction" in name]
     for name, parameter in (*model.named_parameters(), *corrections):
         parameter.data = (1.0 if "norm" in name else 0.0) + 0.2 * torch.randn_like(parameter)
@@ -60,6 +60,12 @@ def make_model(
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
         shutil.copy(Path(TARGET, name), folder)
     return str(folder)
+
+
+def _language_model(family):
+    if family == "mistral4":  # which transformers' table lacks
+        return transformers.Mistral4ForCausalLM
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
 
 
 def copy_model(source, folder, **edits):
@@ -72,8 +78,9 @@ def copy_model(source, folder, **edits):
 
 
 def reference_model(name):
-    takes_images = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
-    loader = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(name)
+    takes_images = hasattr(config, "vision_config")
+    loader = transformers.AutoModelForImageTextToText if takes_images else _language_model(config.model_type)
     # Its grouped product takes only some widths.
     eager = (
         {"experts_implementation": "eager"}

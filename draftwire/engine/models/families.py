@@ -8,15 +8,18 @@ from draftwire.engine.weights.settings import Settings
 
 # A config's `model_type`, and the file and class that run it.
 FAMILIES = {
+    "deepseek_v3": "deepseek_v3.DeepseekV3",
     "gemma2": "gemma2.Gemma2",
     "gemma3_text": "gemma3.Gemma3",
     "glm4_moe": "glm4_moe.Glm4Moe",
     "gpt_oss": "gpt_oss.GptOss",
     "granite": "granite.Granite",
     "granitemoe": "granitemoe.GraniteMoe",
+    "kimi_k2": "deepseek_v3.DeepseekV3",
     "llama": "llama.Llama",
     "ministral3": "ministral3.Ministral3",
     "mistral": "mistral.Mistral",
+    "mistral4": "mistral4.Mistral4",
     "mixtral": "mixtral.Mixtral",
     "nemotron_h": "nemotron_h.NemotronH",
     "olmo2": "olmo2.Olmo2",
@@ -35,6 +38,7 @@ FAMILIES = {
 # Models that also take images, and what their `text_config` is unless it says otherwise.
 _WRAPPERS: dict[str, dict[str, object]] = {
     "gemma3": {"model_type": "gemma3_text"},
+    "kimi_k25": {"model_type": "deepseek_v3"},
     "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
     "qwen3_5": {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},

@@ -6,8 +6,9 @@ from typing import Self
 from draftwire.engine.models.family import DecoderLayer, Family
 from draftwire.engine.models.layers.config import ExpertsConfig
 from draftwire.engine.models.layers.experts import MixtureOfExperts, unstack_experts
-from draftwire.engine.models.layers.layer import Layer
+from draftwire.engine.models.layers.layer import Block, Layer
 from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.mlp import Mlp
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings
 
@@ -63,7 +64,9 @@ class Glm4Moe(Family):
         unstack_experts(checkpoint, self)
 
     def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
+        return Layer(loader, prefix, index, mlp=self.mlp(loader, f"{prefix}.mlp", index))
+
+    def mlp(self, loader: Loader, name: str, index: int) -> Block:
         if index < self.dense_layers:
-            return Layer(loader, prefix, index)
-        parts = {"choice_bias": "gate.e_score_correction_bias", "shared": "shared_experts"}
-        return Layer(loader, prefix, index, mlp=MixtureOfExperts(loader, f"{prefix}.mlp", **parts))
+            return Mlp(loader, name)
+        return MixtureOfExperts(loader, name, choice_bias="gate.e_score_correction_bias", shared="shared_experts")

@@ -26,14 +26,18 @@ _YARN = {
 }
 
 
+def query_growth(positions: Sequence[int], growth: float, period: int) -> NDArray[np.float64]:
+    """[positions, 1]."""
+    return np.asarray(1 + growth * np.log1p(np.array(positions)[:, None] // period))
+
+
 @dataclass(frozen=True)
 class GrowingRope(Rope):
     growth: float = 0.0
     period: int = 1
 
     def rotations(self, positions: Sequence[int]) -> NDArray[np.float32]:
-        scales = 1 + self.growth * np.log1p(np.array(positions) // self.period)
-        return np.asarray(super().rotations(positions) * scales[:, None], np.float32)
+        return np.asarray(super().rotations(positions) * query_growth(positions, self.growth, self.period), np.float32)
 
 
 class Ministral3(Mistral):

@@ -4,7 +4,9 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 # The parts of a checkpoint that are not the language model's: for images and sound, and for drafting.
-OTHER_PARTS = r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.|medusa_head\.)"
+OTHER_PARTS = (
+    r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|(multi_modal|mm)_projector\.|mtp\.|medusa_head\.)"
+)
 
 # What Granite's files call its experts and their router, and what transformers calls them in memory.
 GRANITE_EXPERTS = {

@@ -28,20 +28,20 @@ def test_a_model_drafts_for_itself_by_its_layer_and_for_another_as_a_whole():
 
 
 def test_auto_takes_the_targets_layer_if_it_can_and_else_suffix(tmp_path, caplog):
-    assert [info("auto", target).method for target in (GLM, QWEN, TARGET)] == ["mtp", "mtp", "suffix"]
+    assert [info("auto", target).method for target in (GLM, QWEN, DEEPSEEK, TARGET)] == ["mtp", "mtp", "mtp", "suffix"]
     dropped = variant(tmp_path, "mtp-qwen3-5", drop="^mtp")
     with caplog.at_level(logging.WARNING):
-        assert info("auto", DEEPSEEK).method == info("auto", dropped).method == "suffix"
-    assert "latent attention" in caplog.text and "lacks the tensors" in caplog.text
+        assert info("auto", dropped).method == "suffix"
+    assert "lacks the tensors" in caplog.text
     with pytest.raises(ConfigError, match="give --target-model"):
         info("auto")
 
 
-def test_latent_attention_is_refused_from_the_index_alone(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(read_config(DEEPSEEK)))
-    index = {"weight_map": dict.fromkeys(read_tensors(DEEPSEEK), "absent.safetensors")}
+def test_a_layer_with_several_streams_is_refused_from_the_index_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(read_config(QWEN) | {"model_type": "qwen4_text"}))
+    index = {"weight_map": dict.fromkeys(read_tensors(QWEN), "absent.safetensors")}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    with pytest.raises(ConfigError, match="DeepSeek's latent attention, which is not supported"):
+    with pytest.raises(ConfigError, match="Qwen4's residual streams, which is not supported"):
         info(tmp_path)
 
 

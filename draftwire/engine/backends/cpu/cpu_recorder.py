@@ -16,6 +16,7 @@ from draftwire.engine.models.layers.ops import (
     DeltaRule,
     Experts,
     GateKind,
+    HeadMatrices,
     Indexer,
     Norm,
 )
@@ -54,6 +55,17 @@ class Recorder:
         fields = {"weights": weights, "bias": bias, **_matrix_fields(matrix)}
         fields |= {"strips": matrix.strips, "strip_bytes": len(matrix.data) // matrix.strips}
         return self._add(_native.LINEAR, x, matrix.outputs, residual, **fields)
+
+    def each_head(self, x: Value, heads: HeadMatrices) -> Value:
+        first, count = heads.matrices[0], len(heads.matrices)
+        expect(x.width == count * (heads.skipped + first.inputs))
+        addresses: list[int] = []
+        for each in heads.matrices:
+            expect((each.inputs, each.outputs, each.format) == (first.inputs, first.outputs, first.format))
+            addresses += self._address(each.data), self._address(each.bias)
+        width = count * (heads.skipped * heads.keeps_skipped + first.outputs)
+        fields = {"heads": count, "first": heads.skipped, "inner": first.outputs, "format": first.format}
+        return self._add(_native.EACH_HEAD, x, width, None, weights=self._address(torch.tensor(addresses)), **fields)
 
     def embed(self, ids: Value, matrix: CpuMatrix) -> Value:
         """The rows of a matrix that stays quantized. The caller checks the ids."""

@@ -21,6 +21,7 @@ from draftwire.engine.models.layers.ops import (
     DeltaRule,
     Experts,
     GateKind,
+    HeadMatrices,
     Indexer,
     Norm,
 )
@@ -65,6 +66,14 @@ class TorchOps:
         if matrix.gated:
             x = _activate(matrix.gated if isinstance(matrix.gated, Activation) else SILU, *x.chunk(2, dim=-1))
         return x if residual is None else self.reduce(x) + residual
+
+    def each_head(self, x: torch.Tensor, heads: HeadMatrices) -> torch.Tensor:
+        parts = []
+        for own, matrix in zip(x.chunk(len(heads.matrices), dim=-1), heads.matrices, strict=True):
+            if heads.keeps_skipped:
+                parts.append(own[..., : heads.skipped])
+            parts.append(self.linear(own[..., heads.skipped :], matrix))
+        return torch.cat(parts, dim=-1)
 
     def reduce(self, x: torch.Tensor) -> torch.Tensor:
         return x

@@ -4,6 +4,8 @@ What a matrix will multiply has the weights' type: the results of norms, of atte
 is float32, residuals and logits included.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from draftwire.engine.backends.triton.kernels import cache_write, delta_rule, routing
@@ -24,11 +26,12 @@ from draftwire.engine.models.layers.ops import (
     DeltaRule,
     Experts,
     GateKind,
+    HeadMatrices,
     Indexer,
     Norm,
 )
 
-KnownExperts = dict[int, tuple[Experts, ExpertTables, ExpertTables]]  # by `id`; holding the experts keeps that theirs
+KnownExperts = dict[int, tuple[object, ExpertTables]]  # by their list's `id`; holding the list keeps that its own
 
 
 class TritonOps:
@@ -50,6 +53,20 @@ class TritonOps:
         else:
             joined = torch.cat(products, dim=1)
         return joined if residual is None else self.add(joined, residual)
+
+    def each_head(self, x: torch.Tensor, heads: HeadMatrices) -> torch.Tensor:
+        """As experts, all of which every row chooses."""
+        rows, count = len(x), len(heads.matrices)
+        pairs = x.view(rows * count, -1)
+        numbers = torch.arange(len(pairs), dtype=torch.int32, device=x.device)
+        assignment = Assignment(
+            numbers[:count], numbers.new_full((count,), rows), numbers.view(rows, count).T.contiguous()
+        )
+        inputs = pairs[:, heads.skipped :].to(self._dtype, memory_format=torch.contiguous_format, copy=True)
+        result = self._multiply_pairs(inputs, self._tables_of(heads.matrices).whole, assignment, len(pairs))
+        if heads.keeps_skipped:
+            result = torch.cat([pairs[:, : heads.skipped], result], dim=1)
+        return result.view(rows, -1)
 
     def reduce(self, x: torch.Tensor) -> torch.Tensor:
         return x
@@ -101,9 +118,7 @@ class TritonOps:
 
     def experts(self, x: torch.Tensor, logits: torch.Tensor, experts: Experts) -> torch.Tensor:
         _expect(logits.shape[1] == len(experts.downs))
-        if id(experts) not in self._known:
-            self._known[id(experts)] = experts, ExpertTables(experts.gate_ups), ExpertTables(experts.downs)
-        _, gate_ups, downs = self._known[id(experts)]
+        gate_ups, downs = self._tables_of(experts.gate_ups), self._tables_of(experts.downs)
         live = self._tables.live if self._tables else x.new_full((1,), len(x), dtype=torch.int32)
         assignment, shares = routing.route(self._tiles, logits.float(), experts, live)
         inner = self._gate_pairs(x.to(self._dtype), gate_ups, assignment, shares.numel())
@@ -113,6 +128,11 @@ class TritonOps:
         assert self._tables
         _expect(rule.cache == rule.shape.cache(rule.cache.name) and x.shape[1] == rule.cache.inputs)
         return delta_rule.delta_rule(self._tiles, x.float(), rule, self._tables)
+
+    def _tables_of(self, matrices: Sequence[TritonMatrix]) -> ExpertTables:
+        if id(matrices) not in self._known:
+            self._known[id(matrices)] = matrices, ExpertTables(matrices)
+        return self._known[id(matrices)][1]
 
     def _multiply(self, x: torch.Tensor, matrix: Packed, residual: torch.Tensor | None) -> torch.Tensor:
         is_narrow = matrix.activation and residual is None

@@ -124,6 +124,13 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class HeadMatrices:
+    matrices: Sequence[Any]  # one for each head, all of one shape and format
+    skipped: int = 0  # columns at the start of each head, which its matrix does not read
+    keeps_skipped: bool = False  # they then start each head of the result
+
+
+@dataclass(frozen=True)
 class DeltaShape:
     """Of a layer of linear attention."""
 
@@ -222,6 +229,9 @@ class Indexer:
 class Ops(Protocol[Rows]):
     def linear(self, x: Rows, matrix: Any, residual: Rows | None = None) -> Rows:
         """A product that joins a residual is reduced first."""
+
+    def each_head(self, x: Rows, heads: HeadMatrices) -> Rows:
+        """The product of each head of a row with that head's matrix."""
 
     def reduce(self, x: Rows) -> Rows:
         """The sum over the tensor-parallel ranks, each of which has one term of a block's output."""

@@ -38,6 +38,7 @@ EMBED: int
 MEAN: int
 CONVOLVE: int
 HIDE_BLOCKS: int
+EACH_HEAD: int
 
 SILU: int
 GELU_TANH: int

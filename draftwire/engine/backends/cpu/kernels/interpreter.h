@@ -4,6 +4,7 @@
 #include "delta_rule.h"
 #include "elementwise.h"
 #include "experts.h"
+#include "heads.h"
 #include "indexer.h"
 
 /* A pass of few rows is bound by memory, which threads that wait for each other can go on reading. */
@@ -17,7 +18,7 @@ int RUN(const struct op *ops, size_t count, const struct pass *pass) {
         [LINEAR] = run_linear, [NORM] = run_norm, [STORE] = run_store, [ATTEND] = run_attend, [EMBED] = run_embed,
         [EXPERTS] = run_experts, [DELTA_RULE] = run_delta_rule, [CONCAT] = run_elementwise, [COLUMNS] = run_elementwise,
         [ADD] = run_elementwise, [SCALE] = run_elementwise, [GATE] = run_elementwise, [MEAN] = run_elementwise,
-        [CONVOLVE] = run_convolve, [HIDE_BLOCKS] = run_hide_blocks,
+        [CONVOLVE] = run_convolve, [HIDE_BLOCKS] = run_hide_blocks, [EACH_HEAD] = run_each_head,
     };
     for (size_t i = 0; i < count; i++) {
         expect_next_product(ops + i + 1, ops + count, pass->pool);

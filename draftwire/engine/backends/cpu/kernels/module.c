@@ -167,7 +167,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                     EXPORT(CLAMPED_SILU) && EXPORT(SIGMOID) && EXPORT(BLOCK) && EXPORT(FLOAT8) &&
                     EXPORT(MXFP4) && EXPORT(NVFP4) && EXPORT(IQ4_NL) && EXPORT(IQ4_XS) && EXPORT(IQ3_S) &&
                     EXPORT(MEAN) && EXPORT(CONVOLVE) && EXPORT(HIDE_BLOCKS) && EXPORT(IDENTITY) && EXPORT(RELU) &&
-                    EXPORT(SIGMOID_OF_ROOT) && EXPORT(GROUPED) && EXPORT(K_QUANT) && EXPORT(SPAN) && EXPORT(EMBED)))
+                    EXPORT(SIGMOID_OF_ROOT) && EXPORT(EACH_HEAD) &&
+                    EXPORT(GROUPED) && EXPORT(K_QUANT) && EXPORT(SPAN) && EXPORT(EMBED)))
         Py_CLEAR(module);
     return module;
 }

@@ -42,7 +42,7 @@ enum activation { UNGATED, SILU, GELU_TANH, CLAMPED_SILU, SIGMOID, IDENTITY, REL
 /* `source`, `result` and `other` index the pass's buffers, each float32 [rows, width]. ops.py describes each kind. */
 struct op {
     enum { LINEAR, NORM, CONCAT, STORE, ATTEND, COLUMNS, ADD, SCALE, GATE, EXPERTS, DELTA_RULE, EMBED,
-           MEAN, CONVOLVE, HIDE_BLOCKS } kind;
+           MEAN, CONVOLVE, HIDE_BLOCKS, EACH_HEAD } kind;
     int source, result;
     int other; /* the second operand, or -1. LINEAR: the residual to add. EXPERTS: the router's logits. */
     int inputs, outputs;

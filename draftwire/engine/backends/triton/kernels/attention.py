@@ -32,6 +32,7 @@ from draftwire.engine.models.layers.ops import Attention
 _PAGE = tl.constexpr(PAGE)
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a peak less itself is 0
 _USUAL_HEAD = 128
+_LATENT_HEADS = 16  # in a program
 
 
 @triton.jit
@@ -66,6 +67,7 @@ def _attend(
     MASK: tl.constexpr,
     KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,  # heads for each of those
+    REPEATS: tl.constexpr,  # how many of those are the same head in the cache
     FIRST_VALUE: tl.constexpr,
     SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -77,8 +79,8 @@ def _attend(
 ) -> None:
     partition = tl.program_id(0)
     kv_head = tl.program_id(1)
-    keys = cache + kv_head.to(tl.int64) * slots * STRIDE
-    values = cache + (FIRST_VALUE + kv_head).to(tl.int64) * slots * STRIDE
+    keys = cache + (kv_head // REPEATS).to(tl.int64) * slots * STRIDE
+    values = cache + (FIRST_VALUE + kv_head // REPEATS).to(tl.int64) * slots * STRIDE
     member = tl.arange(0, LANES) // QUERIES
     head = kv_head * QUERIES + tl.arange(0, LANES) % QUERIES
     column = tl.arange(0, BLOCK)[None, :]
@@ -209,6 +211,10 @@ def attend(
     entry, (cache, table, *groups) = attention.cache, tables.paged(attention.cache)
     heads, size, mask = attention.heads, entry.size, attention.mask.name
     sharing, block = heads // entry.heads, padded(size, 16)
+    repeats = 1
+    if not entry.has_values:  # all the heads share a latent, and their sums would not fit one program's registers
+        repeats = next(count for count in range(blocks(sharing, _LATENT_HEADS), sharing + 1) if sharing % count == 0)
+        sharing //= repeats
     narrowing = max(block // _USUAL_HEAD, 1)  # a wider head leaves fewer registers
     lanes, keys = padded(sharing, max(tiles.lanes // narrowing, 16)), max(tiles.keys // narrowing, 16)
     joined = max(tiles.elements // 2 // block, 1)
@@ -222,11 +228,11 @@ def attend(
         rows = min(len(queries) - first_row, WAVE)
         launch(
             _attend,
-            (tiles.partitions, entry.heads, min(rows, tiles.programs)),
+            (tiles.partitions, entry.heads * repeats, min(rows, tiles.programs)),
             *(queries, cache, *parts, table, tables.lists, block_table, waves, hidden, wave, first_row),
             *(cache.shape[1], *groups, attention.window, float(attention.scale or size**-0.5)),
             *(attention.block, 0 if hidden is None else hidden.shape[1], float(attention.cap)),
-            *(mask, entry.heads, sharing, entry.vectors - entry.heads, size, cache.stride(1)),
+            *(mask, entry.heads * repeats, sharing, repeats, entry.vectors - entry.heads, size, cache.stride(1)),
             *(lanes, keys, tiles.run // keys, tiles.partitions, block),
             num_stages=tiles.key_stages,
             num_warps=4,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from math import prod
 from operator import itemgetter
 
 import torch
@@ -133,6 +134,8 @@ class _Reader:
     def _restored(self, module: str, entry: Entry) -> Stored:
         if module == "ffn_gate_inp_shexp":  # a file leaves out leading dimensions of 1
             entry = replace(entry, shape=(1, entry.shape[-1]))
+        if module in ("attn_k_b", "attn_v_b"):  # a matrix for each head
+            entry = replace(entry, shape=(prod(entry.shape[:-1]), entry.shape[-1]))
         tensor = stored(entry)
         if module in ("attn_q", "attn_k") and self._architecture.paired_rope:
             pairs = self._config.size("head_dim") // 2
