@@ -29,7 +29,7 @@ _FIRST_OF_UP = "--draft-model", "--host", "--port", "--max-model-len", "--api-ke
 _FIRST_OF_SERVE = "--target", "--draft", "--listen", "--http", "--api-key"
 _FIRST_OF_BENCH = "--compare", "--prompts", "--concurrency", "--max-tokens", "--server"
 
-_MODEL = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A hub name, a folder, a GGUF or repo:Q4_K_M.")]
+_MODEL = Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub name, a folder, a GGUF or repo:Q4_K_M.")]
 
 app = new_app(
     "Speculative decoding as gRPC services. Any flag can also be set as DRAFTWIRE_<FLAG>, or in a --config file."

@@ -83,6 +83,7 @@ RULES = {
     "--enable-lora": refused("a request cannot choose an adapter; --lora merges one into the model", "nothing"),
     "--lora-modules": refused("a request cannot choose an adapter; --lora merges one into the model", "values"),
     "--reasoning-parser-plugin --tool-parser-plugin": refused(_NO_PLUGINS),
+    "--grpc-port": refused("--listen is the address of Draftwire's own gRPC API"),
     "--ssl-cert-reqs": refused("--ssl-ca-certs alone demands a certificate of every client"),
     # A model that needs its own code is refused when it loads.
     "--trust-remote-code": no_effect("nothing"),
@@ -96,7 +97,7 @@ RULES = {
     # vLLM's kernels.
     """--attention-backend --attention-config -ac --compilation-config -cc --gdn-prefill-backend --kernel-config
     --guided-decoding-backend --linear-backend --mamba-backend --max-cudagraph-capture-size --max-seq-len-to-capture
-    --moe-backend --optimization-level -O --performance-mode""": no_effect(),
+    --kda-decode-backend --kda-prefill-backend --moe-backend --optimization-level -O --performance-mode""": no_effect(),
     "--disable-cascade-attn --enable-flashinfer-autotune -O0 -O1 -O2 -O3": no_effect("nothing"),
     "--cudagraph-capture-sizes --cuda-graph-sizes": no_effect("values"),
     # Its scheduler, its cache, and where it keeps the weights.
@@ -110,14 +111,17 @@ RULES = {
     # How its processes share the work.
     """--all2all-backend --api-server-count -asc --data-parallel-rpc-port --decode-context-parallel-size -dcp
     --distributed-executor-backend --eplb-config --master-addr --master-port --max-parallel-loading-workers
-    --renderer-num-workers""": no_effect(),
+    --renderer-num-workers --data-parallel-backend --distributed-timeout-seconds
+    --expert-placement-strategy""": no_effect(),
     """--disable-custom-all-reduce --disable-frontend-multiprocessing --enable-dbo --enable-ep-weight-filter
     --enable-eplb --enable-expert-parallel -ep --numa-bind""": no_effect("nothing"),
     # Its logs, and what is always reported here.
     "--disable-access-log-for-endpoints --max-log-len --uvicorn-log-level": no_effect(),
     """--disable-fastapi-docs --disable-log-requests --disable-log-stats --disable-uvicorn-access-log
     --enable-log-requests --enable-prompt-tokens-details --enable-request-id-headers --enable-server-load-tracking
-    --use-tqdm-on-load""": no_effect("nothing"),
+    --cudagraph-metrics --enable-log-outputs --enable-mfu-metrics --kv-cache-metrics --use-tqdm-on-load""": no_effect(
+        "nothing"
+    ),
 }
 
 # A checkpoint says these of itself. fp8 is not among them, since vLLM also takes it as an order to round the weights.
