@@ -28,6 +28,7 @@ class TorchCache(DeviceCache):
         self.slots = frames * PAGE  # one more takes what padding rows write
         super().__init__(plan, self.slots + 1, dtype, device)
         self._cleared = 0
+        self._planes = torch.arange(len(self.items), device=device)[:, None]
 
     def clear_up_to(self, extent: int) -> None:
         """A mask does not hide a NaN. Clearing as late as this leaves the host's memory untouched until it is used."""
@@ -37,7 +38,8 @@ class TorchCache(DeviceCache):
 
     def copy(self, sources: Slots, destinations: Slots) -> None:
         origins, ends = upload(torch.from_numpy(np.concatenate([sources, destinations])), self.items.device)
-        self.items.index_copy_(1, ends, self.items.index_select(1, origins))
+        # CUDA splits `index_copy_` into a launch for every 2 GiB that it steps over. With both axes indexed, it is one.
+        self.items[self._planes, ends] = self.items.index_select(1, origins)
 
 
 def slots_in_use(spans: Sequence[Span]) -> int:
