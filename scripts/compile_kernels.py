@@ -3,7 +3,7 @@
     python scripts/compile_kernels.py sm_90 [--variants]
 
 The kernels are those that the operations really launch at an 8B model's shapes, on tensors that have no memory.
-Without --variants, the experts and the rarer quantized forms are compiled with their first tile alone.
+Without --variants, the experts and the rarer quantized forms are compiled with their first tile alone, and no gate.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from triton.backends.compiler import GPUTarget
 from draftwire.engine.backends.shapes import Shapes
 from draftwire.engine.backends.torch.device_sampler import RowSettings
 from draftwire.engine.backends.triton import kernels
-from draftwire.engine.backends.triton.checks.cases import Cases
+from draftwire.engine.backends.triton.checks.cases import FORMS, Cases
 from draftwire.engine.backends.triton.checks.large_model import EIGHT_B
 from draftwire.engine.backends.triton.checks.passes import Passes
 from draftwire.engine.backends.triton.kernels.sampling import largest, noisy_scores
@@ -54,6 +54,7 @@ VARIANTS = {
 }
 _META = torch.device("meta")
 _COMMON = {"the product", "the gated product", "the product, 4-bit", "the gated product, 4-bit"}
+_RAREST = {f"the gated product, {name}" for name in FORMS} - _COMMON
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,8 @@ def launches(
         return handing_launches_to(lambda launch: found.append((name, launch)))
 
     for case in cases:
+        if case.name in _RAREST and not every_tile:
+            continue
         function = case.build(backend)
         for rung in tiles.rungs if case.weight_bytes and (every_tile or case.name in _COMMON) else [0]:
             backend.tiles = tiles.only(rung)

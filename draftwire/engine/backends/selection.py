@@ -51,7 +51,7 @@ def choose_backend(
         refuse_inexact("native", obstacle)
     dtype = choose_dtype(options, stored, device)
     if wants_triton(options, device):
-        shapes = replace(shapes, quantized=checkpoint.quantization != "none")
+        shapes = replace(shapes, quantized=checkpoint.quantization != "none", forms=checkpoint.forms())
         if obstacle := triton_obstacle(options, device, dtype, shapes):
             refuse_inexact("Triton", obstacle)
         from draftwire.engine.backends.triton.triton_backend import TritonBackend

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from draftwire.engine.models.layers.ops import Routing
+from draftwire.engine.weights.quantized import Form
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Shapes:
     routing: Routing | None = None
     further: tuple[object, ...] = ()  # as `DecoderConfig.further_shapes` gives them
     quantized: bool = False
+    forms: frozenset[Form] = frozenset()  # a checkpoint's own, since each form takes seconds to compile
 
 
 UNKNOWN_SHAPES = Shapes()

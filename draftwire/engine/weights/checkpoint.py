@@ -16,7 +16,7 @@ from draftwire.engine.weights.formats.gguf.heads import head_tensors, is_head
 from draftwire.engine.weights.formats.gguf.tensors import gguf_tensors
 from draftwire.engine.weights.formats.table import format_of
 from draftwire.engine.weights.hub import WEIGHT_FILES, ModelFiles
-from draftwire.engine.weights.quantized import QuantizedMatrix, Weight, dense
+from draftwire.engine.weights.quantized import Form, QuantizedMatrix, Weight, dense
 from draftwire.engine.weights.settings import Settings
 from draftwire.engine.weights.stored import Stored, StoredMatrix, Tensors, digest_of, stored_bytes, tensors_in
 from draftwire.engine.weights.stored import View as View
@@ -67,6 +67,10 @@ class Checkpoint:
 
     def is_quantized(self, name: str) -> bool:
         return isinstance(self._tensors.get(name), StoredMatrix)
+
+    def forms(self) -> frozenset[Form]:
+        """Of its quantized matrices."""
+        return frozenset(each.read().form for each in self._tensors.values() if isinstance(each, StoredMatrix))
 
     def float_type(self, name: str) -> torch.dtype:
         """The model's: that of this tensor, or in a quantized checkpoint the one that its config declares."""

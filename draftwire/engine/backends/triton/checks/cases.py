@@ -1,6 +1,6 @@
 """Each kernel in a small function of the operations, with random weights, for any back end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -136,14 +136,15 @@ class Cases:
     def _quantized_cases(self) -> Iterator[Case]:
         shapes = self.shapes
         side = min(shapes.hidden, _BRIEF_SIDE) if self._brief else shapes.hidden
-        for name in FORMS:
+        names = _forms_like(shapes.forms)
+        for name in names:
             yield self.product(f"the product, {name}", self.quantized(name, side, shapes.inner))
-        # The gate comes after the sums, and so is alike in every form.
-        yield self.product("the gated product, 4-bit", self.quantized("4-bit", 2 * shapes.inner, side), gated=True)
+            yield self.product(f"the gated product, {name}", self.quantized(name, 2 * shapes.inner, side), gated=True)
         halves: list[Weight] = [self.quantized(name, side, shapes.inner) for name in ("4-bit", "8-bit")]
         yield self.product("the gated product, in two forms", halves, gated=True)
         if shapes.routing:
-            yield self._experts("the experts, FP4", partial(self.quantized, "FP4"))
+            name = "FP4" if "FP4" in names else names[0]
+            yield self._experts(f"the experts, {name}", partial(self.quantized, name))
 
     def matrix(self, outputs: int, inputs: int) -> torch.Tensor:
         return self.random(outputs, inputs, spread=inputs**-0.5).to(self._dtype)
@@ -220,6 +221,12 @@ class Cases:
         if shape.is_mamba:
             rule = replace(rule, mamba=MambaWeights(self.random(shape.channels), self.random(shape.value_heads)))
         return Case(entry.name, (entry.inputs,), lambda backend: lambda ops, x: [ops.delta_rule(x, rule)], cache=cache)
+
+
+def _forms_like(own: Collection[Form]) -> list[str]:
+    """Those of `FORMS` that have the same kind of levels as one of these. With none to go by, all of them."""
+    kinds = {(form.bits, form.values) for form in own}
+    return [name for name, (form, _) in FORMS.items() if (form.bits, form.values) in kinds] or list(FORMS)
 
 
 def _elementwise(ops: Ops[torch.Tensor], x: torch.Tensor, other: torch.Tensor) -> list[torch.Tensor]:

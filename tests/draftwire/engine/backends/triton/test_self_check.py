@@ -7,10 +7,14 @@ import torch
 from draftwire.engine.backends.shapes import Shapes
 from draftwire.engine.backends.torch import device_sampler
 from draftwire.engine.backends.triton import tables, triton_ops, triton_program
+from draftwire.engine.backends.triton.checks.cases import Cases
 from draftwire.engine.backends.triton.checks.self_check import find_failure
 from draftwire.engine.backends.triton.tiles import INTERPRETER, TILES
 from draftwire.engine.backends.triton_choice import run_self_check
 from draftwire.engine.models.layers.ops import AttentionShape, DeltaShape, IndexerShape, Routing
+from draftwire.engine.weights.checkpoint import Checkpoint
+from draftwire.engine.weights.hub import ModelFiles
+from tests.support.gguf_files import Type, make_original, write_gguf
 from tests.support.triton_device import DEVICE
 from tests.support.triton_runners import new_recorder
 from tests.support.triton_tiles import HOPPER_IN_BRIEF
@@ -32,6 +36,14 @@ def failure():
 def test_every_kernel_passes_with_graphs_and_its_work_shared_out_as_on_a_gpu(monkeypatch):
     monkeypatch.setitem(TILES, INTERPRETER, replace(HOPPER_IN_BRIEF, keys=16, run=16, programs=2, elements=1024))
     assert find_failure(WHOLE, torch.bfloat16, DEVICE, new_recorder()) is None
+
+
+def test_a_checkpoint_is_checked_in_its_own_forms_with_and_without_a_gate(tmp_path):
+    original, architecture = make_original("llama", tmp_path / "original")
+    model = write_gguf(original, tmp_path / "model.gguf", architecture, Type.Q8_0)
+    shapes = replace(DENSE, quantized=True, forms=Checkpoint(ModelFiles(str(model))).forms())
+    names = [case.name for case in Cases(shapes, torch.float32, torch.device(DEVICE)) if "-bit" in case.name]
+    assert names == ["the product, 8-bit", "the gated product, 8-bit"]
 
 
 def test_it_passes_in_a_process_of_its_own():
