@@ -101,8 +101,7 @@ class ForwardPass:
 
     def sample_and_run(self, logits: torch.Tensor, draws: Draws) -> Picks:
         """In place of `run`: draw this pass's tokens from the last one's logits, and start before they have arrived."""
-        numbers = [sequence.number for sequence in self.decoding]
-        picks, self._output = cast(RunnerAhead, self._runner).sample_and_run_ahead(logits, draws, numbers)
+        picks, self._output = cast(RunnerAhead, self._runner).sample_and_run_ahead(logits, draws, self.batch)
         return picks
 
     def commit(self, walks: Mapping[int, Walk]) -> tuple[dict[Caller, VerifyReply], dict[TargetSequence, Exception]]:

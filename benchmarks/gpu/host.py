@@ -4,6 +4,7 @@ It runs from the proposals' arrival to the reply, on tiny tensors in the host's 
 launch do nothing, so what the driver and Triton take to start them is not counted.
 """
 
+import gc
 import statistics
 import tempfile
 import time
@@ -33,6 +34,7 @@ from draftwire.engine.weights.hub import ModelFiles
 from draftwire.info import ModelInfo, TargetInfo, TokenizerBundle
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.packed_trees import PackedTrees
+from draftwire.process.program import OBJECTS_BETWEEN_COLLECTIONS
 from draftwire.proposal import Proposals
 from draftwire.sampling import OpenedSequence, Opening, SamplingParams
 from draftwire.tree import ROOT, TokenTree
@@ -62,6 +64,11 @@ class _StubbedSampling:
         results = sampling.largest(scores, sharpness, count)
         results[0].fill_(_DRAWN)
         return results
+
+
+def _tiny_histograms(logits: torch.Tensor) -> torch.Tensor:
+    """The real ones take megabytes, whose clearing is the device's work."""
+    return logits.new_zeros(len(logits), 1, dtype=torch.int64)
 
 
 class Rounds:
@@ -124,6 +131,8 @@ def round_seconds(folder: Path, sequences: int, proposal: str) -> Iterator[float
 
 def main() -> None:
     torch.set_num_threads(1)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)  # as in a service
+    sampling.new_histograms = _tiny_histograms
     counts = 1, 64
     with tempfile.TemporaryDirectory() as name, handing_launches_to(lambda launch: None):
         write_checkpoint(folder := Path(name, "model"), _SIZES)

@@ -109,9 +109,9 @@ def most_slots(runner: Runner) -> int:
 
 class RunnerAhead(Protocol):
     def sample_and_run_ahead(
-        self, logits: torch.Tensor, draws: Draws, sequences: Sequence[int]
+        self, logits: torch.Tensor, draws: Draws, batch: Sequence[Segment]
     ) -> tuple[Picks, Output]:
-        """Draw a token for each sequence, and start the pass that adds those to their trunks before waiting for them.
+        """Draw a token to be each segment's one row, and start that pass before waiting for the tokens.
 
         The device then goes from one pass to the next with no pause for the host.
         """

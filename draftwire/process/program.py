@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 # The longest that the engine's thread, back from a pass, waits for a busy event loop. Python's own is 5 ms.
 _SWITCH_SECONDS = 0.0005
-_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # more than a pass of a full server makes, so that few are ever examined
+OBJECTS_BETWEEN_COLLECTIONS = 10_000  # more than a pass of a full server makes, so that few are ever examined
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def errors_as_exit(reporter: Reporter) -> Iterator[None]:
 
 def run_server(name: str, options: ServerOptions, serve: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoReturn:
     """Run `serve` until SIGTERM or SIGINT cancels it, upon which it drains. A second signal cuts that short."""
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # before torch, whose import makes many objects and no garbage
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)  # before torch, whose import makes many objects and no garbage
     raise_open_files_limit()
     configure_logging(name, options.log_level)
     reporter = report_to_parent() if options.supervised else Reporter()

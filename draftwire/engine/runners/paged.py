@@ -214,14 +214,16 @@ class PagedRunner:
         return output
 
     def sample_and_run_ahead(
-        self, logits: torch.Tensor, draws: Draws, sequences: Sequence[int]
+        self, logits: torch.Tensor, draws: Draws, batch: Sequence[Segment]
     ) -> tuple[Picks, Output]:
         drawing = cast(DeviceSampler, self.sampler).start(logits, draws)
+        for segment in batch:
+            segment.trunk = (0,)  # until the host has the token
         # A sequence that is given no token fails, so any other may stand in for it.
-        output = self._start([Segment(each, (0,), NO_TREE, 1) for each in sequences], drawing.tokens.clamp(min=0))
+        output = self._start(batch, drawing.tokens.clamp(min=0))
         picks = drawing.finish()
-        for sequence, token in zip(sequences, picks.tokens.clip(min=0).tolist(), strict=True):
-            cached = self._sequences[sequence]
+        for segment, token in zip(batch, np.maximum(picks.tokens, 0).tolist(), strict=True):
+            cached = self._sequences[segment.sequence]
             cached.trunk[-1] = token
             if not len(cached.trunk) % PAGE:
                 self._publish(cached)

@@ -20,7 +20,7 @@ if INTERPRETED:
 _interpreter_lock = threading.Lock()  # it keeps the running program's number in a global
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Launch:
     kernel: Any
     grid: tuple[int, ...]
@@ -40,7 +40,8 @@ _handler: ContextVar[Callable[[Launch], None]] = ContextVar("handler", default=L
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     # Otherwise the compiler decides, place by place, whether x * y + z rounds once or twice.
-    _handler.get()(Launch(kernel, grid, arguments, {**constants, "enable_fp_fusion": False}))
+    constants["enable_fp_fusion"] = False
+    _handler.get()(Launch(kernel, grid, arguments, constants))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A pass's inputs in one device buffer. It is refilled in place, so that a recorded graph sees each new pass."""
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -68,7 +69,7 @@ class Tables:
 
     def add_numbers(self, name: str, numbers: Sequence[int]) -> Uploaded:
         """The "tokens" or the "outputs", which go up with the next placement."""
-        self._host[name][: len(numbers)] = numbers
+        self._host[name][: len(numbers)] = array("q", numbers)  # which reads a list faster than numpy does
         return Uploaded(numbers, self._device[name][: len(numbers)])
 
     def place(self, placement: Placement) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from draftwire.engine.backends.triton import columns, placement, tables, triton_ops
+from draftwire.engine.backends.triton import placement, tables, triton_ops
 from draftwire.engine.backends.triton.kernels import attention
 from draftwire.engine.backends.triton.tiles import INTERPRETER, TILES
 from draftwire.engine.models.layers.cache.plan import PAGE
@@ -166,18 +166,20 @@ def ordinary_tree_mask(monkeypatch, tmp_path):
     specification = importlib.util.spec_from_file_location("masked", tmp_path / "masked.py")
     specification.loader.exec_module(masked := importlib.util.module_from_spec(specification))
 
-    def add_masked_paths(placed, trees):
+    path_to, slots = placement.path_to, placement.Placement._slots
+
+    def masked_path(node, parents):
         """A node keeps the length that it would have in a chain."""
-        for span, end in trees:
-            rows, (table,) = placed.rows[0][end - len(span.parents) : end], span.tables
-            slots = [table.frames[slot // PAGE] * PAGE + slot % PAGE for slot in rows[:, columns.SLOT.value]]
-            for node, row in enumerate(rows):
-                row[columns.PATH.value], seen = len(placed.lists), placement.path_to(node, span.parents)
-                placed.lists.extend(slots[each] if each in seen else -1 for each in range(node + 1))
+        return [each if each in path_to(node, parents) else -len(TOKENS) for each in range(node + 1)]
+
+    def masked_slots(placed, pages, indices, groups):
+        return np.where(indices[:, None] < 0, -1, slots(placed, pages, indices.clip(min=0), groups))
 
     def install():
         monkeypatch.setattr(triton_ops, "attend", masked.attend)
-        monkeypatch.setattr(placement.Placement, "_add_paths", add_masked_paths)
+        monkeypatch.setattr(placement, "_shape_of", placement._shape_of.__wrapped__)
+        monkeypatch.setattr(placement, "path_to", masked_path)
+        monkeypatch.setattr(placement.Placement, "_slots", masked_slots)
 
     return install
 
