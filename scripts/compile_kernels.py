@@ -35,7 +35,7 @@ from draftwire.engine.backends.triton.kernels.sampling import largest, noisy_sco
 from draftwire.engine.backends.triton.launching import INTERPRETED, Launch, handing_launches_to
 from draftwire.engine.backends.triton.tiles import LEAST_DEPTH
 from draftwire.engine.backends.triton.triton_backend import TritonBackend
-from draftwire.engine.models.layers.ops import Routing
+from draftwire.engine.models.layers.ops import AttentionShape, Routing
 
 # Each with the most shared memory that one program may have, in KiB.
 ARCHITECTURES = {
@@ -50,6 +50,7 @@ VARIANTS = {
     "float16": (replace(EIGHT_B, further=()), torch.float16),
     "float32": (_DENSE, torch.float32),
     "heads of 64": (replace(_DENSE, head_size=64, kv_heads=32, routing=_GROUPED), torch.bfloat16),
+    "a latent": (replace(_DENSE, further=(AttentionShape(128, 1, 576, has_values=False),)), torch.bfloat16),
     "heads of 256": (replace(_DENSE, head_size=256, heads=16, vocabulary=262144), torch.bfloat16),
 }
 _META = torch.device("meta")

@@ -36,6 +36,7 @@ _FIXED = {
     "mlp_bias": False,
     "block_configs": None,  # which gives each layer sizes of its own
 }
+_NO_LIMITS = ([], [0, math.inf], [0, 1e308], [0, {"__float__": "Infinity"}])  # as JSON has been made to say it
 _OLD_KEYS = {"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel", "mamba_dt_limit": "time_step_limit"}
 
 
@@ -136,8 +137,7 @@ def _read_pattern(config: Settings) -> str:
 
 
 def _read_mamba(config: Settings) -> DeltaShape:
-    # transformers saves an infinity as an object.
-    if config.get("time_step_limit", list, []) not in ([], [0, math.inf], [0, {"__float__": "Infinity"}]):
+    if config.get("time_step_limit", list, []) not in _NO_LIMITS:
         raise config.unsupported("time_step_limit", "is not supported")
     keys = "n_groups", "mamba_num_heads", "ssm_state_size", "mamba_head_dim", "conv_kernel"
     groups, heads, state_size, head_size, taps = map(config.size, keys)

@@ -18,7 +18,7 @@ from draftwire.engine.runners.paged import Features, LargestPass, PagedRunner, l
 from draftwire.engine.runners.recurrent_states import state_bytes
 from draftwire.engine.runners.static_runner import StaticRunner
 from draftwire.engine.weights.checkpoint import Checkpoint
-from draftwire.engine.weights.names import HEAD
+from draftwire.engine.weights.names import HEAD, LEFT_IN_FILES
 from draftwire.errors import ConfigError
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.options import GPU_PREFILL_ROWS, PREFILL_ROWS, CapacityOptions, DeviceOptions
@@ -53,10 +53,11 @@ def require_room_for_weights(
     """
     if not uses_host_memory(device):
         return
-    weights = sum(prod(shape) for name, shape in checkpoint.shapes.items() if not (tied and name == HEAD))
+    counts = {name: prod(shape) for name, shape in checkpoint.shapes.items() if not (tied and name == HEAD)}
+    weights = sum(count for name, count in counts.items() if LEFT_IN_FILES not in name)
     size = weights * dtype.itemsize // options.tensor_parallel_size
     if native_quantization and checkpoint.quantization != "none":
-        size = checkpoint.bytes
+        size = checkpoint.bytes * weights // sum(counts.values())
     elif native_quantization and native_quantization != "none":
         size = int(weights * _ROUNDED_BYTES[native_quantization.removesuffix("-a8")])
     remedy = "give it more memory, or take a smaller or quantized model"

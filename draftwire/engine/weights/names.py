@@ -2,6 +2,7 @@
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+LEFT_IN_FILES = ".ngram_embedding."  # in the names of tables that are read where they lie
 
 # The parts of a checkpoint that are not the language model's: for images and sound, and for drafting.
 OTHER_PARTS = (

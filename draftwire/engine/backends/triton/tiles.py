@@ -63,6 +63,7 @@ class Tiles:
     lanes: int = 64  # of attention: rows times the query heads that share a KV head
     keys: int = 32  # in a tile
     key_stages: int = 5  # half of which go to the pages' numbers, so 5 has two tiles under way
+    crowded_warps: int = 8  # of attention to a wide latent or with an indexer, whose registers would spill with 4
     run: int = 256  # keys, in whole tiles. A longer run has fewer sums to join, and a shorter one uses more programs.
     partitions: int = 16  # run r of a sequence's keys is summed in partition r % partitions
     state_columns: int = 32  # of linear attention
@@ -122,6 +123,7 @@ TILES = {
         held=(4, 4),
         keys=64,
         key_stages=1,
+        crowded_warps=4,
         state_columns=16,
         options={"matrix_instr_nonkdim": 16},  # or else the tile's size picks the instruction
     ),

@@ -105,6 +105,7 @@ static int run_layer(int kind, int rows) {
     struct expert experts[EXPERTS_COUNT];
     for (int i = 0; i < EXPERTS_COUNT; i++) /* in one pass of three, with the halves apart */
         experts[i] = (struct expert){{{weights, bias + i}, {rows % 3 ? NULL : weights, bias}, {weights, bias + 2 * i}}};
+    const struct matrix heads = {weights};
     const float rates[2 * HEADS] = {0.1f, 0.5f, 1, 3, -1, 0, 1, 2};
     const struct op ops[] = {
         {NORM, 0, 1, -1, WIDTH, WIDTH, norm, .eps = 1e-5f},
@@ -125,6 +126,8 @@ static int run_layer(int kind, int rows) {
         {SCALE, 12, 13, -1, WIDTH, WIDTH, .scale = 0.5f, .cap = 9},
         {CONCAT, 13, 14, 4, WIDTH, 2 * WIDTH},
         {MEAN, 14, 13, -1, 2 * WIDTH, WIDTH},
+        {EACH_HEAD, 13, 12, -1, WIDTH, WIDTH, &heads, .format = format, .heads = 1, .inner = WIDTH},
+        {ADD, 12, 13, 11, WIDTH, WIDTH, .scale = 1, .width = WIDTH},
         {HIDE_BLOCKS, 3, 15, -1, WIDTH, 1, .heads = HEADS, .block = 3, .chosen = 4},
         {ATTEND, 3, 4, 15, WIDTH, WIDTH, .heads = HEADS, .width = 1, .block = 3},
         {GATE, 13, 12, 2, WIDTH, WIDTH, .gated = SIGMOID_OF_ROOT, .width = HEADS},

@@ -235,7 +235,7 @@ def attend(
             *(mask, entry.heads * repeats, sharing, repeats, entry.vectors - entry.heads, size, cache.stride(1)),
             *(lanes, keys, tiles.run // keys, tiles.partitions, block),
             num_stages=tiles.key_stages,
-            num_warps=4,
+            num_warps=tiles.crowded_warps if block > 4 * _USUAL_HEAD or hidden is not None else 4,
             **tiles.options,
         )
         launch(
