@@ -28,15 +28,15 @@ _LETTERS = {
     "moe": EXPERTS,
 }
 _MODULES = {MAMBA: "mixer", ATTENTION: "self_attn", MLP: "mlp", EXPERTS: "mlp"}
-_FIXED = {
+_FIXED: dict[str, object] = {
     "mlp_hidden_act": "relu2",
     "mamba_hidden_act": "silu",
     "use_conv_bias": True,
     "use_bias": False,
     "mlp_bias": False,
-    "block_configs": None,  # which gives each layer sizes of its own
+    "block_configs": [],  # which gives each layer sizes of its own
 }
-_NO_LIMITS = ([], [0, math.inf], [0, 1e308], [0, {"__float__": "Infinity"}])  # as JSON has been made to say it
+_NO_LIMITS: tuple[object, ...] = ([], [0, math.inf], [0, 1e308], [0, {"__float__": "Infinity"}])
 _OLD_KEYS = {"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel", "mamba_dt_limit": "time_step_limit"}
 
 
@@ -51,6 +51,7 @@ class NemotronH(Family):
         "head_dim": 128,
         "max_position_embeddings": 4096,
         "layer_norm_epsilon": 1e-5,
+        "hybrid_override_pattern": "ME*-",
         "ssm_state_size": 128,
         "mamba_num_heads": 128,
         "mamba_head_dim": 64,
@@ -70,7 +71,7 @@ class NemotronH(Family):
     def read(cls, config: Settings, context: int | None = None) -> Self:
         config = config.updated({new: config.values[old] for old, new in _OLD_KEYS.items() if old in config})
         for key, value in _FIXED.items():
-            if config.values.get(key) not in (None, value):
+            if config.get(key, type(value), value) != value:
                 raise config.unsupported(key, "is not supported")
         pattern = _read_pattern(config)
         usual = {"num_hidden_layers": len(pattern), "layer_types": None, "sliding_window": None}

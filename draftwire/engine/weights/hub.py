@@ -28,13 +28,14 @@ WEIGHT_FILES = tuple(
 )
 
 _CONFIG = "config.json"
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 _SMALL_FILES = (
     "generation_config.json",
     MODELOPT_CONFIG,
     "*.index.json",
     "tokenizer*.json",
     "tokenizer.model",
+    "tiktoken.model",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",

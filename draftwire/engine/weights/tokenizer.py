@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from draftwire.engine.weights.formats.gguf.gguf_tokenizer import GgufTokenizer
 from draftwire.engine.weights.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, recognize
+from draftwire.engine.weights.formats.kimi_tokenizer import is_kimis, load_kimis
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError, InvalidRequestError, first_line
@@ -51,8 +52,11 @@ def _through_transformers(files: ModelFiles, folder: Path) -> TokenizerBundle:
     files.config.limit_repeats()  # the tokenizer's loader reads the model's config too
     logging.set_verbosity_error()
     try:
-        with _as_plain_utf8(folder) as readable:
-            tokenizer: Any = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
+        if is_kimis(folder):
+            tokenizer = load_kimis(folder)
+        else:
+            with _as_plain_utf8(folder) as readable:
+                tokenizer = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # tokenizers raises a bare Exception
         raise ConfigError(f"cannot load the tokenizer of {files.name}: {first_line(error)}") from None

@@ -20,6 +20,12 @@ from tests.support.models import TARGET, copy_model, make_model, reference_model
 from tests.support.runners import load
 
 PROMPT = list(range(30))
+_INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 8, "compress_ratio": 4}
+# What a family's defaults lack for a model that runs.
+NEEDED = {
+    "glm4_moe": {"head_dim": 128},
+    "qwen4_exp_text": {f"indexer_{key}": value for key, value in _INDEXER.items()},
+}
 
 
 def parse(context=None, **values):
@@ -39,7 +45,7 @@ def assert_equals_transformers(folder, **flags):
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name in transformers.CONFIG_MAPPING])
 def test_an_empty_config_has_the_familys_own_defaults(family):
-    given = {"head_dim": 128} if family == "glm4_moe" else {}  # its defaults give heads that RoPE cannot turn
+    given = NEEDED.get(family, {})
     spelled_out = json.loads(transformers.AutoConfig.for_model(family, **given).to_json_string(use_diff=False))
     assert parse(model_type=family, **given) == parse(**spelled_out)
 
@@ -47,10 +53,16 @@ def test_an_empty_config_has_the_familys_own_defaults(family):
 # Fields of transformers' configs that say nothing of the arithmetic, or that its models do not read either.
 INERT = re.compile(
     r".*(dropout|pdrop|token_id|_range|use_cache|router_logits|aux_loss_coef|jitter_noise|pretraining_tp|predict_layers)"
+    # These follow from others, or from the stored tensors.
+    r"|qk_head_dim|number_of_conv_states|split_ngram_parts|seed|.*ngram_vocab_size.*|expand"
+    # And these are for the MTP layers, for starting to train, or for choosing a kernel.
+    r"|.*mtp_layer.*|time_step_(min|max|floor)|rescale_prenorm_residual|chunk_size|use_mamba_kernels|num_logits_to_keep"
+    r"|mamba_ssm_cache_dtype|residual_in_fp32|moe_shared_expert_overlap"
 )
 UNREAD = {
     ("gemma3_text", "attn_logit_softcapping"),
     ("gemma3_text", "_sliding_window_pattern"),
+    *(("nemotron_h", key) for key in ("attention_bias", "mamba_proj_bias", "n_shared_experts")),
     ("phi3", "original_max_position_embeddings"),  # without scaling
 }
 
@@ -60,7 +72,7 @@ def test_no_field_of_a_familys_config_is_passed_over(family, monkeypatch):
     read, optional = set(), Settings.optional
     monkeypatch.setattr(Settings, "optional", lambda self, key, kind: read.add(key) or optional(self, key, kind))
     monkeypatch.setattr(Settings, "ids", lambda self, key: read.add(key) or [])
-    parse(model_type=family, head_dim=128)
+    parse(model_type=family, head_dim=128, ple_layer_ids=[1], eos_token_id=0)
     fields = transformers.AutoConfig.for_model(family).to_dict().keys() - transformers.PretrainedConfig().to_dict()
     assert [field for field in fields - read if not INERT.fullmatch(field) and (family, field) not in UNREAD] == []
 

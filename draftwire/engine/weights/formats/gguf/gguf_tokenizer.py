@@ -21,7 +21,12 @@ _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_
 _ENDS_IN_PLACE_OF_END = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 
 _LONGEST_PIECE = 1024  # SentencePiece's own limit is 512
-_ONLY_RULE = {"gpt-oss": "gpt-4o", "qwen35": "qwen35", "qwen35moe": "qwen35"}  # of an architecture
+_ONLY_RULE = {
+    "gpt-oss": "gpt-4o",
+    "qwen35": "qwen35",
+    "qwen35moe": "qwen35",
+    "qwen4exp": "qwen35",
+}  # of an architecture
 # Tokens for roles that Draftwire has no use for, what only the other kind of tokenizer reads, and decoding's niceties.
 _HARMLESS = re.compile(r"\w+_token_ids?|token_type_count|pre|scores|merges|clean_spaces")
 _OFF = (

@@ -25,9 +25,25 @@ def _gpt4(number: str, letter: str = r"\p{L}") -> tuple[str]:
     return (rf"{_CONTRACTION}|{_LEAD}{letter}+|{number}| ?[^\s{classes}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
+def _cased_words(upper: str, lower: str, ending: str) -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
 def _by_case(number: str, ending: str = "") -> tuple[str]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return (rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+    return (rf"{_cased_words(_UPPER, _LOWER, ending)}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
+def _kimi() -> tuple[str]:
+    upper, lower = (rf"[{letters}&&\P{{Han}}]" for letters in (_UPPER, _LOWER))
+    words = _cased_words(upper, lower, f"{_CONTRACTION}?")
+    return (rf"\p{{Han}}+|{words}|{_DIGITS}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
+_DEEPSEEK_V3 = (
+    _DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
 
 
 _RULES = {
@@ -42,6 +58,8 @@ _RULES = {
     "tekken pixtral": PreTokenizer(_by_case(_DIGIT), whole_words=True, adds_bos=True),
     "tekken-num3": PreTokenizer(_by_case(_DIGITS_FROM_RIGHT), whole_words=True, adds_bos=True),
     "gpt-4o": PreTokenizer(_by_case(_DIGITS, f"{_CONTRACTION}?"), whole_words=True),
+    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+    "kimi-k2": PreTokenizer(_kimi(), whole_words=True),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)),
 }
 

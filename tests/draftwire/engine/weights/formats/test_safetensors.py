@@ -146,7 +146,7 @@ def test_every_weight_is_exact_and_arrives_in_a_narrow_form(original, case, tmp_
     np.testing.assert_array_equal(prompt_logits(quantized), prompt_logits(twin))
 
 
-@pytest.mark.parametrize("name", ["phi3", "qwen3_5", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["phi3", "qwen3_5", "qwen3_moe", "deepseek_v3"])
 @pytest.mark.parametrize("quantize", [awq, gptq])  # GPTQ also stores a bias of zeros for each
 def test_the_parts_of_a_fused_matrix_and_experts_stay_quantized(name, quantize, tmp_path):
     folder, _ = make_original(name, tmp_path / "original")
