@@ -1,6 +1,5 @@
 """Drafting during verification, against the serial loop."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -21,17 +20,31 @@ SHAPES = [{"num_speculative_tokens": 3}, {"speculative_token_tree": "[[0], [1], 
 
 @pytest.fixture
 def slow_target(cluster, monkeypatch):
-    """It ends a pass only when the drafter has answered since the last, or evidently has nothing to answer."""
-    run, verify, answered = ForwardPass.run, RoundLoop._verify, threading.Event()
+    """It ends a pass only when the orchestrator has the last one's tokens, and whatever it then asked for is here."""
+    run, propose, receive = ForwardPass.run, RoundLoop._propose, target_module.Target.receive
+    settled, rounds_received = {}, {}  # by sequence, and by caller
+
+    def propose_and_note(self):
+        propose(self)
+        for each in self._table.all():
+            if not each.draft.owed_since and not each.draft.relay:
+                settled[each.id] = len(each.tokens), self._target.round
+
+    def receive_and_note(self, caller, request):
+        receive(self, caller, request)
+        if request.round:
+            rounds_received[caller] = request.round
+
+    def is_settled(sequence):
+        return settled.get(sequence.id) == (len(sequence.tokens), rounds_received.get(sequence.caller, 0))
 
     def patient_run(self):
-        if all(sequence.passes for sequence in self.sequences):
-            answered.wait(0.5)
-        answered.clear()
+        eventually(lambda: all(is_settled(sequence) for sequence in self.sequences if sequence.passes))
         run(self)
 
     monkeypatch.setattr(ForwardPass, "run", patient_run)
-    monkeypatch.setattr(RoundLoop, "_verify", lambda self, answer: verify(self, answer) or answered.set())
+    monkeypatch.setattr(RoundLoop, "_propose", propose_and_note)
+    monkeypatch.setattr(target_module.Target, "receive", receive_and_note)
     monkeypatch.setattr(target_module, "_measure_passes", lambda *arguments: ((1, 200.0), (256, 210.0)))
     monkeypatch.setattr(RowCosts, "observe", lambda *arguments: None)  # or the plans would follow this machine's speed
     return cluster.target(private=True)
