@@ -19,7 +19,6 @@ from tests.faults.programs import (
     DRAFTERS,
     bring_up,
     draft_program,
-    free_address,
     is_serving,
     loads,
     orchestrator_program,
@@ -29,6 +28,7 @@ from tests.faults.streams import Stream
 from tests.support import trap
 from tests.support.cluster import eventually, is_empty
 from tests.support.hostile import PAST_A_LIMIT, TOO_COMPLEX
+from tests.support.ports import free_address
 from tests.support.processes import Program
 
 # The methods of `Faults`, by how often each is chosen. Those that restart several targets take the longest.
@@ -51,15 +51,20 @@ HOSTILE_CLIENTS = 3
 class Fleet:
     def __init__(self, logs: Path) -> None:
         flags = "--max-num-batched-tokens", 16, "--drain-seconds", 1, "--pass-timeout", 4
-        self.targets = [target_program(logs / f"target-{index}.log", *flags, wrapper=trap.Trap()) for index in range(3)]
+        self.targets = [
+            target_program(logs / f"target-{index}.log", *flags, wrapper=trap.Trap(), program=Program)
+            for index in range(3)
+        ]
         # Requests repeat, and this keeps long prefills among the faults' victims.
         self.targets[0].add_flags("--no-enable-prefix-caching")
         # A rollout ends with this one, and its streams have nowhere else to go.
         self.targets[-1].add_flags("--drain-seconds", 100)
-        self.drafters = [draft_program(logs / f"draft-{kind}.log", kind, *flags) for kind in DRAFTERS]
+        self.drafters = [draft_program(logs / f"draft-{kind}.log", kind, *flags, program=Program) for kind in DRAFTERS]
         self.http = free_address()
         own = "--draft-timeout", 0.5, "--http", self.http
-        self.orchestrator = orchestrator_program(logs / "orchestrator.log", self.targets, self.drafters, *own)
+        self.orchestrator = orchestrator_program(
+            logs / "orchestrator.log", self.targets, self.drafters, *own, program=Program
+        )
         self.programs = [self.orchestrator, *self.targets, *self.drafters]
 
     def memory_mb(self) -> dict[str, int]:

@@ -5,7 +5,7 @@ from draftwire.probe import require_serving
 from tests.support.cluster import drafter_load, eventually, target_load
 from tests.support.models import FIXTURES, TARGET
 from tests.support.ports import free_address
-from tests.support.processes import Program, command
+from tests.support.processes import ForkedProgram, command
 
 # One drafter that reads tokens alone, and one that reads the target's hidden states.
 DRAFTERS = {
@@ -22,23 +22,23 @@ def is_serving(address):
     return True
 
 
-def program_at_free_address(log, executable, *flags, wrapper=None):
+def program_at_free_address(log, executable, *flags, wrapper=None, program=ForkedProgram):
     address = free_address()
     arguments = command(executable, "serve", "--listen", address, *flags)
-    return Program(log, wrapper.around(arguments) if wrapper else arguments, address)
+    return program(log, wrapper.around(arguments) if wrapper else arguments, address)
 
 
-def target_program(log, *flags, wrapper=None):
-    return program_at_free_address(log, "draftwire-target", "--model", TARGET, "--threads", 1, *flags, wrapper=wrapper)
+def target_program(log, *flags, **options):
+    return program_at_free_address(log, "draftwire-target", "--model", TARGET, "--threads", 1, *flags, **options)
 
 
-def draft_program(log, kind, *flags, wrapper=None):
-    return program_at_free_address(log, "draftwire-draft", *DRAFTERS[kind], "--threads", 1, *flags, wrapper=wrapper)
+def draft_program(log, kind, *flags, **options):
+    return program_at_free_address(log, "draftwire-draft", *DRAFTERS[kind], "--threads", 1, *flags, **options)
 
 
-def orchestrator_program(log, targets, drafters, *flags):
+def orchestrator_program(log, targets, drafters, *flags, **options):
     services = [*(f"--target={each.address}" for each in targets), *(f"--draft={each.address}" for each in drafters)]
-    return program_at_free_address(log, "draftwire", *services, *flags)
+    return program_at_free_address(log, "draftwire", *services, *flags, **options)
 
 
 def loads(targets, drafters):
@@ -50,5 +50,5 @@ def bring_up(programs):
         program.start()
     for program in programs:
         program.wait_until_ready()
-        eventually(lambda program=program: not program.running or is_serving(program.address))  # one that was frozen
+        eventually(lambda program=program: not program.running or is_serving(program.address))
         assert program.running, program.log.read_text()

@@ -1,7 +1,5 @@
 """A request that kills each target that it meets gets two, and those that were beside it lose nothing."""
 
-import threading
-
 import httpx
 import pytest
 
@@ -11,43 +9,51 @@ from target_service.quarantine import Quarantine
 from tests.faults.programs import bring_up, is_serving, target_program
 from tests.faults.streams import Stream, seeded_request
 from tests.support import trap
-from tests.support.cluster import ANY_PORT, eventually, target_load
+from tests.support.brake import Brake
+from tests.support.cluster import ANY_PORT, eventually, target_load, wait_for_drafter
 
 
-@pytest.fixture(scope="module")
-def shared_targets(tmp_path_factory):
-    logs, flags = tmp_path_factory.mktemp("logs"), ("--pass-timeout", 2, "--max-num-batched-tokens", 16)
-    targets = [target_program(logs / f"target-{index}.log", *flags, wrapper=trap.Trap()) for index in range(3)]
+@pytest.fixture
+def brake(tmp_path):
+    return Brake(tmp_path / "brake")
+
+
+@pytest.fixture
+def targets(tmp_path, brake):
+    flags = "--pass-timeout", 2, "--max-num-batched-tokens", 16
+    targets = [target_program(tmp_path / f"target-{n}.log", *flags, wrapper=trap.Trap(brake)) for n in range(3)]
     yield targets
     for target in targets:
         target.kill()
 
 
 @pytest.mark.parametrize("mark", [trap.EXIT, trap.HANG], ids=["exit", "hang"])
-def test_it_is_ended_after_two_targets_and_the_bystanders_finish(cluster, shared_targets, mark):
-    first, *spares = targets = shared_targets
-    bring_up(targets)
-    for spare in spares:
-        spare.freeze()
+def test_it_is_ended_after_two_targets_and_the_bystanders_finish(cluster, targets, brake, mark):
+    first, *spares = targets
+    bring_up([first])
     # Two orchestrators, which know nothing of each other's requests. Everything starts on the one target.
-    released = threading.Event()
-    slow = {"drafter": cluster.scripted(lambda tokens, budget: released.wait(0.5) * []), "num_speculative_tokens": 1}
-    flags = {"http": ANY_PORT, "startup_timeout": 0, "target_grace": 100, **slow}
-    servers = [cluster.orchestrator(targets, **flags) for _ in range(2)]
+    drafter = cluster.scripted(lambda tokens, budget: [])
+    flags = {"http": ANY_PORT, "startup_timeout": 0, "target_grace": 100, "num_speculative_tokens": 1}
+    servers = [cluster.orchestrator(targets, drafter, **flags) for _ in range(2)]
     clients = [Client(server.address) for server in servers]
-    bystanders = [Stream(clients[seed % 2], seeded_request(seed, 100, 150)) for seed in range(4)]
+    for client in clients:
+        wait_for_drafter(client)
+    brake.stop_at(110)
+    bystanders = [Stream(clients[seed % 2], seeded_request(seed, 100, 50)) for seed in range(4)]
     eventually(lambda: all(stream.chunks for stream in bystanders))
     fatal = Stream(clients[0], (mark, {"max_tokens": 5}))
     eventually(lambda: not is_serving(first.address))
     assert all(stream.running for stream in bystanders)
 
-    bring_up(spares[:1])  # so they all meet again on the second
+    brake.stop_at(130)
+    spares[0].start()  # so they all meet again on the second, which may be gone before it has been seen to serve
     assert isinstance(fatal.wait().error, FatalRequestError) and "two targets failed" in str(fatal.error)
     assert all(stream.running for stream in bystanders)
+    brake.release()
     bring_up(spares[1:])
+    eventually(lambda: spares[1].address in {each.address for each in clients[0].info().targets if not each.problem})
     again = httpx.post(f"{servers[0].url}/v1/completions", json={"prompt": mark}, timeout=60)
     assert again.status_code == 422 and "it is refused" in again.text
-    released.set()
     reference = cluster.client()
     for stream in bystanders:
         stream.assert_undisturbed(reference)

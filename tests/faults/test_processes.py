@@ -1,6 +1,6 @@
 """Each program is killed, frozen and stopped as a real process.
 
-A restart takes seconds, so each fault strikes four streams at once: with a draft model and with a hidden-state drafter,
+Each fault strikes four streams at once: with a draft model and with a hidden-state drafter,
 one in its prefill and one in mid-stream.
 """
 

@@ -69,7 +69,7 @@ def main():
     # As on hosts of their own, where the drafter runs a prompt while the target does.
     patch("draftwire.engine.loading._host_mark", lambda: str(os.getpid())).start()
     os.execve = run_in_this_process
-    runpy.run_path(shutil.which(sys.argv[0]), run_name="__main__")
+    runpy.run_path(shutil.which(sys.argv[0]) or sys.argv[0], run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
 from draftwire.process.supervisor import ChildError, Supervisor
+from tests.support.forks import Fork
 
 BIN = Path(sys.executable).parent
 
@@ -27,6 +29,16 @@ def run(name, *arguments, input="", **variables):
         timeout=120,
         env=os.environ | variables,
     )
+
+
+def run_forked(name, *arguments):
+    """As `run`, without the time that the command's imports take."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        fork = Fork(command(name, *arguments), *outputs)
+        status = fork.wait(120)
+        fork.kill()
+        return subprocess.CompletedProcess(name, status, *(path.read_text() for path in outputs))
 
 
 def error_line(result):
@@ -67,9 +79,7 @@ class Program:
         """Start it or thaw it, whichever it needs, without waiting for it."""
         if not self.running:
             self.kill()
-            self._supervisor = Supervisor()
-            with self.log.open("a") as output:
-                self.process = self._supervisor.start(self.log.stem, self._command, log=output)
+            self.process = self._spawn()
         self.process.send_signal(signal.SIGCONT)
 
     def wait_until_ready(self):
@@ -87,6 +97,26 @@ class Program:
 
     def terminate(self):
         self.process.terminate()
+
+    def _spawn(self):
+        self._supervisor = Supervisor()
+        with self.log.open("a") as output:
+            return self._supervisor.start(self.log.stem, self._command, log=output)
+
+
+class ForkedProgram(Program):
+    """It starts in a tenth of the time, and reports nothing: it must be given its address, and asked for its health."""
+
+    def wait_until_ready(self):
+        pass
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def _spawn(self):
+        return Fork(self._command, self.log, self.log)
 
 
 @contextmanager

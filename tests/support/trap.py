@@ -17,7 +17,12 @@ STATUS = 139
 
 
 class Trap:
+    def __init__(self, brake=None):
+        self._brake = brake
+
     def around(self, command):
+        if self._brake:
+            return self._brake.around([__file__, *command])
         return [sys.executable, "-P", __file__, *command]
 
 

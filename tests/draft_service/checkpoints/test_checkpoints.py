@@ -17,7 +17,7 @@ from draftwire.process.progress import no_progress
 from tests.support.cluster import read_trace
 from tests.support.heads import PUBLISHED, read_config, read_tensors, save_head, variant
 from tests.support.models import FIXTURES, TARGET, copy_model, make_model
-from tests.support.processes import error_line, run
+from tests.support.processes import error_line, run, run_forked
 
 EAGLE3 = "speculators-eagle3-a"
 
@@ -170,11 +170,11 @@ def test_the_draft_model_flag_alone_finds_the_target(tmp_path):
 
 
 def test_inspect_prints_what_a_head_is(tmp_path):
-    lines = run("draftwire-draft", "inspect", FIXTURES / "eagle3-original", "--target-model", TARGET).stdout
+    lines = run_forked("draftwire-draft", "inspect", FIXTURES / "eagle3-original", "--target-model", TARGET).stdout
     for expected in ("eagle3", "layers [2, 4, 5]", "96 of the target's 262", "borrowed:   embedding\n", "384 bytes"):
         assert expected in lines
     (tmp_path / "config.json").write_text('{"speculators_model_type": ')
-    assert "not valid JSON" in error_line(run("draftwire-draft", "inspect", tmp_path))
+    assert "not valid JSON" in error_line(run_forked("draftwire-draft", "inspect", tmp_path))
 
 
 @pytest.mark.parametrize("name", [*PUBLISHED, "target"])

@@ -30,7 +30,7 @@ from draftwire.process.prompt_file import FilePrompt
 from draftwire.process.reporting import Reporter
 from tests.support.families import make_family
 from tests.support.models import EOS, TARGET, copy_model, make_model
-from tests.support.processes import error_line, run
+from tests.support.processes import error_line, run_forked
 from tests.support.trained_heads import compare_guesses, greedy_texts, load_student, read_requests
 
 PROMPTS = [[256, *text.encode()] for text in ("Why is the sky blue?", "Name a fruit.", "2 + 2 =", "Tell me a story")]
@@ -147,7 +147,7 @@ def test_a_step_follows_the_gradient_of_the_cross_entropy(options, monkeypatch, 
 def test_the_command_saves_each_method_in_its_format(options, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("\r\n".join(f"Prompt {n}" for n in range(9)), "utf-16")
     flags = f"--target-model {options.target_model} --prompts {prompts} --max-texts 9 --max-epochs 1 --threads 1"
-    result = run("draftwire-draft", "train", "--output", options.output, "--max-model-len", 48, *flags.split())
+    result = run_forked("draftwire-draft", "train", "--output", options.output, "--max-model-len", 48, *flags.split())
     assert re.search(r"acceptance by position is [\d.]+%, [\d.]+%, [\d.]+%", result.stdout), result.stderr
     train(options, method="medusa", output=str(tmp_path / "medusa"), draft_vocab_size=1000)
     for head, key, kind in (("head", "speculators_model_type", "eagle3"), ("medusa", "model_type", "medusa")):
@@ -316,7 +316,9 @@ def test_a_bad_prompt_file_is_refused_before_a_folder_is_made(options, tmp_path,
 
 def test_the_command_fails_with_one_line(tmp_path):
     (tmp_path / "thesis.tex").touch()
-    assert "is not empty" in error_line(run("draftwire-draft", "train", "--target-model", TARGET, "--output", tmp_path))
+    assert "is not empty" in error_line(
+        run_forked("draftwire-draft", "train", "--target-model", TARGET, "--output", tmp_path)
+    )
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])

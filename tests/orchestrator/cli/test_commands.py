@@ -19,7 +19,7 @@ from tests.support.cluster import eventually, read_trace
 from tests.support.commands import invoke
 from tests.support.models import FIXTURES, TARGET, copy_model
 from tests.support.ports import free_address
-from tests.support.processes import command, error_line, is_gone, run, serving
+from tests.support.processes import command, error_line, is_gone, run, run_forked, serving
 
 SHORT = ("--seed", "3", "--max-tokens", "12", "--top-k", "9")
 SAME = {"seed": 3, "max_tokens": 12, "top_k": 9}
@@ -187,7 +187,7 @@ def test_each_mistake_gets_one_line():
             (("draftwire-target", "serve", "--model", TARGET, "--listen", busy), "Address already in use"),
             (("draftwire-draft", "serve", "--model", TARGET, "--listen", busy), "Address already in use"),
         ]:
-            assert cause in error_line(run(*arguments))
+            assert cause in error_line(run_forked(*arguments))
 
 
 @pytest.mark.parametrize(
