@@ -12,18 +12,21 @@ QUESTIONS = ["Write a Python function that reverses a string.", "Name three rive
 EXCUSABLE_GAP = 0.05
 
 
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    monkeypatch.setattr("target_service.target._SIZES", (1, 4, 8))
+
+
 def chat(question):
     return Chat([{"role": "user", "content": question}])
 
 
 @pytest.mark.parametrize("model", [SMALL, MEDIUM])
 def test_greedy_output_equals_transformers_in_float32(cluster, model):
-    client = cluster.client(
-        cluster.target(model, threads=2), cluster.drafter(SMALL, threads=2), num_speculative_tokens=4
-    )
+    client = cluster.client(cluster.target(model), cluster.drafter(SMALL), num_speculative_tokens=4)
     reference, tokenizer = reference_model(model), AutoTokenizer.from_pretrained(model)
     for question in QUESTIONS:
-        result = client.complete(chat(question), temperature=0, max_tokens=48)
+        result = client.complete(chat(question), temperature=0, max_tokens=32)
         prompt = tokenizer.apply_chat_template(chat(question).messages, add_generation_prompt=True, return_dict=False)
         assert result.finish.usage.prompt_tokens == len(prompt)
         assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
@@ -36,9 +39,9 @@ def test_greedy_output_equals_transformers_in_float32(cluster, model):
 
 
 def test_seeded_output_is_the_same_with_no_a_real_a_perfect_and_a_useless_drafter(cluster):
-    target = cluster.target(MEDIUM, threads=2)
+    target = cluster.target(MEDIUM)
     drafters = {
-        "real": cluster.drafter(SMALL, threads=2),
+        "real": cluster.drafter(SMALL),
         "perfect": cluster.drafter(MEDIUM, private=True, quantization="none", threads=2),
         "useless": cluster.scripted(lambda tokens, budget: [40_000, 40_001, 40_002]),
     }

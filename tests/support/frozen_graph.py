@@ -2,7 +2,7 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 HOST_TRAFFIC = (
     torch.ops.aten._local_scalar_dense.default,
@@ -32,9 +32,21 @@ class FrozenGraph(TorchDispatchMode):
     def __call__(self):
         FrozenGraph.replays += 1
         fresh = {}
-        for operation, arguments, recorded in self._operations:
-            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fresh.get(id(tensor), tensor), arguments)
-            fresh.update(zip(map(id, tree_leaves(recorded)), tree_leaves(operation(*args, **kwargs)), strict=True))
+
+        def current(value):
+            """Not tree_map, which would take longer than the operations."""
+            if type(value) in (list, tuple):
+                return type(value)(map(current, value))
+            if isinstance(value, dict):
+                return {name: current(each) for name, each in value.items()}
+            return fresh.get(id(value), value) if isinstance(value, torch.Tensor) else value
+
+        for operation, (args, kwargs), recorded in self._operations:
+            result = operation(*current(args), **current(kwargs))
+            if isinstance(recorded, torch.Tensor):
+                fresh[id(recorded)] = result
+            else:
+                fresh.update(zip(map(id, tree_leaves(recorded)), tree_leaves(result), strict=True))
         for output in self._outputs:
             output.copy_(fresh.get(id(output), output))
         return self._outputs

@@ -21,7 +21,8 @@ def greedy(model, prompt, count):
     return tokens[0, len(prompt) :].tolist()
 
 
-def test_gpt2_with_distilgpt2_drafting_equals_transformers(cluster):
+def test_gpt2_with_distilgpt2_drafting_equals_transformers(cluster, monkeypatch):
+    monkeypatch.setattr("target_service.target._TIMING_SECONDS", 0)  # no planner will read the timings
     target, drafter = cluster.target(GPT2, private=True), cluster.drafter(DISTILGPT2, private=True)
     text = "The best way to learn a language is"
     expected = greedy(reference_model(GPT2), AutoTokenizer.from_pretrained(GPT2).encode(text), 16)
