@@ -8,18 +8,24 @@ BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard draftwire/eng
 GPU_PYTHON ?= 3.12
 GPU_MACHINE ?= x86_64
 TRITON_TESTS := tests/draftwire/engine/backends/triton
+# A test that hangs for ten minutes prints every thread's stack, and ends the run as a failure.
+PYTEST := $(BIN)/pytest --dist loadfile --max-worker-restart 0 -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
-.PHONY: run test test-triton compile-triton check-gpu gpu-wheels lint stubs benchmark benchmark-openvino install dev
+.PHONY: run test test-compilers test-triton compile-triton check-gpu gpu-wheels lint stubs benchmark benchmark-openvino install dev
 
 run: install
 	@$(BIN)/draftwire generate "$(PROMPT)" --temperature 0 --max-tokens 256 $(FLAGS)
 
-# Torch's idle threads would spin on the core that the other worker needs.
+# A third worker keeps two cores busy while a test waits out a timeout. Torch's idle threads would spin on them.
 test: dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
+	OMP_WAIT_POLICY=passive $(PYTEST) --numprocesses 3 --no-loadscope-reorder -m "not compilers" $(FLAGS)
+
+# It needs clang, gcc-aarch64-linux-gnu and qemu-user, and spends minutes compiling.
+test-compilers: dev
+	$(PYTEST) --numprocesses 2 -m compilers tests/draftwire/engine/backends $(FLAGS)
 
 test-triton: $(VENV)/.triton
-	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(TRITON_TESTS) $(FLAGS)
+	TRITON_INTERPRET=1 $(PYTEST) --numprocesses 2 $(TRITON_TESTS) $(FLAGS)
 
 compile-triton: $(VENV)/.triton
 	for each in sm_80 sm_86 sm_90 gfx942; do $(BIN)/python scripts/compile_kernels.py $$each --variants || exit; done

@@ -16,6 +16,30 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# The files that take longest, or wait longest. They run first, so that no worker is left alone with one at the end.
+SLOWEST = [
+    "deploy/test_namespaces.py",
+    "models/test_families.py",
+    "faults/test_processes.py",
+    "runners/test_parallel.py",
+    "cli/test_commands.py",
+    "training/test_training.py",
+    "tests/test_real_models.py",
+    "drafters/test_heads.py",
+    "deploy/test_monitoring.py",
+    "backends/test_host_memory.py",
+    "orchestrator/test_load.py",
+    "orchestrator/test_same_output.py",
+    "tests/test_examples.py",
+]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: ranks.get("/".join(item.path.parts[-2:]), len(ranks)))
+
+
 def pytest_collection_finish():
     """Or every full collection would walk the millions of objects that torch and transformers have made."""
     gc.freeze()

@@ -31,6 +31,7 @@ def logits(dtype, quantization, activations, instruction_set):
     return runner.run([Segment(start_sequence(runner), range(50), outputs=50)]).logits.numpy()
 
 
+@pytest.mark.compilers
 @pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
 def test_clang_builds_kernels_with_the_same_bits(tmp_path, monkeypatch):
     formats = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "int8"), (torch.float16, "int4")]

@@ -15,10 +15,11 @@ from draftwire.engine.backends.cpu.kernels import _native
 SOURCES = Path(kernels.__file__).parent
 ARM = "aarch64-linux-gnu-"
 
-pytestmark = pytest.mark.skipif(
+needs_tools = pytest.mark.skipif(
     platform.machine() != "x86_64" or not (shutil.which(f"{ARM}gcc") and shutil.which("qemu-aarch64")),
     reason="this needs x86-64 with gcc-aarch64-linux-gnu and qemu-user",
 )
+pytestmark = [pytest.mark.compilers, needs_tools]
 
 
 def build(folder, compiler, instruction_set, *flags):
