@@ -100,7 +100,7 @@ def _image_files(prompt: Prompt) -> dict[bytes, bytes]:
 def _for_infill(opening: Opening, infill: Infill, ignore_eos: bool, vocabulary: Vocabulary) -> Opening:
     """The client has made no prediction of the suffix, so the usage says nothing of how that fared."""
     stops = opening.stop_token_ids.union(() if ignore_eos else vocabulary.infill.stop_token_ids)
-    prediction = opening.prediction or tuple(vocabulary.infill.prediction(infill)[: opening.max_length])
+    prediction = opening.prediction or tuple(vocabulary.infill.prediction(infill))
     return replace(opening, stop_token_ids=stops, prediction=prediction)
 
 

@@ -59,7 +59,8 @@ class Answering:
                 tokens = self._finished_tokens + sum(self._running_tokens.copy().values())
                 speed = tokens / (time.monotonic() - started)
                 bar.set_postfix_str(f"{tokens} tokens, {speed:.1f} a second", refresh=not done)
-                bar.update(answered)
+                if answered:
+                    bar.update(answered)
         return [output for output in self._outputs if output]
 
     def _answer(self, client: Client, index: int) -> RequestOutput:

@@ -29,12 +29,15 @@ from draftwire.llm.prompts import (
 )
 from draftwire.llm.server import OwnServer
 from draftwire.process.flags import variable_for
+from draftwire.process.options import CapacityOptions
 from draftwire.wire.generation import encode_request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Bar = bool | Callable[..., Any]
 
-_LEAST_AT_ONCE = 256  # requests
+# Each request that has been sent holds a thread, which gRPC wakes ten times a second.
+_QUEUED = 16  # beyond those that our own server runs
+_AT_ONCE_ELSEWHERE = 256
 _TOKENIZATION = {"add_special_tokens", "truncate_prompt_tokens"}
 
 
@@ -59,7 +62,7 @@ class LLM:
         """`seed` decides the seeds of the requests that have none, so that a script gives the same results again."""
         self._seeds = random.Random(seed)
         self._ids = count()
-        self._at_once = max(_LEAST_AT_ONCE, 2 * int(settings.get("max_num_seqs") or 0))
+        self._at_once = _AT_ONCE_ELSEWHERE
         self._revision = settings.get("revision")
         self._source = os.fspath(model) if model else None
         self._server = None if address else OwnServer()
@@ -68,6 +71,7 @@ class LLM:
             if self._server:
                 variables = _secrets(api_key, hf_token)
                 address = self._server.start({"target_model": self._source, **settings}, variables)
+                self._at_once = int(settings.get("max_num_seqs") or CapacityOptions.max_num_seqs) + _QUEUED
             elif settings:
                 raise ConfigError(f"{next(iter(settings))} sets up a server, so it cannot be used with an address")
             self.address = str(address)

@@ -413,7 +413,7 @@ class Infill(_message.Message):
     prefix: _builtins.str
     """The text before the cursor."""
     suffix: _builtins.str
-    """The text after it. It is also the request's `prediction`, unless that is given."""
+    """The text after it. Its start is also the request's `prediction`, unless that is given."""
     min_indent: _builtins.int
     """The output ends at a line, after its first, that begins with fewer spaces and tabs than this."""
     max_milliseconds: _builtins.int

@@ -10,6 +10,7 @@ from orchestrator.text.infill.forms import FILE_MARKERS, FORMS, PROJECT_MARKERS
 # A request names neither. These are the names that llama.cpp gives them.
 _PROJECT, _OWN_FILE = "myproject", "filename"
 
+_PREDICTED_TOKENS = 16  # a chance match in a prediction is trusted, so a longer one wastes rows
 _SUFFIX_SHARE = 4  # a prompt that is cut gives its suffix one part in this many, unless the prefix needs less
 _STEPS = 8  # it is cut in steps of one part in this many
 
@@ -45,8 +46,8 @@ class InfillEncoder:
         return [*opening, *self._context(files), *before, *after, *self._ids(form.markers[2:])]
 
     def prediction(self, infill: Infill) -> list[int]:
-        """A model often goes on into the text after the cursor, or writes something like it."""
-        return self._plain.encode(infill.suffix)
+        """A model often goes on into the text after the cursor. Past its start, a drafter matches it in the prompt."""
+        return self._plain.encode(infill.suffix)[:_PREDICTED_TOKENS]
 
     def _context(self, files: Sequence[list[int]]) -> list[int]:
         tokens = [token for file in files for token in file]

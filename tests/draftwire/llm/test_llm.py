@@ -133,16 +133,17 @@ def test_what_cannot_be_done_is_refused_by_name(llm):
             attempt()
 
 
-def test_an_interrupt_cancels_what_is_running_and_leaves_the_llm_usable(cluster, llm):
+def test_an_interrupt_cancels_what_is_running_and_leaves_the_llm_usable(cluster, llm, brake):
     class Interrupting(tqdm):
         def update(self, count):
+            eventually(lambda: target_load(cluster.target()).open_sequences)
             raise KeyboardInterrupt
 
-    endless = SamplingParams(n=32, max_tokens=None, ignore_eos=True)
+    held = SamplingParams(max_tokens=100, ignore_eos=True)  # by the brake
     with pytest.raises(KeyboardInterrupt):
-        llm.generate(["a", "b"], [GREEDY, endless], use_tqdm=Interrupting)
+        llm.generate(["a", "b"], [GREEDY, held], use_tqdm=Interrupting)
     eventually(lambda: is_empty(target_load(cluster.target())))
-    assert Client(llm.address).info().generated_tokens < 32 * 2000 and llm.generate("a")
+    assert llm.generate("a", GREEDY)
 
 
 def test_keywords_become_flags():

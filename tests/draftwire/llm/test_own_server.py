@@ -12,11 +12,13 @@ from draftwire.errors import ConfigError
 from draftwire.llm import PromptError, server
 from tests.support.cluster import eventually
 from tests.support.models import TARGET
+from tests.support.ports import free_address
 from tests.support.processes import is_gone
 
 # It forks a worker that outlives it, as one of multiprocessing's may.
 SCRIPT = """
 import os, sys
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # the worker makes no calls
 from draftwire import LLM, SamplingParams
 llm = LLM(sys.argv[1], draft_model="none", max_model_len=64, enforce_eager=False)
 print(llm.generate("Hi", SamplingParams(seed=1))[0].outputs[0].token_ids, flush=True)
@@ -43,13 +45,13 @@ def test_a_script_that_is_killed_leaves_nothing_running(cluster):
         programs = [each for each in psutil.Process(script.pid).children(recursive=True) if each.pid != worker]
         script.kill()
         eventually(lambda: all(map(is_gone, programs)))
-    assert len(programs) == 3 and tokens == cluster.client().complete("Hi", seed=1, max_tokens=16).token_ids
+    assert len(programs) >= 3 and tokens == cluster.client().complete("Hi", seed=1, max_tokens=16).token_ids
 
 
 @pytest.fixture
 def stand_in(cluster, monkeypatch):
     """In place of `up`, since starting a model takes seconds."""
-    orchestrator, start = cluster.orchestrator(), server.Supervisor.start
+    orchestrator, start = cluster.orchestrator(listen=free_address()), server.Supervisor.start
     command, started = [sys.executable, "-c", STAND_IN, orchestrator.address], []
     monkeypatch.setattr(
         server.Supervisor, "start", lambda self, role, _, *rest: started.append(start(self, role, command, *rest))

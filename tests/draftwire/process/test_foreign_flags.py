@@ -122,6 +122,7 @@ def test_the_flags_that_have_no_effect_are_named(caplog):
     ("line", "cause"),
     [
         ("a/model --kv-cache-dtype fp8_e4m3", "--kv-cache-dtype: there is no FP8 cache"),
+        ("""a/model --additional-config '{"neuron_config": {"a_buckets": [1], "b": 1}}'""", "neuron_config's 'b'"),
         ("a/model -dp 2", "-dp: run a draftwire-target for each replica"),
         ("a/model --runner pooling", "no embeddings"),
         ("a/model --lora-modules a=b c=d", "--lora merges one"),

@@ -7,6 +7,8 @@ import httpx
 import pytest
 
 from draftwire.client import Client, Infill
+from draftwire.engine.runners.paged import PagedRunner
+from orchestrator.api import event_stream
 from tests.support.cluster import ANY_PORT, eventually, is_empty, target_load
 from tests.support.commands import invoke
 from tests.support.models import TARGET, copy_model
@@ -86,17 +88,29 @@ def test_an_editors_files_are_cached_ahead_of_its_keystroke(server):
     assert reply["tokens_cached"] == 96
 
 
-def test_the_next_keystroke_reuses_the_prefix_of_the_request_that_it_cancels(cluster, model):
-    target = cluster.target(model, max_model_len=512)
-    server = cluster.orchestrator(target, cluster.drafter("suffix"), http=ANY_PORT, num_speculative_tokens=1)
-    body = {"input_prefix": "x = 1\n" * 99, "input_suffix": "\n", "ignore_eos": True, "n_predict": 128}
-    with httpx.stream("POST", f"{server.url}/infill", json=body | {"stream": True}, timeout=60) as streamed:
-        next(streamed.iter_lines())
+@pytest.mark.parametrize("stopped_at, cached", [(100, 128), (370, 352)], ids=["in its prompt", "in its output"])
+def test_the_next_keystroke_reuses_what_the_request_that_it_cancels_had_computed(
+    cluster, model, brake, monkeypatch, stopped_at, cached
+):
+    monkeypatch.setattr(event_stream, "STATUS_WAIT_SECONDS", 0)
+    target = cluster.target(model, max_model_len=512, max_num_batched_tokens=64)
+    server = cluster.orchestrator(target, http=ANY_PORT)
+    # It does not fit, so it is cut.
+    body = {"input_prefix": "x = 1\n" * 99, "input_suffix": "\n", "ignore_eos": True, "cache_salt": str(cached)}
+    brake.stop_at(stopped_at)
+    lengths, run = [], PagedRunner.run
+
+    def noting_lengths(runner, batch):
+        output = run(runner, batch)
+        lengths.extend(runner.length(segment.sequence) for segment in batch)
+        return output
+
+    monkeypatch.setattr(PagedRunner, "run", noting_lengths)
+    with httpx.stream("POST", f"{server.url}/infill", json=body | {"stream": True}, timeout=60):
+        eventually(lambda: max(lengths, default=0) >= stopped_at)
     eventually(lambda: is_empty(target_load(target)))
-    timings = post(server, **body | {"prompt": "y", "n_predict": 128, "stop_token_ids": list(range(256))}).json()[
-        "timings"
-    ]
-    assert timings["cache_n"] > 320 and timings["prompt_n"] < 20
+    brake.release()
+    assert post(server, **body, prompt="y", stop_token_ids=list(range(262))).json()["tokens_cached"] == cached
 
 
 def test_the_suffix_is_drafted_from_and_changes_nothing(cluster, model):

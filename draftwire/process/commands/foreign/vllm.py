@@ -29,8 +29,11 @@ def _neuron_config(text: str) -> Flags:
 
 def _additional_config(text: str) -> Flags:
     config = read_object(text)
-    if others := config.keys() - {"override_neuron_config"}:
+    if others := config.keys() - {"override_neuron_config", "neuron_config"}:
         raise ConfigError(f"its key {min(others)!r:.100} has no equal here; --override-neuron-config sets up Neuron")
+    for key in read_object(json.dumps(config.get("neuron_config", {}))):
+        if not key.endswith("_buckets"):  # those are only the shapes that vLLM compiles for
+            raise ConfigError(f"neuron_config's {key!r:.100} has no equal here; for all_greedy, give temperature 0")
     return _neuron_config(json.dumps(config.get("override_neuron_config", {})))
 
 
