@@ -76,7 +76,12 @@ def _opening(request: Request, vocabulary: Vocabulary, model: ModelInfo, predict
     defaults, prompt = vocabulary.bundle, _prompt(request, vocabulary, model)
     tokens, max_tokens = prompt.tokens, _max_tokens(request, vocabulary, model)
     # A fresh seed is small enough for any JSON reader to hold exactly.
-    sampling = SamplingParams(**SamplingOptions(seed=randbits(48)) | defaults.sampling_defaults | request.sampling)
+    options = SamplingOptions(seed=randbits(48)) | defaults.sampling_defaults | request.sampling
+    # The tokens that a model suppresses stay so when a request has biases for others.
+    biases = defaults.sampling_defaults.get("logit_bias", {})
+    suppressed = {token: bias for token, bias in biases.items() if token < model.vocab_size}
+    options["logit_bias"] = {**suppressed, **request.sampling.get("logit_bias", {})}
+    sampling = SamplingParams(**options)
     require(sampling.min_tokens <= max_tokens, f"min_tokens {sampling.min_tokens} is more than max_tokens {max_tokens}")
     eos = () if request.ignore_eos else (token for token in defaults.eos_token_ids if token < model.vocab_size)
     return Opening(

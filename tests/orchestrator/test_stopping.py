@@ -89,6 +89,15 @@ def test_every_eos_id_and_the_defaults_come_from_generation_config(cluster, plai
     )
 
 
+def test_suppressed_tokens_stay_so_beside_a_requests_own_biases(cluster, plain, tmp_path):
+    options = {"temperature": 0, "max_tokens": 1}
+    (best,) = plain.complete("Hi", **options).token_ids
+    model = copy_model(TARGET, tmp_path, generation_config={"suppress_tokens": [best, 10**6]})
+    client = cluster.client(cluster.target(model, private=True))
+    assert client.complete("Hi", logit_bias={(best + 1) % 256: -1}, **options).token_ids != [best]
+    assert client.complete("Hi", logit_bias={best: 0}, **options).token_ids == [best]
+
+
 def test_prompts_near_the_context_limit(cluster):
     target = cluster.target(max_model_len=48, max_num_seqs=1)
     client = cluster.client(target, cluster.drafter(), num_speculative_tokens=K)

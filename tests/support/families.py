@@ -18,6 +18,23 @@ LONGROPE = {"rope_scaling": {"type": "longrope", **FACTORS}, "partial_rotary_fac
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 38}
 GEMMA = {"sliding_window": 7, "query_pre_attn_scalar": 3, "attention_bias": True, "num_hidden_layers": 3}
 GEMMA3 = {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 7,
+    "global_head_dim": 20,
+    "final_logit_softcapping": 6.0,
+}
+GEMMA4_SHARED = {
+    **GEMMA4,
+    "layer_types": GEMMA4["layer_types"] * 2,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "intermediate_size": 75,
+}
+GEMMA4_KEYS_AS_VALUES = {**GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LAYER_EMBEDDINGS = {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 262}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 38}
 GRANITE = {
     "attention_bias": True,
     "embedding_multiplier": 3.0,
@@ -124,6 +141,19 @@ MODELS = {
     "gemma2": {"family": "gemma2", **GEMMA, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 6.0},
     "gemma3_text": {"family": "gemma3_text", **GEMMA3, "final_logit_softcapping": 6.0},
     "gemma3": {"family": "gemma3_text", **GEMMA3, "wrapper": ("gemma3", SIGLIP)},
+    "gemma4": {
+        "family": "gemma4_text",
+        **GEMMA4_KEYS_AS_VALUES,
+        **LAYER_EMBEDDINGS,
+        **GEMMA4_EXPERTS,
+        "wrapper": ("gemma4", {"vision_config": {**_TOWER, "num_key_value_heads": 2, "position_embedding_size": 8}}),
+    },
+    "gemma4_unified": {
+        "family": "gemma4_unified_text",
+        **GEMMA4_SHARED,
+        "attention_bias": True,
+        "wrapper": ("gemma4_unified", {"vision_config": {"patch_size": 1, "mm_embed_dim": 8, "output_proj_dims": 8}}),
+    },
     "mistral3": {"family": "mistral", "sliding_window": None, "wrapper": ("mistral3", PIXTRAL)},
     "ministral3": {
         "family": "ministral3",

@@ -16,6 +16,9 @@ from draftwire.engine.models.layers.rope import Rope
 from draftwire.engine.weights.settings import Settings
 from tests.support.families import (
     DEEPSEEK,
+    GEMMA4_EXPERTS,
+    GEMMA4_KEYS_AS_VALUES,
+    GEMMA4_SHARED,
     LINEAR,
     LLAMA3,
     LONGROPE,
@@ -28,7 +31,7 @@ from tests.support.families import (
     YARN,
 )
 from tests.support.gguf_hybrids import HYBRIDS
-from tests.support.models import make_model
+from tests.support.models import VOCAB, make_model
 
 Type = gguf.GGMLQuantizationType
 
@@ -36,6 +39,8 @@ Type = gguf.GGMLQuantizationType
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 _EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
 _GEMMA = {"query_pre_attn_scalar": 16, "attention_bias": False}
+_GEMMA4_SIZES = {"intermediate_size": 32, "moe_intermediate_size": 32, "global_head_dim": 24}
+_LAYER_EMBEDDINGS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB}
 _LINEAR = {
     **LINEAR,
     "attention_bias": False,
@@ -77,6 +82,17 @@ GGUF_MODELS = {
             "num_hidden_layers": 6,
             "sliding_window": 7,
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "gemma4": ("gemma4", {"family": "gemma4_text", **GEMMA4_SHARED, **_LAYER_EMBEDDINGS, **_GEMMA4_SIZES}),
+    "gemma4-experts": (
+        "gemma4",
+        {
+            "family": "gemma4_text",
+            **GEMMA4_KEYS_AS_VALUES,
+            **GEMMA4_EXPERTS,
+            **_GEMMA4_SIZES,
+            "hidden_size_per_layer_input": 0,
         },
     ),
     "phi3": ("phi3", {"family": "phi3", **LONGROPE, **TRAINED, "rope_scaling": _FACTORS, "sliding_window": 9}),
@@ -227,10 +243,33 @@ def _add_settings(writer, config):
             for each in ({"rope_theta": fields["rope_theta"]}, config)
         )
         return {"rope_freqs.weight": torch.tensor(plain.frequencies) / torch.tensor(scaled.frequencies)}
+    if kind == "proportional":
+        return _add_gemma4_settings(writer, config)
     if kind == "longrope":
         writer.add_rope_scaling_attn_factors(2**0.5)  # for 256 positions from 16
         return {f"rope_factors_{which}.weight": torch.tensor(rope[f"{which}_factor"]) for which in ("short", "long")}
     return {}
+
+
+def _add_gemma4_settings(writer, config):
+    """The usual keys are for the layers with full attention."""
+    sections = {int(layer): own for layer, own in config["per_layer_config"].items()}
+    layers = [config | sections.get(layer, {}) for layer in range(config["num_hidden_layers"])]
+    size, shared, inner = layers[-1]["head_dim"], config["num_kv_shared_layers"], config["intermediate_size"]
+    keys = {
+        **dict.fromkeys((".attention.key_length", ".rope.dimension_count"), size),
+        **dict.fromkeys((".attention.key_length_swa", ".rope.dimension_count_swa"), config["head_dim"]),
+        ".attention.head_count_kv": [layer["num_key_value_heads"] for layer in layers],
+        ".attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
+        ".attention.shared_kv_layers": shared,
+        ".embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
+        ".expert_used_count": config["top_k_experts"],
+        ".rope.freq_base_swa": config["rope_parameters"]["sliding_attention"]["rope_theta"],
+    }
+    if config["use_double_wide_mlp"]:
+        keys[".feed_forward_length"] = [inner] * (len(layers) - shared) + [2 * inner] * shared
+    with_keys(keys)(writer, {})
+    return {"rope_freqs.weight": torch.tensor([1.0 if pair < size // 8 else 1e30 for pair in range(size // 2)])}
 
 
 def _with_mtp_as_a_layer(tensors, writer, config):
@@ -273,7 +312,7 @@ def _converted(tensors, config, architecture):
             r"\.[qk]_proj", name
         ):
             tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
-        if architecture.startswith(("gemma", "qwen35")) and re.search(r"(?<!linear_attn\.)norm\.weight", name):
+        if re.match("gemma[23]|qwen35", architecture) and re.search(r"(?<!linear_attn\.)norm\.weight", name):
             tensor = tensor + 1
         if "linear_attn" in name and "norm" not in name:
             tensor = _with_tiled_values(name, tensor, config)
@@ -281,6 +320,9 @@ def _converted(tensors, config, architecture):
             (".dt_bias", ".dt_proj.bias"),
             (".sinks", ".sinks.weight"),
             ("correction_bias", "correction.bias"),
+            (".layer_scalar", ".layer_scalar.weight"),
+            (".router.scale", ".router.proj.scale"),
+            (".router.per_expert_scale", ".experts.down_proj.scale"),
         ):
             name = name.replace(old, new)
         if found := re.fullmatch(
@@ -288,7 +330,7 @@ def _converted(tensors, config, architecture):
         ):
             converted[f"blk.{found[1]}.nextn.{found[2].replace('.', '_')}.weight"] = tensor
         else:
-            converted[names.get_name(name, (".weight", ".bias"))] = tensor.squeeze()
+            converted[names.get_name(name, (".weight", ".bias", ".scale"))] = torch.atleast_1d(tensor.squeeze())
     return converted
 
 
@@ -298,6 +340,8 @@ def _with_stacked_experts(tensors):
         if found := re.fullmatch(r"(model\.layers\.\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
             part = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}.get(found[3], found[3])
             stacks.setdefault(f"{found[1]}.mlp.experts.{part}.weight", {})[int(found[2])] = tensor
+        elif re.fullmatch(r"model\.layers\.\d+\.experts\.\w+", name):  # Gemma 4's
+            result[f"{name}.weight"] = tensor
         elif found := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?", name):  # gpt-oss's
             tensor, parts = tensor if found[3] else tensor.mT, found[2].split("_")
             for index, part in enumerate(parts):

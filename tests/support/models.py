@@ -1,6 +1,7 @@
 """Tiny models, and transformers as the reference for them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -51,9 +52,7 @@ def make_model(
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         model = _language_model(family)._from_config(transformers.AutoConfig.for_model(family, **settings))
-    corrections = [(name, buffer) for name, buffer in model.named_buffers() if "correction" in name]
-    for name, parameter in (*model.named_parameters(), *corrections):
-        parameter.data = (1.0 if "norm" in name else 0.0) + 0.2 * torch.randn_like(parameter)
+    randomize(model)
     model.to(dtype).save_pretrained(
         folder, max_shard_size=shard_size, **{"save_original_format": False} if stacked else {}
     )
@@ -66,6 +65,13 @@ def _language_model(family):
     if family == "mistral4":  # which transformers' table lacks
         return transformers.Mistral4ForCausalLM
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
+
+
+def randomize(model):
+    trained = [(name, buffer) for name, buffer in model.named_buffers() if re.search("correction|layer_scalar", name)]
+    for name, parameter in (*model.named_parameters(), *trained):
+        is_factor = re.search(r"norm|layer_scalar|router\.\w*scale", name)
+        parameter.data = (1.0 if is_factor else 0.0) + 0.2 * torch.randn_like(parameter)
 
 
 def copy_model(source, folder, **edits):

@@ -11,6 +11,8 @@ FAMILIES = {
     "deepseek_v3": "deepseek_v3.DeepseekV3",
     "gemma2": "gemma2.Gemma2",
     "gemma3_text": "gemma3.Gemma3",
+    "gemma4_text": "gemma4.Gemma4",
+    "gemma4_unified_text": "gemma4.Gemma4Unified",
     "glm4_moe": "glm4_moe.Glm4Moe",
     "gpt_oss": "gpt_oss.GptOss",
     "granite": "granite.Granite",
@@ -38,6 +40,8 @@ FAMILIES = {
 # Models that also take images, and what their `text_config` is unless it says otherwise.
 _WRAPPERS: dict[str, dict[str, object]] = {
     "gemma3": {"model_type": "gemma3_text"},
+    "gemma4": {"model_type": "gemma4_text"},
+    "gemma4_unified": {"model_type": "gemma4_unified_text"},
     "kimi_k25": {"model_type": "deepseek_v3"},
     "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
     "qwen3_5": {"model_type": "qwen3_5_text"},

@@ -14,11 +14,13 @@ from draftwire.engine.weights.formats.gguf.pre_tokenizers import PRE_TOKENIZERS,
 from draftwire.engine.weights.formats.kimi_tokenizer import is_kimis, load_kimis
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import Settings
-from draftwire.errors import ConfigError, InvalidRequestError, first_line
+from draftwire.errors import ConfigError, InvalidRequestError, first_line, require_at_most
 from draftwire.info import TokenizerBundle
+from draftwire.limits import MAX_LOGIT_BIASES
 from draftwire.sampling import SamplingOptions, validate_ranges
 
 _MISTRALS_INST = 3  # the id of [INST] in every vocabulary of theirs
+_BAN = -100.0  # the lowest bias that a request may have
 _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 
 
@@ -127,7 +129,10 @@ def _sampling_defaults(generation: Settings) -> SamplingOptions:
         del defaults["top_k"]
     if generation.optional("do_sample", bool) is False:
         defaults["temperature"] = 0.0
+    if suppressed := generation.ids("suppress_tokens"):
+        defaults["logit_bias"] = dict.fromkeys(suppressed, _BAN)
     try:
+        require_at_most(MAX_LOGIT_BIASES, suppressed, "suppress_tokens")
         validate_ranges(defaults)
     except InvalidRequestError as error:
         raise ConfigError(f"{generation.source}: {error}") from None

@@ -181,6 +181,7 @@ class Recorder:
             logits,
             weights=self._address(torch.tensor(addresses)),
             bias=self._floats(experts.choice_bias, count),
+            expert_scales=self._floats(experts.scales, count),
             experts=count,
             inner=inner,
             down_format=experts.downs[0].format,

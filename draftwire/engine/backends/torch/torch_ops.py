@@ -31,6 +31,7 @@ _GATES: dict[GateKind, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": torch.relu,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
+    "gelu_tanh": lambda gates: functional.gelu(gates, approximate="tanh"),
     "sigmoid_of_root": lambda gates: torch.sigmoid(gates.abs().clamp(min=1e-6).sqrt() * gates.sign()),
 }
 
@@ -212,6 +213,8 @@ def _route(logits: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, torch.
     weights = scores.gather(1, chosen)
     if routing.normalize:
         weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    if experts.scales is not None:
+        weights = weights * experts.scales[chosen]
     return chosen, weights * routing.scale
 
 

@@ -17,9 +17,8 @@ from draftwire.engine.models.layers.cache.spec import CacheSpec, Paged, Recurren
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight
 
-GateKind = Literal[
-    "identity", "relu", "sigmoid", "silu", "sigmoid_of_root"
-]  # the root of a negative number is negative
+# In sigmoid_of_root, the root of a negative number is negative.
+GateKind = Literal["identity", "relu", "sigmoid", "silu", "gelu_tanh", "sigmoid_of_root"]
 Rows = TypeVar("Rows")  # [rows, width]: a tensor, or a placeholder for one
 
 _VECTOR = 16  # floats in the widest of a processor's
@@ -121,6 +120,7 @@ class Experts:
     downs: Sequence[Any]
     routing: Routing
     choice_bias: torch.Tensor | None = None  # [experts], float32: counts in the choice, and not in the weights
+    scales: torch.Tensor | None = None  # [experts], float32: multiplies the weights last, and counts in no choice
 
 
 @dataclass(frozen=True)

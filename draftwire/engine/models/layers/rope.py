@@ -31,6 +31,9 @@ class Rope:
         """`context` is the longest sequence that will be served, if that is not the model's own limit."""
         rope, kind = scaling(config)
         share = rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1.0))
+        turning = int(share * head_size // 2)  # pairs
+        if kind == "proportional" and share <= 1:  # the other pairs keep their places, and have a frequency of 0
+            share = 1.0
         size = int(head_size * share)
         if share != 1 and not (partial and size % 2 == 0 and 0 < size < head_size):
             raise config.unsupported("partial_rotary_factor", "is not supported")
@@ -44,6 +47,9 @@ class Rope:
                 pass
             case "linear":
                 frequencies /= rope.positive("factor")
+            case "proportional":
+                frequencies /= rope.positive("factor", 1.0)
+                frequencies[turning:] = 0
             case "llama3":
                 frequencies = _llama3(frequencies, rope, trained_positions(config))
             case "yarn":
@@ -52,7 +58,7 @@ class Rope:
                 return _longrope(frequencies, rope, trained_positions(config), positions, context or positions)
             case _:
                 raise rope.unsupported(
-                    "rope_type", f"'{kind}' is not default, linear, dynamic, llama3, yarn or longrope"
+                    "rope_type", f"'{kind}' is not default, linear, dynamic, proportional, llama3, yarn or longrope"
                 )
         return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude)
 

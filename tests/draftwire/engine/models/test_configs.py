@@ -62,6 +62,7 @@ INERT = re.compile(
 UNREAD = {
     ("gemma3_text", "attn_logit_softcapping"),
     ("gemma3_text", "_sliding_window_pattern"),
+    *(("gemma4_text", key) for key in ("num_experts", "top_k_experts", "moe_intermediate_size")),  # without experts
     *(("nemotron_h", key) for key in ("attention_bias", "mamba_proj_bias", "n_shared_experts")),
     ("phi3", "original_max_position_embeddings"),  # without scaling
 }

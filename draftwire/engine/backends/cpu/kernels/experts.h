@@ -62,6 +62,8 @@ static void route(const struct op *op, const float *logits, struct choice *choic
     for (int i = 0; i < op->chosen; i++) chosen += scores[choices[i].expert = take_largest(keys, open, op->experts)];
     for (int i = 0; i < op->chosen; i++)
         choices[i].weight = scores[choices[i].expert] / (op->normalize ? chosen + 1e-20f : 1) * op->scale;
+    if (op->expert_scales)
+        for (int i = 0; i < op->chosen; i++) choices[i].weight *= op->expert_scales[choices[i].expert];
 }
 
 static void route_task(const void *context, int row, int worker) {

@@ -86,6 +86,7 @@ static const struct field {
     enum field_type type;
 } fields[] = {
     FIELD(weights), FIELD(bias), FIELD(format), FIELD(gated), FIELD(eps), FIELD(query_norm), FIELD(key_norm),
+    FIELD(expert_scales),
     FIELD(cache), FIELD(heads), FIELD(window), FIELD(mask), FIELD(scale), FIELD(cap), FIELD(alpha), FIELD(limit),
     FIELD(first), FIELD(width), FIELD(query_rotary), FIELD(key_rotary), FIELD(unrotated), FIELD(experts), FIELD(chosen),
     FIELD(inner), FIELD(groups), FIELD(kept_groups), FIELD(sigmoid), FIELD(normalize), FIELD(history), FIELD(key_heads),

@@ -51,6 +51,7 @@ struct op {
     int format, gated;   /* `gated` is an activation */
     float eps;
     const float *query_norm, *key_norm;
+    const float *expert_scales; /* or NULL */
     int cache; /* among the pass's `caches` */
     int heads, window, mask;
     float scale, cap;                        /* 0 is attention's usual scale, and no cap */

@@ -67,7 +67,7 @@ def _elementwise(
         elif KIND == "sigmoid":
             values = values * sigmoid(others)
         else:
-            values = values * (others * sigmoid(others))
+            values = activate(others, values, KIND, 1.0, 0.0)
     tl.store(result + index, values, inside)
 
 

@@ -44,6 +44,7 @@ def _in_best_groups(
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    expert_scales: tl.tensor,
     chosen: tl.tensor,  # [rows, CHOSEN]
     shares: tl.tensor,  # likewise
     live: tl.tensor,  # how many of the rows are not padding
@@ -85,6 +86,8 @@ def _route(
     if NORMALIZE:
         weights = weights / (tl.sum(weights, 1)[:, None] + 1e-20)
     inside = (row < rows) & (rank < CHOSEN)
+    if expert_scales is not None:
+        weights = weights * tl.load(expert_scales + experts, inside, 0)
     tl.store(chosen + row * CHOSEN + rank, tl.where(row < tl.load(live), experts, -1), inside)
     tl.store(shares + row * CHOSEN + rank, weights * scale, inside)
 
@@ -142,7 +145,7 @@ def route(tiles: Tiles, logits: torch.Tensor, experts: Experts, live: torch.Tens
     launch(
         _route,
         (blocks(rows, together),),
-        *(logits, experts.choice_bias, chosen, shares, live, rows, float(rule.scale)),
+        *(logits, experts.choice_bias, experts.scales, chosen, shares, live, rows, float(rule.scale)),
         *(count, rule.chosen, rule.sigmoid, rule.normalize, rule.groups, rule.kept_groups),
         *(together, padded(count), padded(rule.chosen)),
     )

@@ -1,13 +1,14 @@
 """llama.cpp's architectures: the family of each, its own keys, and what its converters changed or left unsaid."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gguf import ExpertGatingFuncType
 
 from draftwire.engine.weights.formats.gguf.keys import Keys
 from draftwire.engine.weights.settings import Settings
+from draftwire.errors import ConfigError
 
 Fields = dict[str, Any]
 
@@ -34,6 +35,8 @@ class Architecture:
     overflows_float16: bool = False
     rope_base: float = 10000.0  # of a file that does not say
     gating: ExpertGatingFuncType = ExpertGatingFuncType.SOFTMAX
+    by_layer: tuple[str, ...] = ()  # the sizes that may differ between its layers
+    is_head: bool = False  # it only drafts, for a model in another file
 
 
 def _window(own: Keys) -> Fields:
@@ -98,6 +101,53 @@ def _gemma3(own: Keys, config: Fields) -> Fields:
     if from_ollama and config["max_position_embeddings"] >= 131072 and "rope.scaling.type" not in own:
         fields["rope_scaling"] = config["rope_scaling"] or {"rope_type": "linear", "factor": 8.0}
     return fields
+
+
+def _gemma4(own: Keys, config: Fields) -> Fields:
+    """The keys that end in swa are for the layers with a window, and the usual ones for the others."""
+    fields = _alternating_window(own, config) | own.renamed(_GEMMA4_KEYS)
+    kinds, local_size = fields.get("layer_types", []), own.size("attention.key_length_swa")
+    kv_heads = own.by_layer.get("attention.head_count_kv", [config["num_key_value_heads"]] * len(kinds))
+    if not len(kinds) == len(kv_heads) == config["num_hidden_layers"]:
+        raise own.error("attention.sliding_window_pattern", "and head_count_kv must have an entry for each layer")
+    sizes = {"sliding_attention": local_size, "full_attention": config["head_dim"]}
+    ropes = {
+        "sliding_attention": {"rope_theta": own.positive("rope.freq_base_swa", 1e4, above=1)},
+        "full_attention": {"rope_theta": config["rope_theta"], **_proportional_rope(own, config)},
+    }
+    if own.optional("expert_count", int):
+        keys = {"num_experts": "expert_count", "top_k_experts": "expert_used_count"}
+        keys["moe_intermediate_size"] = "expert_feed_forward_length"
+        fields |= {"enable_moe_block": True, **_experts(own), **own.renamed(keys)}
+    return {
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "head_dim": local_size,
+        "per_layer_config": {
+            str(layer): {"head_dim": sizes[kind], "num_key_value_heads": kv_heads[layer]}
+            for layer, kind in enumerate(kinds)
+        },
+        "rope_parameters": ropes,
+        "rope_scaling": None,
+        "use_double_wide_mlp": "feed_forward_length" in own.by_layer,
+        **fields,
+    }
+
+
+def _proportional_rope(own: Keys, config: Fields) -> Fields:
+    """A file divides each frequency by a factor, which is 1 for the pairs that turn and huge for the others."""
+    factors = config["rope_scaling"].get("short_factor") or []
+    turning = factors.count(1)
+    if 2 * len(factors) != config["head_dim"] or min(factors[turning:], default=1e30) < 1e20:
+        raise ConfigError(f"{own.source} lacks a rope_freqs.weight that describes Gemma 4's proportional RoPE")
+    if config["rope_scaling"]["attention_factor"] != 1:
+        raise own.error("rope.scaling.attn_factor", "does not apply to Gemma 4's proportional RoPE")
+    # Half a pair more, so that rounding down gives this number again.
+    return {"rope_type": "proportional", "partial_rotary_factor": min((turning + 0.5) / len(factors), 1.0)}
+
+
+def _gemma4_assistant(own: Keys, config: Fields) -> Fields:
+    return _gemma4(own, config) | {"backbone_hidden_size": own.size("embedding_length_out")}
 
 
 def _granite(own: Keys, config: Fields) -> Fields:
@@ -284,6 +334,33 @@ def _gpt_oss(own: Keys, config: Fields) -> Fields:
 
 
 _GEMMA = {"ffn_norm": "pre_feedforward_layernorm"}
+_GEMMA4_KEYS = {
+    "final_logit_softcapping": "final_logit_softcapping",
+    "hidden_activation": "hidden_activation",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+}
+_GEMMA4_MODULES = {
+    **_GEMMA,
+    **{f"ffn_{part}_exps": f"experts.{{}}.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"post_ffw_norm_{number}": f"post_feedforward_layernorm_{number}" for number in (1, 2)},
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
+_GEMMA4 = Architecture(
+    "gemma4_text",
+    _gemma4,
+    _GEMMA4_MODULES,
+    overflows_float16=True,
+    rope_base=1e6,
+    by_layer=("feed_forward_length", "attention.head_count_kv"),
+)
 _ROUTER = {"ffn_gate_inp": "mlp.router"}
 _PHI = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 _GLM = {f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")}
@@ -320,6 +397,8 @@ ARCHITECTURES = {
     ),
     "gemma2": Architecture("gemma2", _gemma2, _GEMMA, norms_plus_one=True, overflows_float16=True),
     "gemma3": Architecture("gemma3_text", _gemma3, _GEMMA, norms_plus_one=True, overflows_float16=True, rope_base=1e6),
+    "gemma4": _GEMMA4,
+    "gemma4-assistant": replace(_GEMMA4, model_type="gemma4_assistant", settings=_gemma4_assistant, is_head=True),
     "glm4moe": Architecture("glm4_moe", _glm4_moe, _GLM, gating=ExpertGatingFuncType.SIGMOID),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss, _ROUTER, overflows_float16=True),
     "granite": Architecture("granite", _granite, paired_rope=True),

@@ -77,12 +77,14 @@ def read_config(header: Header) -> Settings:
     architecture = architecture_of(metadata)
     own = Keys(metadata, f"{metadata.get('general.architecture', str)}.", _ALIASES)
     for key in ("feed_forward_length", "attention.head_count", "attention.head_count_kv"):
-        _unify_layers(own, key)
+        _unify_layers(own, key, may_differ=key in architecture.by_layer)
     if not own.get("attention.causal", bool, True):
         raise own.error("attention.causal", "makes this an embedding model, which writes no text")
     if "token_embd.weight" not in entries:
         raise ConfigError(f"{metadata.source} lacks the tensor token_embd.weight")
     blocks, mtp_layers = own.size("block_count"), own.get("nextn_predict_layers", int, 0)
+    if architecture.is_head:  # all its layers are for multi-token prediction
+        mtp_layers = 0
     # An MTP layer may be published without the model's others.
     if blocks > (_MOST_LAYERS if mtp_layers else len(entries)):
         raise own.error("block_count", f"is {blocks}, but the file has only {len(entries)} tensors")
@@ -112,6 +114,7 @@ def read_config(header: Header) -> Settings:
         "tie_word_embeddings": "output.weight" not in entries,
         "attention_bias": bool(modules & {"attn_q.bias", "attn_qkv.bias"}),
         "mlp_bias": "ffn_down.bias" in modules,
+        "attention_k_eq_v": any(name.replace(".attn_k.", ".attn_v.") not in entries for name in entries),
         "use_qk_norm": "attn_q_norm.weight" in modules,
     }
     config |= architecture.settings(own, config)
@@ -121,6 +124,7 @@ def read_config(header: Header) -> Settings:
 
 def read_generation(metadata: Settings) -> Settings:
     sampling = Keys(metadata, "general.sampling.").renamed(_SAMPLING)
+    sampling["suppress_tokens"] = metadata.ids("tokenizer.ggml.suppress_tokens")
     # They were decimals before they were stored as float32.
     return Settings(
         {key: round(value, 6) if isinstance(value, float) else value for key, value in sampling.items()},
@@ -128,11 +132,13 @@ def read_generation(metadata: Settings) -> Settings:
     )
 
 
-def _unify_layers(own: Keys, key: str) -> None:
+def _unify_layers(own: Keys, key: str, *, may_differ: bool) -> None:
     """A size may be listed for each layer, with 0 for those that lack the part."""
     value = own.values.get(key)
     if isinstance(value, list) and len(sizes := set(value) - {0}) == 1:
         own.values[key] = sizes.pop()
+    elif isinstance(value, list) and value and may_differ:
+        own.by_layer[key], own.values[key] = value, value[0]
 
 
 def _implied(architecture: Architecture, config: Fields) -> dict[str, tuple[Any, ...]]:

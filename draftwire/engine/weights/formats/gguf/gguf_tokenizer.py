@@ -1,7 +1,7 @@
 """A GGUF's vocabulary, as the tokenizer that it was made from."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gguf import TokenType
@@ -16,9 +16,15 @@ _SPACE = "▁"  # as SentencePiece writes it
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 # A file has room for one EOS, where generation_config.json had a list. So llama.cpp knows the others by their text.
-_ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
+_ENDS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
+}
 # In a vocabulary that has one of these pairs, gpt-oss's or Solar Open's, <|end|> only closes a message.
 _ENDS_IN_PLACE_OF_END = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
+
+# Special tokens of Gemma 4's, which the converter calls ordinary so that llama.cpp prints them.
+_GEMMA4_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 
 _LONGEST_PIECE = 1024  # SentencePiece's own limit is 512
 _ONLY_RULE = {
@@ -27,13 +33,13 @@ _ONLY_RULE = {
     "qwen35moe": "qwen35",
     "qwen4exp": "qwen35",
 }  # of an architecture
-# Tokens for roles that Draftwire has no use for, what only the other kind of tokenizer reads, and decoding's niceties.
-_HARMLESS = re.compile(r"\w+_token_ids?|token_type_count|pre|scores|merges|clean_spaces")
+# Tokens for roles that Draftwire has no use for, what only another kind of tokenizer reads, and what is for decoding.
+_HARMLESS = re.compile(r"\w+_token_ids?|token_type_count|pre|scores|merges|clean_spaces|suppress_tokens")
 _OFF = (
     *("add_space_prefix", "remove_extra_whitespaces", "normalizer.nfc", "normalizer.lowercase"),
     *("normalizer.strip_accents", *(f"add_{role}_token" for role in ("unknown", "padding", "sep", "cls", "mask"))),
 )
-_IMPLIED = {**dict.fromkeys(_OFF, (False,)), "suppress_tokens": (), "precompiled_charsmap": ()}
+_IMPLIED = {**dict.fromkeys(_OFF, (False,)), "precompiled_charsmap": ()}
 
 
 class GgufTokenizer:
@@ -42,8 +48,10 @@ class GgufTokenizer:
         self._own = own = Keys(metadata, "tokenizer.ggml.")
         self._architecture = metadata.get("general.architecture", str)
         self._kind = own.get("model", str)
-        if self._kind not in ("gpt2", "llama"):
-            raise own.error("model", f"is '{self._kind}', and neither gpt2 (byte-level BPE) nor llama (SentencePiece)")
+        if (self._kind, own.get("pre", str, "")) == ("llama", "gemma4"):  # as Ollama calls it
+            self._kind = "gemma4"
+        if self._kind not in ("gpt2", "llama", "gemma4"):
+            raise own.error("model", f"is '{self._kind}', not gpt2 (byte-level BPE), llama (SentencePiece) or gemma4")
         self._tokens: list[str] = own.get("tokens", list)
         if not self._tokens or not isinstance(self._tokens[0], str):
             raise own.error("tokens", "must be a list of texts")
@@ -81,7 +89,9 @@ class GgufTokenizer:
     def added_bos_id(self) -> int | None:
         """The token that begins every prompt, if there is one."""
         adds = self._own.optional("add_bos_token", bool)
-        if adds is None:
+        if self._kind == "gemma4":  # its first files wrongly say that it has none
+            adds = True
+        elif adds is None:
             adds = self._kind == "llama" or self._pre_tokenizer().adds_bos
         if not adds:
             return None
@@ -89,8 +99,9 @@ class GgufTokenizer:
         return self._ids.get("<s>") if bos is None else bos
 
     def to_json(self) -> str:
+        builders = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
         try:
-            tokenizer = self._sentencepiece() if self._kind == "llama" else self._byte_level()
+            tokenizer = builders[self._kind]()
         except ConfigError:
             raise
         except Exception as error:  # tokenizers raises a bare Exception
@@ -100,10 +111,7 @@ class GgufTokenizer:
 
     def _byte_level(self) -> Tokenizer:
         rule = self._pre_tokenizer()
-        merges = [tuple(merge.split(" ")) for merge in self._own.get("merges", list, [])]
-        if not merges and any(len(text) > 1 for text in self._ordinary_tokens()):
-            raise self._own.error("merges", "is missing; convert the model again")
-        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=rule.whole_words))
+        tokenizer = Tokenizer(models.BPE(self._ids, self._stored_merges(), ignore_merges=rule.whole_words))
         if self._own.get("normalizer.nfc", bool, rule.composes):
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
@@ -111,6 +119,12 @@ class GgufTokenizer:
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
         tokenizer.decoder = decoders.ByteLevel()
         return self._completed(tokenizer)
+
+    def _stored_merges(self) -> list[tuple[str, ...]]:
+        merges = [tuple(merge.split(" ")) for merge in self._own.get("merges", list, [])]
+        if not merges and any(len(text) > 1 for text in self._ordinary_tokens()):
+            raise self._own.error("merges", "is missing; convert the model again")
+        return merges
 
     def _pre_tokenizer(self) -> PreTokenizer:
         name, known = self._own.get("pre", str, "default"), recognize(self._ids.get)
@@ -138,23 +152,29 @@ class GgufTokenizer:
             raise self._own.error("tokens", f"has one of more than {_LONGEST_PIECE} characters")
         pieces = {text: scores[index] for text, index in self._ids.items() if self._types[index] != TokenType.CONTROL}
         unknown = self._tokens[self._types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in self._types else None
-        tokenizer = Tokenizer(
-            models.BPE(self._ids, _merges(pieces), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        )
         # Gemma's tokenizer adds no space, which Ollama's files leave unsaid.
         prefixed = self._own.get("add_space_prefix", bool, not self._architecture.startswith("gemma"))
+        # Gemma's runs of spaces are added tokens, which are found only once the spaces are marked.
+        return self._completed(self._of_pieces(_merges(pieces), unknown, prefixed=prefixed), normalized=not prefixed)
+
+    def _gemma4(self) -> Tokenizer:
+        """SentencePiece's pieces, with a list of merges in place of their scores."""
+        return self._completed(self._of_pieces(self._stored_merges(), None, prefixed=False))
+
+    def _of_pieces(self, merges: Sequence[tuple[str, ...]], unknown: str | None, *, prefixed: bool) -> Tokenizer:
+        tokenizer = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         marking = [normalizers.Prepend(_SPACE)] * prefixed + [normalizers.Replace(" ", _SPACE)]
         unmarking = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.normalizer = normalizers.Sequence(marking)
         tokenizer.decoder = decoders.Sequence(unmarking + [decoders.Strip(" ", 1, 0)] * prefixed)
-        # Gemma's runs of spaces are added tokens, which are found only once the spaces are marked.
-        return self._completed(tokenizer, normalized=not prefixed)
+        return tokenizer
 
     def _completed(self, tokenizer: Tokenizer, *, normalized: bool = False) -> Tokenizer:
         """With its added tokens, and those that go around a prompt."""
         ends, added = self.eos_token_ids, []
         for text, index in sorted(self._ids.items(), key=lambda item: item[1]):
             special = self._types[index] in (TokenType.CONTROL, TokenType.UNKNOWN) or index in ends
+            special |= self._kind == "gemma4" and text in _GEMMA4_MARKERS
             if special or self._types[index] == TokenType.USER_DEFINED:
                 options = {"normalized": normalized and not special, "rstrip": self._takes_spaces(text)}
                 added.append(AddedToken(text, special=special, **options))

@@ -22,6 +22,11 @@ _OUTSIDE_LAYERS = {
     "token_embd.weight": EMBEDDING,
     "output_norm.weight": "model.norm.weight",
     "output.weight": HEAD,
+    "per_layer_token_embd.weight": "model.embed_tokens_per_layer.weight",
+    "per_layer_model_proj.weight": "model.per_layer_model_projection.weight",
+    "per_layer_proj_norm.weight": "model.per_layer_projection_norm.weight",
+    "nextn.pre_projection.weight": "pre_projection.weight",
+    "nextn.post_projection.weight": "post_projection.weight",
 }
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.((?:nextn\.|indexer\.)?[^.]+)(.*)", re.DOTALL)
 _OTHER_MEDIA = ("v.", "a.", "mm.")  # Ollama keeps the networks for images and sound in the model's file
@@ -110,7 +115,8 @@ class _Reader:
 
     def _unfused(self, layer: str, module: str, entry: Entry) -> dict[str, Entry]:
         """The converter may stack matrices that read the same input."""
-        size, rows = self._config.size, entry.shape[0]
+        own_sizes = self._config.section("per_layer_config").section(layer).values
+        size, rows = self._config.updated(own_sizes).size, entry.shape[0]
         attends = f"blk.{layer}.ssm_a" not in self._entries
         if module == "attn_qkv" and attends and module not in self._architecture.modules:
             first, later = "attn_q", dict.fromkeys(("attn_k", "attn_v"), size("num_key_value_heads") * size("head_dim"))

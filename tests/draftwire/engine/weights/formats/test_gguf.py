@@ -50,7 +50,8 @@ def holding(path, kind, blocks):
 
 
 def test_every_architecture_is_tested():
-    assert {architecture for architecture, _ in GGUF_MODELS.values()} == set(ARCHITECTURES)
+    models = {name for name, architecture in ARCHITECTURES.items() if not architecture.is_head}
+    assert {architecture for architecture, _ in GGUF_MODELS.values()} == models
 
 
 @pytest.mark.parametrize("name", GGUF_MODELS)

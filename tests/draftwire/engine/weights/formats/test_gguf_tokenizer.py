@@ -120,6 +120,7 @@ def test_sentencepiece(pieces, text):
         (["<|endoftext|>", "<|assistant|>", "<|end|>"], {0, 2}),
         (["<|return|>", "<|end|>", "<|call|>"], {0, 2}),
         (["<|endoftext|>", "<|end|>", "<|flush|>", "<|calls|>"], {0, 2, 3}),
+        (["<eos>", "<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>"], {0, 2, 3}),
     ],
 )
 def test_the_tokens_that_end_a_turn(tmp_path, controls, ends):
@@ -135,13 +136,14 @@ def test_templates_and_defaults_come_from_the_file_and_padding_is_no_token(tmp_p
         writer.add_chat_template([{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}])
         writer.add_float32("general.sampling.temp", 0.6)
         writer.add_int32("general.sampling.top_k", 20)
+        writer.add_array("tokenizer.ggml.suppress_tokens", [7])
 
     padded = copy_model(TARGET, tmp_path, config={"vocab_size": VOCAB + 8})
     ours, original = (
         load_tokenizer(ModelFiles(name)) for name in (write_gguf(padded, tmp_path / "a.gguf", edit=edit), TARGET)
     )
     assert ours.chat_templates == {"default": "a", "tool_use": "b"}
-    assert ours.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    assert ours.sampling_defaults == {"temperature": 0.6, "top_k": 20, "logit_bias": {7: -100}}
     assert EOS in ours.eos_token_ids and ours.special_tokens["eos_token"] == original.special_tokens["eos_token"]
     assert vocabulary_fingerprint(ours, VOCAB + 8) == vocabulary_fingerprint(original, VOCAB + 8)
 
@@ -185,13 +187,23 @@ def test_a_well_known_vocabulary_gets_its_rule_when_the_file_lacks_it(pre, landm
         ({"model": "llama", "tokens": ["a" * 10**6]}, "more than 1024 characters"),
         ({"normalizer.lowercase": True}, "lowercase is True, which could change the output"),
         ({"add_space_prefix": True}, "add_space_prefix is True"),
-        ({"suppress_tokens": [1]}, "suppress_tokens is"),
         ({"of_tomorrow": 0}, "of_tomorrow is 0"),
     ],
 )
 def test_a_tokenizer_that_would_give_other_ids_is_refused(keys, cause):
     with pytest.raises(ConfigError, match=cause):
         vocabulary(**keys).to_json()
+
+
+@pytest.mark.parametrize("model", ["gemma4", "llama"])  # llama.cpp's name, and Ollama's
+def test_gemma4_has_pieces_with_merges_and_its_markers_are_special(model):
+    kinds = {"<bos>": "CONTROL", "<|channel>": "USER_DEFINED", "<0x63>": "BYTE"}
+    tokens = [*kinds, "a", "b", "▁", "ab", "▁a"]
+    types = [gguf.TokenType[kinds.get(token, "NORMAL")] for token in tokens]
+    keys = {"tokens": tokens, "token_type": types, "merges": ["▁ a", "a b"], "bos_token_id": 0, "add_bos_token": False}
+    ours = Tokenizer.from_str(vocabulary("gemma4", model=model, pre="gemma4", **keys).to_json())
+    ids = ours.encode("ab abc<|channel>").ids
+    assert ids == [0, 6, 7, 4, 2, 1] and ours.decode(ids, skip_special_tokens=True) == "ab abc"
 
 
 def test_ollamas_list_of_ends_and_its_flags():
