@@ -75,7 +75,7 @@ def _fit(spec: HeadSpec, path: str, config: Settings, target: TargetParts, *, mu
     # A target that the checkpoint merely names is consulted only if it is on this machine.
     if must or (target.name and Path(target.name, "config.json").is_file()):
         try:
-            target.fit(spec, path)
+            METHODS[spec.method].fit(spec, target, path)
             places.insert(0, target.config)
             if METHODS[spec.method].has_masks:
                 spec.required_mask_token()
@@ -113,10 +113,6 @@ def _describe_model(config: Settings) -> Facts:
 
 def _describe_head(spec: HeadSpec) -> Facts:
     method = METHODS[spec.method]
-    if not spec.aux_count:
-        reads = "the final norm's output"
-    else:
-        reads = f"the inputs of layers {list(spec.aux_layers) or '[2, N // 2, N - 3] in a target of N'}"
     reduced = f"{spec.draft_vocab_size} of the target's " if spec.draft_vocab_size < spec.vocab_size else ""
     options = [name for name in _SWITCHES if getattr(spec, name)]
     options += [f"blocks of {spec.block_size}"] if spec.block_size else []
@@ -127,7 +123,7 @@ def _describe_head(spec: HeadSpec) -> Facts:
         ("format", spec.format),
         ("target", spec.trained_for or "not named"),
         ("layers", method.describe_layers(spec)),
-        ("reads", reads + (f", of width {spec.width}" if spec.width else "")),
+        ("reads", method.describe_reads(spec) + (f", of width {spec.width}" if spec.width else "")),
         ("vocabulary", f"{reduced}{spec.vocab_size}" if spec.vocab_size else "the target's"),
         ("options", ", ".join(options) or "none"),
     ]
@@ -136,7 +132,7 @@ def _describe_head(spec: HeadSpec) -> Facts:
 def _traffic(spec: HeadSpec, dtype: str) -> str:
     if not spec.width:
         return "one hidden state of the target's width"
-    taps = len(set(spec.aux_layers)) or spec.aux_count or 1
+    taps = (len(set(spec.aux_layers)) or spec.aux_count or 1) + spec.adds_final_norm
     size = taps * spec.width * (4 if dtype == "float32" else 2)
     if spec.indices.rows == Rows.LAST:
         return f"{size} bytes, from a {dtype} target"

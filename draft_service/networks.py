@@ -63,10 +63,10 @@ def _vocabulary_of(target: TargetParts) -> tuple[str, str, int]:
 def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, options: DraftOptions) -> Drafter:
     if options.device.tensor_parallel_size > 1:
         raise ConfigError(f"{checkpoint.name} is a draft head, which runs on one device: drop --tensor-parallel-size")
+    method = METHODS[spec.method]
     # A head that is complete in itself loads without its target, whose name may be a stranger's folder.
     if options.target.target_model or borrowed_parts(spec, checkpoint) or (spec.aux_count and not spec.aux_layers):
-        target.fit(spec, checkpoint.name)
-    method = METHODS[spec.method]
+        method.fit(spec, target, checkpoint.name)
     shapes = kernel_shapes(spec.decoder_config()) if method.has_layers else UNKNOWN_SHAPES
     stored = checkpoint.float_type(method.first_tensor)
     backend = choose_backend(options.device, checkpoint, stored, drafter=True, shapes=shapes)
@@ -97,7 +97,7 @@ def _load_head(spec: HeadSpec, checkpoint: Checkpoint, target: TargetParts, opti
         exact=backend.exact,
         arithmetic=backend.arithmetic,
     )
-    reads = f"the inputs of layers {list(spec.aux_layers)}" if spec.aux_count else "the final norm's output"
+    reads = method.describe_reads(spec)
     log.info("%s is a %s head in the %s format, and reads %s", checkpoint.name, spec.method, spec.format, reads)
     for note in spec.notes:
         log.info("%s", note)

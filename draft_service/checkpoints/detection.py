@@ -43,7 +43,11 @@ def read_head(config: Settings, checkpoint: Checkpoint | None, overrides: HeadOp
 
 
 def _override(spec: HeadSpec, overrides: HeadOptions, checkpoint: Checkpoint | None) -> None:
-    applicable = [*METHODS[spec.method].overrides, *["aux_layers"] * bool(spec.aux_count)]
+    applicable = [
+        *METHODS[spec.method].overrides,
+    ]
+    if spec.aux_count and not spec.adds_final_norm:
+        applicable.append("aux_layers")
     for name, value in vars(overrides).items():
         if value is None:
             continue

@@ -16,6 +16,7 @@ from draft_service.tree.growth import TreeBuilder
 from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.layers.layer import Layer, optional_norm
 from draftwire.engine.models.layers.ops import Embedding, Ops, Program, Rows
+from draftwire.engine.runner import Output
 from draftwire.engine.weights.settings import Settings
 from draftwire.packed_trees import Ints
 
@@ -64,11 +65,15 @@ class EagleDrafter(HeadDrafter):
 
     shift = 1
 
-    def grow_from(self, builder: TreeBuilder, roots: Ints, sequences: list[HeadSequence]) -> None:
+    def run_roots(self, sequences: Sequence[HeadSequence]) -> Output:
+        """With an output for each sequence's last token."""
         batch = self.whole_backlog(sequences)
         for segment in batch:
             segment.outputs = 1
-        output = self.scheduler.run(batch)
+        return self.scheduler.run(batch)
+
+    def grow_from(self, builder: TreeBuilder, roots: Ints, sequences: list[HeadSequence]) -> None:
+        output = self.run_roots(sequences)
         builder.add(roots, self.guess(builder, roots, output.logits))
         branches, states = Branches(self, builder), output.states
         for nodes in self.levels(builder):

@@ -163,6 +163,7 @@ def make_original(name, folder):
 def write_gguf(folder, path, architecture="llama", kind=Type.F32, edit=lambda writer, tensors: None, **options):
     """`edit` may change the fields and the tensors. `options` are GGUFWriter's."""
     config = json.loads(Path(folder, "config.json").read_text())
+    config |= config.get("text_config", {})
     config.setdefault("num_hidden_layers", len(config.get("layers_block_type", ())))
     writer = gguf.GGUFWriter(path, architecture, **options)
     tensors = _add_settings(writer, config)
@@ -264,6 +265,7 @@ def _add_gemma4_settings(writer, config):
         ".attention.shared_kv_layers": shared,
         ".embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
         ".expert_used_count": config["top_k_experts"],
+        ".embedding_length_out": config.get("backbone_hidden_size"),
         ".rope.freq_base_swa": config["rope_parameters"]["sliding_attention"]["rope_theta"],
     }
     if config["use_double_wide_mlp"]:
@@ -305,6 +307,7 @@ def with_keys(keys):
 
 
 def _converted(tensors, config, architecture):
+    architecture = architecture.removesuffix("-assistant")  # which the gguf package does not know yet
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, converted = gguf.get_tensor_name_map(number, config["num_hidden_layers"] + 1), {}
     for name, tensor in _with_stacked_experts(tensors).items():
@@ -329,6 +332,8 @@ def _converted(tensors, config, architecture):
             r"model\.layers\.(\d+)\.(eh_proj|[eh]norm|embed_tokens|shared_head\.\w+)\.weight", name
         ):
             converted[f"blk.{found[1]}.nextn.{found[2].replace('.', '_')}.weight"] = tensor
+        elif name in ("pre_projection.weight", "post_projection.weight"):
+            converted[f"nextn.{name}"] = tensor
         else:
             converted[names.get_name(name, (".weight", ".bias", ".scale"))] = torch.atleast_1d(tensor.squeeze())
     return converted

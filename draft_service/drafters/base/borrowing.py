@@ -67,21 +67,24 @@ class TargetParts:
     def head(self, *shape: int) -> torch.Tensor:
         return self._take(HEAD, EMBEDDING, shape)
 
-    def _take(self, name: str, twin: str, shape: tuple[int, ...]) -> torch.Tensor:
-        """Of two tied tensors, either may be the one that is stored."""
-        checkpoint = self._holding(name)
-        if name not in checkpoint and self.config.get("tie_word_embeddings", bool, False):
-            checkpoint, name = self._holding(twin), twin
-        dtype = checkpoint.float_type(name)
-        return dense(checkpoint.take_matrix(name, *shape), dtype).to(dtype)
-
-    def _holding(self, name: str) -> Checkpoint:
-        checkpoint = Checkpoint(self.files, only=stored_names(name))
+    def holding(self, *names: str) -> Checkpoint:
+        """Those of these tensors that it has."""
+        checkpoint = Checkpoint(self.files, only=tuple(stored for name in names for stored in stored_names(name)))
         unwrap(checkpoint)
         return checkpoint
 
+    def _take(self, name: str, twin: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """Of two tied tensors, either may be the one that is stored."""
+        checkpoint = self.holding(name)
+        if name not in checkpoint and self.config.get("tie_word_embeddings", bool, False):
+            checkpoint, name = self.holding(twin), twin
+        dtype = checkpoint.float_type(name)
+        return dense(checkpoint.take_matrix(name, *shape), dtype).to(dtype)
+
 
 def borrowed_parts(spec: HeadSpec, checkpoint: Checkpoint) -> list[str]:
+    if spec.borrows:
+        return list(spec.borrows)
     own_head = "lm_head.weight" in checkpoint or "lm_heads.0.weight" in checkpoint
     own_embedding = "embed_tokens.weight" in checkpoint or spec.method == "medusa"
     return ["embedding"] * (not own_embedding) + ["output head"] * (not own_head)

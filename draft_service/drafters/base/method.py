@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
+from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.drafters.base.spec import AUX_KEY, HeadSpec
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings
@@ -76,6 +77,15 @@ class HeadMethod:
             spec.draft_vocab_size = int(checkpoint.peek("t2d").sum())
         spec.norm_before_fc |= "input_norm.weight" in checkpoint
         spec.fc_norm |= "fc_norm.0.weight" in checkpoint
+
+    def fit(self, spec: HeadSpec, target: TargetParts, name: str) -> None:
+        """Fill in what the head called `name` leaves to its target, and refuse a target that it is not for."""
+        target.fit(spec, name)
+
+    def describe_reads(self, spec: HeadSpec) -> str:
+        if not spec.aux_count:
+            return "the final norm's output"
+        return f"the inputs of layers {list(spec.aux_layers) or '[2, N // 2, N - 3] in a target of N'}"
 
     def describe_layers(self, spec: HeadSpec) -> str:
         config = spec.decoder_config()

@@ -32,6 +32,8 @@ class HeadSpec:
 
     aux_count: int = 0  # how many layers' states it joins; 0 for a head that reads the final norm's output
     aux_layers: tuple[int, ...] = ()  # none: the default for the target's depth
+    adds_final_norm: bool = False  # it reads that beside its aux layers, which follow from its target alone
+    borrows: tuple[str, ...] = ()  # from its target, where its tensors do not tell
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -74,5 +76,7 @@ class HeadSpec:
 
     @property
     def indices(self) -> HiddenStateIndices:
-        taps = tuple(sorted(set(self.aux_layers))) if self.aux_count else (FINAL_NORM,)
+        taps = tuple(sorted(set(self.aux_layers)))
+        if self.adds_final_norm or not self.aux_count:
+            taps += (FINAL_NORM,)
         return HiddenStateIndices(taps, Rows.LAST if self.method == "medusa" else Rows.ALL)

@@ -231,6 +231,5 @@ def _forms_like(own: Collection[Form]) -> list[str]:
 
 def _elementwise(ops: Ops[torch.Tensor], x: torch.Tensor, other: torch.Tensor) -> list[torch.Tensor]:
     gated = ops.gate(ops.gate(x, other, "silu"), ops.columns(other, 1, 2), "sigmoid")
-    return [
-        ops.mean(ops.concat(ops.add(ops.scale(gated, 3.0, cap=2.0), ops.gate(x, other, "gelu_tanh"), 0.5), other), 2)
-    ]
+    both = ops.add(ops.scale(gated, 3.0, cap=2.0), ops.gate(x, other, "gelu_tanh"), 0.5)
+    return [ops.mean(ops.concat(both, other), 2)]

@@ -5,9 +5,12 @@ import pytest
 
 from draft_service.tree.growth import TreeBuilder
 from draftwire.engine.sampling.host_sampler import HostSampler
+from draftwire.proposal import Budget
+from tests.support.assistants import Reference, make_pair
 from tests.support.cluster import read_trace
 from tests.support.heads import PUBLISHED, target_of
 from tests.support.models import FIXTURES, SOME_TOKENS
+from tests.support.service_calls import Proposing, opening, record_guesses
 from tests.support.triton_device import FLAGS, PATIENT
 
 TREE = "[[0], [1], [0, 0], [1, 0], [1, 0, 1]]"
@@ -38,3 +41,15 @@ def test_a_head_proposes_the_native_runners_trees(cluster, name, monkeypatch, tm
     trees, confidences = proposals(cluster, name, tmp_path / "triton", **FLAGS)
     assert trees == expected_trees and len(trees[0][0]) == 5
     np.testing.assert_allclose(confidences, expected_confidences, atol=1e-4)
+
+
+def test_gemma_4s_assistant_has_transformers_logits(cluster, monkeypatch, tmp_path):
+    (target, assistant), guessed = make_pair("shared-clustered", tmp_path), record_guesses(monkeypatch)
+    with Proposing(cluster.drafter(assistant, private=True, target_model=target, **FLAGS), target) as call:
+        call.open(1, opening(SOME_TOKENS[:16]))
+        call.commit(1, [5])
+        call.ask({1: Budget.fixed([[0], [1], [0, 0], [1, 0]])})
+    reference = Reference(target, assistant)
+    assert len(guessed) == 3
+    for (tokens, path), logits in guessed.items():
+        np.testing.assert_allclose(logits, reference.logits(tokens, path), atol=1e-3)
