@@ -22,6 +22,7 @@ class HiddenStateIndices:
 
     taps: tuple[int, ...] = ()
     rows: Rows = Rows.NONE
+    sparse_final_norm: bool = False  # that tap is read only where the target chose a token, and so not in a prompt
 
     def validate(self, layers: int) -> None:
         numbered = [tap for tap in self.taps if tap != FINAL_NORM]

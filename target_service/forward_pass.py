@@ -56,13 +56,15 @@ class ForwardPass:
         self.batch = []
         for sequence, start, tree in zip(self.decoding, starts, self._branches, strict=True):
             segment = Segment(sequence.number, sequence.tokens[start:], tree, 1 + len(tree.tokens))
-            segment.taps = sequence.wanted_states.taps
             segment.room = sequence.opening.max_length - len(sequence.tokens) - 1
             self.batch.append(segment)
         for sequence in self._prefilling:
             trunk = sequence.tokens[self._starts[sequence] : unfinished[sequence]]
             outputs = len(trunk) if sequence.unscored else 0
-            self.batch.append(Segment(sequence.number, trunk, outputs=outputs, taps=sequence.wanted_states.taps))
+            self.batch.append(Segment(sequence.number, trunk, outputs=outputs))
+        for sequence, segment in zip(self.sequences, self.batch, strict=True):
+            wanted = sequence.wanted_states
+            segment.taps, segment.sparse_final_norm = wanted.taps, wanted.sparse_final_norm or wanted.rows == Rows.LAST
 
     def run(self) -> None:
         self._output = output = self._scheduler.run(self.batch)

@@ -28,6 +28,7 @@ class Segment:
     outputs: int = 0  # how many rows, from the end, need logits
     features: torch.Tensor | None = None  # [rows, width], for a draft head; for all of a batch or for none of it
     taps: tuple[int, ...] = ()
+    sparse_final_norm: bool = False  # that tap is needed only in the rows that need logits
     room: int = 0  # the most nodes that a runner with a fused draft head may add as the branch
 
     @property

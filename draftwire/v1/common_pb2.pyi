@@ -645,10 +645,15 @@ class HiddenStateIndices(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     FINAL_NORM_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    SPARSE_FINAL_NORM_FIELD_NUMBER: _builtins.int
     final_norm: _builtins.bool
     """Adds the final norm's output as the last tap."""
     rows: Global___HiddenStateRows.ValueType
     """The positions."""
+    sparse_final_norm: _builtins.bool
+    """The final norm's output is read only at positions whose logits gave a token. At the others it may hold anything,
+    so a target whose last layers have no cache of their own need not run those for a prompt.
+    """
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ascending taps. In a target of N layers, k is the residual entering layer k, and N the last layer's output."""
@@ -659,10 +664,11 @@ class HiddenStateIndices(_message.Message):
         layers: _abc.Iterable[_builtins.int] | None = ...,
         final_norm: _builtins.bool = ...,
         rows: Global___HiddenStateRows.ValueType = ...,
+        sparse_final_norm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["final_norm", b"final_norm", "layers", b"layers", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["final_norm", b"final_norm", "layers", b"layers", "rows", b"rows", "sparse_final_norm", b"sparse_final_norm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

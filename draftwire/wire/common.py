@@ -168,13 +168,15 @@ def encode_indices(indices: HiddenStateIndices) -> pb.HiddenStateIndices:
         layers=[tap for tap in indices.taps if tap != FINAL_NORM],
         final_norm=FINAL_NORM in indices.taps,
         rows=pb.HiddenStateRows.ValueType(indices.rows.value),
+        sparse_final_norm=indices.sparse_final_norm,
     )
 
 
 def decode_indices(message: pb.HiddenStateIndices) -> HiddenStateIndices:
     require(0 <= message.rows <= max(Rows), f"hidden-state rows {message.rows} is not a known value")
     require_at_most(limits.MAX_TAPS, message.layers, "the list of hidden-state layers")
-    return HiddenStateIndices((*message.layers, *[FINAL_NORM] * message.final_norm), Rows(message.rows))
+    taps = (*message.layers, *[FINAL_NORM] * message.final_norm)
+    return HiddenStateIndices(taps, Rows(message.rows), message.sparse_final_norm)
 
 
 def encode_states(sequence: int, states: HiddenStates) -> pb.HiddenStates:

@@ -18,7 +18,7 @@ PAIRS = {
         ("gemma4_assistant", {"use_ordered_embeddings": True, "num_centroids": 131, "centroid_intermediate_top_k": 40}),
     ),
     "keys-as-values": (
-        ("gemma4_text", GEMMA4_KEYS_AS_VALUES | {"hidden_size_per_layer_input": 0}),
+        ("gemma4_text", GEMMA4_KEYS_AS_VALUES | GEMMA4_SHARED | {"hidden_size_per_layer_input": 0}),
         ("gemma4_assistant", {}),
     ),
     "unified": (("gemma4_unified_text", GEMMA4 | {"attention_bias": True}), ("gemma4_unified_assistant", {})),

@@ -139,7 +139,7 @@ def expected_logits(kinds=EVERY_KIND):
     model, rows = every_kind(TorchBackend(torch.float32), kinds), len(TOKENS)
     earlier = model._body.look_up(TOKENS, Layout(None, [Span(rows, 0, rows, (), (), trunk_tokens=TOKENS)], ()))
     ops = _WholeText(torch.from_numpy(model.cache.ropes.rotations(range(rows))))
-    return model.logits(model.run(ops, model.embed(TOKENS), *earlier)[0]).numpy()
+    return model.logits(model.run(range(model.layers), (), ops, model.embed(TOKENS), *earlier)[0]).numpy()
 
 
 def logits_by_turns(runner):

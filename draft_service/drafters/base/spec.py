@@ -32,7 +32,7 @@ class HeadSpec:
 
     aux_count: int = 0  # how many layers' states it joins; 0 for a head that reads the final norm's output
     aux_layers: tuple[int, ...] = ()  # none: the default for the target's depth
-    adds_final_norm: bool = False  # it reads that beside its aux layers, which follow from its target alone
+    adds_final_norm: bool = False  # it also reads that, at the newest position. Its target decides its aux layers.
     borrows: tuple[str, ...] = ()  # from its target, where its tensors do not tell
     norm_before_residual: bool = False
     norm_before_fc: bool = False
@@ -79,4 +79,5 @@ class HeadSpec:
         taps = tuple(sorted(set(self.aux_layers)))
         if self.adds_final_norm or not self.aux_count:
             taps += (FINAL_NORM,)
-        return HiddenStateIndices(taps, Rows.LAST if self.method == "medusa" else Rows.ALL)
+        rows = Rows.LAST if self.method == "medusa" else Rows.ALL
+        return HiddenStateIndices(taps, rows, sparse_final_norm=self.adds_final_norm)

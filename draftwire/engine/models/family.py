@@ -30,6 +30,8 @@ class DecoderLayer(Protocol):
 class Body:
     """All between a model's embedding and its head. A family that does more there than run layers has a subclass."""
 
+    readers = 0  # how many of the last layers write to no cache, and so need not run for most of a prompt
+
     def __init__(self, loader: Loader, layers: Sequence[Callable[..., Any]]) -> None:
         self.layers = layers
         self._norm = loader.norm("model.norm")

@@ -131,10 +131,13 @@ class Gemma4(Family):
         return Gemma4Layer(loader, prefix, attention, width, columns)
 
     def body(self, loader: Loader) -> Body:
-        if not self.layer_input_size:
-            return super().body(loader)
-        layers = (self.layer(loader, f"model.layers.{index}", index) for index in range(self.layers))
-        return LayerEmbeddings(loader, layers, self.layer_input_vocab_size, self.layer_input_size)
+        if self.layer_input_size:
+            layers = (self.layer(loader, f"model.layers.{index}", index) for index in range(self.layers))
+            body: Body = LayerEmbeddings(loader, layers, self.layer_input_vocab_size, self.layer_input_size)
+        else:
+            body = super().body(loader)
+        body.readers = self.shared_layers
+        return body
 
     def tidy(self, checkpoint: Checkpoint) -> None:
         super().tidy(checkpoint)

@@ -25,6 +25,7 @@ from draftwire.engine.runners.page_tables import (
 from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.engine.runners.recurrent_states import RecurrentStates
 from draftwire.engine.sampling.draws import Draws, Picks
+from draftwire.hidden_states import FINAL_NORM
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.options import PREFILL_ROWS
 from draftwire.sampling import SamplingParams
@@ -291,6 +292,8 @@ class PagedRunner:
         for depth in depths:
             positions.append(length - 1 + depth)
         span = Span(rows, first_slot, length, parents, cached.tables, None, cached.short_rope, trunk, branch.tokens)
+        if segment.sparse_final_norm or FINAL_NORM not in segment.taps:
+            span.unread = rows - segment.outputs
         if self._states:
             span.recurrence = self._states.advance(segment.sequence, span, store=bool(cached.key))
         return span

@@ -82,12 +82,12 @@ def repeat_step(runner: Runner, step: Sequence[tuple[str, Sequence[Any]]]) -> No
 
 
 def _as_data(segment: Segment) -> list[Any]:
-    branch = segment.branch
-    return [segment.sequence, list(segment.trunk), branch.tokens, branch.parents, segment.outputs, segment.taps]
+    branch, wanted = segment.branch, [segment.outputs, segment.taps, segment.sparse_final_norm]
+    return [segment.sequence, list(segment.trunk), branch.tokens, branch.parents, *wanted]
 
 
 def _from_data(
-    sequence: int, trunk: list[int], tokens: list[int], parents: list[int], outputs: int, taps: list[int]
+    sequence: int, trunk: list[int], tokens: list[int], parents: list[int], outputs: int, taps: list[int], sparse: bool
 ) -> Segment:
     branch = TokenTree(tuple(tokens), tuple(parents))
-    return Segment(sequence, trunk, branch, outputs, taps=tuple(taps))
+    return Segment(sequence, trunk, branch, outputs, taps=tuple(taps), sparse_final_norm=sparse)

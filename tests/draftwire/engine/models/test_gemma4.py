@@ -8,12 +8,25 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from draftwire.engine.backends.cpu.cpu_backend import CpuBackend
+from draftwire.engine.backends.cpu.cpu_program import CpuProgram
 from draftwire.engine.models.families import parse_config
+from draftwire.engine.runner import Segment
 from draftwire.engine.runners.parallel.shards import Shard
 from draftwire.engine.weights.settings import Settings
 from draftwire.errors import ConfigError
-from tests.support.families import GEMMA4_KEYS_AS_VALUES, GEMMA4_SHARED
-from tests.support.models import logits_of, make_model, prompt_logits, reference_model
+from draftwire.hidden_states import FINAL_NORM
+from draftwire.tree import TokenTree
+from tests.support.families import GEMMA4_KEYS_AS_VALUES, GEMMA4_SHARED, LAYER_EMBEDDINGS
+from tests.support.models import (
+    SOME_TOKENS,
+    load_runner,
+    logits_of,
+    make_model,
+    prompt_logits,
+    reference_model,
+    start_sequence,
+)
 
 FULL = {"rope_type": "proportional", "rope_theta": 1e3}
 
@@ -37,6 +50,36 @@ def test_googles_keys_and_the_unread_tensors_of_shared_layers(tmp_path):
     unread = {f"model.layers.3.self_attn.{name}.weight": torch.ones(1) for name in ("k_proj", "k_norm", "v_proj")}
     save_file({name: tensor.clone() for name, tensor in load_file(weights).items()} | unread, weights)
     np.testing.assert_allclose(prompt_logits(tmp_path), expected, atol=3e-4)
+
+
+def test_shared_layers_run_only_for_the_rows_that_are_read_and_give_them_the_same_bits(tmp_path, monkeypatch):
+    def run(*segments):
+        rows.clear()
+        for segment in segments:
+            start_sequence(runner, segment.sequence, 48)
+        return runner.run(segments)
+
+    def counting(program, *inputs, layout=None):
+        rows.extend([len(inputs[0])] if layout else [])
+        return call(program, *inputs, layout=layout)
+
+    rows, call = [], CpuProgram.__call__
+    monkeypatch.setattr(CpuProgram, "__call__", counting)
+    folder = make_model(tmp_path, "gemma4_text", **GEMMA4_SHARED, **LAYER_EMBEDDINGS)
+    runner, tree = load_runner(folder, CpuBackend(torch.float32)), TokenTree((5, 6, 7), (-1, -1, 1))
+    whole = run(Segment(0, SOME_TOKENS, tree, outputs=4, taps=(1, 3, FINAL_NORM)))
+    assert rows == [43, 43]
+
+    sparse = Segment(2, SOME_TOKENS, tree, outputs=4, taps=(1, FINAL_NORM), sparse_final_norm=True)
+    output = run(Segment(1, SOME_TOKENS[:9]), sparse, Segment(3, SOME_TOKENS, outputs=1))
+    assert rows == [9 + 43 + 40, 4 + 1]
+    assert torch.equal(output.logits, whole.logits[[0, 1, 2, 3, 0]])
+    assert torch.equal(output.taps[2][:, 0], whole.taps[0][:, 0])
+    assert torch.equal(output.taps[2][-4:, 1], whole.taps[0][-4:, 2])
+
+    assert torch.equal(run(Segment(4, SOME_TOKENS, tree, taps=(3,))).taps[4][:, 0], whole.taps[0][:, 1])
+    run(Segment(5, SOME_TOKENS))
+    assert rows == [40]
 
 
 def test_what_transformers_overrules():

@@ -1,7 +1,7 @@
 """Where the rows of one pass go in the cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -79,6 +79,7 @@ class Span:
     short_rope: bool = False  # its sequence has LongRoPE's short factors
     trunk_tokens: Sequence[int] = ()
     branch_tokens: Sequence[int] = ()
+    unread: int = 0  # its first rows, whose final states nobody reads
 
     def tokens_before(self, slot: int, count: int) -> list[int]:
         """Up to so many of those that lead to a slot, the nearest first."""
@@ -103,6 +104,16 @@ class Layout:
         if ropes.short_context:
             short_rows = np.flatnonzero([span.short_rope for span in self.spans for _ in range(span.rows)]).tolist()
         return ropes.rotations([*self.positions, *[0] * padding], short_rows)
+
+    def without_unread(self) -> "Layout":
+        """Of the other rows, for layers that write to no cache."""
+        spans, positions, end = [], list[int](), 0
+        for span in self.spans:
+            end += span.rows
+            if rows := span.rows - span.unread:
+                spans.append(replace(span, rows=rows, first_slot=span.first_slot + span.unread, unread=0))
+                positions += self.positions[end - rows : end]
+        return Layout(self.cache, spans, positions)
 
     def earlier_tokens(self, count: int) -> list[list[int]]:
         """For each row, `Span.tokens_before`."""

@@ -120,7 +120,7 @@ class GgufTokenizer:
         tokenizer.decoder = decoders.ByteLevel()
         return self._completed(tokenizer)
 
-    def _stored_merges(self) -> list[tuple[str, ...]]:
+    def _stored_merges(self) -> list[Any]:
         merges = [tuple(merge.split(" ")) for merge in self._own.get("merges", list, [])]
         if not merges and any(len(text) > 1 for text in self._ordinary_tokens()):
             raise self._own.error("merges", "is missing; convert the model again")
@@ -161,7 +161,7 @@ class GgufTokenizer:
         """SentencePiece's pieces, with a list of merges in place of their scores."""
         return self._completed(self._of_pieces(self._stored_merges(), None, prefixed=False))
 
-    def _of_pieces(self, merges: Sequence[tuple[str, ...]], unknown: str | None, *, prefixed: bool) -> Tokenizer:
+    def _of_pieces(self, merges: Sequence[tuple[str, str]], unknown: str | None, *, prefixed: bool) -> Tokenizer:
         tokenizer = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         marking = [normalizers.Prepend(_SPACE)] * prefixed + [normalizers.Replace(" ", _SPACE)]
         unmarking = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
