@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from draftwire.engine.models.family import DecoderLayer, Split
+from draftwire.engine.models.family import DecoderLayer
 from draftwire.engine.models.glm4_moe import Glm4Moe
 from draftwire.engine.models.layers.latent_attention import LatentAttention, LatentConfig
 from draftwire.engine.models.layers.layer import Layer
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.ops import AttentionShape
 from draftwire.engine.models.layers.rope import scaling, scaling_key
 from draftwire.engine.weights.checkpoint import Checkpoint

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 
 from draftwire.engine.models.layers.cache.layout import Layout
 from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.layer import Layer
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.models.layers.rope import refuse_unknown_keys
 from draftwire.engine.weights.checkpoint import Checkpoint
@@ -50,14 +50,6 @@ class Body:
 
     def leave(self, ops: Ops[Rows], x: Rows) -> Rows:
         return ops.norm(x, self._norm)
-
-
-class Split(NamedTuple):
-    """Tensor-parallel ranks share out `units` of `size` indices each."""
-
-    units: int
-    size: int = 1
-    by_input: bool = False  # so that each rank's product is one term of the result
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from draftwire.engine.models.family import Body, DecoderLayer, Family, Split
+from draftwire.engine.models.family import Body, DecoderLayer, Family
 from draftwire.engine.models.gemma4_layers import Gemma4Attention, Gemma4Layer, LayerEmbeddings, Projection
 from draftwire.engine.models.layers.cache.spec import Paged
 from draftwire.engine.models.layers.config import ExpertsConfig, read_layer_types
 from draftwire.engine.models.layers.experts import unstack_experts
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.ops import AttentionShape, Routing
 from draftwire.engine.models.layers.rope import LongRope
 from draftwire.engine.weights.checkpoint import Checkpoint

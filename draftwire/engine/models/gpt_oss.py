@@ -6,12 +6,12 @@ from typing import Self
 
 import torch
 
-from draftwire.engine.models.family import DecoderLayer, Family, Split
+from draftwire.engine.models.family import DecoderLayer, Family
 from draftwire.engine.models.layers.attention import SelfAttention
 from draftwire.engine.models.layers.config import ExpertsConfig, read_windows
 from draftwire.engine.models.layers.experts import MixtureOfExperts
 from draftwire.engine.models.layers.layer import Layer
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.ops import Activation
 from draftwire.engine.models.layers.rope import scaling
 from draftwire.engine.weights.checkpoint import Checkpoint

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Self
 
-from draftwire.engine.models.family import DecoderLayer, Family, Split
+from draftwire.engine.models.family import DecoderLayer, Family
 from draftwire.engine.models.layers.attention import SelfAttention
 from draftwire.engine.models.layers.config import ExpertsConfig
 from draftwire.engine.models.layers.layer import Block
 from draftwire.engine.models.layers.linear_attention import linear_splits, shard_linear
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.mamba import Mamba2, split_mamba
 from draftwire.engine.models.layers.mlp import block_output
 from draftwire.engine.models.layers.ops import DeltaShape, Experts, Ops, Rows

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Self
 
-from draftwire.engine.models.family import DecoderLayer, Family, Split
+from draftwire.engine.models.family import DecoderLayer, Family
 from draftwire.engine.models.layers.attention import SelfAttention
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.mlp import Mlp
 from draftwire.engine.models.layers.ops import Ops, Rows
 from draftwire.engine.weights.settings import Settings

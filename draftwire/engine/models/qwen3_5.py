@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from draftwire.engine.models.family import DecoderLayer, Family, Split
+from draftwire.engine.models.family import DecoderLayer, Family
 from draftwire.engine.models.layers.attention import SelfAttention
 from draftwire.engine.models.layers.config import read_layer_types
 from draftwire.engine.models.layers.layer import Block, Layer
 from draftwire.engine.models.layers.linear_attention import GatedDeltaNet, linear_splits, shard_linear
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.mlp import Mlp
 from draftwire.engine.models.layers.ops import DeltaShape, Ops, Rows
 from draftwire.engine.weights.checkpoint import Checkpoint, View, stacked_rows

@@ -9,9 +9,8 @@ from operator import itemgetter
 
 import torch
 
-from draftwire.engine.models.family import Split
 from draftwire.engine.models.layers.cache.spec import Paged
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.mlp import block_output
 from draftwire.engine.models.layers.ops import Attention, HeadMatrices, Matrix, Norm, Ops, Rows
 from draftwire.engine.weights.checkpoint import Checkpoint

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from draftwire.engine.models.family import Split
-from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.loader import Loader, Split
 from draftwire.engine.models.layers.mlp import block_output
 from draftwire.engine.models.layers.ops import DeltaRule, DeltaShape, GateKind, Norm, Ops, Rows
 from draftwire.errors import ConfigError

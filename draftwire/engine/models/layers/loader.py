@@ -1,7 +1,7 @@
 """From named tensors to a back end's matrices and norms. It also gathers what the layers say of their caches."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -9,6 +9,14 @@ from draftwire.engine.models.layers.cache.spec import CacheSpec
 from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.models.layers.ops import Activation, Backend, Matrix, Norm
 from draftwire.engine.weights.quantized import Weight, dense
+
+
+class Split(NamedTuple):
+    """Tensor-parallel ranks share out `units` of `size` indices each."""
+
+    units: int
+    size: int = 1
+    by_input: bool = False  # so that each rank's product is one term of the result
 
 
 class Weights(Protocol):

@@ -13,8 +13,9 @@ from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.torch.torch_ops import Context, TorchOps
 from draftwire.engine.backends.torch.transfer import upload
 from draftwire.engine.models.decoder import Decoder
-from draftwire.engine.models.family import Family, Split
+from draftwire.engine.models.family import Family
 from draftwire.engine.models.layers.config import DecoderConfig
+from draftwire.engine.models.layers.loader import Split
 from draftwire.engine.models.layers.ops import Backend, Norm
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.quantized import Weight
