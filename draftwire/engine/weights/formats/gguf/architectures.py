@@ -35,7 +35,7 @@ class Architecture:
     overflows_float16: bool = False
     rope_base: float = 10000.0  # of a file that does not say
     gating: ExpertGatingFuncType = ExpertGatingFuncType.SOFTMAX
-    by_layer: tuple[str, ...] = ()  # the sizes that may differ between its layers
+    uneven: tuple[str, ...] = ()  # the sizes that may differ between its layers
     is_head: bool = False  # it only drafts, for a model in another file
 
 
@@ -107,7 +107,9 @@ def _gemma4(own: Keys, config: Fields) -> Fields:
     """The keys that end in swa are for the layers with a window, and the usual ones for the others."""
     fields = _alternating_window(own, config) | own.renamed(_GEMMA4_KEYS)
     kinds, local_size = fields.get("layer_types", []), own.size("attention.key_length_swa")
-    kv_heads = own.by_layer.get("attention.head_count_kv", [config["num_key_value_heads"]] * len(kinds))
+    kv_heads = [config["num_key_value_heads"]] * len(kinds)
+    if "attention.head_count_kv" in own.uneven:
+        kv_heads = own.by_layer("attention.head_count_kv")
     if not len(kinds) == len(kv_heads) == config["num_hidden_layers"]:
         raise own.error("attention.sliding_window_pattern", "and head_count_kv must have an entry for each layer")
     sizes = {"sliding_attention": local_size, "full_attention": config["head_dim"]}
@@ -129,7 +131,7 @@ def _gemma4(own: Keys, config: Fields) -> Fields:
         },
         "rope_parameters": ropes,
         "rope_scaling": None,
-        "use_double_wide_mlp": "feed_forward_length" in own.by_layer,
+        "use_double_wide_mlp": "feed_forward_length" in own.uneven,
         **fields,
     }
 
@@ -359,7 +361,7 @@ _GEMMA4 = Architecture(
     _GEMMA4_MODULES,
     overflows_float16=True,
     rope_base=1e6,
-    by_layer=("feed_forward_length", "attention.head_count_kv"),
+    uneven=("feed_forward_length", "attention.head_count_kv"),
 )
 _ROUTER = {"ffn_gate_inp": "mlp.router"}
 _PHI = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}

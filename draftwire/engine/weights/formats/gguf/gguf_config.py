@@ -77,7 +77,7 @@ def read_config(header: Header) -> Settings:
     architecture = architecture_of(metadata)
     own = Keys(metadata, f"{metadata.get('general.architecture', str)}.", _ALIASES)
     for key in ("feed_forward_length", "attention.head_count", "attention.head_count_kv"):
-        _unify_layers(own, key, may_differ=key in architecture.by_layer)
+        _unify_layers(own, key, may_differ=key in architecture.uneven)
     if not own.get("attention.causal", bool, True):
         raise own.error("attention.causal", "makes this an embedding model, which writes no text")
     if "token_embd.weight" not in entries:
@@ -138,7 +138,8 @@ def _unify_layers(own: Keys, key: str, *, may_differ: bool) -> None:
     if isinstance(value, list) and len(sizes := set(value) - {0}) == 1:
         own.values[key] = sizes.pop()
     elif isinstance(value, list) and value and may_differ:
-        own.by_layer[key], own.values[key] = value, value[0]
+        own.uneven.add(key)
+        own.values[key] = value[0]
 
 
 def _implied(architecture: Architecture, config: Fields) -> dict[str, tuple[Any, ...]]:

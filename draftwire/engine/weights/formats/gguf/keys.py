@@ -17,7 +17,7 @@ class Keys(Settings):
         values |= {key: value for key, value in given.items() if key not in aliases}
         super().__init__(values, metadata.source, prefix)
         self.has_alias = not aliases.keys().isdisjoint(given)
-        self.by_layer: dict[str, list[Any]] = {}  # the sizes that differ; `values` has the first layer's
+        self.uneven: set[str] = set()  # the sizes that differ between layers; `values` has the first layer's
         self._read: set[str] = set()
 
     def take(self, key: str) -> Any:
