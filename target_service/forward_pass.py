@@ -65,6 +65,8 @@ class ForwardPass:
         for sequence, segment in zip(self.sequences, self.batch, strict=True):
             wanted = sequence.wanted_states
             segment.taps, segment.sparse_final_norm = wanted.taps, wanted.sparse_final_norm or wanted.rows == Rows.LAST
+            if sequence.image_rows.digest:
+                sequence.image_rows.fill(segment, self._starts[sequence])
 
     def run(self) -> None:
         self._output = output = self._scheduler.run(self.batch)
@@ -142,13 +144,16 @@ class ForwardPass:
                 most = 1 if self._runner.capabilities.max_nodes == 0 else _SCORED_ROWS
                 backlogs[sequence] = min(sequence.unscored, most, scored)
                 scored -= backlogs[sequence]
-            elif len(sequence.tokens) - start > DECODE_ROWS:
+            elif len(sequence.tokens) - start > DECODE_ROWS or sequence.image_rows.digest:
                 backlogs[sequence] = len(sequence.tokens) - start
         if not backlogs:
             return {}
         shares = self._scheduler.share_prefill(list(backlogs.values()), len(self._starts) - len(backlogs) + nodes)
-        self.prefill_rows = sum(shares)
-        ends = {each: self._starts[each] + share for each, share in zip(backlogs, shares, strict=True)}
+        ends = {}
+        for sequence, share in zip(backlogs, shares, strict=True):
+            start = self._starts[sequence]
+            ends[sequence] = sequence.image_rows.end_of_pass(start, start + share)
+            self.prefill_rows += ends[sequence] - start
         return {each: end for each, end in ends.items() if end < len(each.tokens)}
 
     def _score(self, sequence: TargetSequence, logits: torch.Tensor) -> None:

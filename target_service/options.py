@@ -8,6 +8,7 @@ from draftwire.process.options import (
     TARGET_ADDRESS,
     CapacityOptions,
     DeviceOptions,
+    ImageOptions,
     ServerOptions,
     VerifyOptions,
 )
@@ -33,6 +34,7 @@ class TargetOptions:
     device: DeviceOptions = field(default_factory=DeviceOptions)
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
     verify: VerifyOptions = field(default_factory=VerifyOptions)
+    images: ImageOptions = field(default_factory=ImageOptions)
     server: TargetServerOptions = field(default_factory=TargetServerOptions)
 
     def served_names(self) -> tuple[str, ...]:

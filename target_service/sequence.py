@@ -10,6 +10,7 @@ from draftwire.hidden_states import NO_STATES
 from draftwire.logprobs import TokenLogprobs
 from draftwire.verification import VerifyOpen
 from target_service.caller import Caller
+from target_service.image_rows import ImageRows
 
 
 class TargetSequence(CachedSequence):
@@ -18,6 +19,8 @@ class TargetSequence(CachedSequence):
     def __init__(self, caller: Caller, opened: VerifyOpen) -> None:
         self.opening = opening = opened.sequence.opening
         super().__init__(opening.salt)
+        self.images, self.image_rows = opening.images, ImageRows(opening.images)
+        self.awaits_image = False
         self.caller = caller
         self.id = opened.sequence.id
         self.suspect = opened.suspect
@@ -26,7 +29,7 @@ class TargetSequence(CachedSequence):
         self.constraint: Constraint | None = None
         self.limit = 0  # it joins passes while it has at most this many tokens
         self.admitted = False  # by the quarantine
-        self.busy = False  # another thread is working out its grammar
+        self.busy = False  # it waits for its grammar, or for an image
         self.ended = False
         self.passes = 0  # that gave it tokens
         self.cached_tokens: int | None = None  # that the prefix cache had, once it has been asked
@@ -45,6 +48,10 @@ class TargetSequence(CachedSequence):
         if self.opening.prompt_logprobs is None or self.passes:
             return 0
         return self.opening.prompt_length - 1 - len(self.prompt_logprobs)
+
+    def is_idle(self, now: float) -> bool:
+        """Or two prompts could take each other's memory for as long as each needs an image."""
+        return super().is_idle(now) and not self.awaits_image
 
     def reusable_prefix(self) -> Sequence[int]:
         if self.unscored:  # a cached position has no logits, so scoring starts from the beginning

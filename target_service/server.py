@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from draftwire.chat.image_marks import NO_IMAGES
 from draftwire.engine.engine import on_this_loop
-from draftwire.errors import InvalidRequestError, OutOfStepError, UnavailableError, require
+from draftwire.errors import InvalidRequestError, OutOfStepError, UnavailableError, require, require_at_most
 from draftwire.hidden_states import HiddenStates
 from draftwire.info import TargetInfo
-from draftwire.limits import MAX_TREE_NODES, MAX_VERIFY_BYTES
+from draftwire.limits import MAX_IMAGES, MAX_TREE_NODES, MAX_VERIFY_BYTES
 from draftwire.process.reporting import Reporter
 from draftwire.rpc.channels import DRAINING
 from draftwire.rpc.model_service import ModelServicer, Stream, serve_model
@@ -92,11 +92,14 @@ class TargetServicer(ModelServicer["Target", VerifyStream], target_pb2_grpc.Targ
 
     async def GetImageLayouts(self, request: pb.GetImageLayoutsRequest, context: Context) -> pb.GetImageLayoutsResponse:
         async with errors_as_status(context):
-            raise InvalidRequestError(NO_IMAGES)
+            require_at_most(MAX_IMAGES, request.sizes, "the request", "images")
+            return wire.encode_layouts(self.model.image_layouts((size.width, size.height) for size in request.sizes))
 
     async def PutImage(self, request: pb.PutImageRequest, context: Context) -> pb.PutImageResponse:
         async with errors_as_status(context):
-            raise InvalidRequestError(NO_IMAGES)
+            stream = await self.stream_of(request.sequence)
+            await stream.target.put_image(stream.caller, request.sequence, request.data)
+            return pb.PutImageResponse()
 
     def _receive(self, stream: VerifyStream, message: pb.VerifyRequest) -> None:
         errors: common.Errors = {}
@@ -121,6 +124,7 @@ class TargetServicer(ModelServicer["Target", VerifyStream], target_pb2_grpc.Targ
                 if self.draining:
                     raise UnavailableError(DRAINING)
                 _validate_opening(opened, info)
+                require(self.model.tokenizer.image_marker or not opened.sequence.opening.images, NO_IMAGES)
         for sequence, indices in request.wanted_states.items():
             with common.blaming([sequence], errors):
                 indices.validate(info.model.layers)

@@ -1,11 +1,14 @@
 """A loaded target model."""
 
+import asyncio
 import hashlib
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
+from draftwire.chat.image_marks import NO_IMAGES
 from draftwire.engine.health import Watchdog, require_finite_logits
 from draftwire.engine.loading import load_decoder
 from draftwire.engine.runner import Runner, Segment, most_slots
@@ -13,6 +16,8 @@ from draftwire.engine.sampling.constraints import Constraints
 from draftwire.engine.sampling.draws import Draws
 from draftwire.engine.scheduler import Scheduler
 from draftwire.engine.weights.hub import ModelFiles
+from draftwire.errors import InvalidRequestError
+from draftwire.images.spans import ImageLayout
 from draftwire.info import Load, TargetInfo
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.progress import Progress, stage
@@ -20,6 +25,7 @@ from draftwire.sampling import SamplingParams
 from draftwire.tree import TokenTree
 from draftwire.verification import VerifyRequest
 from target_service.caller import Caller
+from target_service.images import layout_of, prepare
 from target_service.options import TargetOptions
 from target_service.verifier import Verifier
 
@@ -35,17 +41,26 @@ class Target:
         files = ModelFiles(options.model, options.device.revision, progress)
         nodes, head = options.verify.max_speculative_tokens, options.verify.fused_draft_model
         loaded = load_decoder(
-            files, options.device, options.capacity, drafter=False, max_nodes=nodes, fused_draft_model=head
+            files,
+            options.device,
+            options.capacity,
+            drafter=False,
+            max_nodes=nodes,
+            fused_draft_model=head,
+            images=options.images,
         )
         model, runner = loaded.info, loaded.runner
         require_finite_logits(runner, files)
         with stage(f"Timing the passes of {files.name}", progress):
             pass_costs = _measure_passes(runner, model.vocab_size)
         self.tokenizer = loaded.tokenizer
+        self._tower = loaded.tower.tower if loaded.tower else None
+        self._image_thread = ThreadPoolExecutor(1, "images")  # a decoded image can take a gigabyte
+        identity = (*model.identity, loaded.tower.fingerprint) if loaded.tower else model.identity
         able, max_sequences = runner.capabilities, options.capacity.max_num_seqs
         self.info = TargetInfo(
             model=model,
-            output_fingerprint=_fingerprint(model.identity),
+            output_fingerprint=_fingerprint(identity),
             max_tree_nodes=min(limit for limit in (nodes, able.max_nodes, MAX_TREE_NODES) if limit is not None),
             trees=able.trees,
             pass_costs=pass_costs,
@@ -56,7 +71,7 @@ class Target:
         )
         self._scheduler = Scheduler(runner, max_sequences, options.device.max_num_batched_tokens)
         constraints = Constraints(self.tokenizer, model.vocab_size)
-        self._verifier = Verifier(self._scheduler, self.info, constraints, max_sequences)
+        self._verifier = Verifier(self._scheduler, self.info, constraints, max_sequences, self._tower)
         self._watchdog = Watchdog(self._verifier.engine, self._scheduler, options.device.pass_timeout)
         self._started = time.monotonic()
 
@@ -66,6 +81,17 @@ class Target:
 
     def receive(self, caller: Caller, request: VerifyRequest) -> None:
         self._verifier.engine.call(self._verifier.receive, caller, request)
+
+    def image_layouts(self, sizes: Iterable[tuple[int, int]]) -> list[ImageLayout]:
+        if not self._tower:
+            raise InvalidRequestError(NO_IMAGES)
+        return [layout_of(self._tower, width, height) for width, height in sizes]
+
+    async def put_image(self, caller: Caller, sequence: int, data: bytes) -> None:
+        if not self._tower or not self._verifier.images:
+            raise InvalidRequestError(NO_IMAGES)
+        digest, tiles = await asyncio.wrap_future(self._image_thread.submit(prepare, self._tower, data))
+        self._verifier.engine.call(self._verifier.images.receive, caller, sequence, digest, tiles)
 
     def hang_up(self, caller: Caller) -> None:
         self._verifier.engine.call(self._verifier.table.hang_up, caller)
@@ -77,6 +103,7 @@ class Target:
         return self._watchdog.problems()
 
     def close(self) -> None:
+        self._image_thread.shutdown(wait=False, cancel_futures=True)
         self._verifier.close()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from draftwire.engine.engine import Engine
+from draftwire.engine.models.towers.tower import Tower
 from draftwire.engine.sampling.constraints import Constraints
 from draftwire.engine.sampling.draws import Constraint
 from draftwire.engine.scheduler import RETRY_SECONDS, Scheduler
@@ -19,12 +20,14 @@ from draftwire.packed_trees import ints
 from draftwire.verification import PassTiming, VerifyReply, VerifyRequest
 from target_service.caller import Caller
 from target_service.forward_pass import ForwardPass
+from target_service.images import ImageEncoder
 from target_service.sequence import TargetSequence
 from target_service.table import SequenceTable
 from target_service.walk import Walk
 
 log = logging.getLogger(__name__)
 
+_IMAGE_SHARE = 2.0  # times the last pass, for which an image is encoded before the next
 _GRAMMAR_SHARE = 0.5  # of a pass's time, that its reply waits for grammars; a slower one has a reply of its own
 _GRAMMAR_SECONDS = 0.003  # and at least this long
 
@@ -32,8 +35,18 @@ _GRAMMAR_SECONDS = 0.003  # and at least this long
 class Verifier:
     """All its methods but `close` are for the engine's thread."""
 
-    def __init__(self, scheduler: Scheduler, info: TargetInfo, constraints: Constraints, max_sequences: int) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        info: TargetInfo,
+        constraints: Constraints,
+        max_sequences: int,
+        tower: Tower | None = None,
+    ) -> None:
         self.table = SequenceTable(scheduler)
+        self.images = tower and ImageEncoder(tower, self.table, keeps=scheduler.runner.capabilities.prefix_reuse)
+        self._encoded_rows = 0  # since the last pass
+        self._pass_seconds = 0.0
         self._scheduler = scheduler
         self._info = info
         self._short_context = scheduler.runner.capabilities.short_context
@@ -64,10 +77,12 @@ class Verifier:
         self._ahead = None
         if delay is None or delay > 0:
             self._send_results()
-        return delay
+        return 0.0 if self.images and self.images.has_work() else delay
 
     def step(self) -> None:
         ahead, self._ahead = self._ahead, None
+        if self.images and not ahead and self.images.has_work() and not self._encode_images(self.images):
+            return
         started = self._last_pass_ended if ahead else time.monotonic()
         current = ahead or self._gather()
         self._send_results()
@@ -87,13 +102,24 @@ class Verifier:
         timing = PassTiming(
             sequences=len(current.decoding),
             nodes=current.trees.nodes,
-            prefill_rows=current.prefill_rows,
+            prefill_rows=current.prefill_rows + self._encoded_rows,
             idle_ms=1e3 * (started - (self._last_pass_ended or started)),
             compute_ms=1e3 * (ended - started),
         )
+        self._encoded_rows = 0
+        if not current.prefill_rows:
+            self._pass_seconds = ended - started
         self._conclude(current, walks, timing)
         self.table.passes_since_round += 1
         self._last_pass_ended = ended if self.table.sequences else 0.0
+
+    def _encode_images(self, images: ImageEncoder) -> bool:
+        """For a part of the time, if a pass is due, and for one slice otherwise. Says whether one is."""
+        delay = self.table.delay()
+        is_due = delay is not None and delay <= 0
+        self._send_results()
+        self._encoded_rows += images.work(_IMAGE_SHARE * self._pass_seconds if is_due else 0.0)
+        return is_due
 
     def _gather(self) -> ForwardPass:
         due, most_slots = self.table.due(), self._scheduler.max_slots
@@ -106,6 +132,9 @@ class Verifier:
             room = ints([self._longest_in_one_pass(sequence) for sequence in due]) - lengths
             trees = trees.within(np.minimum(most_slots - lengths, self._info.max_tree_nodes), max_depths=room)
         granted = self._scheduler.reserve(due, (trees.counts + lengths).tolist())
+        if self.images:
+            runner, supply = self._scheduler.runner, self.images.supply
+            granted = [each for each in granted if not each.images or supply(each, runner.length(each.number))]
         own_trees = trees if len(granted) == len(due) else trees.take(_places_among(due, set(granted)))
         current = ForwardPass(self._scheduler, self._info, granted, own_trees)
         if trees.nodes and len(current.decoding) < len(due):
@@ -146,6 +175,8 @@ class Verifier:
     def _may_run_ahead(self, current: ForwardPass) -> bool:
         """A pass that starts early can take in no proposal and no other sequence."""
         if not self._scheduler.runner.capabilities.runs_ahead or self.table.expects_proposals():
+            return False
+        if self.images and self.images.has_work():
             return False
         return self.table.due() == current.decoding and current.reserve_ahead()
 

@@ -1,3 +1,4 @@
+import functools
 import gc
 import random
 import threading
@@ -11,6 +12,7 @@ from tests.support.brake import Brake
 from tests.support.cluster import Cluster
 from tests.support.gate import Gate
 from tests.support.models import make_model
+from tests.support.towers import make_vision_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -114,3 +116,9 @@ def brake(tmp_path, monkeypatch):
 def other_model(tmp_path_factory):
     """A model with the fixture target's tokenizer and nothing else in common with it: a useless drafter."""
     return make_model(tmp_path_factory.mktemp("other"), seed=5)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the folder of a tiny model that takes images, by its type."""
+    return functools.cache(lambda name: make_vision_model(name, tmp_path_factory.mktemp(name)))

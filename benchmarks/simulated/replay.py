@@ -24,6 +24,7 @@ from draftwire.engine.runner import Capabilities, Output, Segment
 from draftwire.engine.sampling.draws import SHARPNESS, Draws, Guesses, Picks
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_fingerprint
+from draftwire.images.spans import ImageSpan
 from draftwire.info import ModelInfo
 from draftwire.tree import NO_TREE, TokenTree
 from target_service import cli as target_cli
@@ -97,7 +98,14 @@ class ReplayRunner:
         self._sequences: dict[int, _Sequence] = {}
         self.sampler = ReplaySampler(self._texts, self._clock)
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+    def open(
+        self,
+        sequence: int,
+        prefix: Sequence[int] = (),
+        salt: int = 0,
+        short_rope: bool = False,
+        images: Sequence[ImageSpan] = (),
+    ) -> None:
         begun = (number for number, text in enumerate(self._texts) if text.tokens[: len(prefix)] == list(prefix))
         self._sequences[sequence] = _Sequence(next(begun, 0), len(prefix))
 

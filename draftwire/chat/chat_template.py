@@ -45,6 +45,11 @@ def _compile(source: str) -> jinja2.Template:
         raise ConfigError(f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
 
 
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def read_template(option: str) -> str:
     """The text that --chat-template stands for."""
     if "{{" not in option and "{%" not in option:
@@ -64,11 +69,14 @@ class ChatTemplates:
         self._templates = {name: _compile(source) for name, source in sources.items()}
         self._special_tokens = special_tokens
         # A template that was written only for tool use fails without its variables, even on the simplest chat.
-        self._needs_tools = False
+        self._needs_tools = self._needs_parts = False
         try:
             self.render(Chat([{"role": "user", "content": "Hello"}]))
         except InvalidRequestError:
             self._needs_tools = True
+        # Some templates of models that take images read only lists of parts, and pass over a plain text.
+        as_text = {"role": "user", "content": "probe_text"}
+        self._needs_parts = not self._shows(as_text) and self._shows(_with_parts(as_text))
 
     def __bool__(self) -> bool:
         return "default" in self._templates
@@ -83,10 +91,17 @@ class ChatTemplates:
         defaults |= self._special_tokens
         if self._needs_tools:
             defaults |= {"tools": [], "functions": "[]", "datetime": f"{datetime.now():%b %d %Y}"}
+        messages = list(map(_with_parts, chat.messages)) if self._needs_parts else chat.messages
         try:
-            return self._templates[name].render({**defaults, **chat.template_kwargs, "messages": chat.messages})
+            return self._templates[name].render({**defaults, **chat.template_kwargs, "messages": messages})
         except Exception as error:  # a template is a program, and its input is the client's
             raise InvalidRequestError(f"the chat template refused the messages: {first_line(error)}") from None
+
+    def _shows(self, message: Mapping[str, Any]) -> bool:
+        try:
+            return "probe_text" in self.render(Chat([message]))
+        except InvalidRequestError:
+            return False
 
     def _render_unfinished(self, chat: Chat) -> str:
         """Up to the end of the last message's text, without whatever closes its turn."""

@@ -5,7 +5,7 @@ import logging
 import os
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,13 +19,14 @@ from draftwire.engine.runner import Runner, most_slots
 from draftwire.engine.runners.load_spec import LoadedRunner, LoadSpec, decoder_fingerprint, decoder_shape, kernel_shapes
 from draftwire.engine.runners.parallel.launch import load_parallel
 from draftwire.engine.runners.sizing import build_runner, require_room_for_weights
+from draftwire.engine.runners.tower_loading import LoadedTower, load_tower
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.settings import UnsupportedError
 from draftwire.engine.weights.tokenizer import load_tokenizer, vocabulary_fingerprint
 from draftwire.errors import ConfigError, first_line
 from draftwire.info import ModelInfo, TokenizerBundle
-from draftwire.process.options import CapacityOptions, DeviceOptions
+from draftwire.process.options import CapacityOptions, DeviceOptions, ImageOptions
 from draftwire.process.progress import stage
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class LoadedModel:
     runner: Runner
     info: ModelInfo
     tokenizer: TokenizerBundle
+    tower: LoadedTower | None = None
 
 
 def load_decoder(
@@ -47,8 +49,9 @@ def load_decoder(
     checkpoint: Checkpoint | None = None,
     max_nodes: int | None = None,
     fused_draft_model: str | None = None,
+    images: ImageOptions | None = None,
 ) -> LoadedModel:
-    spec = LoadSpec(files, device, capacity, drafter, max_nodes, checkpoint, fused_draft_model)
+    spec = LoadSpec(files, device, capacity, drafter, max_nodes, checkpoint, fused_draft_model, images)
     native = _runs_natively(spec)  # it names a bad field, which the tokenizer's loader would only trip over
     chosen = choose_device(device, drafter=drafter)
     on_neuron = wants_neuron(device, chosen)
@@ -93,7 +96,12 @@ def load_decoder(
         arithmetic=loaded.arithmetic,
         cpu_host=_host_mark() if chosen == "cpu" and not on_neuron else "",
     )
-    return LoadedModel(runner, info, tokenizer)
+    if loaded.tower:
+        tower = loaded.tower.tower
+        tokenizer = replace(tokenizer, image_marker=tower.marker, image_token_id=tower.token_id)
+    elif images and not images.language_model_only and "vision_config" in files.config and (on_neuron or not native):
+        log.warning("images will be refused, since the %s runner takes none", loaded.runner_name)
+    return LoadedModel(runner, info, tokenizer, loaded.tower)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -134,6 +142,7 @@ def _load_paged(spec: LoadSpec) -> LoadedRunner:
     )
     decoder = Decoder(config, checkpoint, backend)
     fingerprint = decoder_fingerprint(checkpoint.finish(), config)
+    tower = load_tower(spec.files, spec.images, spec.options, config, backend)
     runner = build_runner(decoder, backend, spec.options, spec.capacity, longest, drafter=spec.drafter)
     with stage("Warming up", spec.files.progress):
         runner.warm_up()
@@ -147,4 +156,5 @@ def _load_paged(spec: LoadSpec) -> LoadedRunner:
         quantization=backend.quantization if checkpoint.quantization == "none" else checkpoint.quantization,
         exact=backend.exact,
         arithmetic=backend.arithmetic,
+        tower=tower,
     )

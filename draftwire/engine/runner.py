@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from draftwire.engine.sampling.draws import Draws, Picks, Sampler
+from draftwire.images.spans import ImageSpan
 from draftwire.process.options import PREFILL_ROWS
 from draftwire.tree import NO_TREE, TokenTree
 
@@ -30,6 +31,10 @@ class Segment:
     taps: tuple[int, ...] = ()
     sparse_final_norm: bool = False  # that tap is needed only in the rows that need logits
     room: int = 0  # the most nodes that a runner with a fused draft head may add as the branch
+    embeddings: Sequence[
+        tuple[int, torch.Tensor]
+    ] = ()  # an image's [rows, width], each with the first row that it is for
+    is_image: bool = False  # all its rows are an image's, up to that one's end, and attend in both directions
 
     @property
     def rows(self) -> int:
@@ -75,8 +80,15 @@ class Runner(Protocol):
     @property
     def free_slots(self) -> int: ...
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
-        """Start a sequence with as much of `prefix` as is cached under the same `salt`.
+    def open(
+        self,
+        sequence: int,
+        prefix: Sequence[int] = (),
+        salt: int = 0,
+        short_rope: bool = False,
+        images: Sequence[ImageSpan] = (),
+    ) -> None:
+        """Start a sequence with as much of `prefix` as is cached under the same `salt`, and with the same `images`.
 
         With `short_rope`, it has LongRoPE's short factors, and its trunk must stay within the `short_context`.
         """

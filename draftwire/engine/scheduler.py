@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from draftwire.engine.runner import Output, Runner, Segment, most_slots
 from draftwire.errors import first_line
+from draftwire.images.spans import ImageSpan
 from draftwire.info import Load
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class CachedSequence:
     def __init__(self, salt: int = 0) -> None:
         self.number = next(_numbers)  # names it to the runner; a lower one is older
         self.salt = salt
+        self.images: Sequence[ImageSpan] = ()  # whose contents its cache depends on
         self.short_rope = False  # whether its cache has LongRoPE's short factors
         self.reserved = 0  # slots; 0 while it has no cache
         self.must_renew = False  # its reservation reaches past the runner's lookahead
@@ -156,7 +158,7 @@ class Scheduler:
         number, is_new = sequence.number, not sequence.reserved
         slots = min(slots + -slots % _GRAIN, self.max_slots)
         if is_new:
-            self.runner.open(number, sequence.reusable_prefix(), sequence.salt, sequence.short_rope)
+            self.runner.open(number, sequence.reusable_prefix(), sequence.salt, sequence.short_rope, sequence.images)
             self._residents[number] = sequence
         while len(self._residents) > self._max_sequences or not self.runner.can_reserve(number, slots):
             victims = [each for each in self._residents.values() if each.number > number or each.is_idle(now)]

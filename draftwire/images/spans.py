@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
+import numpy as np
+from numpy.typing import NDArray
+
 from draftwire.errors import require
 
 
@@ -52,10 +55,31 @@ def text_around(tokens: Sequence[int], spans: Sequence[ImageSpan]) -> list[int]:
     return [*text, *tokens[position:]]
 
 
+def grid_positions(spans: Sequence[ImageSpan], positions: Sequence[int]) -> NDArray[np.intp]:
+    """[positions, 3]: each one's time, row and column, which for text are all the same.
+
+    An image's tokens share one time, and the text after it goes on from the image's longer side.
+    """
+    places, first = np.array(positions), min(positions)
+    result, saved = places[:, None].repeat(3, axis=1), 0
+    for span in spans:
+        own = span.length - max(span.length // span.columns, span.columns)
+        if span.stop <= first:
+            saved += own
+            continue
+        inside = (places >= span.start) & (places < span.stop)
+        rows, columns = np.divmod(places[inside] - span.start, span.columns)
+        result[inside] -= (places[inside] - span.start)[:, None] - np.stack([0 * rows, rows, columns], axis=1)
+        result[places >= span.stop] -= own
+    result -= saved
+    return result
+
+
 def validate_spans(spans: Sequence[ImageSpan], prompt_length: int) -> None:
     end = 0
     for span in spans:
         require(span.start >= end and span.length, "the spans of images must be in order, and must not overlap")
         require(not span.columns or span.length % span.columns == 0, "an image's span must have whole rows")
+        require(bool(span.columns) == bool(spans[0].columns), "either all of a prompt's images have rows, or none")
         end = span.stop
     require(end < prompt_length, "a prompt must go on after its last image")

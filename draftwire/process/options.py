@@ -97,6 +97,17 @@ class VerifyOptions:
 
 
 @dataclass(frozen=True)
+class ImageOptions:
+    """Images."""
+
+    language_model_only: bool = flag(False, "Do not load the vision tower, and refuse images.")
+    mmproj: str | None = flag(None, "A GGUF's vision tower. Default: the mmproj file that was published with it.")
+    mm_processor_kwargs: str | None = flag(
+        None, 'Settings of the image processor as JSON, such as {"max_pixels": 1000000}.', callback=require_object
+    )
+
+
+@dataclass(frozen=True)
 class HeadOptions:
     """Corrections to what a head's checkpoint says."""
 

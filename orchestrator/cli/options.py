@@ -10,6 +10,7 @@ from draftwire.process.options import (
     CapacityOptions,
     DeviceOptions,
     DrafterOptions,
+    ImageOptions,
     VerifyOptions,
 )
 from draftwire.sampling import SamplingOptions, validate_ranges
@@ -32,6 +33,7 @@ class StackOptions:
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
     rounds: RoundOptions = field(default_factory=RoundOptions)
     verify: VerifyOptions = field(default_factory=VerifyOptions)
+    images: ImageOptions = field(default_factory=ImageOptions)
     target: Annotated[DeviceOptions, "target"] = field(default_factory=DeviceOptions)
     draft: Annotated[DeviceOptions, "draft"] = field(default_factory=DeviceOptions)
     drafter: Annotated[DrafterOptions, "draft"] = field(default_factory=DrafterOptions)

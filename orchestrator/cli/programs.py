@@ -57,7 +57,7 @@ class Programs:
         return serve_command("draft", *named, *to_arguments(*groups))
 
     def target(self, model: str | None) -> list[str]:
-        groups = self._target, self.options.capacity, self.options.verify, self._service
+        groups = self._target, self.options.capacity, self.options.verify, self.options.images, self._service
         return serve_command("target", *_given(model=model), *to_arguments(*groups))
 
     def orchestrator(self, services: ServiceOptions) -> list[str]:

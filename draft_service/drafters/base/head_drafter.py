@@ -27,6 +27,7 @@ class HeadSequence(DraftSequence):
     ) -> None:
         super().__init__(opening, vocab_size)
         self.salt = opening.salt << 32 | self.tokens[0]  # a shifted slot holds the next token, so none holds the first
+        self.images = opening.images  # a slot holds the target's state, which has seen them
         self.pending: list[HiddenStates] = []
         self.position = 0  # the next one that the cache lacks
         self.slots = 0  # of the trunk, as the drafter left it

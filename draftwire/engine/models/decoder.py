@@ -42,7 +42,10 @@ class Decoder:
     def forward(
         self, tokens: Sequence[int], features: torch.Tensor | None, layout: Layout, taps: tuple[int, ...]
     ) -> tuple[torch.Tensor, Mapping[int, torch.Tensor]]:
-        inputs = self.embed(tokens), *self._body.look_up(tokens, layout)
+        x = self.embed(tokens)
+        for row, values in layout.embeddings():  # `run` scales all rows, and an image's are meant as they are
+            x[row : row + len(values)] = values.to(x.device).float() / self._config.embedding_scale
+        inputs = x, *self._body.look_up(tokens, layout)
         last_writer = self.layers - self._body.readers
         early = tuple(tap for tap in taps if 0 <= tap <= last_writer)
         late = (*(tap for tap in taps if tap > last_writer), FINAL_NORM)

@@ -42,6 +42,7 @@ _WRAPPERS: dict[str, dict[str, object]] = {
     "gemma3": {"model_type": "gemma3_text"},
     "gemma4": {"model_type": "gemma4_text"},
     "gemma4_unified": {"model_type": "gemma4_unified_text"},
+    "idefics3": {"model_type": "llama"},
     "kimi_k25": {"model_type": "deepseek_v3"},
     "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
     "qwen3_5": {"model_type": "qwen3_5_text"},
@@ -49,6 +50,7 @@ _WRAPPERS: dict[str, dict[str, object]] = {
     "qwen4": {"model_type": "qwen4_text"},
     "qwen4_exp": {"model_type": "qwen4_exp_text"},
     "qwen4_moe": {"model_type": "qwen4_moe_text"},
+    "smolvlm": {"model_type": "llama"},
 }
 
 

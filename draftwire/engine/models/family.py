@@ -19,7 +19,7 @@ from draftwire.engine.weights.names import OTHER_PARTS as OTHER_PARTS
 from draftwire.engine.weights.settings import Settings
 
 # Where the language model is inside one that also takes images.
-_WRAPPED = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}
+_WRAPPED = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.(language|text)_model\.": "model."}
 _EMBEDDINGS = ("backbone.embeddings.weight", "model.embeddings.weight")  # Nemotron's names
 
 
@@ -120,5 +120,6 @@ def unwrap(checkpoint: Checkpoint) -> None:
 
 def stored_names(name: str) -> tuple[str, ...]:
     """What a tensor may be called before `unwrap`."""
-    wrapped = name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+    inside = (name.replace("model.", f"model.{kind}_model.", 1) for kind in ("language", "text"))
+    wrapped = name, f"language_model.{name}", *inside
     return wrapped + _EMBEDDINGS if name == EMBEDDING else wrapped

@@ -8,6 +8,7 @@ from draftwire.engine.models.gemma2 import Gemma2, GemmaLayer
 from draftwire.engine.models.layers.attention import SelfAttention
 from draftwire.engine.models.layers.config import read_layer_types, read_windows
 from draftwire.engine.models.layers.loader import Loader
+from draftwire.engine.models.layers.ops import Mask
 from draftwire.engine.models.layers.rope import Rope, refuse_unknown_keys
 from draftwire.engine.weights.settings import Settings
 
@@ -50,5 +51,7 @@ class Gemma3(Gemma2):
         )
 
     def layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        attention = SelfAttention(loader, prefix, index, rope=int(self.sliding[index]), scale=self.score_scale)
+        attention = SelfAttention(
+            loader, prefix, index, rope=int(self.sliding[index]), scale=self.score_scale, mask=Mask.IMAGE_FULL
+        )
         return GemmaLayer(loader, prefix, attention)

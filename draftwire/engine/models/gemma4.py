@@ -12,7 +12,7 @@ from draftwire.engine.models.layers.cache.spec import Paged
 from draftwire.engine.models.layers.config import ExpertsConfig, read_layer_types
 from draftwire.engine.models.layers.experts import unstack_experts
 from draftwire.engine.models.layers.loader import Loader, Split
-from draftwire.engine.models.layers.ops import AttentionShape, Routing
+from draftwire.engine.models.layers.ops import AttentionShape, Mask, Routing
 from draftwire.engine.models.layers.rope import LongRope
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.settings import Settings
@@ -126,7 +126,10 @@ class Gemma4(Family):
         if index < self.own_layers:
             projection = Projection(loader, loader.cache.add(cache), self.heads, self.keys_are_values(index))
             width = self.intermediate_size
-        attention = Gemma4Attention(loader, f"{prefix}.self_attn", cache, projection, rotary=self.rotary(index))
+        mask = Mask.IMAGE_FULL if cache.window else Mask.CAUSAL  # the tower says whether an image's rows use it
+        attention = Gemma4Attention(
+            loader, f"{prefix}.self_attn", cache, projection, rotary=self.rotary(index), mask=mask
+        )
         columns = range(index * self.layer_input_size, (index + 1) * self.layer_input_size)
         return Gemma4Layer(loader, prefix, attention, width, columns)
 

@@ -10,11 +10,12 @@ from draftwire.engine.models.families import parse_config
 from draftwire.engine.models.family import Family
 from draftwire.engine.models.layers.config import DecoderConfig
 from draftwire.engine.runner import Runner
+from draftwire.engine.runners.tower_loading import LoadedTower
 from draftwire.engine.weights.checkpoint import Checkpoint
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError
 from draftwire.limits import MAX_SEQUENCE_TOKENS
-from draftwire.process.options import CapacityOptions, DeviceOptions
+from draftwire.process.options import CapacityOptions, DeviceOptions, ImageOptions
 
 _SHOWN_BY_TENSORS = ("qkv_bias", "output_bias", "mlp_bias", "qk_norm")
 
@@ -28,6 +29,7 @@ class LoadSpec:
     max_nodes: int | None = None  # of a proposal to a target, where a flag limits them
     opened: Checkpoint | None = None
     fused_draft_model: str | None = None
+    images: ImageOptions | None = None  # for a target
 
     def __post_init__(self) -> None:
         """Here, so that no way of loading can overlook --lora or --hf-overrides."""
@@ -64,6 +66,7 @@ class LoadedRunner:
     quantization: str = "none"
     exact: bool = False  # this and the next as in `ModelInfo`
     arithmetic: str = ""
+    tower: LoadedTower | None = None
 
 
 def decoder_fingerprint(weights: str, config: DecoderConfig) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, cast
 
@@ -26,6 +27,7 @@ from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.engine.runners.recurrent_states import RecurrentStates
 from draftwire.engine.sampling.draws import Draws, Picks
 from draftwire.hidden_states import FINAL_NORM
+from draftwire.images.spans import ImageSpan, grid_positions, spans_between
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.options import PREFILL_ROWS
 from draftwire.sampling import SamplingParams
@@ -67,6 +69,7 @@ class _Cached:
     tables: list[HeldPages]
     trunk: list[int]
     short_rope: bool
+    images: Sequence[ImageSpan]
     branch: TokenTree = NO_TREE
     reserved: int = 0  # slots, in whole pages
     started: int = 0  # the same, of the pages that a pass has written to
@@ -145,15 +148,22 @@ class PagedRunner:
         self._storage.copy(*np.zeros((2, self._plan.groups, 1), np.int64))
         self.release(_WARM_UP)
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+    def open(
+        self,
+        sequence: int,
+        prefix: Sequence[int] = (),
+        salt: int = 0,
+        short_rope: bool = False,
+        images: Sequence[ImageSpan] = (),
+    ) -> None:
         # The two sets of factors give the same tokens other keys and values, so neither finds the other's pages.
         key = page_key(b"%d %d" % (salt, short_rope), ()) if self.capabilities.prefix_reuse else None
-        keys = self._cached_prefix(key, prefix) if key else []
+        keys = self._cached_prefix(key, prefix, images) if key else []
         if self._states:
             self._states.open(sequence, keys)
         tables = open_tables(self._pool, self._plan, keys)
         trunk = list(prefix[: len(keys) * PAGE])
-        self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, tables, trunk, short_rope)
+        self._sequences[sequence] = _Cached(keys[-1] if keys else key, keys, tables, trunk, short_rope, images)
 
     def length(self, sequence: int) -> int:
         return len(self._sequences[sequence].trunk)
@@ -294,6 +304,10 @@ class PagedRunner:
         span = Span(rows, first_slot, length, parents, cached.tables, None, cached.short_rope, trunk, branch.tokens)
         if segment.sparse_final_norm or FINAL_NORM not in segment.taps:
             span.unread = rows - segment.outputs
+        if cached.images:
+            span.embeddings, span.is_image = segment.embeddings, segment.is_image
+            if cached.images[0].columns:
+                span.coordinates = partial(grid_positions, cached.images)
         if self._states:
             span.recurrence = self._states.advance(segment.sequence, span, store=bool(cached.key))
         return span
@@ -325,11 +339,11 @@ class PagedRunner:
         for table in cached.tables:
             table.extend(pages, lookahead)
 
-    def _cached_prefix(self, first_key: bytes, tokens: Sequence[int]) -> list[bytes]:
+    def _cached_prefix(self, first_key: bytes, tokens: Sequence[int], images: Sequence[ImageSpan]) -> list[bytes]:
         """The keys of the most pages at whose end every entry can go on."""
         keys: list[bytes] = []
         count = 0
-        for key, is_whole in cached_prefixes(self._pool, self._plan, _page_keys(first_key, tokens)):
+        for key, is_whole in cached_prefixes(self._pool, self._plan, _page_keys(first_key, tokens, images)):
             keys.append(key)
             if is_whole and (not self._states or self._states.is_stored(key)):
                 count = len(keys)
@@ -337,15 +351,22 @@ class PagedRunner:
 
     def _publish(self, cached: _Cached) -> None:
         while cached.key and (start := len(cached.keys) * PAGE) + PAGE <= len(cached.trunk):
-            cached.key = page_key(cached.key, cached.trunk[start : start + PAGE])
+            cached.key = _next_key(cached.key, cached.trunk, cached.images, start)
             for table in cached.tables:
                 table.publish(len(cached.keys), cached.key)
             cached.keys.append(cached.key)
 
 
-def _page_keys(key: bytes, tokens: Sequence[int]) -> Iterator[bytes]:
+def _next_key(key: bytes, tokens: Sequence[int], images: Sequence[ImageSpan], start: int) -> bytes:
+    """All images have the same placeholders, so a page that has any is also named by the images' digests."""
+    if images and (own := spans_between(images, start, start + PAGE)):
+        key += repr(own).encode()
+    return page_key(key, tokens[start : start + PAGE])
+
+
+def _page_keys(key: bytes, tokens: Sequence[int], images: Sequence[ImageSpan]) -> Iterator[bytes]:
     for start in range(0, len(tokens) - PAGE + 1, PAGE):
-        key = page_key(key, tokens[start : start + PAGE])
+        key = _next_key(key, tokens, images, start)
         yield key
 
 

@@ -8,6 +8,7 @@ import torch
 from draftwire.engine.runner import Capabilities, Output, Segment
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.sampling.host_sampler import HostSampler
+from draftwire.images.spans import ImageSpan
 from draftwire.tree import NO_TREE, TokenTree
 
 
@@ -34,7 +35,14 @@ class UnpagedRunner:
         self.total_slots = self.free_slots = slots
         self._held: dict[int, Held] = {}
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+    def open(
+        self,
+        sequence: int,
+        prefix: Sequence[int] = (),
+        salt: int = 0,
+        short_rope: bool = False,
+        images: Sequence[ImageSpan] = (),
+    ) -> None:
         self._held[sequence] = Held(short_rope)
 
     def length(self, sequence: int) -> int:

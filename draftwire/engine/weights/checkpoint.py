@@ -31,8 +31,8 @@ _RECOMPUTED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 class Checkpoint:
     """Keeps track of what was taken, because a tensor left over means that the model was misread."""
 
-    def __init__(self, files: ModelFiles, only: tuple[str, ...] = ()) -> None:
-        """With `only`, fetch just those tensors, with the others of their modules."""
+    def __init__(self, files: ModelFiles, only: tuple[str, ...] = (), *, tensors: Tensors | None = None) -> None:
+        """With `only`, fetch just those tensors, with the others of their modules. `tensors` are from another file."""
         self.name = files.name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.quantization = "none"  # or as its format calls it, such as Q4_K_M or gptq
@@ -42,18 +42,10 @@ class Checkpoint:
         self._progress = files.progress
         self._partial = bool(only)
         self._taken_bytes = 0
-        if files.gguf:
-            check_types(files.gguf)
-            self.bytes = sum(entry.size for entry in files.gguf.entries.values())
-            self.quantization, tensors = quantization_of(files.gguf), _from_gguf(files.gguf, files.config)
-            tensors = _of_modules(tensors, () if files.adapter else only)
+        if tensors is None:
+            tensors = self._read(files, only)
         else:
-            tensors = self._from_shards(files, () if files.adapter else only)
-        if files.adapter:
-            if self.quantization != "none":
-                remedy = "an adapter is merged only into unquantized weights"
-                raise ConfigError(f"{self.name} is quantized ({self.quantization}), and {remedy}")
-            files.adapter.merge_into(tensors, files.location if files.adapter.name == self.name else self.name)
+            self.bytes, self._partial = 0, True
         for name, tensor in tensors.items():
             self._add(name, tensor)
 
@@ -145,6 +137,21 @@ class Checkpoint:
         self._tensors.clear()
         self._progress(f"Loading {self.name}", self.bytes, self.bytes)
         return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
+
+    def _read(self, files: ModelFiles, only: tuple[str, ...]) -> Tensors:
+        if files.gguf:
+            check_types(files.gguf)
+            self.bytes = sum(entry.size for entry in files.gguf.entries.values())
+            self.quantization, tensors = quantization_of(files.gguf), _from_gguf(files.gguf, files.config)
+            tensors = _of_modules(tensors, () if files.adapter else only)
+        else:
+            tensors = self._from_shards(files, () if files.adapter else only)
+        if files.adapter:
+            if self.quantization != "none":
+                remedy = "an adapter is merged only into unquantized weights"
+                raise ConfigError(f"{self.name} is quantized ({self.quantization}), and {remedy}")
+            files.adapter.merge_into(tensors, files.location if files.adapter.name == self.name else self.name)
+        return tensors
 
     def _from_shards(self, files: ModelFiles, only: tuple[str, ...]) -> Tensors:
         self.quantization, quantized = format_of(files.config)

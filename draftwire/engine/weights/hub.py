@@ -33,6 +33,8 @@ _SMALL_FILES = (
     "generation_config.json",
     MODELOPT_CONFIG,
     "*.index.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer*.json",
     "tokenizer.model",
     "tiktoken.model",
@@ -94,7 +96,7 @@ class ModelFiles:
 
     @property
     def folder(self) -> Path:
-        return self._repository.folder
+        return self.repository.folder
 
     @property
     def location(self) -> str:
@@ -118,14 +120,14 @@ class ModelFiles:
         return Settings.read(path) if path.is_file() else Settings({}, str(path))
 
     def has(self, filename: str) -> bool:
-        return self._repository.has(filename)
+        return self.repository.has(filename)
 
     def fetch(self, filenames: Sequence[str]) -> list[Path]:
         """Those of the files that exist."""
-        return self._repository.fetch(filenames)
+        return self.repository.fetch(filenames)
 
     def excerpt(self, shard: str, tensors: Sequence[str]) -> Path | None:
-        return self._repository.excerpt(shard, tensors)
+        return self.repository.excerpt(shard, tensors)
 
     def require_plain(self, runner: str, why: str = "") -> None:
         """For a runner that has transformers read the folder. `why` says how it came to be chosen."""
@@ -136,7 +138,7 @@ class ModelFiles:
             raise ConfigError(f"{self.name} {kind}, which the {runner} runner does not take; {remedy}")
 
     def _open(self, repository: Repository, wanted: str) -> None:
-        self._repository = repository
+        self.repository = repository
         if wanted or (not _has_checkpoint(repository) and gguf_models(repository)):
             self.gguf = open_gguf(repository, choose_file(repository, wanted))
             self.config = head_config(self.gguf) if is_head(self.gguf) else read_config(self.gguf)

@@ -42,24 +42,24 @@ class Repository:
         self.folder = Path(name).expanduser()  # for one on the Hub, it is known from the first download on
         self._revision = revision
         require_readable(self.folder)
-        self._is_local = self.folder.is_dir()
+        self.is_local = self.folder.is_dir()
         self._on_hub: list[str] = []  # the files that can be downloaded
         self._pinned = False  # to a commit
         self._unreachable = ""  # why the cache stands in for the Hub
-        if not self._is_local:
+        if not self.is_local:
             if name.startswith(("/", ".", "~")) or name.count("/") > 1:
                 raise ConfigError(f"model folder {name} does not exist")
             self._look_up()
 
     def listing(self) -> list[str]:
         """Of a folder, only its own files and those of the folders in it."""
-        if not self._is_local:
+        if not self.is_local:
             return self._on_hub
         paths = (*self.folder.glob("*"), *self.folder.glob("*/*"))
         return [str(path.relative_to(self.folder)) for path in paths if os.path.isfile(path)]  # noqa: PTH113
 
     def has(self, filename: str) -> bool:
-        if not self._is_local:
+        if not self.is_local:
             return filename in self._on_hub
         require_readable(self.folder / filename)
         return (self.folder / filename).is_file()
@@ -83,7 +83,7 @@ class Repository:
 
     def size(self, filenames: Sequence[str]) -> Size:
         """Nothing is downloaded for it."""
-        folder = self.folder if self._is_local else _cached_folder(self.name, self._revision or "main")
+        folder = self.folder if self.is_local else _cached_folder(self.name, self._revision or "main")
         here = {name: (folder / name).stat().st_size for name in filenames if folder and (folder / name).is_file()}
         wanted = [name for name in filenames if name in self._on_hub and name not in here]
         with ThreadPool(_DOWNLOADS) as pool:
@@ -122,7 +122,7 @@ class Repository:
             cached = _cached_folder(self.name, self._revision or "main")
             if not cached:
                 raise
-            self.folder, self._is_local, self._unreachable = cached, True, str(error)
+            self.folder, self.is_local, self._unreachable = cached, True, str(error)
         else:
             self._on_hub = [file.rfilename for file in info.siblings or ()]
 

@@ -101,6 +101,7 @@ def _tables(layout: Layout) -> "list[array[int]]":
             starts.append(len(tables) - table.dropped)
             tables.extend(table.frames)
         segments.extend((first_row, span.rows, span.first_slot, span.trunk, len(tables), len(tables) + len(starts)))
+        segments.append(span.is_image)
         tables.extend(starts)
         tables.extend(span.parents)
         first_row += span.rows

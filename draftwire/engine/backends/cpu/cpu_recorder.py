@@ -16,6 +16,7 @@ from draftwire.engine.models.layers.ops import (
     DeltaRule,
     Experts,
     GateKind,
+    Gelu,
     HeadMatrices,
     Indexer,
     Norm,
@@ -80,7 +81,9 @@ class Recorder:
         count = len(norm.weight)
         expect(x.width % count == 0 and count % norm.width == 0)
         fields = {"weights": self._floats(norm.weight, count), "width": norm.width, "groups": count // norm.width}
-        return self._add(_native.NORM, x, x.width, None, eps=norm.eps, **fields)
+        return self._add(
+            _native.NORM, x, x.width, None, eps=norm.eps, bias=self._floats(norm.bias, norm.width), **fields
+        )
 
     def concat(self, left: Value, right: Value) -> Value:
         return self._add(_native.CONCAT, left, left.width + right.width, right)
@@ -99,6 +102,12 @@ class Recorder:
     def gate(self, x: Value, gates: Value, kind: GateKind) -> Value:
         expect(x.width % gates.width == 0)
         return self._add(_native.GATE, x, x.width, gates, width=gates.width, gated=getattr(_native, kind.upper()))
+
+    def activate(self, x: Value, kind: Gelu) -> Value:
+        return self._add(_native.ACTIVATE, x, x.width, None, gated=getattr(_native, kind.upper()))
+
+    def clamp(self, x: Value, low: float, high: float) -> Value:
+        return self._add(_native.CLAMP, x, x.width, None, alpha=low, limit=high)
 
     def store(self, qkv: Value, attention: Attention) -> Value:
         assert self._plan

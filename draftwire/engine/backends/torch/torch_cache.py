@@ -57,7 +57,10 @@ class Placement:
 
     def written(self, spare: int) -> NDArray[np.intp]:
         """[rows]: each one's slot, which for padding is `spare`."""
-        own = [slots[-span.rows :] for span, slots in zip(self.spans, self.slots, strict=True)]
+        own = [
+            slots[span.first_slot - span.slots :][: span.rows]
+            for span, slots in zip(self.spans, self.slots, strict=True)
+        ]
         padding = self._shape[0] - sum(span.rows for span in self.spans)
         return np.concatenate([*own, np.full(padding, spare)])
 
@@ -172,12 +175,12 @@ def _slots(span: Span) -> NDArray[np.intp]:
     """Where the sequence's slots are, from the first that it still has."""
     (table,) = span.tables
     slots = np.array(table.frames, np.intp)[:, None] * PAGE + np.arange(PAGE)
-    return slots.ravel()[: span.first_slot + span.rows - table.dropped * PAGE]
+    return slots.ravel()[: span.slots - table.dropped * PAGE]
 
 
 def _positions(span: Span) -> NDArray[np.intp]:
     """Of all the sequence's slots."""
-    positions = np.arange(span.first_slot + span.rows)
+    positions = np.arange(span.slots)
     for node, parent in enumerate(span.parents):
         positions[span.trunk + node] = span.trunk if parent == ROOT else positions[span.trunk + parent] + 1
     return positions
@@ -185,12 +188,14 @@ def _positions(span: Span) -> NDArray[np.intp]:
 
 def _visible(span: Span, window: int, mask: Mask) -> NDArray[np.bool_]:
     """[rows, slots]: what each row sees."""
-    slots, positions = np.arange(span.first_slot + span.rows), _positions(span)
-    visible = slots <= slots[span.first_slot :, None]
+    slots, positions = np.arange(span.slots), _positions(span)
+    own = slice(span.first_slot, span.first_slot + span.rows)
+    visible = (slots <= slots[own, None]) | (span.is_image and mask is Mask.IMAGE_FULL)
     if nodes := min(span.rows, len(span.parents)):
         visible[-nodes:, span.trunk :] = True if mask is Mask.BLOCK_FULL else ancestry(span.parents)[-nodes:]
     if window:
-        visible &= positions >= (positions[span.first_slot :, None] + 1 if mask is Mask.CAUSAL else span.trunk) - window
+        is_in_block = mask in (Mask.BLOCK_CAUSAL, Mask.BLOCK_FULL)
+        visible &= positions >= (span.trunk if is_in_block else positions[own, None] + 1) - window
     return visible
 
 

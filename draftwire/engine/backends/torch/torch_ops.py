@@ -21,6 +21,7 @@ from draftwire.engine.models.layers.ops import (
     DeltaRule,
     Experts,
     GateKind,
+    Gelu,
     HeadMatrices,
     Indexer,
     Norm,
@@ -80,6 +81,10 @@ class TorchOps:
         return x
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        if norm.bias is not None:
+            groups = x.float().unflatten(-1, (-1, norm.width))
+            normed = functional.layer_norm(groups, [norm.width], norm.weight, norm.bias, norm.eps)
+            return normed.to(x.dtype).flatten(-2)
         normed = self._normalized(x.float().unflatten(-1, (-1, norm.width)), norm)
         normed = normed.reshape(*x.shape[:-1], -1, len(norm.weight))
         return (normed.to(norm.weight.dtype) * norm.weight).to(x.dtype).flatten(-2)
@@ -98,6 +103,12 @@ class TorchOps:
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, kind: GateKind) -> torch.Tensor:
         return (x.reshape(*gates.shape, -1) * _GATES[kind](gates)[..., None]).flatten(-2)
+
+    def activate(self, x: torch.Tensor, kind: Gelu) -> torch.Tensor:
+        return functional.gelu(x, approximate="none" if kind == "gelu" else "tanh")
+
+    def clamp(self, x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+        return x.clamp(low, high)
 
     def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
         assert self._context is not None

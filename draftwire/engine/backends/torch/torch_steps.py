@@ -83,7 +83,7 @@ class Steps:
         step = partial(self._step, context, buffers)
         # A first run uploads the masks and lets libraries set themselves up, which a recording must not hold.
         outputs = [output[:rows].clone() for output in step()]
-        if self._recorder and context.replayable and _is_recorded(*key[1:]):
+        if self._recorder and context.replayable and _is_recorded(*key[1:]) and not layout.has_image:
             self._recordings[key] = _Recording(context, buffers, self._recorder(step))
         return outputs
 

@@ -6,7 +6,7 @@ import triton.language as tl
 # table's groups in turn.
 SLOT = tl.constexpr(0)  # among its sequence's; -1 in a row of padding
 LENGTH = tl.constexpr(1)  # its position plus one
-WHOLE = tl.constexpr(2)  # how many slots it sees if it sees the whole branch
+WHOLE = tl.constexpr(2)  # how many slots it sees if it sees the whole branch, or its whole image
 TRUNK = tl.constexpr(3)
 PAGES = tl.constexpr(4)  # the offset of its sequence's frames, as if none had been dropped
 PATH = tl.constexpr(5)  # the offset of the cache's slots of its ancestors in the branch, and of its own

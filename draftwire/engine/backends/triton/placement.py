@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from draftwire.engine.backends.triton.columns import PAGES, PATH, ROW_COLUMNS, TRUNK
+from draftwire.engine.backends.triton.columns import PAGES, PATH, ROW_COLUMNS, TRUNK, WHOLE
 from draftwire.engine.models.layers.cache.layout import Layout, RecurrentState, Span
 from draftwire.engine.models.layers.cache.plan import PAGE
 from draftwire.tree import is_chain, path_to
@@ -52,11 +52,17 @@ class Placement:
         self.lists = array("i")  # whatever has no fixed length
         self._shapes = shapes = [_shape_of(span.rows, span.parents) for span in spans]
         self._counts = np.array([span.rows for span in spans], np.intp)
-        self._trunks = np.array([span.trunk for span in spans], np.int32)
+        # In a tower the trunk goes on past a span's rows, which only WHOLE needs to say.
+        self._trunks = np.array([span.first_slot + span.rows - len(span.parents) for span in spans], np.int32)
         rows = _joined([shape.rows for shape in shapes]).reshape(-1, ROW_COLUMNS.value)
         paths = [shape.paths for shape in shapes]
         tables = enumerate(layout.cache.plan.pages.tables)
         self.rows = [self._add_table(number, table.groups, rows, paths) for number, table in tables]
+
+        if layout.has_image:
+            in_image = np.repeat([span.is_image for span in spans], self._counts)
+            for own in self.rows:
+                own[in_image, WHOLE.value] = np.repeat([span.trunk for span in spans], self._counts)[in_image]
 
         self.recurrences: list[tuple[int, ...]] = []
         if spans and spans[0].recurrence:

@@ -133,7 +133,7 @@ class TablePool:
     def _tables_for(self, placement: Placement) -> Tables:
         cache, rows, room = placement.layout.cache, len(placement.layout.positions), len(placement.lists)
         assert isinstance(cache, TritonCache)
-        for bucket in self._buckets:
+        for bucket in () if placement.layout.has_image else self._buckets:
             if rows <= bucket and room <= bucket * _ROOM_FOR_A_ROW:
                 if (cache, bucket) not in self._shared:
                     self._shared[cache, bucket] = Tables(cache, bucket, bucket * _ROOM_FOR_A_ROW, for_graphs=True)

@@ -58,7 +58,7 @@ class TritonCache(DeviceCache):
 
     def write_rotations(self, layout: Layout, result: NDArray[np.float32]) -> None:
         """Each position's are worked out once, since that takes longer than all the rest of a pass's inputs."""
-        if self._ropes.short_context and any(span.short_rope for span in layout.spans):
+        if any(span.short_rope or span.coordinates is not None for span in layout.spans):
             result[:] = layout.rotations()
             return
         positions = np.array(layout.positions)

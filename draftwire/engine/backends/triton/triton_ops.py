@@ -26,6 +26,7 @@ from draftwire.engine.models.layers.ops import (
     DeltaRule,
     Experts,
     GateKind,
+    Gelu,
     HeadMatrices,
     Indexer,
     Norm,
@@ -91,6 +92,12 @@ class TritonOps:
     def gate(self, x: torch.Tensor, gates: torch.Tensor, kind: GateKind) -> torch.Tensor:
         _expect(len(gates) == len(x) and x.shape[1] % gates.shape[1] == 0)
         return elementwise(self._tiles, kind, x, gates)
+
+    def activate(self, x: torch.Tensor, kind: Gelu) -> torch.Tensor:
+        return elementwise(self._tiles, f"alone_{kind}", x, None)
+
+    def clamp(self, x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+        return elementwise(self._tiles, "clamp", x, None, low, high)
 
     def store(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
         assert self._tables

@@ -17,6 +17,7 @@ from draftwire.engine.models.layers.cache.spec import CacheSpec, Paged, Recurren
 from draftwire.engine.sampling.draws import Sampler
 from draftwire.engine.weights.quantized import Stack, Weight
 
+Gelu = Literal["gelu", "gelu_tanh"]  # exact, or by its approximation
 # In sigmoid_of_root, the root of a negative number is negative.
 GateKind = Literal["identity", "relu", "sigmoid", "silu", "gelu_tanh", "sigmoid_of_root"]
 Rows = TypeVar("Rows")  # [rows, width]: a tensor, or a placeholder for one
@@ -28,6 +29,7 @@ class Mask(Enum):
     CAUSAL = auto()  # a row sees its ancestors, and a window ends at the row
     BLOCK_CAUSAL = auto()  # the same, but a window ends where the trunk does
     BLOCK_FULL = auto()  # as BLOCK_CAUSAL, and a row sees the whole branch
+    IMAGE_FULL = auto()  # as CAUSAL, and the rows of an image see all of that image
 
 
 class Matrix(Protocol):
@@ -44,6 +46,7 @@ class Norm:
     weight: torch.Tensor
     eps: float
     across_ranks: bool = False  # the other tensor-parallel ranks have the rest of the row
+    bias: torch.Tensor | None = None  # makes it a layer norm, which first takes away the mean
     group: int = 0  # the columns that share a mean, if those are fewer than the weights
 
     @property
@@ -250,6 +253,10 @@ class Ops(Protocol[Rows]):
 
     def gate(self, x: Rows, gates: Rows, kind: GateKind) -> Rows:
         """x * kind(gates), with a gate for each column, or for each of some equal parts of a row."""
+
+    def activate(self, x: Rows, kind: Gelu) -> Rows: ...
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows: ...
 
     def store(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotate queries and keys, write the `new_vectors` to the cache, and return the queries."""

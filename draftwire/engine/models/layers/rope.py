@@ -1,7 +1,7 @@
 """Rotary position embeddings, and the ways of scaling them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from draftwire.engine.weights.settings import Settings
 
+Coordinates = Callable[[list[int]], NDArray[np.intp]]  # from positions to [positions, axes]
+
 _KEYS = (
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
     *("max_position_embeddings", "original_max_position_embeddings"),
@@ -17,6 +19,7 @@ _KEYS = (
     *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("finetuned", "mrope_section", "mrope_interleaved"),  # which change nothing in text
 )
+_USUAL_SECTIONS = [11, 11, 10]
 _DEFAULTS = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
 
 
@@ -25,6 +28,8 @@ class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair of a head's dimensions
     magnitude: float = 1.0
     delay: int = field(default=0, kw_only=True)  # it turns a row as if that were so many positions earlier
+    # For each pair, which of an image's coordinates turns it. It changes no text, so no fingerprint has it.
+    axes: tuple[int, ...] = field(default=(), repr=False, compare=False, kw_only=True)
 
     @classmethod
     def parse(cls, config: Settings, head_size: int, context: int | None = None, *, partial: bool = False) -> "Rope":
@@ -60,7 +65,7 @@ class Rope:
                 raise rope.unsupported(
                     "rope_type", f"'{kind}' is not default, linear, dynamic, proportional, llama3, yarn or longrope"
                 )
-        return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude)
+        return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude, axes=_axes(config, len(frequencies)))
 
     @cached_property
     def _frequencies(self) -> NDArray[np.float32]:
@@ -68,8 +73,16 @@ class Rope:
 
     def rotations(self, positions: Sequence[int]) -> NDArray[np.float32]:
         """[positions, head_size]: the cosines, then the sines."""
+        return self._rotations(np.array(positions, np.float32)[:, None] - self.delay)
+
+    def on_axes(self, positions: Sequence[int], coordinates: Coordinates) -> NDArray[np.float32]:
+        """As `rotations`, among an image's rows and columns."""
+        places = coordinates([position - self.delay for position in positions])
+        return self._rotations(places[:, self.axes or (0,)].astype(np.float32))
+
+    def _rotations(self, positions: NDArray[np.float32]) -> NDArray[np.float32]:
         # Angles are float32, as in training. Their cosines are float64, whose library differences round away.
-        angles = ((np.array(positions, np.float32)[:, None] - self.delay) * self._frequencies).astype(np.float64)
+        angles = (positions * self._frequencies).astype(np.float64)
         return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude, np.float32)
 
 
@@ -109,6 +122,16 @@ class Ropes:
         if short_rows and isinstance(first, LongRope):
             parts[0][list(short_rows)] = first.short.rotations([positions[row] for row in short_rows])
         return np.concatenate(parts, axis=1)
+
+    def on_axes(self, positions: Sequence[int], coordinates: Coordinates) -> NDArray[np.float32]:
+        return np.concatenate([rope.on_axes(positions, coordinates) for rope in self.each], axis=1)
+
+
+def _axes(config: Settings, pairs: int) -> tuple[int, ...]:
+    """As Qwen has them: time, row and column take turns, until the last two have had the pairs of their sections."""
+    given = (place.ids("mrope_section") for place in (scaling(config)[0], config.section("rope_parameters"), config))
+    sections = next((each for each in given if len(each) >= 3), _USUAL_SECTIONS)
+    return tuple(pair % 3 * (pair < 3 * sections[pair % 3]) for pair in range(pairs))
 
 
 def scaling_key(config: Settings) -> str:

@@ -10,6 +10,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from draftwire.engine.backends.devices import choose_device, choose_dtype, open_device, usable_cores
 from draftwire.engine.backends.neuron_platform import is_neuron
 from draftwire.engine.backends.selection import choose_recorder, refuse_inexact
+from draftwire.engine.backends.torch.torch_backend import TorchBackend
 from draftwire.engine.backends.triton_choice import triton_obstacle, wants_triton
 from draftwire.engine.models.family import EMBEDDING
 from draftwire.engine.models.layers.ops import Backend
@@ -24,6 +25,7 @@ from draftwire.engine.runners.sizing import (
     require_room_for_weights,
     size_paged_cache,
 )
+from draftwire.engine.runners.tower_loading import load_tower
 from draftwire.errors import ConfigError
 from draftwire.process.options import DeviceOptions
 from draftwire.process.progress import stage
@@ -64,6 +66,9 @@ def load_shard(
     group = Group(rank, ranks, device, meet(), on_loss)
     backend = _agree_on_backend(group, shard, options, device, dtype)
     decoder = ShardDecoder(shard, checkpoint, backend)
+    tower = None
+    if spec.images and not is_neuron(device):  # only rank 0 has those flags; it sends the others the embeddings
+        tower = load_tower(spec.files, spec.images, options, config, _unsharded(backend))
     largest = largest_pass(decoder, backend, options, spec.capacity, drafter=spec.drafter)
     # Before the cache is sized, for which the ranks may run a pass together.
     is_measured = largest is not None and not options.kv_cache_memory_bytes
@@ -80,6 +85,7 @@ def load_shard(
     fingerprint = decoder_fingerprint(" ".join(hashes), config)
     shape = decoder_shape(config)
     loaded = LoadedRunner(runner, backend.name, backend.dtype, fingerprint, longest, shape, checkpoint.quantization)
+    loaded = replace(loaded, tower=tower)
     if backend.exact:
         arithmetics = dict.fromkeys(group.gather(backend.arithmetic))
         loaded = replace(loaded, exact=True, arithmetic=f"{'; '.join(arithmetics)}, {ranks} ranks")
@@ -101,6 +107,15 @@ def _agree_on_backend(group: Group, shard: Shard, options: DeviceOptions, device
     if is_neuron(device):
         return StaticShardBackend(dtype, device, options)
     return ShardBackend(dtype, device, choose_recorder(options, device))
+
+
+def _unsharded(backend: Backend) -> Backend:
+    """One whose operations involve no other rank."""
+    if backend.name != "triton":
+        return TorchBackend(backend.dtype, str(backend.device))
+    from draftwire.engine.backends.triton.triton_backend import TritonBackend
+
+    return TritonBackend(backend.dtype, str(backend.device))
 
 
 def _own_device(device: str, local_rank: int) -> str:

@@ -1,14 +1,18 @@
 """Rank 0's runner, which sends whatever changes it to the other ranks as plain data, and how they repeat it."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from draftwire.engine.runner import Output, Runner, Segment
 from draftwire.engine.runners.parallel.group import Group, end_service
+from draftwire.images.spans import ImageSpan
 from draftwire.tree import TokenTree
 
-_BOOKKEEPING = ("open", "reserve", "stop_sharing", "release")
+_BOOKKEEPING = ("reserve", "stop_sharing", "release")
 
 
 class LeaderRunner:
@@ -38,8 +42,17 @@ class LeaderRunner:
     def branch(self, sequence: int) -> TokenTree:
         return self._runner.branch(sequence)
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
-        self._everywhere("open", sequence, tuple(prefix), salt, short_rope)
+    def open(
+        self,
+        sequence: int,
+        prefix: Sequence[int] = (),
+        salt: int = 0,
+        short_rope: bool = False,
+        images: Sequence[ImageSpan] = (),
+    ) -> None:
+        self._runner.open(sequence, prefix, salt, short_rope, images)
+        spans = [vars(span) | {"digest": span.digest.hex()} for span in images]
+        self._calls.append(("open", (sequence, tuple(prefix), salt, short_rope, spans)))
 
     def reserve(self, sequence: int, slots: int) -> None:
         self._everywhere("reserve", sequence, slots)
@@ -73,6 +86,10 @@ def repeat_step(runner: Runner, step: Sequence[tuple[str, Sequence[Any]]]) -> No
     for method, arguments in step:
         if method == "run":
             runner.run([_from_data(*fields) for fields in arguments])
+        elif method == "open":
+            *first, spans = arguments
+            images = [ImageSpan(**span | {"digest": bytes.fromhex(span["digest"])}) for span in spans]
+            runner.open(*first, images=images)  # type: ignore[misc]
         elif method == "commit":
             runner.commit(dict(arguments))
         elif method in _BOOKKEEPING:
@@ -83,11 +100,21 @@ def repeat_step(runner: Runner, step: Sequence[tuple[str, Sequence[Any]]]) -> No
 
 def _as_data(segment: Segment) -> list[Any]:
     branch, wanted = segment.branch, [segment.outputs, segment.taps, segment.sparse_final_norm]
-    return [segment.sequence, list(segment.trunk), branch.tokens, branch.parents, *wanted]
+    image = [[(row, _as_text(values)) for row, values in segment.embeddings], segment.is_image]
+    return [segment.sequence, list(segment.trunk), branch.tokens, branch.parents, *wanted, *image]
 
 
-def _from_data(
-    sequence: int, trunk: list[int], tokens: list[int], parents: list[int], outputs: int, taps: list[int], sparse: bool
-) -> Segment:
-    branch = TokenTree(tuple(tokens), tuple(parents))
-    return Segment(sequence, trunk, branch, outputs, taps=tuple(taps), sparse_final_norm=sparse)
+def _from_data(sequence: int, trunk: list[int], tokens: list[int], parents: list[int], *rest: Any) -> Segment:
+    outputs, taps, sparse, embeddings, is_image = rest
+    segment = Segment(sequence, trunk, TokenTree(tuple(tokens), tuple(parents)), outputs)
+    segment.taps, segment.sparse_final_norm = tuple(taps), sparse
+    segment.embeddings, segment.is_image = [(row, _from_text(*values)) for row, values in embeddings], is_image
+    return segment
+
+
+def _as_text(values: torch.Tensor) -> tuple[int, str]:
+    return len(values), b64encode(values.float().numpy().tobytes()).decode()
+
+
+def _from_text(rows: int, text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(b64decode(text)), dtype=torch.float32).view(rows, -1)

@@ -12,6 +12,7 @@ from draftwire.engine.runner import Capabilities, Output, Segment
 from draftwire.engine.runners.transformers.module import TransformersModel, new_cache
 from draftwire.engine.runners.unpaged import Held, UnpagedRunner, joined
 from draftwire.hidden_states import FINAL_NORM
+from draftwire.images.spans import ImageSpan
 from draftwire.tree import TokenTree
 
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
@@ -34,7 +35,14 @@ class TransformersRunner(UnpagedRunner):
         trees = "position_ids" in model.arguments and not windowed and self._obeys_tree_masks()
         self.capabilities = replace(self.capabilities, trees=trees)
 
-    def open(self, sequence: int, prefix: Sequence[int] = (), salt: int = 0, short_rope: bool = False) -> None:
+    def open(
+        self,
+        sequence: int,
+        prefix: Sequence[int] = (),
+        salt: int = 0,
+        short_rope: bool = False,
+        images: Sequence[ImageSpan] = (),
+    ) -> None:
         super().open(sequence, short_rope=short_rope)
         self._caches[sequence] = new_cache()
 

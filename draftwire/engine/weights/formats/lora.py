@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from draftwire.engine.weights.formats.lora_experts import Pair, Stacking, identify_stacks
-from draftwire.engine.weights.names import EMBEDDING, GRANITE_EXPERTS, HEAD, OTHER_PARTS
+from draftwire.engine.weights.names import EMBEDDING, GRANITE_EXPERTS, HEAD, OTHER_PARTS, TOWER
 from draftwire.engine.weights.quantized import dense
 from draftwire.engine.weights.repository import Repository
 from draftwire.engine.weights.settings import Settings
@@ -63,9 +63,13 @@ class Adapter:
         self._factors: dict[str, dict[str, StoredTensor]] = {}  # by module
         self._replacements: dict[str, StoredTensor] = {}  # tensors that were trained or saved whole
         self._frozen: set[str] = set()  # those of them that were only saved, as an embedding is that has grown
+        self.changes_tower = False
         for stored, tensor in tensors_in(*repository.fetch([chosen])).items():
             name = stored.removeprefix("base_model.model.")
             if re.match(OTHER_PARTS, name):
+                # An adapter that never saw an image still has zeros there, as it began.
+                if re.match(TOWER, name) and not self.changes_tower and "lora_A" not in name:
+                    self.changes_tower = bool(tensor.read().any())
                 continue
             if factor := _FACTOR.fullmatch(name):
                 self._factors.setdefault(factor[1], {})[factor[2]] = tensor

@@ -141,8 +141,9 @@ RULES = {
     "-mg --main-gpu": only("0", "give --target-device cuda:N"),
     "-ts --tensor-split": refused("--tensor-parallel-size splits a model evenly over GPUs"),
     # Images.
-    "-mm --mmproj": refused("images are not read, so leave it out"),
-    "--no-mmproj --mmproj-offload": no_effect("nothing"),
+    "-mm": same_as("--mmproj"),
+    "--no-mmproj": by_value({"true": [("--language-model-only", "true")], "false": []}, "", "nothing"),
+    "--mmproj-offload": no_effect("nothing"),
     # llama.cpp's drafting, which the planner decides here.
     """--draft-min --draft-n-min --spec-draft-n-min --draft-p-min --spec-draft-p-min --draft-p-split -cd
     --ctx-size-draft -ctkd --cache-type-k-draft -ctvd --cache-type-v-draft --spec-ngram-mod-n-min

@@ -92,7 +92,6 @@ RULES = {
     "--trust-remote-code": no_effect("nothing"),
     "--code-revision": no_effect(),
     # Images.
-    "--language-model-only": no_effect("nothing"),
     "--limit-mm-per-prompt": no_effect(),
     "--allowed-local-media-path": no_effect(),
     "--disable-chunked-mm-input --skip-mm-profiling": no_effect("nothing"),

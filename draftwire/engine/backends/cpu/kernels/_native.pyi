@@ -22,6 +22,7 @@ IQ3_S: int
 CAUSAL: int
 BLOCK_CAUSAL: int
 BLOCK_FULL: int
+IMAGE_FULL: int
 
 LINEAR: int
 NORM: int
@@ -32,6 +33,8 @@ COLUMNS: int
 ADD: int
 SCALE: int
 GATE: int
+ACTIVATE: int
+CLAMP: int
 EXPERTS: int
 DELTA_RULE: int
 EMBED: int
@@ -42,6 +45,7 @@ EACH_HEAD: int
 
 SILU: int
 GELU_TANH: int
+GELU: int
 CLAMPED_SILU: int
 SIGMOID: int
 IDENTITY: int

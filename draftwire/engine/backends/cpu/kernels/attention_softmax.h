@@ -41,10 +41,12 @@ INLINE floats softmax_weight(floats x) {
 
 static int earliest_position(const struct op *op, const struct pass *pass, const struct segment *segment, int row) {
     if (!op->window) return 0;
-    return max(0, (op->mask == CAUSAL ? pass->positions[segment->first_row + row] + 1 : segment->trunk) - op->window);
+    const int ends_at_row = op->mask == CAUSAL || op->mask == IMAGE_FULL;
+    return max(0, (ends_at_row ? pass->positions[segment->first_row + row] + 1 : segment->trunk) - op->window);
 }
 
 static int last_slot(const struct op *op, const struct segment *segment, int row) {
+    if (op->mask == IMAGE_FULL && segment->is_image) return segment->trunk - 1;
     return segment->first_slot + (op->mask == BLOCK_FULL ? segment->rows - 1 : row);
 }
 

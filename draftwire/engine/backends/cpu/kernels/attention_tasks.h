@@ -57,7 +57,7 @@ static struct sharing share_out(const struct attention *attention, const struct 
     const int wanted = (int)ceil(share * pool_tasks_wanted(pass->pool) / attention->cache->heads);
     struct sharing sharing = {segment, .queries = segment->rows * attention->group, .runs = 1};
     sharing.first_chunk = first_slot_seen(attention, segment, 0, segment->rows - 1) / CHUNK;
-    sharing.chunks = divide_up(segment->first_slot + segment->rows, CHUNK) - sharing.first_chunk;
+    sharing.chunks = divide_up(last_slot(attention->op, segment, segment->rows - 1) + 1, CHUNK) - sharing.first_chunk;
     if (sharing.queries <= MOST_QUERIES) sharing.runs = min(wanted, sharing.chunks);
     sharing.blocks = min(divide_up(wanted, sharing.runs), divide_up(sharing.queries, TILE));
     sharing.blocks = max(sharing.blocks, divide_up(sharing.queries, MOST_QUERIES));

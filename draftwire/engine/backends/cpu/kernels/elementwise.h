@@ -32,6 +32,16 @@ static void gate_parts(const struct op *op, float *result, const float *source, 
     }
 }
 
+/* x times the normal distribution's function, whose tail is Abramowitz and Stegun's 7.1.26, good to 1e-7. */
+INLINE floats gelu(floats x) {
+    static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    const floats z = larger(x, -x) * 0.70710678f, t = 1.0f / fused(z, splat(0.3275911f), splat(1.0f));
+    floats series = splat(1.061405429f);
+    UNROLL for (int i = 0; i < 4; i++) series = fused(series, t, splat(terms[i]));
+    const floats tail = 0.5f * series * t * exponential(-z * z);
+    return x * choose(x < 0.0f, tail, 1.0f - tail);
+}
+
 static void compute_columns(const struct op *op, float *result, const float *source, const float *other, int first,
                             int end) {
     for (int i = first; i < end; i += LANES) {
@@ -44,6 +54,10 @@ static void compute_columns(const struct op *op, float *result, const float *sou
         } else if (op->kind == MEAN) {
             for (int part = op->outputs; part < op->inputs; part += op->outputs) values += load_some(source + part + i, left);
             values /= (float)(op->inputs / op->outputs);
+        } else if (op->kind == ACTIVATE) {
+            values = op->gated == GELU ? gelu(values) : activate(op, values, splat(1.0f));
+        } else if (op->kind == CLAMP) {
+            values = smaller(splat(op->limit), larger(splat(op->alpha), values));
         } else {
             values = gated_values(op, load_some(other + i, left), values);
         }

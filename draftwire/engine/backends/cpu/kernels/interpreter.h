@@ -19,6 +19,7 @@ int RUN(const struct op *ops, size_t count, const struct pass *pass) {
         [EXPERTS] = run_experts, [DELTA_RULE] = run_delta_rule, [CONCAT] = run_elementwise, [COLUMNS] = run_elementwise,
         [ADD] = run_elementwise, [SCALE] = run_elementwise, [GATE] = run_elementwise, [MEAN] = run_elementwise,
         [CONVOLVE] = run_convolve, [HIDE_BLOCKS] = run_hide_blocks, [EACH_HEAD] = run_each_head,
+        [ACTIVATE] = run_elementwise, [CLAMP] = run_elementwise,
     };
     for (size_t i = 0; i < count; i++) {
         expect_next_product(ops + i + 1, ops + count, pass->pool);

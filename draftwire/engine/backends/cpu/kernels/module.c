@@ -162,6 +162,7 @@ PyMODINIT_FUNC PyInit__native(void) {
 #define EXPORT(name) (PyModule_AddIntConstant(module, #name, name) == 0)
     if (module && !(EXPORT(STRIP) && EXPORT(GROUP) && EXPORT(PAGE) && EXPORT(FLOAT32) && EXPORT(FLOAT16) &&
                     EXPORT(BFLOAT16) && EXPORT(INT8) && EXPORT(INT4) && EXPORT(CAUSAL) && EXPORT(BLOCK_CAUSAL) &&
+                    EXPORT(IMAGE_FULL) && EXPORT(ACTIVATE) && EXPORT(CLAMP) && EXPORT(GELU) &&
                     EXPORT(BLOCK_FULL) && EXPORT(LINEAR) && EXPORT(NORM) && EXPORT(CONCAT) && EXPORT(STORE) &&
                     EXPORT(ATTEND) && EXPORT(COLUMNS) && EXPORT(ADD) && EXPORT(SCALE) && EXPORT(GATE) &&
                     EXPORT(EXPERTS) && EXPORT(DELTA_RULE) && EXPORT(SILU) && EXPORT(GELU_TANH) &&

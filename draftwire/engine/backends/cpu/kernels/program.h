@@ -34,15 +34,16 @@ enum mask {
     CAUSAL,       /* a row sees its ancestors; the window ends at the row */
     BLOCK_CAUSAL, /* the same, but the window ends where the trunk does */
     BLOCK_FULL,   /* as BLOCK_CAUSAL, and a row sees the whole branch */
+    IMAGE_FULL,   /* as CAUSAL, and the rows of an image see the whole trunk */
 };
 
-/* What a gated matrix does to its gates; or GATE, to its `other`. */
-enum activation { UNGATED, SILU, GELU_TANH, CLAMPED_SILU, SIGMOID, IDENTITY, RELU, SIGMOID_OF_ROOT };
+/* What a gated matrix does to its gates; GATE, to its `other`; or ACTIVATE, to its source. */
+enum activation { UNGATED, SILU, GELU_TANH, CLAMPED_SILU, SIGMOID, IDENTITY, RELU, SIGMOID_OF_ROOT, GELU };
 
 /* `source`, `result` and `other` index the pass's buffers, each float32 [rows, width]. ops.py describes each kind. */
 struct op {
     enum { LINEAR, NORM, CONCAT, STORE, ATTEND, COLUMNS, ADD, SCALE, GATE, EXPERTS, DELTA_RULE, EMBED,
-           MEAN, CONVOLVE, HIDE_BLOCKS, EACH_HEAD } kind;
+           MEAN, CONVOLVE, HIDE_BLOCKS, EACH_HEAD, ACTIVATE, CLAMP } kind;
     int source, result;
     int other; /* the second operand, or -1. LINEAR: the residual to add. EXPERTS: the router's logits. */
     int inputs, outputs;
@@ -55,7 +56,7 @@ struct op {
     int cache; /* among the pass's `caches` */
     int heads, window, mask;
     float scale, cap;                        /* 0 is attention's usual scale, and no cap */
-    float alpha, limit;                      /* of CLAMPED_SILU */
+    float alpha, limit;                      /* of CLAMPED_SILU, and the bounds of CLAMP */
     int first, width;                        /* COLUMNS: where they start. NORM: of each group. Else of `other`. */
     int query_rotary, key_rotary, unrotated; /* two columns of `rotations`, and how much of a head they leave alone */
     int experts, chosen, inner, groups, kept_groups, sigmoid, normalize, up_format, down_format;
@@ -92,6 +93,7 @@ struct recurrence {
 struct segment {
     int32_t first_row, rows, first_slot, trunk;
     int32_t pages, parents; /* offsets into the pass's `tables`; at `pages` is the offset of each page table's frames */
+    int32_t is_image;       /* in a tower, its trunk then goes on past its rows */
 };
 
 /* A paged entry, as cpu_cache.py lays it out. An item is a float32, a float16 or an int8. */

@@ -77,12 +77,14 @@ class Cases:
         shapes = self.shapes
         yield self.product("the product", self.matrix(shapes.hidden, shapes.inner))
         yield self.product("the gated product", self.matrix(2 * shapes.inner, shapes.hidden), gated=True)
-        yield self._norm()
+        yield self._norm("the norm")
+        yield self._norm("the layer norm", bias=self.random(shapes.hidden))
         yield Case("the elementwise operations", (shapes.hidden, shapes.hidden), lambda backend: _elementwise)
         yield self.attention("attention")
         norm = Norm(1 + self.random(shapes.head_size, spread=0.1), 1e-6)
         extras: dict[str, Any] = {"query_norm": norm, "key_norm": norm, "cap": 2.0, "sinks": self.random(shapes.heads)}
         yield self.attention("attention with a window, norms, a cap and sinks", window=_WINDOW, **extras)
+        yield self.attention("attention that may see an image", window=_WINDOW, mask=Mask.IMAGE_FULL)
         yield self.attention("attention over a block", mask=Mask.BLOCK_FULL)
         if shapes.routing:
             yield self._experts("the experts", self.matrix)
@@ -160,9 +162,9 @@ class Cases:
 
         return Case(name, (inputs, outputs) if adds and not gated else (inputs,), build, sum(map(stored_bytes, parts)))
 
-    def _norm(self) -> Case:
-        norm = Norm(1 + self.random(self.shapes.hidden, spread=0.1), 1e-6)
-        return Case("the norm", (self.shapes.hidden,), lambda backend: lambda ops, x: [ops.norm(x, norm)])
+    def _norm(self, name: str, bias: torch.Tensor | None = None) -> Case:
+        norm = Norm(1 + self.random(self.shapes.hidden, spread=0.1), 1e-6, bias=bias)
+        return Case(name, (self.shapes.hidden,), lambda backend: lambda ops, x: [ops.norm(x, norm)])
 
     def attention(self, name: str, shape: AttentionShape | None = None, **options: Any) -> Case:
         shape = shape or AttentionShape(self.shapes.heads, self.shapes.kv_heads, self.shapes.head_size)
@@ -175,7 +177,7 @@ class Cases:
         def attend(ops: Ops[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
             return [ops.attend(ops.store(x, attention), attention)]
 
-        return Case(name, (width,), lambda backend: attend, causal=attention.mask is Mask.CAUSAL, cache=cache)
+        return Case(name, (width,), lambda backend: attend, causal=attention.mask is not Mask.BLOCK_FULL, cache=cache)
 
     def _indexed_attention(self, shape: IndexerShape) -> Case:
         """The indexer's inputs are rounded as the cache would round them, or the choice would differ from torch's."""
@@ -232,4 +234,5 @@ def _forms_like(own: Collection[Form]) -> list[str]:
 def _elementwise(ops: Ops[torch.Tensor], x: torch.Tensor, other: torch.Tensor) -> list[torch.Tensor]:
     gated = ops.gate(ops.gate(x, other, "silu"), ops.columns(other, 1, 2), "sigmoid")
     both = ops.add(ops.scale(gated, 3.0, cap=2.0), ops.gate(x, other, "gelu_tanh"), 0.5)
-    return [ops.mean(ops.concat(both, other), 2)]
+    activated = ops.activate(ops.clamp(ops.activate(other, "gelu"), -0.1, 1.0), "gelu_tanh")
+    return [ops.mean(ops.concat(both, activated), 2)]

@@ -42,6 +42,15 @@ def _tiles_before(tile: tl.tensor, RUN: tl.constexpr, PARTITIONS: tl.constexpr) 
     return tile // (RUN * PARTITIONS) * RUN + tl.minimum(tl.maximum(of_last_run, 0), RUN)
 
 
+@triton.jit
+def _slots_seen(rows: tl.tensor, live: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    """Of some rows of the table. Only an image's rows have a WHOLE that lies further on in the trunk."""
+    end = tl.load(rows + (WHOLE if MASK == "BLOCK_FULL" else LENGTH), live, 0)
+    if MASK == "IMAGE_FULL":
+        end = tl.where(end <= tl.load(rows + TRUNK, live, 0), tl.load(rows + WHOLE, live, 0), end)
+    return end
+
+
 @triton.jit(do_not_specialize=["wave", "first_row", "slots", "group", "groups", "window"])
 def _attend(
     queries: tl.tensor,
@@ -93,8 +102,12 @@ def _attend(
         trunk = tl.load(own + TRUNK)
         pages = tl.load(own + PAGES)
         live = member < members
-        end = tl.load(own + member * ROW_COLUMNS + (WHOLE if MASK == "BLOCK_FULL" else LENGTH), live, 0)
-        start = tl.where(window > 0, tl.maximum(tl.where(MASK == "CAUSAL", end, trunk) - window, 0), 0)
+        end = _slots_seen(own + member * ROW_COLUMNS, live, MASK)
+        if MASK == "IMAGE_FULL":
+            window_end = tl.load(own + member * ROW_COLUMNS + LENGTH, live, 0)
+        else:
+            window_end = tl.where(MASK == "CAUSAL", end, trunk)
+        start = tl.where(window > 0, tl.maximum(window_end - window, 0), 0)
         longest = tl.max(end, 0)
         earliest = tl.min(tl.where(live, start, longest), 0)  # the pages before it may have been given back
 
@@ -183,7 +196,7 @@ def _join(
     column = tl.arange(0, BLOCK)[None, :]
     live = lane < rows * HEADS
     row = first_row + lane // HEADS
-    end = tl.load(table + row * ROW_COLUMNS + (WHOLE if MASK == "BLOCK_FULL" else LENGTH), live, 0)
+    end = _slots_seen(table + row * ROW_COLUMNS, live, MASK)
     peak = tl.full((LANES, 1), _LOWEST, tl.float32)
     total = tl.full((LANES, 1), 0, tl.float32)
     weighted = tl.full((LANES, BLOCK), 0, tl.float32)

@@ -53,6 +53,12 @@ def _elementwise(
         values = values * factor
         if cap != 0:
             values = cap * tanh(values / cap)
+    elif KIND == "clamp":
+        values = tl.minimum(tl.maximum(values, factor), cap)
+    elif KIND == "alone_gelu":
+        values = values * 0.5 * (1 + tl.erf(values * 0.7071067811865476))
+    elif KIND == "alone_gelu_tanh":
+        values = activate(values, 1.0, "gelu_tanh", 1.0, 0.0)
     else:
         others = tl.load(other + index // SPREAD, inside).to(tl.float32)
         if KIND == "add":
@@ -101,7 +107,10 @@ def join_halves(
 def elementwise(
     tiles: Tiles, kind: str, x: torch.Tensor, other: torch.Tensor | None, factor: float = 1.0, cap: float = 0.0
 ) -> torch.Tensor:
-    """`kind` is add, scale, or that of a gate. The result is float32."""
+    """`kind` is add, scale, clamp (from `factor` to `cap`), a gate's, or an activation's after "alone_".
+
+    The result is float32.
+    """
     result = torch.empty_like(x, dtype=torch.float32)
     spread = 1 if other is None else x.shape[1] // other.shape[1]
     grid = (blocks(x.numel(), tiles.elements),)

@@ -1,6 +1,6 @@
 """Where the rows of one pass go in the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from draftwire.engine.models.layers.cache.plan import CachePlan, StatePlan
+from draftwire.engine.models.layers.rope import Coordinates
 from draftwire.tree import ROOT
 
 Slots = NDArray[np.int64]  # [all the tables' groups, slots], each numbered as frame * PAGE + offset
@@ -80,6 +81,14 @@ class Span:
     trunk_tokens: Sequence[int] = ()
     branch_tokens: Sequence[int] = ()
     unread: int = 0  # its first rows, whose final states nobody reads
+    embeddings: Sequence[tuple[int, torch.Tensor]] = ()  # as in `Segment`
+    is_image: bool = False  # under `Mask.IMAGE_FULL` its rows see the whole trunk, which may go on past them
+    coordinates: Coordinates | None = None  # which RoPE goes by in place of the positions
+
+    @property
+    def slots(self) -> int:
+        """That its sequence has."""
+        return max(self.first_slot + self.rows, self.trunk)
 
     def tokens_before(self, slot: int, count: int) -> list[int]:
         """Up to so many of those that lead to a slot, the nearest first."""
@@ -103,7 +112,26 @@ class Layout:
         ropes, short_rows = self.cache.plan.spec.ropes, []
         if ropes.short_context:
             short_rows = np.flatnonzero([span.short_rope for span in self.spans for _ in range(span.rows)]).tolist()
-        return ropes.rotations([*self.positions, *[0] * padding], short_rows)
+        rotations, row = ropes.rotations([*self.positions, *[0] * padding], short_rows), 0
+        for span in self.spans:
+            if span.coordinates is not None:
+                own = slice(row, row + span.rows)
+                rotations[own] = ropes.on_axes(self.positions[own], span.coordinates)
+            row += span.rows
+        return rotations
+
+    @property
+    def has_image(self) -> bool:
+        """Such a pass is rare, or has a cache of its own, so it is not worth recording as a graph."""
+        return any(span.is_image for span in self.spans)
+
+    def embeddings(self) -> Iterator[tuple[int, torch.Tensor]]:
+        """Those of images, each with the first row of the pass that it is for."""
+        first = 0
+        for span in self.spans:
+            for row, values in span.embeddings:
+                yield first + row, values
+            first += span.rows
 
     def without_unread(self) -> "Layout":
         """Of the other rows, for layers that write to no cache."""

@@ -110,6 +110,7 @@ def read_config(header: Header) -> Settings:
         "original_max_position_embeddings": own.size("rope.scaling.original_context_length", positions),
         "rope_theta": own.positive("rope.freq_base", architecture.rope_base, above=1),
         "rope_scaling": _rope_scaling(header, own),
+        "mrope_section": own.values.get("rope.dimension_sections"),
         "partial_rotary_factor": own.size("rope.dimension_count", head_size) / head_size,
         "tie_word_embeddings": "output.weight" not in entries,
         "attention_bias": bool(modules & {"attn_q.bias", "attn_qkv.bias"}),
