@@ -27,7 +27,7 @@ _DEFAULTS = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_sca
 class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair of a head's dimensions
     magnitude: float = 1.0
-    delay: int = field(default=0, kw_only=True)  # it turns a row as if that were so many positions earlier
+    delay: int = field(default=0, repr=False, kw_only=True)  # it turns a row as if that were so many positions earlier
     # For each pair, which of an image's coordinates turns it. It changes no text, so no fingerprint has it.
     axes: tuple[int, ...] = field(default=(), repr=False, compare=False, kw_only=True)
 
