@@ -70,7 +70,8 @@ MODELS = {
         _GEMMA4_TOKENS,
     ),
     "gemma4_unified": (
-        {"family": "gemma4_unified_text", **_GEMMA4_TEXT},
+        # The window holds a whole image, since transformers' two ways of masking this model differ where it does not.
+        {"family": "gemma4_unified_text", **_GEMMA4_TEXT, "sliding_window": 100},
         {"vision_config": {**_GEMMA4_PATCHES, "mm_embed_dim": 24, "output_proj_dims": 24, "mm_posemb_size": 80}},
         _GEMMA4_PROCESSOR,
         _GEMMA4_TOKENS,
