@@ -14,12 +14,15 @@ _PACKETS_IN_FLIGHT = 64
 class _Direction:
     """One way over the link, which all its connections share packet by packet."""
 
-    def __init__(self, delay: float, bytes_per_second: float) -> None:
+    def __init__(self, delay: float, bytes_per_second: float, packets: list[int] | None) -> None:
+        self._packets = packets
         self.delay = delay
         self._bytes_per_second = bytes_per_second
         self._turn = asyncio.Lock()
 
     async def transmit(self, size: int) -> None:
+        if self._packets is not None:
+            self._packets.append(size)
         if math.isfinite(self._bytes_per_second):
             async with self._turn:
                 await asyncio.sleep(size / self._bytes_per_second)
@@ -48,10 +51,12 @@ async def _relay(source: asyncio.StreamReader, destination: asyncio.StreamWriter
 
 
 @contextmanager
-def link(address: str, round_trip_ms: float = 0.0, bytes_per_second: float = float("inf")) -> Iterator[str]:
-    """An address that leads to `address`, which is on this host."""
+def link(
+    address: str, round_trip_ms: float = 0.0, bytes_per_second: float = float("inf"), packets: list[int] | None = None
+) -> Iterator[str]:
+    """An address that leads to `address`, which is on this host. `packets` gets the size of each, either way."""
     host, _, port = address.rpartition(":")
-    out, back = (_Direction(round_trip_ms / 2e3, bytes_per_second) for _ in range(2))
+    out, back = (_Direction(round_trip_ms / 2e3, bytes_per_second, packets) for _ in range(2))
 
     async def connect(near_reader: asyncio.StreamReader, near_writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, asyncio.CancelledError):

@@ -23,6 +23,7 @@ SIBLINGS = {
     r"Llama-3\.[13]-(8|70|405)B-Instruct": "meta-llama/Llama-3.2-1B-Instruct",
     r"gemma-3-(4|12)b-it": "google/gemma-3-270m-it",
     r"gemma-3-27b-it": "google/gemma-3-1b-it",
+    **{f"gemma-4-{size}-it": f"google/gemma-4-{size}-it-assistant" for size in ("E2B", "E4B", "12B", "26B-A4B", "31B")},
     r"granite-3\.[123]-8b-instruct": "ibm-granite/granite-3.1-1b-a400m-instruct",
     r"OLMo-2-\d+-(13|32)B-Instruct": "allenai/OLMo-2-0425-1B-Instruct",
 }
@@ -45,7 +46,8 @@ def candidates(target: str, revision: str | None) -> Iterator[Candidate]:
     for head in _heads_beside(target, revision):
         yield Candidate(head, f"{head}, a head beside the target", revision, is_head=True)
     if sibling := sibling_of(target):
-        yield Candidate(sibling, f"{sibling}, a small model of the target's family")
+        is_head = sibling.endswith("-assistant")
+        yield Candidate(sibling, f"{sibling}, a small model of the target's family", is_head=is_head)
 
 
 def sibling_of(target: str) -> str | None:

@@ -46,6 +46,7 @@ def has_downloaded_weights(tmp_path):
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("models/smollm2-1.7b-instruct-q4_k_m.gguf", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("someone/Qwen3-32B-GGUF:Q4_K_M", "Qwen/Qwen3-0.6B"),
+        ("gemma-4-12b-it-Q6_K.gguf", "google/gemma-4-12B-it-assistant"),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
         ("Qwen/Qwen3-30B-A3B", None),  # too few of its weights are read for a token
     ],

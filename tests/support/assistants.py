@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.support.families import GEMMA4, GEMMA4_KEYS_AS_VALUES, GEMMA4_SHARED, LAYER_EMBEDDINGS
-from tests.support.models import EOS, VOCAB, make_model, randomize, reference_model
+from tests.support.models import EOS, TARGET, VOCAB, make_model, randomize, reference_model
 
 _SMALL = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "global_head_dim": 16}
 
@@ -26,22 +26,27 @@ PAIRS = {
 
 
 def make_pair(name, folder):
-    """The folders of the target and of its assistant, which is narrower and has fewer heads."""
+    """The folders of the target and of its assistant."""
     (family, settings), (kind, options) = PAIRS[name]
-    target, assistant = make_model(folder / "target", family, **settings | _SMALL), folder / "assistant"
-    text = {key: settings[key] for key in GEMMA4_KEYS_AS_VALUES if key in settings} | _SMALL
-    text |= {"vocab_size": VOCAB, "hidden_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
-    text |= {"layer_types": GEMMA4["layer_types"], "num_hidden_layers": 2, "eos_token_id": EOS}
+    target = make_model(folder / "target", family, **settings | _SMALL)
+    heads = {key: settings[key] for key in GEMMA4_KEYS_AS_VALUES if key in settings} | _SMALL
+    return target, make_assistant(folder / "assistant", kind, heads, backbone_hidden_size=32, **options)
+
+
+def make_assistant(folder, kind, heads, **options):
+    """It is narrower than its target, and has fewer queries. `heads` are the settings that describe the target's."""
+    text = {"num_key_value_heads": 2, **heads, "num_attention_heads": 2, "hidden_size": 24, "intermediate_size": 32}
+    text |= {"layer_types": GEMMA4["layer_types"], "num_hidden_layers": 2, "vocab_size": VOCAB, "eos_token_id": EOS}
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    config = transformers.AutoConfig.for_model(kind, text_config=text, backbone_hidden_size=32, **options)
+    config = transformers.AutoConfig.for_model(kind, text_config=text, **options)
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
     if model.masked_embedding:
         model.masked_embedding.token_ordering.copy_(torch.randperm(VOCAB))
-    model.save_pretrained(assistant)
+    model.save_pretrained(folder)
     for file in ("tokenizer.json", "chat_template.jinja"):
-        shutil.copy(Path(target, file), assistant)
-    return target, str(assistant)
+        shutil.copy(Path(TARGET, file), folder)
+    return str(folder)
 
 
 class Reference:
