@@ -13,7 +13,7 @@ from draftwire.errors import UnavailableError
 from orchestrator.rounds.dispatch import Dispatcher
 from tests.faults.programs import bring_up, orchestrator_program, target_program
 from tests.faults.streams import Stream, seeded_request
-from tests.support.cluster import ANY_PORT, eventually, wait_for_drafter
+from tests.support.cluster import ANY_PORT, age_targets, eventually, wait_for_drafter
 from tests.support.models import FIXTURES, TARGET, copy_model
 from tests.support.ports import free_address
 
@@ -86,8 +86,10 @@ def test_an_open_stream_stays_while_new_requests_move(cluster, other_model, gate
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_an_orchestrator_that_starts_in_a_rollout_takes_the_newer_model(cluster, other_model, reverse):
-    old, new = cluster.target(), cluster.target(other_model, private=True)
+def test_an_orchestrator_that_starts_in_a_rollout_takes_the_newer_model(cluster, other_model, monkeypatch, reverse):
+    old = cluster.target()
+    age_targets(monkeypatch)
+    new = cluster.target(other_model, private=True)
     head = cluster.drafter(str(FIXTURES / "speculators-eagle3-a"), target_model=TARGET)  # for the old one alone
     client = cluster.client(
         [new, old] if reverse else [old, new], head, num_speculative_tokens=2, served_model_name="chat"

@@ -8,6 +8,7 @@ import time
 from collections import namedtuple
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import grpc
 
@@ -213,6 +214,12 @@ def is_empty(load):
 def wait_for_drafter(client):
     """With --startup-timeout 0, an orchestrator serves before it has heard from its drafter."""
     eventually(lambda: any(not each.problem for each in client.info().drafters))
+
+
+def age_targets(monkeypatch):
+    """The running ones become an hour older than the next, so that no slow reply can blur which is the newest."""
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600, perf_counter=time.perf_counter)
+    monkeypatch.setattr("target_service.target.time", later)
 
 
 def read_trace(path):

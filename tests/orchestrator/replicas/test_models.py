@@ -14,7 +14,7 @@ from draftwire.rpc.address import Address
 from draftwire.v1.generation_pb2 import GenerationInfoRequest
 from draftwire.v1.generation_pb2_grpc import GenerationStub
 from orchestrator.replicas import pool
-from tests.support.cluster import ANY_PORT, eventually
+from tests.support.cluster import ANY_PORT, age_targets, eventually
 from tests.support.commands import invoke
 from tests.support.metrics import metric
 from tests.support.models import FIXTURES, TARGET, copy_model
@@ -94,8 +94,9 @@ def test_the_orchestrators_names_are_not_one_for_each_target(cluster, other_mode
         cluster.orchestrator([cluster.target(), cluster.target(other_model)], served_model_name=["a", "b"])
 
 
-def test_a_rollout_changes_one_name_even_to_weights_that_another_has_had_for_longer(cluster, other_model):
+def test_a_rollout_changes_one_name_even_to_weights_that_another_has_had_for_longer(cluster, other_model, monkeypatch):
     bystander, old = cluster.target(other_model), cluster.target(private=True, served_model_name=["chat"])
+    age_targets(monkeypatch)
     new = cluster.target(other_model, private=True, served_model_name=["chat"])
     client = cluster.client([bystander, old, new])
     states = {part.model.name: {each.address: each.state for each in part.targets} for part in client.info().models}
