@@ -65,6 +65,9 @@ class TargetServicer(ModelServicer["Target", VerifyStream], target_pb2_grpc.Targ
 
     async def Info(self, request: pb.TargetInfoRequest, context: Context) -> pb.TargetInfoResponse:
         async with errors_as_status(context):
+            # Health follows only at the watchdog's next tick. By then a request that was sent away could be back.
+            if problem := self.model.problem:
+                raise UnavailableError(problem)
             return wire.encode_info(replace(self.model.info, load=self.load(), uptime_seconds=self.model.uptime))
 
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:  # type: ignore[override]

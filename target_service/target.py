@@ -99,6 +99,10 @@ class Target:
     def load(self) -> Load:
         return self._scheduler.load()
 
+    @property
+    def problem(self) -> str:
+        return self._watchdog.problem
+
     def problems(self) -> AsyncIterator[str]:
         return self._watchdog.problems()
 

@@ -211,8 +211,7 @@ class Verifier:
         """A sequence is told to try elsewhere, unless it was alone and the model still works."""
         for sequence in sequences:
             self._scheduler.release(sequence)
-        if len(sequences) == 1:
-            self._scheduler.trial()
+        self._scheduler.trial()
         is_to_blame = len(sequences) == 1 and not self._scheduler.failed_trial
         for sequence in sequences:
             self.table.fail(sequence, DraftwireError(cause) if is_to_blame else UnavailableError(cause))

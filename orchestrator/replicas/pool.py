@@ -240,7 +240,9 @@ class Pool(Generic[InfoT]):
             log.debug("inspecting %s failed", replica.address, exc_info=True)
             replica.problem, replica.refused = f"its answer cannot be used: {first_line(error)}", True
         else:
-            replica.info, replica.problem, replica.refused = info, "", False
+            replica.info, replica.refused = info, False
+            if not replica.suspected.is_set():  # or this answer may be from before a stream lost it
+                replica.problem = ""
             replica.start_failure = ""
             self.departed.pop(replica.name, None)
             replica.other_sequences = max(info.load.open_sequences - max(ours, replica.sequences), 0)

@@ -5,6 +5,7 @@ import logging
 import threading
 from pathlib import Path
 
+import grpc
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -20,11 +21,13 @@ from draftwire.process.progress import count_step
 from orchestrator.replicas import pool, services
 from target_service import target as target_module
 from target_service.server import TargetServicer
+from target_service.target import Target
 from tests.faults.programs import is_serving
 from tests.faults.streams import Stream, seeded_request
 from tests.support.cluster import eventually, is_empty, target_load, wait_for_drafter
 from tests.support.models import TARGET, copy_model
 from tests.support.ports import free_address
+from tests.support.service_calls import Verifying, opening
 
 REQUEST = seeded_request(1, 40, 30)
 MARK = [261, 261]
@@ -82,6 +85,17 @@ def test_a_useless_target_says_so_loses_its_streams_and_can_recover(cluster, gat
     cured.set()
     eventually(lambda: is_serving(victim.address) and is_empty(target_load(victim)))
     Stream(cluster.client(victim), REQUEST).assert_undisturbed(cluster.client())
+
+
+def test_a_broken_target_takes_no_request_back_before_its_watchdog_has_looked(cluster, afflict, monkeypatch):
+    monkeypatch.setattr(Target, "problems", lambda self: None)
+    victim = cluster.target(private=True)
+    afflict(FAULTS["every pass fails"])
+    with Verifying(victim) as call:
+        call.tell(dict.fromkeys((1, 2), opening([1])), limits={1: 1, 2: 1})
+        assert call.error(1).status == "UNAVAILABLE"
+    with pytest.raises(grpc.RpcError, match="pass failed"):
+        target_load(victim)
 
 
 def test_a_target_that_stays_stuck_ends(cluster, afflict, monkeypatch):
