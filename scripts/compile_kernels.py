@@ -52,6 +52,7 @@ VARIANTS = {
     "heads of 64": (replace(_DENSE, head_size=64, kv_heads=32, routing=_GROUPED), torch.bfloat16),
     "a latent": (replace(_DENSE, further=(AttentionShape(128, 1, 576, has_values=False),)), torch.bfloat16),
     "heads of 256": (replace(_DENSE, head_size=256, heads=16, vocabulary=262144), torch.bfloat16),
+    "heads of 512": (replace(_DENSE, further=(AttentionShape(16, 1, 512),)), torch.bfloat16),
 }
 _META = torch.device("meta")
 _COMMON = {"the product", "the gated product", "the product, 4-bit", "the gated product, 4-bit"}
