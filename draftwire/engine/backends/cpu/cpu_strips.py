@@ -20,8 +20,8 @@ fifth bit is in a fifth line, the first quad's lowest. With 6 bits, three lines 
 bits a fourth. Two quads of 3 bits are stored as one of 6, and four quads of 2 bits share a line.
 
 IQ3_S's levels are slow to read as rows of its grid, and a fifth larger in 4 bits, so half are kept each way. A block's
-first two lines are those of 4-bit levels, and a third has the low bytes of the rows of quads 4, 6, 5 and 7. Their ninth
-bits are in the high half of the multiplier's byte, and their signs follow as [64, 2].
+first two lines are those of 4-bit levels, and a third has the row numbers of quads 4, 6, 5 and 7, halved. Their
+lowest bits are in the high half of the multiplier's byte, and their signs follow as [64, 2].
 
 An FP8 strip has, for each block of 128 inputs, [128, 64] bytes and then 64 scales in float32.
 """
@@ -84,28 +84,28 @@ def _iq3_blocks(strips: Blocks, blocks: int) -> list[torch.Tensor]:
     assert strips.multipliers is not None
     quads = _quads(strips.levels, blocks).transpose(1, 2)  # [strips, blocks, columns, quads, outputs]
     plain = _paired(quads[..., :4, :], 4)
-    low_bytes = torch.zeros_like(plain[..., 0, :])
-    ninth_bits, signs = low_bytes.clone(), low_bytes.clone()
+    halved_rows = torch.zeros_like(plain[..., 0, :])
+    lowest_bits, signs = halved_rows.clone(), halved_rows.clone()
     for place, (quad, sign_bit) in enumerate(((4, 3), (6, 1), (5, 7), (7, 5))):
         levels = quads[..., quad, :].contiguous()
         rows = grid_rows(levels.view(torch.uint8))
-        low_bytes |= (rows & 255) << 8 * place
-        ninth_bits |= rows >> 8 << 4 + place
+        halved_rows |= rows >> 1 << 8 * place
+        lowest_bits |= (rows & 1) << 4 + place
         signs |= (levels >> 3 & 0x01010101) << sign_bit
     multipliers = _widened(strips.multipliers, blocks).transpose(1, 2) >> 1
     sign_bytes = signs.contiguous().view(torch.uint8)
     return [
-        torch.cat([plain, low_bytes.unsqueeze(-2)], dim=-2),
-        (ninth_bits.flatten(2) | multipliers).to(torch.uint8),
+        torch.cat([plain, halved_rows.unsqueeze(-2)], dim=-2),
+        (lowest_bits.flatten(2) | multipliers).to(torch.uint8),
         sign_bytes[..., ::2] | sign_bytes[..., 1::2] >> 1,
     ]
 
 
 @cache
 def packed_grid() -> torch.Tensor:
-    """For `look_up_grid`: the magnitudes of a row's inputs 0, 2, 1 and 3 in 16 bits, and a last number to read past."""
+    """For `look_up_grid`: the magnitudes of a row's inputs 0, 2, 1 and 3 in 16 bits."""
     halves = grid()[:, :2] | grid()[:, 2:] << 4
-    return functional.pad(halves.flatten().view(torch.int16), (0, 1))
+    return halves.flatten().view(torch.int16)
 
 
 def pack_k_quant(form: Form, strips: Blocks) -> torch.Tensor:

@@ -52,8 +52,8 @@ static void *random_table_type(int rows) {
     static const struct { int type, block_bytes, top_byte; } types[] = {
         {MXFP4, 16, 0x24}, {NVFP4, 18, 0x24}, {IQ4_NL, 16, 0x14}, {IQ4_XS, 17, 0x01}, {IQ3_S, 15, 0x10},
     };
-    uint16_t *grid = malloc((GRID + 1) * sizeof *grid);
-    for (int i = 0; i <= GRID; i++) grid[i] = random_bits() & 0x7777;
+    uint16_t *grid = malloc(GRID * sizeof *grid);
+    for (int i = 0; i < GRID; i++) grid[i] = random_bits() & 0x7777;
     const struct form form = {.grid = grid, .strip_bytes = STRIP * (2 + 3 * types[rows % 5].block_bytes),
                               .type = types[rows % 5].type, .span_blocks = 3, .scale_format = FLOAT16};
     return random_strips(form, 2 * STRIP, 2, types[rows % 5].top_byte);

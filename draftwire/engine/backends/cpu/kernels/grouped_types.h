@@ -47,11 +47,10 @@ INLINE words from_table(int type, words levels) {
 
 /* One of the two lines of 4-bit levels that IQ3_S keeps as rows of its grid. Each half of a lane has a quad's row. */
 INLINE words line_from_grid(const uint16_t *grid, const char *block, int output, int line) {
-    const words low_bytes = line_of(column_at(block, column_lines(IQ3_S), output), 2);
-    const words ninth_bits = (words)load_bytes(block + multipliers_in_block(IQ3_S) + output) & 0xf0;
-    const words in_halves = ninth_bits << 4 | ninth_bits << 18;
-    const words rows = (low_bytes >> 8 * line & 0x00ff00ffu) | (in_halves >> line & 0x01000100u);
-    const words halves = (words)look_up_grid(grid, (pairs)rows);
+    const char *row_numbers = column_at(block, column_lines(IQ3_S), output) + 2 * LINE;
+    const words lowest_bits = (words)load_bytes(block + multipliers_in_block(IQ3_S) + output) & 0xf0;
+    const words odd = (lowest_bits >> 4 | lowest_bits << 10) >> line & 0x00010001u;
+    const words halves = (words)look_up_grid(grid, (const uint8_t *)row_numbers, line, (pairs)odd);
     /* A line has its two quads in the low and the high halves of its bytes, so two pairs of levels change places. */
     const words changes = (halves >> 12 ^ halves) & 0xf0f0;
     const words magnitudes = halves ^ changes ^ changes << 12;

@@ -45,11 +45,20 @@ INLINE words look_up(const uint8_t table[16], words indices) {
     return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
 }
 
-/* A gather reads 32 bits, so one more number follows the grid. */
-INLINE pairs look_up_grid(const uint16_t grid[GRID], pairs rows) {
-    const __m256i low = _mm256_i32gather_epi32((const int *)grid, (__m256i)((words)rows & 0xffff), 2);
-    const __m256i high = _mm256_i32gather_epi32((const int *)grid, (__m256i)((words)rows >> 16), 2);
-    return (pairs)_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa);
+/* For each lane, the two rows of the grid that its first byte numbers. */
+INLINE __m256i grid_row_pairs(const uint16_t grid[GRID], const uint8_t *stored) {
+    __m256i found[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) found[i] = (__m256i)splat_quad(grid + 2 * stored[4 * i]);
+    UNROLL for (int i = 0; i < LANES; i += 2) found[i] = _mm256_blend_epi32(found[i], found[i + 1], 0xaa);
+    UNROLL for (int i = 0; i < LANES; i += 4) found[i] = _mm256_blend_epi32(found[i], found[i + 2], 0xcc);
+    return _mm256_blend_epi32(found[0], found[4], 0xf0);
+}
+
+INLINE pairs look_up_grid(const uint16_t grid[GRID], const uint8_t *stored, int byte, pairs odd) {
+    const __m256i low = grid_row_pairs(grid, stored + byte), high = grid_row_pairs(grid, stored + 2 + byte);
+    const __m256i even_rows = _mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa);
+    const __m256i odd_rows = _mm256_blend_epi16(_mm256_srli_epi32(low, 16), high, 0xaa);
+    return (pairs)_mm256_blendv_epi8(even_rows, odd_rows, (__m256i)-odd);
 }
 
 #if defined(VNNI)

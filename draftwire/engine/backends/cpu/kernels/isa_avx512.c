@@ -46,8 +46,9 @@ INLINE words look_up(const uint8_t table[16], words indices) {
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
 }
 
-/* One permutation chooses among 64 rows. A gather would be several times slower on processors that mitigate Downfall. */
-INLINE pairs look_up_grid(const uint16_t grid[GRID], pairs rows) {
+/* One permutation chooses among 64 rows. */
+INLINE pairs look_up_grid(const uint16_t grid[GRID], const uint8_t *stored, int byte, pairs odd) {
+    const words both = (words)load(stored), rows = ((byte ? both >> 7 : both << 1) & 0x01fe01feu) | (words)odd;
     __m512i found[GRID / 64];
     UNROLL for (int i = 0; i < GRID / 64; i++)
         found[i] = _mm512_permutex2var_epi16((__m512i)load(grid + 64 * i), (__m512i)rows, (__m512i)load(grid + 64 * i + 32));

@@ -36,9 +36,10 @@ INLINE floats load_float8s(const void *source) {
 
 INLINE ints load_bytes(const void *source) { return (ints)(splat_quad(source) << (words){24, 16, 8, 0}) >> 24; }
 
-INLINE pairs look_up_grid(const uint16_t grid[GRID], pairs rows) {
-    UNROLL for (int i = 0; i < 2 * LANES; i++) rows[i] = (int16_t)grid[rows[i]];
-    return rows;
+INLINE pairs look_up_grid(const uint16_t grid[GRID], const uint8_t *stored, int byte, pairs odd) {
+    pairs found = {0};
+    UNROLL for (int h = 0; h < 2 * LANES; h++) found[h] = (int16_t)grid[2 * stored[2 * h + byte] + odd[h]];
+    return found;
 }
 
 INLINE ints as_multipliers(ints values) { return values; }

@@ -63,7 +63,10 @@ INLINE pairs load_byte_pairs(const void *source);
 INLINE ints add_products(ints sums, pairs weights, pairs inputs); /* of each lane's two pairs */
 INLINE floats load_float8s(const void *source);                   /* E4M3, each divided by 256 */
 INLINE words look_up(const uint8_t table[16], words indices);
-INLINE pairs look_up_grid(const uint16_t grid[GRID], pairs rows);
+
+/* Half h of the result is the grid's row 2 * stored[2 * h + byte] + odd[h]. No gather does this: where Downfall is
+ * mitigated, one takes three times as long as its loads. */
+INLINE pairs look_up_grid(const uint16_t grid[GRID], const uint8_t *stored, int byte, pairs odd);
 
 /* Adds the products of each lane's four levels and four inputs. With two SHORT_SUMS, each takes two of them. */
 INLINE ints add_quad(ints sums, words levels, words inputs);
