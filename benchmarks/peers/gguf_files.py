@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
@@ -25,7 +27,7 @@ class GgufFiles:
         self.folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
         if precision == "f16":
-            write_f16(repo, partial)
+            write_f16(Path(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"])), partial)
         elif self.quantizer:
             subprocess.run([self.quantizer, self.get(repo, "f16"), partial, precision], stdout=sys.stderr, check=True)
         else:
@@ -33,10 +35,8 @@ class GgufFiles:
         return partial.rename(path)
 
 
-def write_f16(repo: str, path: Path) -> None:
-    """Convert a single-file SmolLM2 checkpoint, with its vocabulary and chat template."""
-    folder = Path(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"]))
-    config = json.loads((folder / "config.json").read_text())
+def start_file(path: Path, config: Mapping[str, Any], folder: Path) -> gguf.GGUFWriter:
+    """With a SmolLM2's settings, and the vocabulary and chat template in its folder."""
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     out = gguf.GGUFWriter(path, "llama")
     out.add_block_count(config["num_hidden_layers"])
@@ -58,6 +58,14 @@ def write_f16(repo: str, path: Path) -> None:
     out.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
     out.add_add_bos_token(False)
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(out)
+    return out
+
+
+def write_f16(folder: Path, path: Path) -> None:
+    """Convert a single-file SmolLM2 checkpoint."""
+    config = json.loads((folder / "config.json").read_text())
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    out = start_file(path, config, folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, weight in load_file(folder / "model.safetensors").items():
         if rotated := heads if "q_proj" in name else kv_heads if "k_proj" in name else 0:
@@ -65,6 +73,10 @@ def write_f16(repo: str, path: Path) -> None:
             weight = weight.view(rotated, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
         dtype = torch.float16 if weight.ndim == 2 else torch.float32
         out.add_tensor(names.get_name(name, (".weight",)), weight.to(dtype).numpy())
+    finish_file(out)
+
+
+def finish_file(out: gguf.GGUFWriter) -> None:
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
