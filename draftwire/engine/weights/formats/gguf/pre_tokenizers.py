@@ -54,6 +54,7 @@ _RULES = {
     "smaug-bpe glm4 glm5": PreTokenizer(_gpt4(_DIGITS), whole_words=True),
     "dbrx chatglm-bpe": PreTokenizer(_gpt4(_DIGITS)),
     "qwen2 deepseek-r1-qwen megrez": PreTokenizer(_gpt4(_DIGIT), composes=True),
+    "solar-open": PreTokenizer(_gpt4(_DIGIT)),
     "qwen35": PreTokenizer(_gpt4(_DIGIT, r"[\p{L}\p{M}]"), composes=True),
     "tekken pixtral": PreTokenizer(_by_case(_DIGIT), whole_words=True, adds_bos=True),
     "tekken-num3": PreTokenizer(_by_case(_DIGITS_FROM_RIGHT), whole_words=True, adds_bos=True),
