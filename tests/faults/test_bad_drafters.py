@@ -173,7 +173,7 @@ def test_a_stream_that_is_stuck_moves_to_another_drafter(cluster, raw_drafter, m
     first, drop_stuck = [], drafters_module.Drafters.drop_stuck
 
     def lose_patience_once(self, at_least):
-        if first:
+        if first and self.are_awaited:  # and not in the loop of the reference
             monkeypatch.setattr(drafters_module.Drafters, "drop_stuck", drop_stuck)
             drop_stuck(self, at_least=0)
 
