@@ -139,7 +139,9 @@ def test_only_images_may_make_a_request_large(server, expected):
     )
     with pytest.raises(OverloadedError, match="without its images, the request is larger than"):
         client.complete(Chat([{"role": "user", "content": [Image(DATA), "x" * (5 << 20)]}]))
-    refusal = httpx.post(f"{server.url}/v1/chat/completions", json=chat_body(URL) | {"user": "x" * (5 << 20)})
+    refusal = httpx.post(
+        f"{server.url}/v1/chat/completions", json=chat_body(URL) | {"user": "x" * (5 << 20)}, timeout=60
+    )
     assert refusal.status_code == 413
 
 

@@ -75,7 +75,7 @@ def check_requests(cluster, pair, **flags):
     assert results[0].token_ids == greedy
     accepted = [each.finish.acceptance.accepted_tokens for each in results]
     assert accepted[0] and accepted[1]
-    metrics = httpx.get(f"{orchestrator.url}/metrics").text
+    metrics = httpx.get(f"{orchestrator.url}/metrics", timeout=60).text
     assert re.search(rf"spec_decode_num_accepted_tokens_total\S* {sum(accepted)}\.0\n", metrics)
     assert not ours.info().resting
     return fused, results[0]
