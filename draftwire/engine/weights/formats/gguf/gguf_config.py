@@ -6,7 +6,8 @@ from typing import Any
 
 from gguf import GGMLQuantizationType
 
-from draftwire.engine.weights.formats.gguf.architectures import Architecture, Fields, architecture_of
+from draftwire.engine.weights.formats.gguf.architectures.architecture import Architecture, Fields
+from draftwire.engine.weights.formats.gguf.architectures.table import architecture_of
 from draftwire.engine.weights.formats.gguf.decoding import stored
 from draftwire.engine.weights.formats.gguf.header import Header
 from draftwire.engine.weights.formats.gguf.keys import Keys

@@ -9,7 +9,8 @@ from operator import itemgetter
 
 import torch
 
-from draftwire.engine.weights.formats.gguf.architectures import INTEGER_TENSORS, TENSOR_NAMES, architecture_of
+from draftwire.engine.weights.formats.gguf.architectures.architecture import INTEGER_TENSORS, TENSOR_NAMES
+from draftwire.engine.weights.formats.gguf.architectures.table import architecture_of
 from draftwire.engine.weights.formats.gguf.decoding import stored
 from draftwire.engine.weights.formats.gguf.gguf_config import ROPE_TENSORS
 from draftwire.engine.weights.formats.gguf.header import Entry, Header

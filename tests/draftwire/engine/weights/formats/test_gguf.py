@@ -13,7 +13,7 @@ from draft_service.drafters.base.borrowing import TargetParts
 from draft_service.inspection import inspect
 from draft_service.options import TargetChoice
 from draftwire.engine.weights.checkpoint import Checkpoint
-from draftwire.engine.weights.formats.gguf.architectures import ARCHITECTURES
+from draftwire.engine.weights.formats.gguf.architectures.table import ARCHITECTURES
 from draftwire.engine.weights.formats.gguf.blocks import BLOCK_TYPES
 from draftwire.engine.weights.hub import ModelFiles
 from draftwire.engine.weights.names import EMBEDDING
