@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from draftwire.engine.weights.names import LEFT_IN_FILES
 from draftwire.engine.weights.quantized import Blocks, Form, QuantizedMatrix
 from draftwire.engine.weights.stored import StoredMatrix, StoredTensor, Tensors, digest_of
 from draftwire.errors import ConfigError
@@ -102,7 +103,8 @@ class StoredLayer:
 
 
 def layers_with(part: str, tensors: Tensors, model: str) -> Iterator[StoredLayer]:
-    for name in [name for name in tensors if name.endswith(f".{part}")]:
+    """A table that is left in its files is no layer: whatever reads it applies its scale."""
+    for name in [name for name in tensors if name.endswith(f".{part}") and LEFT_IN_FILES not in name]:
         yield StoredLayer(tensors, name.removesuffix(f".{part}"), model)
 
 
