@@ -34,6 +34,7 @@ _IQ4_LOW, _IQ4_HIGH = (
     for first in (0, 8)
 )
 _LOOKED_UP = 16, 128  # rows and columns of an embedding, for each program
+_PLAIN = tl.constexpr("plain")  # Triton 3.6 cannot compile a bare string as a default
 
 
 class Arrays(NamedTuple):
@@ -189,7 +190,7 @@ def _for_each_input(
     INPUTS: tl.constexpr,
     SHARING: tl.constexpr,  # inputs that have one factor
     DEPTH: tl.constexpr,
-    STORED: tl.constexpr = "plain",  # or in the "low" or the "high" half of a byte, or as an "fp8"'s bits
+    STORED: tl.constexpr = _PLAIN,  # or in the "low" or the "high" half of a byte, or as an "fp8"'s bits
 ) -> tl.tensor:
     """[outputs, DEPTH], in float32."""
     STRIDE: tl.constexpr = (OUTPUTS + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
