@@ -22,7 +22,6 @@ _BEST_CASE = {1: 1.75, 3: 2.9, 5: 3.6}  # the tokens in a round that a good draf
 _LEAST_PROMISE = 1.15  # the speed-up of such passes alone, below which drafting and messages would take it all
 _FARTHEST = 2.0  # passes of round trip, beyond which waiting is not tried
 _FARTHEST_AHEAD = 1.5  # and beyond which a drafter that works ahead is not waited for either
-_LARGEST_STAKE = 2.0  # a pass may take this many times as long as a usual round's tokens would take plain
 _JITTER_MS = 10.0
 _WEIGHT = 0.1  # of the latest round, in a running mean
 _TRUST_MEMORY, _TRUST_PRIOR = 0.99, 20.0
@@ -97,7 +96,6 @@ class Planner:
         share = len(trees) / self._sequences  # the pass's other sequences are taken to be like these
         ms = self._costs.curve(self._sequences, np.append(0, rows[order].cumsum() / share))
         gains = np.append(0, tokens[order].cumsum() / share) - self._rate * ms
-        gains[ms > self._longest_pass_ms] = -np.inf
         kept = np.zeros(trees.nodes, bool)
         kept[order[: gains.argmax()]] = True
         return trees.select(kept if verifying is None else trees.with_ancestors(kept))
@@ -184,12 +182,6 @@ class Planner:
     def _rate(self) -> float:
         """Tokens a millisecond, of all the sequences together: what the target's time is worth."""
         return max(self._chooser.speedup(), 1.0) * self._sequences / self._plain_ms
-
-    @property
-    def _longest_pass_ms(self) -> float:
-        """A long chain is lost whole if its first node is wrong, so the time at stake follows what rounds have won."""
-        one_node_each = self._costs.ms(self._sequences, self._sequences)
-        return max(_LARGEST_STAKE * self._tokens * self._plain_ms, one_node_each)
 
     @property
     def _trust(self) -> float:

@@ -76,16 +76,6 @@ def test_a_drafter_that_claims_too_much_is_believed_less():
     assert planner.cut(offered, None).nodes <= 3 < before[0] and planner.budget().min_chance > before[1]
 
 
-def test_a_long_chain_with_dear_rows_is_verified_only_as_far_as_earlier_rounds_have_paid():
-    experts = ((1, 10.0), (2, 15.0), (4, 22.0), (8, 29.0), (32, 75.0))
-    planner, offered = planner_for(experts, options=RoundOptions(draft_ahead=False)), chains([0.6] * 30)
-    assert planner.cut(offered, None).nodes == 4
-    for _ in range(3):
-        planner.observe_proposals(1.0, 1.0)
-        report(planner, chains([0.9] * 15), 15, 1.0, 44.0)
-    assert planner.cut(chains([0.99] * 30), None).nodes == 30
-
-
 def test_nothing_is_tried_that_could_not_pay():
     full = planner_for(CPU, sequences=32)
     assert not full.could_draft and "32 streams leave no room" in full.estimate().resting
