@@ -89,12 +89,12 @@ def image_processor(name):
     return getattr(transformers, f"{kind}ImageProcessorPil")(**copy.deepcopy(settings))
 
 
-def make_vision_model(name, folder):
+def make_vision_model(name, folder, **sizes):
     if name not in transformers.CONFIG_MAPPING or not hasattr(transformers, "Gemma3ImageProcessorPil"):
         pytest.skip(f"transformers {transformers.__version__} lacks {name}")
     text, outer, _, tokens = copy.deepcopy(MODELS[name])
     outer["image_token_index" if name == "gemma3" else "image_token_id"] = VOCAB
-    make_model(folder, **text, vocab_size=280, max_position_embeddings=1024, wrapper=(name, outer))
+    make_model(folder, **text, **sizes, vocab_size=280, max_position_embeddings=1024, wrapper=(name, outer))
     _randomize_buffers(folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(tokens)

@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+from draft_service.drafters.base.head_drafter import HeadSequence
+from draft_service.drafters.draft_model import ModelDrafter
 from draftwire.client import Chat, Completion, Image
 from draftwire.errors import ContextLengthError, InvalidRequestError
 from target_service import images
 from tests.support.cluster import eventually, is_empty, target_load
+from tests.support.heads import read_config, variant
 from tests.support.models import TARGET, copy_model, reference_model
-from tests.support.towers import MODELS, picture, reference_inputs, saved
+from tests.support.towers import MODELS, make_vision_model, picture, reference_inputs, saved
 
 PICTURES = [picture(1), picture(2, 14, 50)]
 FIRST, SECOND = (Image(saved(each)) for each in PICTURES)
@@ -77,6 +80,35 @@ def test_the_bits_are_the_same_with_any_drafter_under_load_and_from_a_warm_cache
     with ThreadPoolExecutor(len(chats)) as threads:
         first, *_, last = threads.map(lambda chat: drafted.complete(chat, **SEEDED, cache_salt="busy"), chats)
     assert bits(first) == bits(last) == bits(alone) and first.finish.acceptance.draft_tokens
+
+
+def test_a_draft_model_reads_the_text_around_the_images(cluster, vision_model, monkeypatch):
+    read, open = [], ModelDrafter.open
+    monkeypatch.setattr(ModelDrafter, "open", lambda *arguments: read.append(open(*arguments)) or read[-1])
+    model = vision_model("idefics3")
+    client = cluster.client(cluster.target(model), cluster.drafter(model), num_speculative_tokens=2, draft_timeout=300)
+    client.complete(asking("Is", FIRST, "blue?"), **SEEDED)
+    fence, first_tile = 263, 265
+    assert read[0].own[:15] == [*b"user:Is", fence, first_tile, fence, *b"blue?"]
+
+
+def test_a_head_gets_the_states_of_an_images_positions(cluster, tmp_path, monkeypatch):
+    width = read_config(TARGET)["hidden_size"]
+    model = make_vision_model("idefics3", tmp_path / "target", hidden_size=width)
+    head = variant(tmp_path / "head", "eagle1-original", {"vocab_size": 280}, drop="embed_tokens")
+    positions, receive = set(), HeadSequence.receive
+
+    def noting(sequence, states):
+        positions.update(range(states.start, states.end))
+        receive(sequence, states)
+
+    monkeypatch.setattr(HeadSequence, "receive", noting)
+    monkeypatch.setattr("orchestrator.rounds.prompt_states._GRACE_SECONDS", 300)
+    target, drafter = cluster.target(model, private=True), cluster.drafter(head, private=True, target_model=model)
+    client = cluster.client(target, drafter, num_speculative_tokens=2, draft_timeout=300)
+    drafted = client.complete(asking(FIRST), **SEEDED)
+    assert bits(drafted) == bits(cluster.client(target).complete(asking(FIRST), **SEEDED, cache_salt="plain"))
+    assert drafted.finish.acceptance.draft_tokens and positions >= set(range(drafted.finish.usage.prompt_tokens))
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])

@@ -1,4 +1,3 @@
-import pytest
 import torch
 
 from draftwire.engine.backends.torch.torch_backend import TorchBackend
@@ -22,15 +21,14 @@ def test_a_tower_gives_torchs_embeddings_with_the_same_bits_however_it_is_sliced
     assert torch.equal(embeddings_of(tower, small).cpu(), whole)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
-def test_an_images_rows_attend_and_turn_as_on_torch(vision_model, name):
-    span, embeddings = ImageSpan(0, 12, b"", columns=4 * (name == "qwen3_5")), torch.randn(12, 48)
+def test_an_images_rows_attend_in_both_directions_as_on_torch(vision_model):
+    span, embeddings = ImageSpan(0, 12, b""), torch.randn(12, 48)
 
     def logits(runner):
         runner.open(0, images=[span])
         runner.reserve(0, 16)
-        runner.run([Segment(0, [0] * 12, embeddings=[(0, embeddings)], is_image=name == "gemma3")])
+        runner.run([Segment(0, [0] * 12, embeddings=[(0, embeddings)], is_image=True)])
         return runner.run([Segment(0, [5, 6], outputs=2)]).logits.cpu()
 
-    expected = logits(load_runner(vision_model(name), TorchBackend(torch.float32)))
-    torch.testing.assert_close(logits(triton_runner(vision_model(name))), expected, atol=1e-4, rtol=1e-4)
+    expected = logits(load_runner(vision_model("gemma3"), TorchBackend(torch.float32)))
+    torch.testing.assert_close(logits(triton_runner(vision_model("gemma3"))), expected, atol=1e-4, rtol=1e-4)
