@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+import PIL.Image
+import torch
 import xxhash
 
 from draftwire.engine.backends.torch.static_backend import StaticBackend
@@ -15,6 +17,7 @@ from draftwire.engine.weights.hub import ModelFiles
 from draftwire.errors import ConfigError, first_line
 from draftwire.process.commands.json_flags import read_object
 from draftwire.process.options import DeviceOptions, ImageOptions
+from draftwire.process.progress import stage
 
 log = logging.getLogger(__name__)
 
@@ -56,5 +59,8 @@ def _load(
         raise ConfigError(f"the image processor of {files.name} cannot be used: {first_line(error)}") from None
     if tower.token_id >= config.vocab_size:  # its embedding is never used
         tower.token_id = 0
+    if backend.device.type != "cpu":  # or the first image would hold up every stream while its kernels compile
+        with stage("Warming up the vision tower", files.progress), torch.no_grad():
+            list(tower.encode(tower.tiles(PIL.Image.new("RGB", _TRIAL_SIZE))))
     described = f"{opened.checkpoint.finish()} {sorted(opened.processing.items())}"
     return LoadedTower(tower, xxhash.xxh3_128_hexdigest(described.encode()))

@@ -43,7 +43,7 @@ class Tower:
 
         self.backend = backend
         self.token_id = files.config.get("image_token_id", int, files.config.get("image_token_index", int, 0))
-        # Since transformers 5.4, the plain name is the class that needs torchvision.
+        # Where transformers has both names, the plain one is the class that needs torchvision.
         kind = getattr(transformers, f"{self.processor_name}Pil", None) or getattr(transformers, self.processor_name)
         self.processor = kind(**files.processing)
         self.processor_module = import_module(kind.__module__)
