@@ -44,7 +44,9 @@ class Verifier:
         tower: Tower | None = None,
     ) -> None:
         self.table = SequenceTable(scheduler)
-        self.images = tower and ImageEncoder(tower, self.table, keeps=scheduler.runner.capabilities.prefix_reuse)
+        self.images: ImageEncoder | None = None
+        if tower:
+            self.images = ImageEncoder(tower, self.table, keeps=scheduler.runner.capabilities.prefix_reuse)
         self._encoded_rows = 0  # since the last pass
         self._pass_seconds = 0.0
         self._scheduler = scheduler
