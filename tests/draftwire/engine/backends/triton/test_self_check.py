@@ -26,7 +26,8 @@ FURTHER = (
     DeltaShape(1, 1, 10, 40, 4, is_mamba=True),
     IndexerShape(3, 10, block=4, chosen=2, most_blocks=40),
 )
-WHOLE = replace(DENSE, experts=4, expert_inner=20, routing=Routing(2), further=FURTHER, quantized=True)
+# IQ3_S has its inputs in fours.
+WHOLE = replace(DENSE, inner=52, experts=4, expert_inner=20, routing=Routing(2), further=FURTHER, quantized=True)
 
 
 def failure():
@@ -80,7 +81,7 @@ def test_a_graph_that_has_frozen_its_layout(monkeypatch):
     record, kept = triton_program.TritonProgram._record, []
 
     def with_other_tables(program, shared, like):
-        kept.append(own := tables.Tables(shared.cache, len(shared.rows), len(shared.lists)))
+        kept.append(own := tables.Tables(shared.cache, shared.bucket, len(shared.lists)))
         own.place(shared.placement)
         return record(program, own, like)
 
