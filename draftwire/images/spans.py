@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-import numpy as np
-from numpy.typing import NDArray
-
 from draftwire.errors import require
 
 
@@ -53,26 +50,6 @@ def text_around(tokens: Sequence[int], spans: Sequence[ImageSpan]) -> list[int]:
             text += tokens[position : span.start]
         position = span.stop
     return [*text, *tokens[position:]]
-
-
-def grid_positions(spans: Sequence[ImageSpan], positions: Sequence[int]) -> NDArray[np.intp]:
-    """[positions, 3]: each one's time, row and column, which for text are all the same.
-
-    An image's tokens share one time, and the text after it goes on from the image's longer side.
-    """
-    places, first = np.array(positions), min(positions)
-    result, saved = places[:, None].repeat(3, axis=1), 0
-    for span in spans:
-        own = span.length - max(span.length // span.columns, span.columns)
-        if span.stop <= first:
-            saved += own
-            continue
-        inside = (places >= span.start) & (places < span.stop)
-        rows, columns = np.divmod(places[inside] - span.start, span.columns)
-        result[inside] -= (places[inside] - span.start)[:, None] - np.stack([0 * rows, rows, columns], axis=1)
-        result[places >= span.stop] -= own
-    result -= saved
-    return result
 
 
 def validate_spans(spans: Sequence[ImageSpan], prompt_length: int) -> None:

@@ -27,7 +27,8 @@ from draftwire.engine.runners.pages import PagePool, page_key
 from draftwire.engine.runners.recurrent_states import RecurrentStates
 from draftwire.engine.sampling.draws import Draws, Picks
 from draftwire.hidden_states import FINAL_NORM
-from draftwire.images.spans import ImageSpan, grid_positions, spans_between
+from draftwire.images.grid import grid_positions
+from draftwire.images.spans import ImageSpan, spans_between
 from draftwire.limits import MAX_TREE_NODES
 from draftwire.process.options import PREFILL_ROWS
 from draftwire.sampling import SamplingParams

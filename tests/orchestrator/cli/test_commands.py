@@ -183,7 +183,10 @@ def test_each_mistake_gets_one_line():
             ),
             (("draftwire", "generate", "Hi", "--target-model", "./absent"), "./absent does not exist"),
             (("draftwire", "serve", "--target", dead, dead, "--listen", busy), "Address already in use"),
-            (("draftwire", "up", "--target-model", TARGET, "--listen", busy), "Address already in use"),
+            (
+                ("draftwire", "up", "--target-model", TARGET, "--draft-model", "suffix", "--listen", busy),
+                "Address already in use",
+            ),
             (("draftwire-target", "serve", "--model", TARGET, "--listen", busy), "Address already in use"),
             (("draftwire-draft", "serve", "--model", TARGET, "--listen", busy), "Address already in use"),
         ]:

@@ -49,14 +49,19 @@ def called(**function):
     ],
 )
 def test_over_http_only_the_templates_own_token_is_special(cluster, monkeypatch, fields):
-    prompts, encode = [], Vocabulary.encode
-    monkeypatch.setattr(Vocabulary, "encode", lambda *arguments: prompts.append(encode(*arguments)) or prompts[-1])
+    prompts, encode = [], Vocabulary.encode_chat
+
+    def noted(*arguments, **options):
+        prompts.append(encode(*arguments, **options))
+        return prompts[-1]
+
+    monkeypatch.setattr(Vocabulary, "encode_chat", noted)
     url = cluster.orchestrator(http=ANY_PORT, chat_template=EVERYTHING).url
     response = httpx.post(
         f"{url}/v1/chat/completions", json={"messages": [USER], "max_tokens": 1, **fields}, timeout=60
     )
     assert response.status_code == 200, response.text
-    *text, last = prompts[0]
+    *text, last = prompts[0].tokens
     assert last == EOS and SPELLING in bytes(text).decode()
 
 
