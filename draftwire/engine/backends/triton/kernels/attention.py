@@ -228,7 +228,7 @@ def attend(
     if not entry.has_values:  # all the heads share a latent, and their sums would not fit one program's registers
         repeats = next(count for count in range(blocks(sharing, _LATENT_HEADS), sharing + 1) if sharing % count == 0)
         sharing //= repeats
-    narrowing = max(block // _USUAL_HEAD, 1)  # a wider head leaves fewer registers
+    narrowing = max(block // _USUAL_HEAD, 1 if hidden is None else 2)  # a wider head, or a mask, leaves fewer registers
     lanes, keys = padded(sharing, max(tiles.lanes // narrowing, 16)), max(tiles.keys // narrowing, 16)
     joined = max(tiles.elements // 2 // block, 1)
     block_table, waves = tables.blocks(lanes // sharing)
