@@ -22,6 +22,7 @@ _RUN_TIME_SCALES = (
     ".input_zero_point",
     ".output_scale",
     ".activation_scale",
+    "_proj_activation_scale",
     ".q_scale",
     ".k_scale",
     ".v_scale",

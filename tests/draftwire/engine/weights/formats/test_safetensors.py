@@ -154,6 +154,24 @@ def test_the_parts_of_a_fused_matrix_and_experts_stay_quantized(name, quantize, 
     np.testing.assert_array_equal(prompt_logits(quantized), prompt_logits(twin))
 
 
+@pytest.mark.parametrize("block", [None, (16, 32)])
+def test_fp8_experts_that_are_stacked_in_one_tensor(block, tmp_path):
+    folder, _ = make_original("mistral4", tmp_path / "original")
+    stored, expanded = (load_file(Path(folder, "model.safetensors")) for _ in range(2))
+    stacks = [name for name in stored if name.endswith((".experts.gate_up_proj", ".experts.down_proj"))]
+    for name in stacks:
+        parts, twins = zip(*(fp8(expert, block or expert.shape) for expert in stored[name]), strict=True)
+        stored[name] = torch.stack([each["weight"] for each in parts])
+        stored[f"{name}_scale_inv"] = torch.stack([each["weight_scale_inv"] for each in parts])
+        stored[f"{name}_activation_scale"] = torch.ones(len(parts))
+        expanded[name] = torch.stack(twins)
+    quantized = save_model(folder, tmp_path / "fp8", stored, {"quant_method": "fp8", "weight_block_size": block})
+    assert len(stacks) == 2
+    np.testing.assert_array_equal(
+        prompt_logits(quantized), prompt_logits(save_model(folder, tmp_path / "twin", expanded))
+    )
+
+
 @pytest.mark.parametrize("config", [None, {"quant_algo": "MIXED_PRECISION"}, {"quant_method": "modelopt_mixed"}])
 def test_modelopt_mixes_types_and_may_say_so_only_in_its_own_file(config, tmp_path):
     def quantize(weight):
